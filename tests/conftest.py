@@ -1,0 +1,40 @@
+"""Settings that must be in place before any test imports Ray, pygame or Hypothesis."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(
+    # Ray: never start a cluster unasked, report no usage, and keep to the loopback address.
+    RAY_ENABLE_AUTO_CONNECT="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    # pygame, which PettingZoo's games import: no window, no sound, no greeting.
+    SDL_VIDEODRIVER="dummy",
+    SDL_AUDIODRIVER="dummy",
+    PYGAME_HIDE_SUPPORT_PROMPT="1",
+)
+
+settings.register_profile(
+    "epviz",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("epviz")
+
+
+@pytest.fixture(scope="module")
+def ray_home(tmp_path_factory):
+    """A home folder for tests that start Ray. Ask for it before calling `ray.init`.
+
+    Ray asks the cloud metadata services who they are unless it finds this file in the home folder.
+    It is not set for the whole run, because Playwright keeps its browsers in the real one.
+    """
+    home = tmp_path_factory.mktemp("ray-home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        yield home
