@@ -1,0 +1,1 @@
+"""Recording Gymnasium, PettingZoo and RLlib-style envs."""
