@@ -29,7 +29,7 @@ class TicTacToe:
             board=spaces.Box(-1, 1, (3, 3), np.int8), action_mask=spaces.MultiBinary(9)
         )
         self.observation_spaces = dict.fromkeys(self.possible_agents, observation_space)
-        self.action_spaces = dict.fromkeys(self.possible_agents, spaces.Discrete(9))
+        self.action_spaces: _ByAgent = dict.fromkeys(self.possible_agents, spaces.Discrete(9))
         self.reset()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[_ByAgent, _ByAgent]:
@@ -108,7 +108,9 @@ class Rescue:
             view=spaces.Box(0, 255, (_SIZE, _SIZE, 3), np.uint8),
         )
         self.observation_spaces = dict.fromkeys(self.possible_agents, observation_space)
-        self.action_spaces = dict.fromkeys(self.possible_agents, spaces.Discrete(len(_MOVES)))
+        self.action_spaces: _ByAgent = dict.fromkeys(
+            self.possible_agents, spaces.Discrete(len(_MOVES))
+        )
         self._rng = np.random.default_rng()
         self.reset()
 
