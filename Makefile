@@ -10,6 +10,9 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python;
 DEMO := .venv-demo
 DEV := .venv
 
+# Packages are installed uncompiled, which is quicker as long as Python may cache what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format clean
 
 demo: $(DEMO)/.installed
