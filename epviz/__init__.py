@@ -1,0 +1,40 @@
+"""epviz: a visual debugger for multi-agent RL episodes, and the episode engine beneath it."""
+
+from typing import TYPE_CHECKING, Any
+
+from epviz.engine import (
+    EpisodeError,
+    InfiniteLookbackBuffer,
+    MultiAgentEpisode,
+    SingleAgentEpisode,
+    concat,
+)
+from epviz.envs import record
+from epviz.rllib.convert import from_rllib, to_rllib
+
+if TYPE_CHECKING:
+    from epviz.widgets import show
+
+__all__ = [
+    "EpisodeError",
+    "InfiniteLookbackBuffer",
+    "MultiAgentEpisode",
+    "SingleAgentEpisode",
+    "concat",
+    "from_rllib",
+    "record",
+    "show",
+    "to_rllib",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "show":  # The widgets take a second to import, so they wait until they are used.
+        from epviz.widgets import show
+
+        return show
+    raise AttributeError(f"module 'epviz' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

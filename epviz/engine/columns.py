@@ -1,0 +1,317 @@
+"""Payload columns: a value a row, as a list (`Rows`) or as an array a leaf (`Packed`).
+
+Both offer the same methods. Rows are plain positions from 0; values that go in must be frozen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import tree
+from numpy.typing import NDArray
+
+from epviz.engine import leaves
+from epviz.engine.leaves import Array, Device
+from epviz.engine.values import ATOMS, freeze, map_leaves, rebuild, thaw
+
+_NO_CONTAINERS = ATOMS | {np.ndarray}
+
+
+class Rows(list[Any]):
+    """A column that is still a list. Windows copy the pointers and share the frozen values."""
+
+    __slots__ = ()
+    packed = False
+
+    def item(self, row: int) -> Any:
+        return thaw(self[row])
+
+    def read(self, start: int, stop: int) -> list[Any]:
+        rows = self[start:stop]
+        return rows if _NO_CONTAINERS.issuperset(map(type, rows)) else list(map(thaw, rows))
+
+    def take(self, rows: NDArray[np.intp]) -> list[Any]:
+        return [thaw(self[row]) for row in rows.tolist()]
+
+    def rows(self) -> list[Any]:
+        return self
+
+    def window(self, start: int, stop: int) -> Rows:
+        return Rows(self[start:stop])
+
+    def compact(self) -> Rows:
+        return self
+
+    def join(self, other: Column, start: int = 0) -> None:
+        """Appends the rows of `other` from `start` on."""
+        self.extend(other.rows()[start:])
+
+    def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
+        for row, value in zip(rows, values, strict=True):
+            self[row] = value
+
+    def segment_sums(self, bounds: NDArray[np.intp]) -> Rows:
+        """Row k is the sum of the rows from `bounds[k]` up to `bounds[k + 1]`."""
+        return Rows(add_up(self[start:stop]) for start, stop in pairwise(bounds.tolist()))
+
+    def pack(self, device: Device) -> Packed:
+        return Packed.from_rows(self, device)
+
+
+def add_up(rewards: Sequence[Any]) -> Any:
+    """The sum of a few reward events, in order. A lone event keeps its type."""
+    if len(rewards) <= 1:
+        return rewards[0] if rewards else 0.0
+    return sum(map(_wide, rewards))
+
+
+def _wide(reward: Any) -> Any:
+    """numpy's small ints would wrap around when added, and its bools would saturate."""
+    if isinstance(reward, np.integer | np.bool_):
+        return int(reward)
+    return reward
+
+
+class _Store:
+    """Arrays that windows share. Rows below `used` are never overwritten while `shared`."""
+
+    __slots__ = ("leaves", "shared", "structure", "used")
+
+    def __init__(self, structure: Any, arrays: list[Array], used: int) -> None:
+        self.structure = structure  # The values' nesting with None for each leaf.
+        self.leaves = arrays
+        self.used = used
+        self.shared = False
+
+
+class Packed:
+    """A column as an array a leaf, in numpy (`device` None) or torch. Windows are views."""
+
+    __slots__ = ("_start", "_stop", "_store", "device")
+    packed = True
+
+    def __init__(self, store: _Store, start: int, stop: int, device: Device) -> None:
+        self._store, self._start, self._stop, self.device = store, start, stop, device
+
+    @staticmethod
+    def from_rows(rows: Sequence[Any], device: Device) -> Packed:
+        if not rows:
+            return Packed.from_batch(leaves.move(np.zeros(0), device), device)
+        # A list of numbers is one vector, as in RLlib; further down, lists are structure.
+        flat = isinstance(rows[0], list)
+        return Packed.from_batch(
+            leaves.stack(rows, device) if flat else _stack(rows, device), device
+        )
+
+    @staticmethod
+    def from_batch(batch: Any, device: Device) -> Packed:
+        """Adopts arrays of equal length, possibly nested, that nobody else will write to."""
+        if isinstance(batch, dict | tuple | list):
+            structure, arrays = map_leaves(lambda _: None, batch), tree.flatten(batch)
+        else:
+            structure, arrays = None, [batch]
+        return Packed(_Store(structure, arrays, len(arrays[0])), 0, len(arrays[0]), device)
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def _nest(self, arrays: list[Any]) -> Any:
+        structure = self._store.structure
+        return arrays[0] if structure is None else tree.unflatten_as(structure, arrays)
+
+    def _views(self) -> list[Array]:
+        return [leaf[self._start : self._stop] for leaf in self._store.leaves]
+
+    def item(self, row: int) -> Any:
+        """One row, as a copy."""
+        at = self._start + row
+        return self._nest([_detach(leaf, at) for leaf in self._store.leaves])
+
+    def read(self, start: int, stop: int) -> Any:
+        """A range of rows, as a read-only view."""
+        store, start, stop = self._store, self._start + start, self._start + stop
+        store.shared = True
+        return self._nest([leaves.read_only(leaf[start:stop]) for leaf in store.leaves])
+
+    def take(self, rows: NDArray[np.intp]) -> Any:
+        """The given rows, as a copy."""
+        rows = rows + self._start if self._start else rows
+        return self._nest([leaves.take(leaf, rows) for leaf in self._store.leaves])
+
+    def rows(self) -> list[Any]:
+        self._store.shared = True
+        views = map(leaves.read_only, self._views())
+        return [self._nest(list(row)) for row in zip(*views, strict=True)]
+
+    def window(self, start: int, stop: int) -> Packed:
+        self._store.shared = True
+        size = self._stop - self._start
+        start = min(start, size)
+        stop = max(start, min(stop, size))
+        return Packed(self._store, self._start + start, self._start + stop, self.device)
+
+    def compact(self) -> Packed:
+        """The same rows in arrays of their own, so that the rest of the store can be freed."""
+        arrays = [leaves.clone(view) for view in self._views()]
+        return Packed(_Store(self._store.structure, arrays, len(self)), 0, len(self), self.device)
+
+    def append(self, value: Any) -> None:
+        self.join(Packed.from_rows([value], self.device))
+
+    def join(self, other: Column, start: int = 0) -> None:
+        """Appends the rows of `other` from `start` on, in amortised time for those rows alone."""
+        count = len(other) - start
+        if count <= 0:
+            return
+        if not isinstance(other, Packed) or other.device != self.device:
+            other, start = other.window(start, len(other)).pack(self.device), 0
+        if other._store is self._store and other._start + start == self._stop:
+            self._stop = other._stop  # Neighbouring windows rejoin without a copy.
+        elif self._start == self._stop:
+            self._become(other.window(start, len(other)))
+        elif (incoming := self._fit(other, start)) is None:
+            self._become(Packed.from_rows(self.rows() + other.rows()[start:], self.device))
+        else:
+            store = self._store
+            if self._stop != store.used or self._stop + count > len(store.leaves[0]):
+                store = self._grow(2 * (len(self) + count))
+            for leaf, rows in zip(store.leaves, incoming, strict=True):
+                leaf[self._stop : self._stop + count] = rows
+            store.used = self._stop = self._stop + count
+
+    def _fit(self, other: Packed, start: int) -> list[Array] | None:
+        """The leaves of `other`, if they can be written into this store without loss."""
+        store = self._store
+        if store.structure != other._store.structure:
+            whole_rows = store.structure is None and leaves.is_object(store.leaves[0])
+            return [leaves.objects(other.rows()[start:])] if whole_rows else None
+        fitted = []
+        for leaf, source in zip(store.leaves, other._store.leaves, strict=True):
+            rows = source[other._start + start : other._stop]
+            if leaves.is_object(leaf) and not leaves.is_object(rows):
+                rows = leaves.objects([freeze(row) for row in rows])
+            if not leaves.holds(leaf, rows):
+                return None
+            fitted.append(rows)
+        return fitted
+
+    def _grow(self, capacity: int) -> _Store:
+        size, grown = len(self), []
+        for view in self._views():
+            grown.append(leaves.allocate(view, capacity))
+            grown[-1][:size] = view
+        self._store, self._start, self._stop = _Store(self._store.structure, grown, size), 0, size
+        return self._store
+
+    def _become(self, other: Packed) -> None:
+        self._store, self._start, self._stop = other._store, other._start, other._stop
+
+    def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
+        """Overwrites rows, after copying the arrays if anyone else can see them."""
+        if not rows:
+            return
+        incoming = self._fit(Packed.from_rows(values, self.device), 0)
+        if incoming is None or len(set(rows)) == len(self):
+            edited = Rows(self.rows())
+            edited.assign(rows, values)
+            self._become(edited.pack(self.device))
+            return
+        if self._store.shared:
+            self._become(self.compact())
+        for leaf, new in zip(self._store.leaves, incoming, strict=True):
+            leaves.put(leaf, np.asarray(rows, np.intp) + self._start, new)
+
+    def segment_sums(self, bounds: NDArray[np.intp]) -> Packed:
+        """Row k is the sum of the rows from `bounds[k]` up to `bounds[k + 1]`."""
+        first = int(bounds[0])
+        events = self.read(first, int(bounds[-1]))
+        return Packed.from_batch(leaves.segment_sums(events, bounds - first), self.device)
+
+    def pack(self, device: Device) -> Packed:
+        if device == self.device:
+            return self
+        moved = Packed.from_batch(self._nest([_move(v, device) for v in self._views()]), device)
+        self._store.shared = moved._store.shared = True  # CPU tensors and arrays share memory.
+        return moved
+
+
+Column: TypeAlias = Rows | Packed
+
+
+def column_of(data: Any, devices: set[Device] | None = None) -> Column:
+    """A private copy of a list of values, or of a batch (arrays, possibly nested)."""
+    if isinstance(data, list):
+        return Rows([freeze(value, devices) for value in data])
+    found: set[Device] = set()
+    batch = map_leaves(lambda leaf: _own_array(leaf, found), data)
+    lengths = {len(leaf) for leaf in tree.flatten(batch)}
+    if len(lengths) != 1:
+        raise ValueError(f"Expected arrays of one length, got the lengths {sorted(lengths)}.")
+    if devices is not None:
+        devices |= found
+    device = next(iter(found), None)
+    return Packed.from_batch(map_leaves(lambda leaf: leaves.move(leaf, device), batch), device)
+
+
+def unbatch(data: Any, devices: set[Device] | None = None) -> list[Any]:
+    """Frozen rows from a list of values or from a batch."""
+    return column_of(data, devices).rows()
+
+
+def _own_array(leaf: Any, devices: set[Device]) -> Array:
+    if not leaves.is_array(leaf) or leaf.ndim == 0:
+        raise ValueError(
+            f"Expected a list of values, or arrays with a leading time axis, got {leaf!r}."
+        )
+    if leaves.is_tensor(leaf):
+        return freeze(leaf, devices)
+    if leaf.dtype.kind in leaves.NUMERIC_KINDS:
+        return np.array(leaf)
+    return leaves.objects([freeze(row, devices) for row in leaf.tolist()])
+
+
+def _detach(leaf: Array, row: int) -> Any:
+    value = leaf[row]
+    if leaves.is_object(leaf):
+        return thaw(value)
+    return value if isinstance(value, np.generic) else leaves.read_only(leaves.clone(value))
+
+
+def _move(leaf: Array, device: Device) -> Array:
+    if not leaves.is_object(leaf):
+        return leaves.move(leaf, device)
+    return leaves.objects([_move_inside(row, device) for row in leaf])
+
+
+def _move_inside(value: Any, device: Device) -> Any:
+    """Moves the arrays inside a ragged value."""
+    return map_leaves(
+        lambda leaf: leaves.read_only(leaves.move(leaf, device)) if leaves.is_array(leaf) else leaf,
+        value,
+    )
+
+
+def _stack(rows: Sequence[Any], device: Device) -> Any:
+    """Stacks leaf by leaf for as deep as all rows share their nesting."""
+    first = rows[0]
+    if isinstance(first, dict):
+        keys = first.keys()
+        if _sortable(keys) and all(isinstance(row, dict) and row.keys() == keys for row in rows):
+            return rebuild(first, [_stack([row[key] for row in rows], device) for key in keys])
+    elif isinstance(first, tuple | list):
+        if first and all(type(row) is type(first) and len(row) == len(first) for row in rows):
+            return rebuild(first, [_stack(part, device) for part in zip(*rows, strict=True)])
+    elif not leaves.is_object(stacked := leaves.stack(rows, device)):
+        return stacked
+    return _move(leaves.objects(rows), device)
+
+
+def _sortable(keys: Iterable[Any]) -> bool:
+    """dm-tree sorts keys, so a dict with mixed key types stays whole, as does an empty one."""
+    try:
+        return bool(sorted(keys))
+    except TypeError:
+        return False

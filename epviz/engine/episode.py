@@ -1,0 +1,186 @@
+"""What single-agent and multi-agent episodes have in common: a window, and what is done to it."""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import time
+from abc import ABC, abstractmethod
+from itertools import pairwise
+from typing import Any, Self
+
+from epviz.engine import indexing, leaves
+from epviz.engine.errors import Violation
+from epviz.engine.joining import check_ids, join
+from epviz.engine.window import Window
+
+
+class Episode(ABC):
+    """A chunk of an episode. Changing one never changes another, although they share payloads."""
+
+    id_: str
+    _window: Window
+    _start_time: float | None = None
+    _last_step_time: float | None = None
+
+    @property
+    @abstractmethod
+    def custom_data(self) -> dict[Any, Any]:
+        """A dict for the user's own notes. Cuts and slices get copies; concat merges them."""
+
+    @abstractmethod
+    def _like(self, window: Window) -> Self:
+        """An episode with this one's ids and spaces and a copy of its custom data."""
+
+    @abstractmethod
+    def _state(self) -> dict[str, Any]:
+        """What `from_state` needs to rebuild this episode exactly."""
+
+    @staticmethod
+    @abstractmethod
+    def from_state(state: Any) -> Episode: ...
+
+    def _readable(self) -> Window:
+        """The window in which this episode's steps count."""
+        return self._window
+
+    def _writable(self, operation: str) -> Window:
+        """The window, for an operation that adds steps or changes their storage."""
+        return self._window
+
+    @property
+    def violations(self) -> list[Violation]:
+        """What `epviz.record` could not apply, and what an import found contradictory."""
+        return list(self._window.violations)
+
+    @property
+    def is_numpy(self) -> bool:
+        """Whether the getters return numpy batches, rather than lists or tensors."""
+        return self._window.packed and self._window.device is None
+
+    @property
+    def device(self) -> Any:
+        """The torch device of the tensors among the payloads, or None if there are none."""
+        return self._window.device
+
+    def to_numpy(self) -> Self:
+        """Stacks every column but the infos into numpy arrays, in place. It can still grow."""
+        if not self.is_numpy:
+            self._writable("convert").pack(None)
+        return self
+
+    def to(self, device: Any) -> Self:
+        """Stacks every column but the infos into torch tensors on `device`, in place."""
+        self._writable("convert").pack(leaves.resolve_device(device))
+        return self
+
+    def validate(self) -> None:
+        """Raises EpisodeError if the columns do not fit each other."""
+        self._window.validate()
+
+    def cut(self, len_lookback_buffer: int = 0) -> Self:
+        """The empty chunk that continues this one, which stays as it is.
+
+        The lookback, in env steps, grows to reach the last observation of every waiting agent,
+        whose open transition completes in the successor.
+        """
+        successor = self._like(self._readable().cut(len_lookback_buffer))
+        successor.custom_data.update(copy.deepcopy(self.custom_data))
+        return successor
+
+    def split(self, at: Any, len_lookback_buffer: int = 1) -> list[Self]:
+        """The chunks that a runner would have made by cutting `at` these steps from the start.
+
+        Each transition is in exactly one of them. They share this episode's payloads.
+        """
+        window = self._readable()
+        if len_lookback_buffer < 0:
+            raise ValueError(f"Expected a lookback of 0 or more, got {len_lookback_buffer}.")
+        edges = [window.start + edge for edge in indexing.split_bounds(at, len(window))]
+        parts = [window.slice(window.start, edges[1], window.lookback, False)]
+        parts[0].asked_lookback = window.asked_lookback
+        for start, stop in pairwise(edges[1:]):
+            parts.append(window.slice(start, stop, len_lookback_buffer, True))
+            parts[-1].violations = [v for v in parts[-1].violations if v.env_t > start]
+        return [self._like(part) for part in parts]
+
+    def _slice(self, slice_: builtins.slice, lookback: int | None, keep_crossing: bool) -> Self:
+        window = self._readable()
+        start, stop = indexing.slice_bounds(slice_, len(window))
+        lookback = window.lookback if lookback is None else lookback
+        return self._like(
+            window.slice(window.start + start, window.start + stop, lookback, keep_crossing)
+        )
+
+    def concat_episode(self, other: Self) -> None:
+        """Appends the chunk that follows this one, in place. `other` stays as it is.
+
+        Raises:
+            EpisodeError: The ids differ, the edges do not meet, or the chunks disagree there.
+        """
+        if not isinstance(other, type(self)) and not isinstance(self, type(other)):
+            raise TypeError(
+                f"Expected an epviz {type(self).__name__}, got {type(other).__module__}."
+                f"{type(other).__name__}. Convert RLlib's episodes with `epviz.from_rllib`."
+            )
+        check_ids(self.id_, other.id_)
+        join(self._writable("concat"), other._readable())
+        self.custom_data.update(other.custom_data)
+
+    def env_steps(self) -> int:
+        """The number of env steps, without the lookback."""
+        return len(self)
+
+    def get_duration_s(self) -> float:
+        """The seconds from the reset, or from this chunk's first step, to its last step."""
+        if self._last_step_time is None or self._start_time is None:
+            return 0.0
+        return self._last_step_time - self._start_time
+
+    def _clock_step(self) -> None:
+        self._last_step_time = time.perf_counter()
+        if self._start_time is None:
+            self._start_time = self._last_step_time
+
+    def add_temporary_timestep_data(self, *args: Any, **kwargs: Any) -> None:
+        """Withdrawn, as in RLlib."""
+        raise ValueError("Temporary timestep data is withdrawn. Use `custom_data`.")
+
+    get_temporary_timestep_data = add_temporary_timestep_data
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, item: builtins.slice) -> Self:
+        return self._slice(item, None, False)
+
+    def __copy__(self) -> Self:
+        """An independent episode that shares the payloads."""
+        twin = self._like(self._readable().copy())
+        twin._start_time, twin._last_step_time = self._start_time, self._last_step_time
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_state, (self._state(),)
+
+
+def concat(chunks: Any) -> Any:
+    """A new episode made of consecutive chunks of one episode. The chunks stay as they are."""
+    parts = list(chunks) if not isinstance(chunks, Episode) else [chunks]
+    if not parts:
+        raise ValueError("Expected at least one chunk to concat, got none.")
+    if not isinstance(parts[0], Episode):
+        raise TypeError(
+            f"Expected epviz episodes, got {type(parts[0]).__module__}.{type(parts[0]).__name__}. "
+            "Convert RLlib's episodes with `epviz.from_rllib`."
+        )
+    whole = copy.copy(parts[0])
+    for part in parts[1:]:
+        whole.concat_episode(part)
+    return whole
+
+
+def return_text(episode: Any) -> str:
+    """A return for `repr`, which must not wait for a device."""
+    device = episode.device
+    return str(episode.get_return()) if device is None or device.type == "cpu" else f"<{device}>"

@@ -1,0 +1,171 @@
+"""The multi-agent getters: from env steps or agent steps to the rows of each track."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epviz.engine import indexing, reading, stamps
+from epviz.engine.errors import AgentID
+from epviz.engine.indexing import OUTSIDE, Indices, Positions
+from epviz.engine.reading import Source
+from epviz.engine.track import Track, TransitionRewards
+from epviz.engine.window import Window
+
+SKIP = "S"
+EXTRAS = "extra_model_outputs"
+_ABSENT: Any = object()
+
+
+class Field(NamedTuple):
+    """One kind of a track's data. Row `r` of the track is row `r - offset` of `source`."""
+
+    source: Source
+    offset: int = 0
+    space: Any = None
+
+
+def field_of(track: Track, what: str, key: str | None = None) -> Field:
+    if what == "observations":
+        return Field(track.observations, 0, track.observation_space)
+    if what == "actions":
+        return Field(track.actions, 0, track.action_space)
+    if what == "rewards":
+        return Field(TransitionRewards(track))
+    if key is None:
+        return Field(track.infos)
+    return Field(track.extras[key], track.extra_offset(key))
+
+
+def follows_action(what: str) -> bool:
+    """Whether there is an entry for each action, rather than one for each observation."""
+    return what != "observations" and what != "infos"
+
+
+def agent_rows(track: Track, what: str, offset: int, hanging: bool) -> tuple[int, int, int]:
+    """An agent's entries as (first row in their source, their number, the lookback among them)."""
+    stop = len(track.obs_t)
+    if follows_action(what):
+        stop = len(track.act_t) if hanging else stop - 1
+    first = max(track.back, offset)
+    return first - offset, max(stop - first, 0), max(track.row0 - first, 0)
+
+
+def time_map(window: Window, track: Track) -> list[int | str]:
+    """The agent step, or SKIP, at each env step from the start of the lookback to the end."""
+    origin = window.start - window.lookback
+    entries: list[int | str] = [SKIP] * (window.stop - origin + 1)
+    for row in range(bisect_left(track.obs_t, origin), len(track.obs_t)):
+        entries[track.obs_t[row] - origin] = track.t0 + row
+    return entries
+
+
+@dataclass(slots=True)
+class Query:
+    """The arguments of one getter call."""
+
+    what: str
+    key: str | None
+    indices: Indices
+    as_lookback: bool
+    fill: Any
+    one_hot: bool
+
+    def run(self, window: Window, agent_ids: Any, env_steps: bool, return_list: bool) -> Any:
+        tracks = self._tracks(window, agent_ids)
+        if not env_steps:
+            if return_list:
+                raise ValueError(
+                    "`return_list=True` gives a dict for each env step, so it cannot be combined "
+                    "with `env_steps=False`."
+                )
+            return self._collect(tracks, None)
+        if not tracks:
+            return [] if return_list else {}
+        size = len(window) + window.lookback + (not follows_action(self.what))
+        padded = return_list or self.fill is not None
+        at = indexing.resolve(self.indices, size, window.lookback, self.as_lookback, padded)
+        origin = window.start - window.lookback
+        if not return_list:
+            return self._collect(tracks, (at, origin))
+        return [self._collect(tracks, (one, origin)) for one in indexing.as_array(at).tolist()]
+
+    def _tracks(self, window: Window, agent_ids: Any) -> list[tuple[AgentID, Track]]:
+        tracks = window.tracks
+        chosen = [item for item in tracks.items() if item[1].listed]
+        if agent_ids is not None and (wanted := _as_set(agent_ids, tracks)):
+            chosen = [item for item in chosen if item[0] in wanted]
+        if self.key is None:
+            return chosen
+        having = [item for item in chosen if self.key in item[1].extras]
+        if not having and any(track.act_t for _, track in chosen):
+            known = {key: None for _, track in chosen for key in track.extras}
+            raise KeyError(f"No agent has the extra model output {self.key!r}, only {list(known)}.")
+        return having
+
+    def _collect(
+        self, tracks: list[tuple[AgentID, Track]], where: tuple[Positions, int] | None
+    ) -> dict[AgentID, Any]:
+        every_key = self.what == EXTRAS and self.key is None
+        found = {}
+        for agent, track in tracks:
+            if every_key:
+                parts = {key: self._read(agent, track, key, where) for key in track.extras}
+                value = {key: part for key, part in parts.items() if part is not _ABSENT} or _ABSENT
+            else:
+                value = self._read(agent, track, self.key, where)
+            if value is not _ABSENT:
+                found[agent] = value
+        return found
+
+    def _read(
+        self, agent: AgentID, track: Track, key: str | None, where: tuple[Positions, int] | None
+    ) -> Any:
+        source, offset, space = field_of(track, self.what, key)
+        padded = self.fill is not None
+        if where is None:
+            rows = self._by_agent_steps(agent, track, offset)
+            nothing = not isinstance(rows, int) and not len(rows) and not source.packed
+        else:
+            rows = _by_env_steps(track, where[0], where[1], offset, len(source), padded)
+            nothing = (rows == OUTSIDE and not padded) if isinstance(rows, int) else not len(rows)
+        return _ABSENT if nothing else reading.read(source, rows, space, self.fill, self.one_hot)
+
+    def _by_agent_steps(self, agent: AgentID, track: Track, offset: int) -> Positions:
+        # As in RLlib, a hanging value can be reached by index, but is not part of "everything".
+        first, size, lookback = agent_rows(track, self.what, offset, self.indices is not None)
+        padded = self.fill is not None
+        try:
+            at = indexing.resolve(self.indices, size, lookback, self.as_lookback, padded)
+        except IndexError as error:
+            raise IndexError(f"Agent {agent!r}, {self.what}: {error}") from None
+        return reading.shift(at, first)
+
+
+def _by_env_steps(
+    track: Track, at: Positions, origin: int, offset: int, size: int, padded: bool
+) -> Positions:
+    """The source rows at the env steps `origin + at`. Skipped steps are OUTSIDE, or left out."""
+    if isinstance(at, int):
+        row = track.row_at(origin + at) - offset if at != OUTSIDE else OUTSIDE
+        return row if 0 <= row < size else OUTSIDE
+    if isinstance(at, range):
+        start = max(bisect_left(track.obs_t, origin + at.start) - offset, 0)
+        stop = min(bisect_left(track.obs_t, origin + at.stop) - offset, size)
+        if not padded or stop - start == len(at):
+            return range(start, max(start, stop))
+    positions = indexing.as_array(at)
+    rows = stamps.find(track.obs_t, positions + origin) - offset
+    present = (positions != OUTSIDE) & (rows >= 0) & (rows < size)
+    return np.where(present, rows, OUTSIDE) if padded else rows[present]
+
+
+def _as_set(agent_ids: Any, tracks: dict[AgentID, Track]) -> set[AgentID]:
+    """One agent id or several. A tuple is one id if the episode has such an agent."""
+    if isinstance(agent_ids, tuple | frozenset) and agent_ids in tracks:
+        return {agent_ids}
+    several = hasattr(agent_ids, "__iter__") and not isinstance(agent_ids, str | bytes)
+    return set(agent_ids) if several else {agent_ids}

@@ -1,0 +1,233 @@
+"""One array of one leaf, in numpy or torch. The only engine module that knows about torch.
+
+torch is imported only when a device is asked for: a tensor cannot exist before someone else has
+imported it. Nothing here reads a tensor on the host, except `to_host`.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epviz.extras import require
+
+Array: TypeAlias = Any  # A numpy array or a torch tensor.
+Device: TypeAlias = Any  # A torch.device, or None for numpy.
+
+NUMERIC_KINDS = "biufc"
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def is_object(leaf: Array) -> bool:
+    """Whether a leaf holds text, None or ragged values, one Python object a row."""
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O"
+
+
+def device_of(leaf: Array) -> Device:
+    return leaf.device if is_tensor(leaf) else None
+
+
+def resolve_device(device: Any) -> Device:
+    """The torch device, with its index, on which tensors made for `device` land."""
+    torch = require("torch", "torch")
+    try:
+        wanted = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"Expected a torch device such as 'cpu' or 'cuda:0', got {device!r}."
+        ) from error
+    if wanted.type == "cuda" and (wanted.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"Cannot use device {str(wanted)!r}: this torch build sees "
+            f"{torch.cuda.device_count()} CUDA devices. Use 'cpu', or a machine with CUDA."
+        )
+    return torch.empty(0, device=wanted).device
+
+
+def to_host(value: Any) -> Any:
+    """A tensor as numpy (floats that numpy lacks become float32); anything else as it is."""
+    if not is_tensor(value):
+        return value
+    torch = sys.modules["torch"]
+    if value.device.type == "meta":
+        raise ValueError("Tensors on the meta device have shapes but no values to read.")
+    value = value.detach().cpu()
+    if value.is_floating_point() and value.dtype not in (torch.half, torch.float, torch.double):
+        value = value.float()
+    return value.numpy()
+
+
+def move(leaf: Array, device: Device) -> Array:
+    """`leaf` on `device`, or as numpy for None. May share memory. Objects stay on the host."""
+    if device is None:
+        return to_host(leaf)
+    if is_tensor(leaf):
+        return leaf.to(device)
+    if leaf.dtype.kind not in NUMERIC_KINDS:
+        return leaf
+    # torch refuses read-only, reversed and foreign-endian arrays.
+    plain = np.require(leaf, leaf.dtype.newbyteorder("="), ["C", "W"])
+    return sys.modules["torch"].from_numpy(plain).to(device, non_blocking=True)
+
+
+def objects(rows: Sequence[Any]) -> NDArray[np.object_]:
+    return np.fromiter(rows, dtype=object, count=len(rows))
+
+
+def stack(rows: Sequence[Any], device: Device) -> Array:
+    """Rows as one array, promoted to a dtype that holds them all, else as objects."""
+    kinds = set(map(type, rows))
+    torch = sys.modules.get("torch")
+    if torch is not None and any(issubclass(kind, torch.Tensor) for kind in kinds):
+        return _stack_tensors(rows, device)
+    if str in kinds or bytes in kinds:
+        return objects(rows)
+    try:
+        stacked = np.array(rows)
+    except (ValueError, TypeError, RuntimeError):
+        return objects(rows)
+    if stacked.dtype.kind not in NUMERIC_KINDS or (stacked.size == 0 and np.ndarray not in kinds):
+        return objects(rows)
+    if stacked.dtype.kind == "f" and not kinds.isdisjoint((int, np.int64, np.uint64)):
+        whole = (row for row in rows if isinstance(row, int | np.integer))
+        if any(abs(int(row)) > _EXACT_IN_FLOAT64 for row in whole):
+            return objects(rows)
+    return move(stacked, device)
+
+
+def _stack_tensors(rows: Sequence[Any], device: Device) -> Array:
+    if device is None:
+        return stack([to_host(row) for row in rows], None)
+    numbers = int | float | np.number | np.bool_ | np.ndarray
+    moved = [
+        move(np.asarray(row), device)
+        if isinstance(row, numbers)
+        else (row.to(device) if is_tensor(row) else row)
+        for row in rows
+    ]
+    if not all(is_tensor(row) and row.shape == moved[0].shape for row in moved):
+        return objects(moved)
+    return sys.modules["torch"].stack(moved)
+
+
+def concatenate(parts: Sequence[Array]) -> Array:
+    if is_tensor(parts[0]):
+        return sys.modules["torch"].cat(list(parts))
+    return np.concatenate(parts)
+
+
+def clone(leaf: Array) -> Array:
+    return leaf.clone() if is_tensor(leaf) else leaf.copy()
+
+
+def read_only(leaf: Array) -> Array:
+    """Locks a numpy array in place. torch has no such lock."""
+    if isinstance(leaf, np.ndarray):
+        leaf.setflags(write=False)
+    return leaf
+
+
+def holds(leaf: Array, rows: Array) -> bool:
+    """Whether `rows` can be written into `leaf` without loss."""
+    if leaf.shape[1:] != rows.shape[1:] or type(leaf) is not type(rows):
+        return False
+    if leaf.dtype == rows.dtype:
+        return True
+    if is_tensor(leaf):
+        return bool(sys.modules["torch"].promote_types(leaf.dtype, rows.dtype) == leaf.dtype)
+    return bool(np.can_cast(rows.dtype, leaf.dtype))
+
+
+def allocate(like: Array, size: int) -> Array:
+    shape = (size, *like.shape[1:])
+    return like.new_empty(shape) if is_tensor(like) else np.empty(shape, like.dtype)
+
+
+def index_for(leaf: Array, rows: NDArray[Any]) -> Array:
+    """A host index or mask, placed where it can index `leaf`."""
+    return move(rows, leaf.device) if is_tensor(leaf) else rows
+
+
+def take(leaf: Array, rows: NDArray[np.intp]) -> Array:
+    """A copy of the given rows, with the shape of `rows` as its leading axes."""
+    return leaf[index_for(leaf, rows)] if is_tensor(leaf) else leaf.take(rows, axis=0)
+
+
+def full(like: Array, leading: tuple[int, ...], fill: Any) -> Array:
+    """`fill` in rows like those of `like`, promoted if their dtype cannot hold it."""
+    shape = (*leading, *like.shape[1:])
+    if is_object(like):
+        return objects([fill] * int(np.prod(leading))).reshape(leading)
+    if is_tensor(like):
+        if is_array(fill):
+            return move(fill, like.device).to(like.dtype).expand(shape).clone()
+        if like.is_floating_point() or like.is_complex():
+            return like.new_full(shape, fill)
+        host_dtype = np.dtype(str(like.dtype).removeprefix("torch."))
+        dtype = getattr(sys.modules["torch"], _dtype_with(host_dtype, fill).name)
+        return like.new_full(shape, fill, dtype=dtype)
+    return np.full(shape, fill, _dtype_with(like.dtype, fill))
+
+
+def _dtype_with(dtype: np.dtype[Any], fill: Any) -> np.dtype[Any]:
+    value = np.asarray(fill)
+    if value.dtype.kind not in NUMERIC_KINDS:
+        return np.dtype(object)
+    with np.errstate(invalid="ignore"):
+        fits = dtype.kind in "fc" or np.array_equal(value.astype(dtype), value)
+    return dtype if fits else np.result_type(dtype, value.dtype)
+
+
+def put(leaf: Array, rows: NDArray[np.intp], values: Array) -> None:
+    """Writes `values` over the given rows, in place."""
+    if is_tensor(leaf):
+        leaf.index_copy_(0, index_for(leaf, rows), values.to(leaf.dtype))
+    else:
+        leaf[rows] = values
+
+
+def segment_sums(leaf: Array, bounds: NDArray[np.intp]) -> Array:
+    """Row k is the sum of `leaf[bounds[k]:bounds[k + 1]]`; `bounds` spans the whole leaf."""
+    counts = np.diff(bounds)
+    if is_tensor(leaf):
+        narrow = not leaf.is_floating_point() and not leaf.is_complex()
+        leaf = leaf.long() if narrow else leaf
+        owners = index_for(leaf, np.repeat(np.arange(len(counts)), counts))
+        return leaf.new_zeros((len(counts), *leaf.shape[1:])).index_add_(0, owners, leaf)
+    paid = counts > 0
+    sums = np.add.reduceat(leaf, bounds[:-1][paid], axis=0) if len(leaf) else leaf
+    out = np.zeros((len(counts), *leaf.shape[1:]), sums.dtype)
+    out[paid] = sums
+    return out
+
+
+def one_hot(values: Any, depths: NDArray[Any], starts: NDArray[Any]) -> Array:
+    """float32 one-hot vectors, joined along the last axis. Trailing axes match `depths`."""
+    values = values if is_tensor(values) else np.asarray(values)
+    flat = values.reshape(*values.shape[: values.ndim - depths.ndim], depths.size)
+    slot_of = np.repeat(np.arange(depths.size), depths.ravel())
+    classes = np.concatenate(
+        [np.arange(s, s + n) for s, n in zip(starts.ravel(), depths.ravel(), strict=True)]
+    )
+    hot = flat[..., index_for(flat, slot_of)] == index_for(flat, classes)
+    if is_tensor(hot):
+        return hot.float()
+    if hot.sum() != flat.size:
+        raise ValueError(
+            f"Cannot one-hot {values}: expected whole numbers from {starts} to "
+            f"{starts + depths - 1}. Check the episode's space."
+        )
+    return hot.astype(np.float32)

@@ -1,0 +1,306 @@
+"""Windows from RLlib's episode states. It needs no Ray.
+
+An import never refuses and never repairs silently: each agent keeps what RLlib holds for it, and
+each contradiction becomes a violation. RLlib has only summed rewards, so each sum is stamped one
+step after its action. The exception is a transition that crosses the left edge, where RLlib's
+hanging begin says which part was paid before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from epviz.engine import stamps
+from epviz.engine.buffer import column_from
+from epviz.engine.columns import Column, Rows
+from epviz.engine.construction import infos_column, own_clock_window, settle
+from epviz.engine.errors import AgentID, Violation, about
+from epviz.engine.getters import SKIP
+from epviz.engine.leaves import Device
+from epviz.engine.spaces import space_for, space_from_dict
+from epviz.engine.track import NO_INFO, End, Track
+from epviz.engine.values import freeze, same
+from epviz.engine.window import Window
+
+_BUFFERS = ("observations", "infos", "actions", "rewards")
+_SINGLE_AGENT = (
+    *("id_", "agent_id", "module_id", "multi_agent_episode_id", "is_terminated", "is_truncated"),
+    *("t_started", "_observation_space", "_action_space", "_start_time", "_last_step_time"),
+)
+_MULTI_AGENT = (
+    *("id_", "agent_to_module_mapping_fn", "_agent_to_module_mapping", "env_t_started", "env_t"),
+    *("observation_space", "action_space", "env_t_to_agent_t", "is_terminated", "is_truncated"),
+    *("_hanging_actions_end", "_hanging_extra_model_outputs_end", "_hanging_rewards_end"),
+    *("_hanging_rewards_begin", "_start_time", "_last_step_time"),
+)
+
+
+def is_rllib_episode(value: Any) -> bool:
+    names = ("env_t_to_agent_t",) if hasattr(value, "agent_episodes") else (*_BUFFERS, "t_started")
+    return all(hasattr(value, name) for name in ("id_", *names))
+
+
+def state_of(episode: Any) -> dict[str, Any]:
+    """The state of an object with the attributes of an RLlib episode.
+
+    RLlib's own `get_state` fails on spaces that it cannot serialise, so this reads the attributes.
+    """
+    multi = hasattr(episode, "agent_episodes")
+    state = {
+        name: getattr(episode, name, None) for name in (_MULTI_AGENT if multi else _SINGLE_AGENT)
+    }
+    state["custom_data"] = getattr(episode, "_custom_data", None)
+    if multi:
+        state["agent_episodes"] = [(a, state_of(e)) for a, e in episode.agent_episodes.items()]
+    else:
+        state.update({name: getattr(episode, name) for name in _BUFFERS})
+        state["extra_model_outputs"] = dict(episode.extra_model_outputs)
+    return state
+
+
+def single_agent_window(state: Mapping[str, Any]) -> Window:
+    problems: list[tuple[str, str, Any]] = []
+    devices: set[Device] = set()
+    track = _unstamped_track(state, devices, problems)
+    flags = bool(state["is_terminated"]), bool(state["is_truncated"])
+    window = own_clock_window(track, track.first, int(state["t_started"]), *flags)
+    window.violations = _violations(None, window.stop, problems)
+    settle(window, track.observations.packed, devices)
+    return window
+
+
+def multi_agent_window(state: Mapping[str, Any]) -> Window:
+    maps = {agent: _unwrap(buffer) for agent, buffer in state["env_t_to_agent_t"].items()}
+    lookback = max((past for _, past in maps.values()), default=0)
+    start, stop = int(state["env_t_started"]), int(state["env_t"])
+    window = Window(start, max(stop, start), lookback, lookback, is_reset=True, inferred=True)
+    window.terminated, window.truncated = bool(state["is_terminated"]), bool(state["is_truncated"])
+    episodes = dict(state["agent_episodes"])
+    begins = state.get("_hanging_rewards_begin") or {}
+    devices: set[Device] = set()
+    for agent in {**maps, **episodes, **begins, **(state.get("_hanging_actions_end") or {})}:
+        importer = _AgentImport(window, state, agent, devices)
+        track = importer.build(episodes.get(agent), *maps.get(agent, ([], lookback)))
+        if track.obs_t or track.reward_t:
+            window.tracks[agent] = track
+        window.violations += _violations(agent, window.stop, importer.problems)
+    window.is_reset = bool(window.tracks) or window.stop > 0
+    if not any(track.obs_t and track.obs_t[0] < 0 for track in window.tracks.values()):
+        window.lookback = min(lookback, start)  # RLlib pads a lookback to before the reset.
+    settle(window, any(t.observations.packed for t in window.tracks.values()), devices)
+    return window
+
+
+def _violations(
+    agent: AgentID, env_t: int, problems: list[tuple[str, str, Any]]
+) -> list[Violation]:
+    return [
+        Violation(code, agent, env_t, about(agent, env_t, text), freeze(data))
+        for code, text, data in problems
+    ]
+
+
+def _unwrap(buffer: Any) -> tuple[Any, int]:
+    """The data and lookback of a buffer, or of a buffer's state."""
+    if isinstance(buffer, Mapping):
+        return buffer["data"], int(buffer["lookback"])
+    return buffer.data, int(buffer.lookback)
+
+
+def _unstamped_track(
+    state: Mapping[str, Any], devices: set[Device], problems: list[tuple[str, str, Any]]
+) -> Track:
+    """The columns of a single-agent state, cropped to fit each other; `first` is the lookback."""
+    spaces = (
+        space_from_dict(state.get(f"_{name}_space") or None) for name in ("observation", "action")
+    )
+    track = Track(state["id_"], state.get("module_id"), *spaces)
+    track.custom_data = dict(state.get("custom_data") or {})
+
+    def load(buffer: Any) -> tuple[Column, int]:
+        data, past = _unwrap(buffer)
+        column = column_from(data, devices)
+        return column, min(past, len(column))
+
+    loaded = {name: load(state[name]) for name in ("observations", "actions", "rewards")}
+    own = {name: len(column) - past for name, (column, past) in loaded.items()}
+    steps = max(min(own["observations"] - 1, own["actions"], own["rewards"]), 0)
+    track.first = min(past for _, past in loaded.values()) if own["observations"] else 0
+
+    def crop(name: str, column: Column, past: int, size: int) -> Column:
+        if len(column) - past > size:
+            text = f"RLlib holds {len(column) - past} {name} for {steps} complete steps."
+            problems.append(("column-length", text, {name: column.rows()[past + size :]}))
+        return column.window(max(past - track.first, 0), past + size)
+
+    seen = steps + bool(own["observations"])
+    track.observations = crop("observations", *loaded["observations"], seen)
+    track.actions = crop("actions", *loaded["actions"], steps)
+    track.rewards = crop("rewards", *loaded["rewards"], steps)
+    infos, past = _unwrap(state["infos"])
+    track.infos = infos_column(list(infos)[: past + seen], len(track.observations))
+    for key, buffer in (state.get("extra_model_outputs") or {}).items():
+        column, past = load(buffer)
+        if len(column) - past >= steps:
+            track.extras[key] = crop(f"values of {key!r}", column, past, steps)
+        else:
+            text = f"RLlib holds {len(column) - past} values of {key!r} for {steps} steps."
+            problems.append(("column-length", text, {key: column.rows()}))
+    return track
+
+
+class _AgentImport:
+    """Builds the track of one agent of a multi-agent state."""
+
+    def __init__(
+        self, window: Window, state: Mapping[str, Any], agent: AgentID, devices: set[Device]
+    ) -> None:
+        self.window, self.state, self.agent, self.devices = window, state, agent, devices
+        self.problems: list[tuple[str, str, Any]] = []
+
+    def cached(self, name: str) -> Any:
+        return freeze((self.state.get(f"_hanging_{name}") or {}).get(self.agent), self.devices)
+
+    def build(self, episode: Mapping[str, Any] | None, entries: Any, lookback: int) -> Track:
+        entries = list(entries)
+        if episode is None:
+            track, flags = self._pruned_track(entries), (False, False)
+        else:
+            track = _unstamped_track(episode, self.devices, self.problems)
+            track.t0 = int(episode["t_started"]) - track.first
+            flags = bool(episode["is_terminated"]), bool(episode["is_truncated"])
+        times, repeated = self._observation_times(track, entries, lookback, *flags)
+        track.obs_t = stamps.from_array(times)
+        track.act_t = track.obs_t[:-1]
+        if any(flags):
+            track.end = End(times[-1] if times else self.window.stop, *flags, repeated)
+        self._add_hanging_end(track)
+        if track.pruned and not track.waiting and times[-1] < self.window.stop:
+            track.end = End(times[-1], False, False)  # It finished, or RLlib lost its action.
+        self._add_hanging_begin(track)
+        return track
+
+    def _pruned_track(self, entries: list[Any]) -> Track:
+        """RLlib's runners drop agents with no finished transition, but keep their times."""
+        state, agent = self.state, self.agent
+        track = Track(
+            None,
+            (state.get("_agent_to_module_mapping") or {}).get(agent),
+            space_for(state.get("observation_space"), agent),
+            space_for(state.get("action_space"), agent),
+        )
+        if steps := [entry for entry in entries if entry != SKIP]:
+            track.pruned, track.t0 = True, int(steps[-1])
+            track.observations.append(None)
+            track.infos.append(NO_INFO)
+        return track
+
+    def _observation_times(
+        self, track: Track, entries: list[Any], lookback: int, terminated: bool, truncated: bool
+    ) -> tuple[list[int], bool]:
+        """When the agent observed, and whether its last observation is a repeat."""
+        window, seen = self.window, len(track.observations)
+        origin = window.start - lookback
+        at = [position for position, entry in enumerate(entries) if entry != SKIP]
+        excess = len(entries) - (window.stop - origin + 1)
+        repeated = (
+            terminated
+            and excess in (1, origin + 1)
+            and min(len(at), seen) >= 2
+            and at[-1] - at[-2] >= 2
+            and same(track.observations.item(seen - 2), track.observations.item(seen - 1))
+        )
+        if repeated:
+            at[-1], excess = at[-1] - 1, excess - 1
+            self._time_map("has one entry too many, as it ended with no final observation", True)
+        if at and excess == origin != 0 and at[0] > window.start:
+            origin, excess = 0, 0
+            self._time_map("counts from the reset, not from this chunk, as it joined here", True)
+        if track.pruned:
+            at = at[-1:]
+        stopped_early = excess < 0 and (terminated or truncated or track.pruned)
+        if len(at) != seen:
+            self._time_map(f"has {len(at)} observations, but its episode has {seen}", False)
+        elif excess and entries and not stopped_early:
+            self._time_map(f"has {len(entries)} entries, not {len(entries) - excess}", False)
+
+        times = [origin + position for position in at[:seen]]
+        while len(times) < seen:
+            times.append(times[-1] + 1 if times else window.start - track.first)
+        latest = window.stop
+        for row in reversed(range(seen)):
+            times[row] = latest = min(times[row], latest)
+            latest -= 1
+        return times, repeated
+
+    def _time_map(self, problem: str, understood: bool) -> None:
+        outcome = "Its times were corrected." if understood else "Its times are a guess."
+        text = f"RLlib's env_t_to_agent_t {problem}. {outcome}"
+        self.problems.append(("time-map", text, {"understood": understood}))
+
+    def _add_hanging_end(self, track: Track) -> None:
+        action, reward = self.cached("actions_end"), self.cached("rewards_end")
+        outputs = self.cached("extra_model_outputs_end") or {}
+        can_hang = bool(track.obs_t) and track.end is None and track.obs_t[-1] < self.window.stop
+        track.reward_t = stamps.from_array(stamps.to_array(track.act_t) + 1)
+        if not can_hang:
+            if action is not None or _is_paid(reward):
+                text = (
+                    f"RLlib still hangs the action {action} and the reward {reward}, although the "
+                    "agent is not waiting."
+                )
+                self.problems.append(("stale-hanging", text, {"action": action, "reward": reward}))
+            return
+        if action is not None:
+            if not track.act_t:
+                track.extras = {key: Rows() for key in outputs}
+            for key, column in track.extras.items():
+                column.append(outputs.get(key))
+            if unknown := {k: v for k, v in outputs.items() if k not in track.extras}:
+                text = f"only its hanging action has the extra outputs {list(unknown)}."
+                self.problems.append(("column-length", text, unknown))
+            track.act_t.append(track.obs_t[-1])
+            track.actions.append(action)
+        if _is_paid(reward):
+            track.reward_t.append(track.obs_t[-1] + 1)
+            track.rewards.append(reward)
+
+    def _add_hanging_begin(self, track: Track) -> None:
+        window, begin = self.window, self.cached("rewards_begin")
+        row = track.crossing_row(window.start)
+        if row >= track.first and len(window):
+            self._split_at_edge(track, row, begin if _is_paid(begin) else None)
+        elif row < 0 and _is_paid(begin):
+            if track.last_row_by(window.start) < 0:
+                env_t = track.obs_t[0] if track.obs_t else window.stop
+                _replace_events(track, range(0), [(env_t, begin)])
+            else:
+                text = (
+                    f"RLlib hangs the reward {begin} at the begin, where the agent is not waiting."
+                )
+                self.problems.append(("stale-hanging", text, {"reward": begin}))
+
+    def _split_at_edge(self, track: Track, row: int, begin: Any) -> None:
+        events, edge = track.events_of(row), self.window.start
+        whole = track.reward_of(events)
+        if begin is None:
+            if events:
+                track.reward_t[events.start] = edge + 1
+        elif np.any(whole - begin) and same(begin + (whole - begin), whole):
+            _replace_events(
+                track, events, [(track.obs_t[row] + 1, begin), (edge + 1, whole - begin)]
+            )
+
+
+def _is_paid(reward: Any) -> bool:
+    return reward is not None and bool(np.any(reward))
+
+
+def _replace_events(track: Track, old: range, new: list[tuple[int, Any]]) -> None:
+    events = Rows(track.rewards.rows())
+    events[old.start : old.stop] = [reward for _, reward in new]
+    track.rewards = events
+    track.reward_t[old.start : old.stop] = stamps.from_array([env_t for env_t, _ in new])

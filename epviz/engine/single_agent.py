@@ -1,0 +1,451 @@
+"""`SingleAgentEpisode`: one track in a window."""
+
+from __future__ import annotations
+
+import builtins
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from epviz.engine import construction, rllib_states, states
+from epviz.engine.buffer import InfiniteLookbackBuffer, portable_space
+from epviz.engine.episode import Episode, return_text
+from epviz.engine.errors import AgentID, EpisodeError, Violation
+from epviz.engine.indexing import Indices
+from epviz.engine.leaves import move
+from epviz.engine.stepping import ALL, add_reset, add_step
+from epviz.engine.track import End, Track
+from epviz.engine.track_buffers import ExtraBuffers, TrackBuffer
+from epviz.engine.window import Window, total
+
+
+def _track_attribute(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._track, name),
+        lambda self, value: setattr(self._track, name, value),
+    )
+
+
+class SingleAgentEpisode(Episode):
+    """A chunk of one agent's episode, with RLlib's API. Indices count the agent's own steps.
+
+    The constructor takes lists, batches of arrays or lookback buffers. With the default
+    `len_lookback_buffer="auto"` all of that data is lookback; pass 0 to make it the chunk's steps.
+
+    An entry of `MultiAgentEpisode.agent_episodes` is a live view: its setters write through, it
+    cannot be stepped, and its slices and copies stand alone.
+
+    >>> episode = SingleAgentEpisode()
+    >>> episode.add_env_reset(observation=10)
+    >>> episode.add_env_step(observation=11, action=0, reward=0.5)
+    >>> episode.get_observations(), episode.get_return()
+    ([10, 11], 0.5)
+    """
+
+    id_ = _track_attribute("id_")
+    module_id = _track_attribute("module_id")
+    observation_space = _track_attribute("observation_space")
+    action_space = _track_attribute("action_space")
+
+    _key: AgentID = None  # The track's key in the window.
+    _is_view = False
+
+    def __init__(
+        self,
+        id_: str | None = None,
+        *,
+        observations: Any = None,
+        observation_space: Any = None,
+        infos: Any = None,
+        actions: Any = None,
+        action_space: Any = None,
+        rewards: Any = None,
+        terminated: bool = False,
+        truncated: bool = False,
+        extra_model_outputs: Mapping[str, Any] | None = None,
+        t_started: int | None = None,
+        len_lookback_buffer: int | str = "auto",
+        agent_id: AgentID = None,
+        module_id: Any = None,
+        multi_agent_episode_id: Any = None,
+    ) -> None:
+        self.agent_id = agent_id
+        self.multi_agent_episode_id = multi_agent_episode_id
+        self._window = construction.single_agent_window(
+            Track(id_, module_id, observation_space, action_space),
+            observations=observations,
+            infos=infos,
+            actions=actions,
+            rewards=rewards,
+            extras=extra_model_outputs or {},
+            terminated=bool(terminated),
+            truncated=bool(truncated),
+            t_started=t_started or 0,
+            lookback=len_lookback_buffer,
+        )
+
+    @classmethod
+    def _over(cls, window: Window, agent_id: AgentID, parent_id: Any, view: bool = False) -> Self:
+        episode = cls.__new__(cls)
+        episode._window, episode.agent_id = window, agent_id
+        episode.multi_agent_episode_id = parent_id
+        if view:
+            episode._key, episode._is_view = agent_id, True
+        return episode
+
+    def _like(self, window: Window) -> Self:
+        window.tracks.setdefault(None, self._track.blank())
+        return self._over(window, self.agent_id, self.multi_agent_episode_id)
+
+    @property
+    def _track(self) -> Track:
+        return self._window.tracks[self._key]
+
+    def _readable(self) -> Window:
+        """For a view: the agent's complete transitions, on the agent's own clock."""
+        if not self._is_view:
+            return self._window
+        source, seen = self._track, len(self._track.obs_t)
+        track = source.cropped(range(source.back, seen), seen - 1, range(0))
+        track.rewards = source.transition_rewards(source.back, seen - 1)
+        window = construction.own_clock_window(
+            track, source.row0 - source.back, self.t_started, self.is_terminated, self.is_truncated
+        )
+        window.packed, window.device = self._window.packed, self._window.device
+        return window
+
+    def _writable(self, operation: str) -> Window:
+        if self._is_view and operation != "convert":
+            raise EpisodeError(
+                f"Cannot {operation} agent {self.agent_id!r} at env step {self._window.stop}: "
+                "this is a view of a multi-agent episode. Do it there, or on `copy.copy(view)`, or "
+                "give RLlib's connectors a copy from `epviz.to_rllib`."
+            )
+        return self._window
+
+    # What the episode holds
+
+    @property
+    def observations(self) -> InfiniteLookbackBuffer:
+        return TrackBuffer(self._window, self._key, "observations")
+
+    @property
+    def infos(self) -> InfiniteLookbackBuffer:
+        return TrackBuffer(self._window, self._key, "infos")
+
+    @property
+    def actions(self) -> InfiniteLookbackBuffer:
+        return TrackBuffer(self._window, self._key, "actions")
+
+    @property
+    def rewards(self) -> InfiniteLookbackBuffer:
+        return TrackBuffer(self._window, self._key, "rewards")
+
+    @property
+    def extra_model_outputs(self) -> ExtraBuffers:
+        return ExtraBuffers(self._window, self._key)
+
+    @property
+    def custom_data(self) -> dict[Any, Any]:
+        return self._track.custom_data
+
+    @property
+    def violations(self) -> list[Violation]:
+        return [v for v in self._window.violations if not self._is_view or v.agent_id == self._key]
+
+    @property
+    def t_started(self) -> int:
+        """The agent step of observation 0."""
+        return self._track.t0 + self._track.row0
+
+    @property
+    def t(self) -> int:
+        """The agent step of the last observation."""
+        return self.t_started + len(self)
+
+    @property
+    def is_reset(self) -> bool:
+        return bool(self._track.obs_t)
+
+    @property
+    def is_terminated(self) -> bool:
+        return (end := self._track.end) is not None and end.terminated
+
+    @is_terminated.setter
+    def is_terminated(self, value: bool) -> None:
+        self._set_end(bool(value), self.is_truncated)
+
+    @property
+    def is_truncated(self) -> bool:
+        return (end := self._track.end) is not None and end.truncated
+
+    @is_truncated.setter
+    def is_truncated(self, value: bool) -> None:
+        self._set_end(self.is_terminated, bool(value))
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_terminated or self.is_truncated
+
+    def _set_end(self, terminated: bool, truncated: bool) -> None:
+        end = self._track.end or End(self._window.stop, False, False)
+        end = end._replace(terminated=terminated, truncated=truncated)
+        self._track.end = end if terminated or truncated else None
+        if not self._is_view:
+            self._window.terminated, self._window.truncated = terminated, truncated
+
+    def __len__(self) -> int:
+        return self._track.steps
+
+    def agent_steps(self) -> int:
+        return len(self)
+
+    def get_return(self) -> float:
+        """The sum of the rewards of this chunk's steps, without the lookback."""
+        track = self._track
+        return total(track.rewards, track.own_events())
+
+    # Recording
+
+    def add_env_reset(self, observation: Any, infos: Any = None) -> None:
+        add_reset(self._writable("reset"), {None: observation}, {None: infos}, self._own_track)
+        self._start_time = time.perf_counter()
+
+    def add_env_step(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        infos: Any = None,
+        *,
+        terminated: bool = False,
+        truncated: bool = False,
+        extra_model_outputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Records a step, as copies. A bad one raises EpisodeError and changes nothing."""
+        self._step(
+            observation, action, reward, infos, terminated, truncated, extra_model_outputs, True
+        )
+
+    def _record_step(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        infos: Any = None,
+        *,
+        terminated: bool = False,
+        truncated: bool = False,
+        extra_model_outputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`add_env_step`, but what is bad about the step goes to `violations`."""
+        self._step(
+            observation, action, reward, infos, terminated, truncated, extra_model_outputs, False
+        )
+
+    def _step(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        infos: Any,
+        terminated: bool,
+        truncated: bool,
+        outputs: Any,
+        strict: bool,
+    ) -> None:
+        add_step(
+            self._writable("step"),
+            {None: observation},
+            {None: action},
+            {} if reward is None else {None: reward},
+            {None: infos},
+            {ALL: terminated},
+            {ALL: truncated},
+            {None: outputs},
+            self._own_track,
+            strict,
+        )
+        self._clock_step()
+
+    def _own_track(self, _: AgentID) -> Track:
+        return self._track
+
+    # Getters and setters. See `InfiniteLookbackBuffer.get` for the indices.
+
+    def get_observations(
+        self,
+        indices: Indices = None,
+        *,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        one_hot_discrete: bool = False,
+    ) -> Any:
+        return self.observations.get(
+            indices,
+            neg_index_as_lookback=neg_index_as_lookback,
+            fill=fill,
+            one_hot_discrete=one_hot_discrete,
+        )
+
+    def get_infos(
+        self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None
+    ) -> Any:
+        return self.infos.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
+
+    def get_actions(
+        self,
+        indices: Indices = None,
+        *,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        one_hot_discrete: bool = False,
+    ) -> Any:
+        return self.actions.get(
+            indices,
+            neg_index_as_lookback=neg_index_as_lookback,
+            fill=fill,
+            one_hot_discrete=one_hot_discrete,
+        )
+
+    def get_rewards(
+        self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None
+    ) -> Any:
+        return self.rewards.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
+
+    def get_extra_model_outputs(
+        self,
+        key: str,
+        indices: Indices = None,
+        *,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+    ) -> Any:
+        buffer = self.extra_model_outputs[key]
+        return buffer.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
+
+    def set_observations(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        self.observations.set(
+            new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
+        )
+
+    def set_actions(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        self.actions.set(
+            new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
+        )
+
+    def set_rewards(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Each new reward replaces all the parts in which the old one was paid."""
+        self.rewards.set(
+            new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
+        )
+
+    def set_extra_model_outputs(
+        self,
+        *,
+        key: str,
+        new_data: Any,
+        at_indices: Indices = None,
+        neg_index_as_lookback: bool = False,
+    ) -> None:
+        """Overwrites values of an extra output, or with no indices adds a new one."""
+        outputs = self.extra_model_outputs
+        if key not in outputs and at_indices is None:
+            outputs[key] = new_data
+        else:
+            outputs[key].set(
+                new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
+            )
+
+    def slice(self, slice_: builtins.slice, *, len_lookback_buffer: int | None = None) -> Self:
+        """A chunk of the given steps. Its lookback defaults to this one's, and is clipped."""
+        return self._slice(slice_, len_lookback_buffer, False)
+
+    # Plain data
+
+    def get_data_dict(self) -> dict[str, Any]:
+        """A column for each kind of data, with a row for each step, under RLlib's names."""
+        steps = len(self)
+        last = np.arange(steps) == steps - 1
+        derived = {
+            "terminateds": last & self.is_terminated,
+            "truncateds": last & self.is_truncated,
+            "t": np.arange(self.t_started, self.t),
+            "eps_id": np.array([self.id_] * steps),
+        }
+        packed = self._window.packed
+        return {
+            **{k: move(v, self.device) if packed else v.tolist() for k, v in derived.items()},
+            "obs": self.get_observations(slice(0, steps)),
+            "infos": self.get_infos(slice(0, steps)),
+            "actions": self.get_actions(),
+            "rewards": self.get_rewards(),
+            **{key: buffer.get() for key, buffer in self.extra_model_outputs.items()},
+        }
+
+    def get_sample_batch(self) -> dict[str, Any]:
+        """`get_data_dict` with arrays in place of lists, but for the infos."""
+        packed = self.__copy__()
+        packed._window.pack(self.device)
+        return packed.get_data_dict()
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "agent_id": self.agent_id,
+            "multi_agent_episode_id": self.multi_agent_episode_id,
+            "_start_time": self._start_time,
+            "_last_step_time": self._last_step_time,
+        }
+
+    def _state(self) -> dict[str, Any]:
+        return {**self._identity(), "window": states.window_state(self._readable())}
+
+    def get_state(self) -> dict[str, Any]:
+        """Plain data in RLlib's layout, which the `from_state` of either library reads."""
+        buffers = ("observations", "actions", "rewards", "infos")
+        outputs = {key: buffer.get_state() for key, buffer in self.extra_model_outputs.items()}
+        state = {
+            **self._identity(),
+            "id_": self.id_,
+            "module_id": self.module_id,
+            **{name: getattr(self, name).get_state() for name in buffers},
+            "extra_model_outputs": outputs or None,
+            "is_terminated": self.is_terminated,
+            "is_truncated": self.is_truncated,
+            "t_started": self.t_started,
+            "t": self.t,
+            "_observation_space": portable_space(self.observation_space),
+            "_action_space": portable_space(self.action_space),
+            "custom_data": dict(self.custom_data),
+        }
+        if self.violations and not self._is_view:
+            state["window"] = states.window_state(self._window)
+        return state
+
+    @staticmethod
+    def from_state(state: Mapping[str, Any]) -> SingleAgentEpisode:
+        """Rebuilds an episode from `get_state`, ours or RLlib's."""
+        if "window" in state:
+            window = states.window_from_state(state["window"])
+        else:
+            window = rllib_states.single_agent_window(state)
+        episode = SingleAgentEpisode._over(
+            window, state.get("agent_id"), state.get("multi_agent_episode_id")
+        )
+        episode._start_time = state.get("_start_time")
+        episode._last_step_time = state.get("_last_step_time")
+        return episode
+
+    def __repr__(self) -> str:
+        return (
+            f"SingleAgentEpisode(id_={self.id_!r}, steps={self.t_started}..{self.t}, "
+            f"return={return_text(self)}, done={self.is_done})"
+        )

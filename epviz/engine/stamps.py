@@ -1,0 +1,41 @@
+"""Sorted absolute env steps, always on the host.
+
+Stamps are `array.array`s: appending is as quick as for a list, and `bisect` searches them. A numpy
+view of one blocks further appends for as long as it lives, so no view leaves this module.
+"""
+
+from __future__ import annotations
+
+from array import array
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Stamps: TypeAlias = "array[int]"
+
+
+def empty() -> Stamps:
+    return array("q")
+
+
+def from_array(values: ArrayLike) -> Stamps:
+    return array("q", np.asarray(values, dtype=np.int64).tobytes())
+
+
+def to_array(stamps: Stamps) -> NDArray[np.int64]:
+    """A numpy copy."""
+    return np.frombuffer(stamps, dtype=np.int64).copy()
+
+
+def search(
+    stamps: Stamps, edges: ArrayLike, side: Literal["left", "right"] = "left"
+) -> NDArray[np.intp]:
+    """`bisect` for many edges at once."""
+    return np.searchsorted(np.frombuffer(stamps, dtype=np.int64), np.asarray(edges), side)
+
+
+def find(stamps: Stamps, env_ts: NDArray[np.int64]) -> NDArray[np.intp]:
+    """The row of each of `env_ts`, or -1 where there is no such stamp."""
+    rows = search(stamps, env_ts)
+    return np.where(search(stamps, env_ts, "right") > rows, rows, -1)

@@ -1,0 +1,106 @@
+"""A window as plain data, with nothing lost. Pickles and `get_state` hold this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from epviz.engine import stamps
+from epviz.engine.columns import Column, column_of
+from epviz.engine.construction import infos_column, settle
+from epviz.engine.errors import Violation
+from epviz.engine.leaves import Device
+from epviz.engine.track import End, Track
+from epviz.engine.values import freeze, thaw
+from epviz.engine.window import Window
+
+VERSION = 1
+
+_WINDOW_FIELDS = (
+    "start",
+    "stop",
+    "lookback",
+    "asked_lookback",
+    "is_reset",
+    "terminated",
+    "truncated",
+    "inferred",
+)
+_TRACK_FIELDS = (
+    "id_",
+    "module_id",
+    "observation_space",
+    "action_space",
+    "t0",
+    "first",
+    "back",
+    "pruned",
+)
+_STAMPS = ("obs_t", "act_t", "reward_t")
+_COLUMNS = ("observations", "actions", "rewards")
+
+
+def window_state(window: Window) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        **{name: getattr(window, name) for name in _WINDOW_FIELDS},
+        "packed": window.packed,
+        "tracks": [(agent, _track_state(track)) for agent, track in window.tracks.items()],
+        "violations": [
+            (v.code, v.agent_id, v.env_t, v.message, thaw(v.data)) for v in window.violations
+        ],
+    }
+
+
+def window_from_state(state: Mapping[str, Any]) -> Window:
+    if state["version"] > VERSION:
+        raise ValueError(
+            f"This episode was stored in state version {state['version']}, and this epviz reads up "
+            f"to {VERSION}. Upgrade epviz."
+        )
+    devices: set[Device] = set()
+    window = Window(**{name: state[name] for name in _WINDOW_FIELDS})
+    window.tracks = {agent: _track(part, devices) for agent, part in state["tracks"]}
+    window.violations = [
+        Violation(code, agent, env_t, message, freeze(data))
+        for code, agent, env_t, message, data in state["violations"]
+    ]
+    settle(window, state["packed"], devices)
+    window.validate()
+    return window
+
+
+def _everything(column: Column) -> Any:
+    """A list of values, or for a packed column a batch, which is never a list at the top."""
+    return column.read(0, len(column))
+
+
+def _track_state(track: Track) -> dict[str, Any]:
+    return {
+        **{name: getattr(track, name) for name in _TRACK_FIELDS},
+        **{name: stamps.to_array(getattr(track, name)) for name in _STAMPS},
+        **{name: _everything(getattr(track, name)) for name in _COLUMNS},
+        "extras": {key: _everything(column) for key, column in track.extras.items()},
+        "infos": track.infos.read(0, len(track.infos)) if _has_infos(track) else None,
+        "end": None if track.end is None else tuple(track.end),
+        "custom_data": dict(track.custom_data),
+    }
+
+
+def _has_infos(track: Track) -> bool:
+    return any(type(info) is not dict or info for info in track.infos)
+
+
+def _track(state: Mapping[str, Any], devices: set[Device]) -> Track:
+    track = Track(state["id_"])
+    for name in _TRACK_FIELDS:
+        setattr(track, name, state[name])
+    for name in _STAMPS:
+        setattr(track, name, stamps.from_array(state[name]))
+    for name in _COLUMNS:
+        setattr(track, name, column_of(state[name], devices))
+    track.extras = {key: column_of(data, devices) for key, data in state["extras"].items()}
+    track.infos = infos_column(state["infos"], len(track.obs_t))
+    track.end = None if state["end"] is None else End(*state["end"])
+    track.custom_data = dict(state["custom_data"])
+    return track

@@ -1,0 +1,280 @@
+"""What happened to one agent: each fact once, stamped with its absolute env step."""
+
+from __future__ import annotations
+
+import uuid
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epviz.engine import leaves, stamps
+from epviz.engine.columns import Column, Packed, Rows, add_up
+from epviz.engine.leaves import Device
+from epviz.engine.values import on_host
+
+NO_INFO: dict[Any, Any] = {}
+"""Stands for every empty info. Readers get a dict of their own."""
+
+
+class End(NamedTuple):
+    """How an agent finished. Both flags are False when an import does not say."""
+
+    env_t: int
+    terminated: bool
+    truncated: bool
+    repeated: bool = False  # Terminated while waiting: the last observation is a repeat.
+
+
+class Hanging(NamedTuple):
+    """The part of a transition that lies before a chunk's edge.
+
+    `action` is None for rewards that no action carries.
+    """
+
+    action: Any
+    reward: Any
+    extra_model_outputs: dict[str, Any]
+
+
+class Track:
+    """An agent's observations, actions and reward events within one chunk.
+
+    Row k of `actions` follows row k of `observations`, and its transition holds the reward events
+    stamped after `obs_t[k]`, up to and including `obs_t[k + 1]`. An action is stamped with the env
+    step that it leaves from. A column of `extras` ends with the last action, and may lack the
+    oldest rows.
+
+    Rows before `back` are not shown: that is the observation on which a waiting agent crosses the
+    left edge, if the lookback does not reach it. Rows from `back` up to `first` are lookback.
+    """
+
+    __slots__ = (
+        "act_t",
+        "action_space",
+        "actions",
+        "back",
+        "custom_data",
+        "end",
+        "extras",
+        "first",
+        "id_",
+        "infos",
+        "module_id",
+        "obs_t",
+        "observation_space",
+        "observations",
+        "pruned",
+        "reward_t",
+        "rewards",
+        "t0",
+    )
+
+    def __init__(
+        self,
+        id_: str | None = None,
+        module_id: Any = None,
+        observation_space: Any = None,
+        action_space: Any = None,
+    ) -> None:
+        self.id_ = id_ or uuid.uuid4().hex
+        self.module_id = module_id
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.custom_data: dict[Any, Any] = {}
+        self.obs_t, self.act_t, self.reward_t = stamps.empty(), stamps.empty(), stamps.empty()
+        self.observations: Column = Rows()
+        self.infos = Rows()
+        self.actions: Column = Rows()
+        self.extras: dict[str, Column] = {}
+        self.rewards: Column = Rows()  # Events, one for each of `reward_t`.
+        self.end: End | None = None
+        self.t0 = 0  # The agent step of row 0.
+        self.first = 0  # The row on which the chunk's own steps start, which may be yet to come.
+        self.back = 0
+        self.pruned = False  # RLlib dropped this agent's observations and kept only their times.
+
+    def blank(self) -> Track:
+        """A track for the same agent, with no data."""
+        track = Track(self.id_, self.module_id, self.observation_space, self.action_space)
+        track.custom_data = dict(self.custom_data)
+        return track
+
+    @property
+    def row0(self) -> int:
+        """The row of the agent episode's observation 0."""
+        return max(min(self.first, len(self.obs_t) - 1), 0)
+
+    @property
+    def steps(self) -> int:
+        """The number of complete transitions that the chunk owns."""
+        return max(len(self.obs_t) - 1 - self.first, 0)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the last action has no next observation yet."""
+        return 0 < len(self.obs_t) == len(self.act_t)
+
+    @property
+    def listed(self) -> bool:
+        """Whether it is in `agent_episodes`. As in RLlib, a lone final observation is not."""
+        shown = len(self.obs_t) - self.back
+        if shown == 1 and self.end is not None:
+            return self.end.env_t != self.obs_t[-1] and not self.pruned
+        return shown > 0 and not self.pruned
+
+    def row_at(self, env_t: int) -> int:
+        """The row of the observation made at `env_t`, or -1."""
+        row = bisect_left(self.obs_t, env_t)
+        return row if row < len(self.obs_t) and self.obs_t[row] == env_t else -1
+
+    def last_row_by(self, env_t: int) -> int:
+        """The row of the last observation at or before `env_t`, or -1."""
+        return bisect_right(self.obs_t, env_t) - 1
+
+    def ended_by(self, env_t: int) -> bool:
+        return self.end is not None and self.end.env_t <= env_t
+
+    def crossing_row(self, env_t: int) -> int:
+        """The row of the transition that starts before `env_t` and is open there, or -1."""
+        row = self.last_row_by(env_t)
+        return row if row >= 0 and self.obs_t[row] < env_t and not self.ended_by(env_t) else -1
+
+    def events_of(self, row: int) -> range:
+        """The reward events of transition `row`; for -1, those before the first observation."""
+        obs_t, reward_t = self.obs_t, self.reward_t
+        start = bisect_right(reward_t, obs_t[row]) if row >= 0 else 0
+        stop = bisect_right(reward_t, obs_t[row + 1]) if row + 1 < len(obs_t) else len(reward_t)
+        return range(start, stop)
+
+    def own_events(self) -> range:
+        """The reward events of the complete transitions that the chunk owns."""
+        if not self.steps:
+            return range(0)
+        return range(self.events_of(self.first).start, self.events_of(len(self.obs_t) - 1).start)
+
+    def reward_of(self, events: range) -> Any:
+        return add_up([self.rewards.item(event) for event in events])
+
+    def extra_offset(self, key: str) -> int:
+        """The action row on which the column of an extra output starts."""
+        return len(self.act_t) - len(self.extras[key])
+
+    def extras_at(self, row: int) -> dict[str, Any]:
+        rows = {key: row - self.extra_offset(key) for key in self.extras}
+        return {key: self.extras[key].item(at) for key, at in rows.items() if at >= 0}
+
+    def acted_by(self, row: int, env_t: int) -> bool:
+        """Whether the action on observation `row` was taken before `env_t`."""
+        return 0 <= row < len(self.act_t) and self.act_t[row] < env_t
+
+    def hanging(self, row: int, env_t: int) -> Hanging | None:
+        """Transition `row` as it stood at `env_t`, or None if there was nothing to it yet."""
+        events = self.events_of(row)
+        events = range(events.start, min(events.stop, bisect_right(self.reward_t, env_t)))
+        if self.acted_by(row, env_t):
+            return Hanging(self.actions.item(row), self.reward_of(events), self.extras_at(row))
+        paid = (self.rewards.item(event) for event in events)
+        if any(not on_host(reward) or np.any(leaves.to_host(reward)) for reward in paid):
+            return Hanging(None, self.reward_of(events), {})
+        return None
+
+    def transition_rewards(self, start: int, stop: int) -> Column:
+        """The summed reward of each of the transitions from row `start` up to `stop`."""
+        if start >= stop:
+            return self.rewards.window(0, 0)
+        first, last = self.events_of(start).start, self.events_of(stop - 1).stop
+        if self.reward_t[first:last] == self.obs_t[start + 1 : stop + 1] and (
+            last - first == stop - start
+        ):
+            return self.rewards.window(first, last)
+        edges = stamps.search(self.reward_t, stamps.to_array(self.obs_t[start:stop]), "right")
+        return self.rewards.segment_sums(np.append(edges, last))
+
+    def set_rewards(self, rows: Sequence[int], values: Sequence[Any]) -> None:
+        """Replaces the events of each transition by one, stamped as the last of them was."""
+        spans = [self.events_of(row) for row in rows]
+        if all(len(span) == 1 for span in spans):
+            self.rewards.assign([span.start for span in spans], values)
+            return
+        old = self.rewards
+        events = old if isinstance(old, Rows) else Rows(old.rows())
+        for row, value in zip(rows, values, strict=True):
+            span = self.events_of(row)
+            env_t = self.reward_t[span[-1]] if span else self.act_t[row] + 1
+            self.reward_t[span.start : span.stop] = stamps.from_array([env_t])
+            events[span.start : span.stop] = [value]
+        self.rewards = events.pack(old.device) if isinstance(old, Packed) else events
+
+    def finish(self, end: End) -> None:
+        self.end = end
+        if end.repeated:
+            self.observations.append(self.observations.item(len(self.obs_t) - 1))
+            self.infos.append(self.infos[-1])
+            self.obs_t.append(end.env_t)
+
+    def cropped(self, rows: range, acted: int, events: range) -> Track:
+        """A track of the given rows, with the actions among them up to row `acted`."""
+        track = self.blank()
+        start, stop = rows.start, rows.stop
+        track.obs_t = self.obs_t[start:stop]
+        track.observations = self.observations.window(start, stop)
+        track.infos = self.infos.window(start, stop)
+        track.act_t = self.act_t[start:acted]
+        track.actions = self.actions.window(start, acted)
+        if acted or self.t0:
+            for key, column in self.extras.items():
+                offset = self.extra_offset(key)
+                track.extras[key] = column.window(max(start - offset, 0), max(acted - offset, 0))
+        track.reward_t = self.reward_t[events.start : events.stop]
+        track.rewards = self.rewards.window(events.start, events.stop)
+        track.t0 = self.t0 + start
+        track.pruned = self.pruned
+        return track
+
+    def copy(self) -> Track:
+        """An independent track that shares the payloads."""
+        track = self.cropped(range(len(self.obs_t)), len(self.act_t), range(len(self.reward_t)))
+        track.extras = {key: column.window(0, len(column)) for key, column in self.extras.items()}
+        track.first, track.back, track.end = self.first, self.back, self.end
+        return track
+
+    def map_columns(self, function: Callable[[Column], Column]) -> None:
+        """Replaces every payload column but the infos, which always stay a list."""
+        self.observations = function(self.observations)
+        self.actions = function(self.actions)
+        self.rewards = function(self.rewards)
+        self.extras = {key: function(column) for key, column in self.extras.items()}
+
+    def pack(self, device: Device) -> None:
+        self.map_columns(lambda column: column.pack(device))
+
+
+class TransitionRewards:
+    """A track's rewards by transition, read like a column and summed on demand."""
+
+    __slots__ = ("_track", "packed")
+
+    def __init__(self, track: Track) -> None:
+        self._track = track
+        self.packed = track.rewards.packed
+
+    def __len__(self) -> int:
+        return len(self._track.act_t)
+
+    def item(self, row: int) -> Any:
+        if self.packed:
+            return self._track.transition_rewards(row, row + 1).item(0)
+        return self._track.reward_of(self._track.events_of(row))
+
+    def read(self, start: int, stop: int) -> Any:
+        return self._track.transition_rewards(start, stop).read(0, max(stop - start, 0))
+
+    def take(self, rows: NDArray[np.intp]) -> Any:
+        start, stop = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
+        return self._track.transition_rewards(start, stop).take(rows - start)
+
+    def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
+        self._track.set_rewards(rows, values)

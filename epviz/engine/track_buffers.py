@@ -1,0 +1,102 @@
+"""A track's columns seen as lookback buffers. Writes go through to the track."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any, NoReturn
+
+from epviz.engine.buffer import InfiniteLookbackBuffer, column_from
+from epviz.engine.columns import Rows
+from epviz.engine.errors import AgentID, EpisodeError, about
+from epviz.engine.getters import EXTRAS, Field, agent_rows, field_of
+from epviz.engine.leaves import Device
+from epviz.engine.reading import Source
+from epviz.engine.stepping import is_reward
+from epviz.engine.window import Window
+
+
+class TrackBuffer(InfiniteLookbackBuffer):
+    """A live view of one column of one agent. Its entries can be set, but not added or removed."""
+
+    def __init__(self, window: Window, agent: AgentID, what: str, key: str | None = None) -> None:
+        self._window, self._agent, self._what, self._key = window, agent, what, key
+        self._device: Device = None
+
+    def _field(self) -> Field:
+        return field_of(self._window.tracks[self._agent], self._what, self._key)
+
+    def _layout(self, offset: int) -> tuple[int, int, int]:
+        return agent_rows(self._window.tracks[self._agent], self._what, offset, hanging=False)
+
+    def _rows(self) -> tuple[Source, int, int]:
+        source, offset, _ = self._field()
+        first, size, _ = self._layout(offset)
+        return source, first, size
+
+    @property
+    def lookback(self) -> int:  # type: ignore[override]
+        return self._layout(self._field().offset)[2]
+
+    @property
+    def space(self) -> Any:
+        return self._field().space
+
+    def _own_column(self) -> NoReturn:
+        raise EpisodeError(
+            f"Cannot add or remove an episode's {self._what} alone, since its columns must stay in "
+            "step. Use `add_env_step`, or give RLlib's connectors a copy from `epviz.to_rllib`."
+        )
+
+    def _accept(self, values: list[Any], devices: Any) -> None:
+        if self._what == "rewards":
+            for value in values:
+                if not is_reward(value):
+                    raise ValueError(f"Expected numbers as rewards, got {value!r}.")
+        if self._what != "infos":
+            self._device = self._window.device_with(devices, self._window.stop)
+
+    def _write(self, rows: list[int], values: list[Any]) -> None:
+        super()._write(rows, values)
+        if self._what != "infos":
+            self._window.device = self._device
+
+
+class ExtraBuffers(MutableMapping[str, InfiniteLookbackBuffer]):
+    """An agent's extra model outputs by name. A new column needs a value for each step."""
+
+    def __init__(self, window: Window, agent: AgentID) -> None:
+        self._window, self._agent = window, agent
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._window.tracks[self._agent].extras))
+
+    def __len__(self) -> int:
+        return len(self._window.tracks[self._agent].extras)
+
+    def __getitem__(self, key: str) -> TrackBuffer:
+        if key not in self._window.tracks[self._agent].extras:
+            raise KeyError(f"There is no extra model output {key!r}, only {list(self)}.")
+        return TrackBuffer(self._window, self._agent, EXTRAS, key)
+
+    def __setitem__(self, key: str, data: Any) -> None:
+        window, track = self._window, self._window.tracks[self._agent]
+        devices: set[Device] = set()
+        column = column_from(data, devices)
+        if not track.steps <= len(column) <= max(len(track.obs_t) - 1 - track.back, 0):
+            raise IndexError(
+                f"Expected {track.steps} values for {key!r}, one a step, got {len(column)}."
+            )
+        if track.waiting:
+            problem = (
+                f"its hanging action would have no {key!r}. Add the column once the transition is "
+                "complete, or to a slice of the agent's episode."
+            )
+            raise EpisodeError(about(self._agent, window.stop, problem))
+        window.device = window.device_with(devices, window.stop)
+        track.extras[key] = column.pack(window.device) if window.packed else Rows(column.rows())
+
+    def __delitem__(self, key: str) -> None:
+        del self._window.tracks[self._agent].extras[key]
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,0 +1,114 @@
+"""Single recorded values: copying them in, handing them out, and comparing them."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from epviz.engine.leaves import Device, is_tensor, read_only, to_host
+
+_NUMPY_NUMBERS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + "efdg"}
+NUMBERS = frozenset({int, float, bool, *_NUMPY_NUMBERS})
+ATOMS = NUMBERS | {str, bytes, type(None), np.str_}
+"""Types whose values cannot change, so that they need no copy."""
+_NO_EQUALITY: Any = object.__eq__
+
+
+def rebuild(like: Any, children: Iterable[Any]) -> Any:
+    """A dict, tuple, named tuple or list of the kind of `like`, with new children."""
+    if isinstance(like, dict):
+        kind = OrderedDict if isinstance(like, OrderedDict) else dict
+        return kind(zip(like, children, strict=True))
+    if isinstance(like, list):
+        return list(children)
+    return type(like)(*children) if hasattr(like, "_fields") else tuple(children)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Maps over nested values. Unlike dm-tree, it takes dicts whose keys do not sort."""
+    if isinstance(value, dict):
+        return rebuild(value, [map_leaves(function, child) for child in value.values()])
+    if isinstance(value, tuple | list):
+        return rebuild(value, [map_leaves(function, child) for child in value])
+    return function(value)
+
+
+def freeze(value: Any, devices: set[Device] | None = None) -> Any:
+    """A private copy: arrays read-only, tensors detached. Adds the tensors' devices to `devices`.
+
+    Envs reuse their buffers, so everything is copied when it is recorded. An object that refuses
+    to be copied (a lock, an open file) is kept as it is.
+    """
+    kind = type(value)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        value = value.copy()
+        value.setflags(False)
+        return value
+    if kind in ATOMS:
+        return value
+    if kind is dict:
+        return {key: freeze(child, devices) for key, child in value.items()}
+    if isinstance(value, dict | tuple | list):
+        children = value.values() if isinstance(value, dict) else value
+        return rebuild(value, [freeze(child, devices) for child in children])
+    if is_tensor(value):
+        if devices is not None:
+            devices.add(value.device)
+        return value.detach().clone()
+    try:
+        value = copy.deepcopy(value)
+    except Exception:  # A foreign __deepcopy__ or __reduce__ can raise anything.
+        return value
+    return read_only(value)
+
+
+def thaw(value: Any) -> Any:
+    """A frozen value in containers of its own, so that the caller cannot edit the record."""
+    kind = type(value)
+    if kind is np.ndarray or kind in ATOMS:
+        return value
+    if kind is dict:
+        return {key: thaw(child) for key, child in value.items()}
+    return map_leaves(lambda leaf: leaf, value)
+
+
+def on_host(value: Any) -> bool:
+    """Whether a leaf can be read without waiting for a device."""
+    return not is_tensor(value) or value.device.type == "cpu"
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether nothing on the host tells two values apart. NaN equals NaN.
+
+    Tensors on other devices are compared by shape, so that no check waits for a device.
+    """
+    if a is b:
+        return True
+    if type(a) is np.ndarray and type(b) is np.ndarray and a.dtype == b.dtype != object:
+        if a.shape == b.shape and a.tobytes() == b.tobytes():
+            return True
+    elif isinstance(a, dict) or isinstance(b, dict):
+        both = isinstance(a, dict) and isinstance(b, dict)
+        return both and a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    elif isinstance(a, tuple | list) or isinstance(b, tuple | list):
+        sized = all(isinstance(x, tuple | list) or getattr(x, "ndim", 0) for x in (a, b))
+        return sized and len(a) == len(b) and all(map(same, a, b))
+    return _same_leaf(a, b)
+
+
+def _same_leaf(a: Any, b: Any) -> bool:
+    if type(a) in ATOMS and type(b) in ATOMS:
+        return bool(a == b or (a != a and b != b))
+    if not (on_host(a) and on_host(b)):
+        return tuple(np.shape(a)) == tuple(np.shape(b))
+    if type(a) is type(b) and type(a).__eq__ is _NO_EQUALITY:
+        return True  # Copies of an object with no notion of equality.
+    try:
+        a, b = np.asarray(to_host(a)), np.asarray(to_host(b))
+        return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
+    except (TypeError, ValueError):
+        return type(a) is type(b)

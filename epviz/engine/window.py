@@ -1,0 +1,216 @@
+"""An episode chunk: a window of env steps over the agents' tracks."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from epviz.engine import leaves
+from epviz.engine.columns import Column, Rows
+from epviz.engine.errors import AgentID, EpisodeError, Violation, about
+from epviz.engine.leaves import Device
+from epviz.engine.track import Hanging, Track
+from epviz.engine.values import map_leaves
+
+
+@dataclass(slots=True, eq=False)
+class Window:
+    """The env steps from `start` to `stop`, and `lookback` more before them. All are absolute.
+
+    Beside what those steps hold, each track keeps its last observation at or before `start` with
+    what followed it, and an agent that finished earlier keeps its end, so that it stays finished.
+    """
+
+    start: int = 0
+    stop: int = 0
+    lookback: int = 0
+    asked_lookback: int = 0  # Before it was clipped, or extended to reach a waiting agent.
+    tracks: dict[AgentID, Track] = field(default_factory=dict)
+    is_reset: bool = False
+    terminated: bool = False
+    truncated: bool = False
+    violations: list[Violation] = field(default_factory=list)
+    inferred: bool = False  # The source held only sums, so the rewards' timing is a guess.
+    packed: bool = False
+    device: Device = None  # Of all tensors among the payloads; None if there are none.
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def is_done(self) -> bool:
+        return self.terminated or self.truncated
+
+    def copy(self) -> Window:
+        tracks = {agent: track.copy() for agent, track in self.tracks.items()}
+        return replace(self, tracks=tracks, violations=list(self.violations))
+
+    def new_column(self) -> Column:
+        return Rows().pack(self.device) if self.packed else Rows()
+
+    def adopt(self, agent: AgentID, track: Track) -> None:
+        """Adds a track, and stores its columns the way that the others are stored."""
+        if self.packed:
+            track.pack(self.device)
+        elif track.observations.packed:
+            track.map_columns(lambda column: Rows(column.rows()))
+        self.tracks[agent] = track
+
+    def pack(self, device: Device) -> None:
+        """Stacks all columns into numpy arrays (None) or into tensors on `device`."""
+        tracks = {agent: track.copy() for agent, track in self.tracks.items()}
+        for track in tracks.values():
+            track.pack(device)
+        self.tracks, self.packed, self.device = tracks, True, device
+
+    def device_with(self, devices: set[Device], env_t: int) -> Device:
+        """The window's device once tensors from `devices` are added; raises if they are mixed."""
+        if self.packed and self.device is None:
+            found = {"numpy", *(str(device) for device in devices if device.type != "cpu")}
+            result = None
+        else:
+            everything = (devices | {self.device}) - {None}
+            found, result = set(map(str, everything)), next(iter(everything), None)
+        if len(found) > 1:
+            raise EpisodeError(
+                f"Env step {env_t}: expected payloads on one device, got "
+                f"{' and '.join(sorted(found))}. Move the values first, or the episode with "
+                "`episode.to(device)`."
+            )
+        return result
+
+    def begin_of(self, track: Track) -> Hanging | None:
+        if track.ended_by(self.start):
+            return None
+        if track.last_row_by(self.start) < 0:
+            return track.hanging(-1, self.stop)
+        row = track.crossing_row(self.start)
+        return track.hanging(row, self.start) if row >= 0 else None
+
+    def end_of(self, track: Track) -> Hanging | None:
+        if not track.obs_t or track.ended_by(self.start):
+            return None
+        return track.hanging(len(track.obs_t) - 1, self.stop)
+
+    def counted_events(self, track: Track) -> range:
+        """The reward events of the chunk's transitions, crossing ones and orphans included."""
+        since = self.start
+        if not track.ended_by(since):
+            row = track.last_row_by(since)
+            if row < 0:
+                return range(len(track.reward_t))
+            since = track.obs_t[row]
+        return range(bisect_right(track.reward_t, since), len(track.reward_t))
+
+    def paid(self) -> float:
+        """All reward that was paid in this window's own steps. Neighbours do not overlap."""
+        spans = (
+            (track.rewards, range(bisect_right(track.reward_t, self.start), len(track.reward_t)))
+            for track in self.tracks.values()
+        )
+        return float(sum(np.sum(total(*span)) for span in spans))
+
+    def slice(self, start: int, stop: int, lookback: int, keep_crossing: bool) -> Window:
+        """The window from `start` to `stop`. It shares the payloads."""
+        if lookback < 0:
+            raise ValueError(f"Expected a lookback of 0 or more env steps, got {lookback}.")
+        reach, kept = lookback, set()
+        if keep_crossing or start == self.start:
+            for agent, track in self.tracks.items():
+                row = track.crossing_row(start)
+                if row >= 0 and (keep_crossing or row >= track.first):
+                    kept.add(agent)
+                    reach = max(reach, start - track.obs_t[row])
+        reach = min(reach, start - self.start + self.lookback)
+        tracks = {}
+        for agent, track in self.tracks.items():
+            part = _slice_track(track, start, stop, reach, agent in kept)
+            if part.obs_t or part.reward_t or part.end is not None:
+                tracks[agent] = part
+        at_start, at_end = start == self.start, stop == self.stop
+        return Window(
+            start,
+            stop,
+            reach,
+            lookback,
+            tracks,
+            self.is_reset,
+            self.terminated and at_end,
+            self.truncated and at_end,
+            [v for v in self.violations if (at_start or v.env_t > start) and v.env_t <= stop],
+            self.inferred,
+            self.packed,
+            self.device,
+        )
+
+    def cut(self, lookback: int) -> Window:
+        """The empty window at the end, with copies of the little that it needs."""
+        if self.is_done:
+            raise EpisodeError(
+                f"Cannot cut at env step {self.stop}: the episode is done, so nothing can follow. "
+                "Use `split` to cut it at an earlier step."
+            )
+        successor = self.slice(self.stop, self.stop, lookback, keep_crossing=True)
+        successor.violations = []
+        for track in successor.tracks.values():
+            track.map_columns(lambda column: column.compact())
+        return successor
+
+    def validate(self) -> None:
+        for agent, track in self.tracks.items():
+            if (problem := _defect(track, self.stop)) is not None:
+                raise EpisodeError(about(agent, self.stop, f"the record is damaged: {problem}."))
+
+
+def total(rewards: Column, events: range) -> Any:
+    """The sum of some reward events on the host: a float, or an array for vector rewards."""
+    if not events:
+        return 0.0
+    part = map_leaves(leaves.to_host, rewards.read(events.start, events.stop))
+    summed = np.sum(part, axis=0, dtype=np.float64)
+    return float(summed.item()) if summed.size == 1 else summed
+
+
+def _slice_track(track: Track, start: int, stop: int, lookback: int, owns: bool) -> Track:
+    obs_t, reward_t = track.obs_t, track.reward_t
+    since = start - lookback
+    first, back = bisect_left(obs_t, start), bisect_left(obs_t, since)
+    held, first_event = back, bisect_right(reward_t, since)
+    if not track.ended_by(start):
+        anchor = track.last_row_by(start)
+        if anchor < 0:
+            first_event = 0  # Not seen yet: what it has been paid stays hanging.
+        elif anchor < back:
+            held, first_event = anchor, bisect_right(reward_t, obs_t[anchor])
+        if owns:
+            first, back = anchor, held
+    part = track.cropped(
+        range(held, bisect_right(obs_t, stop)),
+        bisect_left(track.act_t, stop),
+        range(first_event, bisect_right(reward_t, stop)),
+    )
+    part.first, part.back = first - held, back - held
+    part.end = track.end if track.ended_by(stop) else None
+    return part
+
+
+def _defect(track: Track, stop: int) -> str | None:
+    seen, acted = len(track.obs_t), len(track.act_t)
+    if not seen == len(track.observations) == len(track.infos):
+        return f"{seen} times, {len(track.observations)} observations, {len(track.infos)} infos"
+    if acted != len(track.actions) or not seen - 1 <= acted <= seen:
+        return f"{seen} observations, {len(track.actions)} actions with {acted} times"
+    if len(track.reward_t) != len(track.rewards):
+        return f"{len(track.rewards)} rewards with {len(track.reward_t)} times"
+    if not 0 <= track.back <= track.first <= seen:
+        return f"its steps start on row {track.first} of {seen}, its lookback on row {track.back}"
+    for key, column in track.extras.items():
+        if not acted - track.first <= len(column) <= acted:
+            return f"{acted} actions, {len(column)} values of the extra output {key!r}"
+    for times in (track.obs_t, track.act_t, track.reward_t):
+        if times and (times[-1] > stop or np.any(np.diff(np.array(times)) <= 0)):
+            return "its times do not rise, or lie after the chunk's end"
+    return None

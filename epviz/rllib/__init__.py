@@ -1,0 +1,1 @@
+"""Working with a live RLlib. Ray is imported only when a function needs it."""
