@@ -133,9 +133,6 @@ class InfiniteLookbackBuffer:
         column = self._own_column()
         if not -len(column) <= index < len(column):
             raise IndexError(f"Cannot pop position {index} of {len(column)} entries.")
-        if isinstance(column, Rows):
-            column.pop(index)
-            return
         index %= len(column)
         self._column = column.window(0, index)
         self._column.join(column, index + 1)

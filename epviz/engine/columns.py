@@ -23,15 +23,22 @@ _NO_CONTAINERS = ATOMS | {np.ndarray}
 class Rows(list[Any]):
     """A column that is still a list. Windows copy the pointers and share the frozen values."""
 
-    __slots__ = ()
     packed = False
+    _plain = 0  # So many leading rows are known to be no containers, and need no thawing.
+
+    def _plain_up_to(self, stop: int) -> bool:
+        known = self._plain
+        worth_a_look = known < stop <= len(self) and type(self[known]) in _NO_CONTAINERS
+        if worth_a_look and _NO_CONTAINERS.issuperset(map(type, self[known:stop])):
+            self._plain = stop
+        return stop <= self._plain
 
     def item(self, row: int) -> Any:
         return thaw(self[row])
 
     def read(self, start: int, stop: int) -> list[Any]:
         rows = self[start:stop]
-        return rows if _NO_CONTAINERS.issuperset(map(type, rows)) else list(map(thaw, rows))
+        return rows if self._plain_up_to(stop) else list(map(thaw, rows))
 
     def take(self, rows: NDArray[np.intp]) -> list[Any]:
         return [thaw(self[row]) for row in rows.tolist()]
@@ -40,7 +47,10 @@ class Rows(list[Any]):
         return self
 
     def window(self, start: int, stop: int) -> Rows:
-        return Rows(self[start:stop])
+        window = Rows(self[start:stop])
+        if self._plain_up_to(stop):
+            window._plain = len(window)
+        return window
 
     def compact(self) -> Rows:
         return self
@@ -52,6 +62,7 @@ class Rows(list[Any]):
     def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
         for row, value in zip(rows, values, strict=True):
             self[row] = value
+            self._plain = min(self._plain, row)
 
     def segment_sums(self, bounds: NDArray[np.intp]) -> Rows:
         """Row k is the sum of the rows from `bounds[k]` up to `bounds[k + 1]`."""
@@ -109,7 +120,7 @@ class Packed:
     @staticmethod
     def from_batch(batch: Any, device: Device) -> Packed:
         """Adopts arrays of equal length, possibly nested, that nobody else will write to."""
-        if isinstance(batch, dict | tuple | list):
+        if isinstance(batch, (dict, tuple, list)):
             structure, arrays = map_leaves(lambda _: None, batch), tree.flatten(batch)
         else:
             structure, arrays = None, [batch]
@@ -127,8 +138,10 @@ class Packed:
 
     def item(self, row: int) -> Any:
         """One row, as a copy."""
-        at = self._start + row
-        return self._nest([_detach(leaf, at) for leaf in self._store.leaves])
+        at, store = self._start + row, self._store
+        if store.structure is None:
+            return _detach(store.leaves[0], at)
+        return self._nest([_detach(leaf, at) for leaf in store.leaves])
 
     def read(self, start: int, stop: int) -> Any:
         """A range of rows, as a read-only view."""
@@ -274,10 +287,9 @@ def _own_array(leaf: Any, devices: set[Device]) -> Array:
 
 
 def _detach(leaf: Array, row: int) -> Any:
-    value = leaf[row]
-    if leaves.is_object(leaf):
-        return thaw(value)
-    return value if isinstance(value, np.generic) else leaves.read_only(leaves.clone(value))
+    if type(leaf) is not np.ndarray:
+        return leaves.clone(leaf[row])
+    return leaf[row].copy() if leaf.ndim > 1 else thaw(leaf[row])
 
 
 def _move(leaf: Array, device: Device) -> Array:
@@ -301,7 +313,7 @@ def _stack(rows: Sequence[Any], device: Device) -> Any:
         keys = first.keys()
         if _sortable(keys) and all(isinstance(row, dict) and row.keys() == keys for row in rows):
             return rebuild(first, [_stack([row[key] for row in rows], device) for key in keys])
-    elif isinstance(first, tuple | list):
+    elif isinstance(first, (tuple, list)):
         if first and all(type(row) is type(first) and len(row) == len(first) for row in rows):
             return rebuild(first, [_stack(part, device) for part in zip(*rows, strict=True)])
     elif not leaves.is_object(stacked := leaves.stack(rows, device)):

@@ -14,7 +14,7 @@ from epviz.engine.buffer import column_from
 from epviz.engine.columns import Column, Rows
 from epviz.engine.errors import AgentID, EpisodeError, about
 from epviz.engine.leaves import Device
-from epviz.engine.stepping import ALL, ByAgent, NewTrack, add_reset, add_step, is_reward
+from epviz.engine.stepping import ALL, ByAgent, Introduce, add_reset, add_step, is_reward
 from epviz.engine.track import NO_INFO, End, Track
 from epviz.engine.values import NUMBERS, freeze
 from epviz.engine.window import Window
@@ -34,7 +34,7 @@ def flags_of(flags: ByAgent | bool | None) -> ByAgent:
 
 def fill_from_lists(
     window: Window,
-    new_track: NewTrack,
+    introduce: Introduce,
     *,
     observations: Sequence[ByAgent],
     infos: Sequence[ByAgent],
@@ -68,7 +68,7 @@ def fill_from_lists(
     for index in range(steps + 1):
         seen, last = at(observations, index), index == steps
         if index == 0:
-            add_reset(window, seen, at(infos, 0), new_track)
+            add_reset(window, seen, at(infos, 0), introduce)
         else:
             _refuse_the_finished(window, seen)
             acted = at(actions, index - 1)
@@ -79,7 +79,7 @@ def fill_from_lists(
                     paid[agent] = reward
             ends = (terminateds, truncateds) if last else ({}, {})
             data = seen, acted, paid, at(infos, index), ends[0], ends[1], at(extras, index - 1)
-            add_step(window, *data, new_track, False)
+            add_step(window, *data, introduce, False)
             window.terminated = window.truncated = False
         for agent in seen:
             flagged = terminateds.get(agent) or truncateds.get(agent)
@@ -167,7 +167,7 @@ def settle(window: Window, packed: bool, devices: set[Device]) -> None:
 
 def fill_from_arrays(
     window: Window,
-    new_track: NewTrack,
+    introduce: Introduce,
     *,
     observations: ByAgent,
     actions: ByAgent,
@@ -186,7 +186,8 @@ def fill_from_arrays(
         if agent not in observations:
             raise EpisodeError(f"Agent {agent!r} has data but no observations. Add its array.")
     for agent, data in observations.items():
-        who, track = f"Agent {agent!r}", new_track(agent)
+        who, track = f"Agent {agent!r}", Track()
+        introduce(agent, track)
         track.observations = column_from(data, devices)
         track.actions = column_from(actions.get(agent, []), devices)
         track.rewards = rewards_column(rewards.get(agent, []), devices, who)

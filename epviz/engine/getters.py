@@ -63,6 +63,16 @@ def time_map(window: Window, track: Track) -> list[int | str]:
     return entries
 
 
+def latest_observations(window: Window) -> dict[AgentID, Any]:
+    """`get_observations(-1)`, which env loops call at every step."""
+    stop = window.stop
+    return {
+        agent: track.observations.item(len(track.obs_t) - 1)
+        for agent, track in window.tracks.items()
+        if track.obs_t and track.obs_t[-1] == stop and track.listed
+    }
+
+
 @dataclass(slots=True)
 class Query:
     """The arguments of one getter call."""

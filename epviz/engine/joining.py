@@ -167,8 +167,8 @@ def _restore_observation(window: Window, left: Track, right: Track, edge: int) -
     """A pruned track has one row, whose observation the next chunk carries."""
     row = right.last_row_by(edge)
     left.observations = window.new_column()
-    left.observations.append(right.observations.item(row))
-    left.infos[0], left.id_, left.pruned = right.infos[row], right.id_, False
+    left.observations.join(right.observations.window(row, row + 1))
+    left.infos, left.id_, left.pruned = right.infos.window(row, row + 1), right.id_, False
     left.t0 = right.t0 + row
 
 

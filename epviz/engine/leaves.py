@@ -96,7 +96,7 @@ def stack(rows: Sequence[Any], device: Device) -> Array:
     if str in kinds or bytes in kinds:
         return objects(rows)
     try:
-        stacked = np.array(rows)
+        stacked = _stack_arrays(rows) if kinds == {np.ndarray} else np.array(rows)
     except (ValueError, TypeError, RuntimeError):
         return objects(rows)
     if stacked.dtype.kind not in NUMERIC_KINDS or (stacked.size == 0 and np.ndarray not in kinds):
@@ -106,6 +106,13 @@ def stack(rows: Sequence[Any], device: Device) -> Array:
         if any(abs(int(row)) > _EXACT_IN_FLOAT64 for row in whole):
             return objects(rows)
     return move(stacked, device)
+
+
+def _stack_arrays(rows: Sequence[Array]) -> Array:
+    """`np.array(rows)`, but quicker for many small arrays."""
+    if rows[0].ndim == 0 or len(set(map(len, rows))) > 1:
+        return np.array(rows)
+    return np.concatenate(rows).reshape(len(rows), *rows[0].shape)
 
 
 def _stack_tensors(rows: Sequence[Any], device: Device) -> Array:

@@ -106,7 +106,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         if observations:
             construction.fill_from_lists(
                 self._window,
-                self._new_track,
+                self._introduce,
                 observations=observations,
                 infos=infos or (),
                 actions=actions or (),
@@ -160,7 +160,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         episode = cls(**kwargs)
         construction.fill_from_arrays(
             episode._window,
-            episode._new_track,
+            episode._introduce,
             observations=observations,
             actions=actions,
             rewards=rewards,
@@ -184,18 +184,16 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         episode._custom_data = dict(self._custom_data)
         return episode
 
-    def _new_track(self, agent: AgentID) -> Track:
-        return Track(
-            self._given_episode_ids.get(agent),
-            self.module_for(agent),
-            space_for(self.observation_space, agent),
-            space_for(self.action_space, agent),
-        )
+    def _introduce(self, agent: AgentID, track: Track) -> None:
+        track.id_ = self._given_episode_ids.get(agent, track.id_)
+        track.module_id = self.module_for(agent)
+        track.observation_space = space_for(self.observation_space, agent)
+        track.action_space = space_for(self.action_space, agent)
 
     # Recording
 
     def add_env_reset(self, *, observations: ByAgent, infos: ByAgent | None = None) -> None:
-        add_reset(self._window, observations, infos, self._new_track)
+        add_reset(self._window, observations, infos, self._introduce)
         self._start_time = time.perf_counter()
 
     def add_env_step(
@@ -216,9 +214,8 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         Raises:
             EpisodeError: The step breaks the protocol. Nothing was changed.
         """
-        ends = terminateds, truncateds
-        data = observations, actions, rewards, infos, *ends, extra_model_outputs
-        add_step(self._window, *data, self._new_track, True)
+        data = observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs
+        add_step(self._window, *data, self._introduce, True)
         self._clock_step()
 
     def _record_step(
@@ -233,9 +230,8 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         extra_model_outputs: ByAgent | None = None,
     ) -> None:
         """`add_env_step`, but what is bad about the step goes to `violations`."""
-        ends = terminateds, truncateds
-        data = observations, actions, rewards, infos, *ends, extra_model_outputs
-        add_step(self._window, *data, self._new_track, False)
+        data = observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs
+        add_step(self._window, *data, self._introduce, False)
         self._clock_step()
 
     # What is derived from the tracks

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from epviz.engine.getters import EXTRAS, Query
+from epviz.engine.getters import EXTRAS, Query, latest_observations
 from epviz.engine.indexing import Indices
 from epviz.engine.leaves import Device
 from epviz.engine.stepping import ByAgent
@@ -41,6 +41,10 @@ class MultiAgentAccess:
             one_hot_discrete: Gives Discrete and MultiDiscrete leaves as one-hot vectors.
             return_list: Gives a list with a dict for each env step.
         """
+        plain = agent_ids is None and fill is None and env_steps
+        options = neg_index_as_lookback or one_hot_discrete or return_list
+        if type(indices) is int and indices == -1 and plain and not options:
+            return latest_observations(self._window)
         query = Query("observations", None, indices, neg_index_as_lookback, fill, one_hot_discrete)
         return query.run(self._window, agent_ids, env_steps, return_list)
 

@@ -92,7 +92,7 @@ def _map_with_space(function: Callable[[Any, Any], Any], value: Any, space: Any)
         known = space if isinstance(space, spaces.Dict | dict) else {}
         parts = [known.get(key) for key in value]
         children = list(value.values())
-    elif isinstance(value, tuple | list) and getattr(space, "shape", None) is None:
+    elif isinstance(value, (tuple, list)) and getattr(space, "shape", None) is None:
         matches = isinstance(space, spaces.Tuple | tuple) and len(space) == len(value)
         parts = list(space) if matches else [None] * len(value)
         children = list(value)

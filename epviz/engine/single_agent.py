@@ -28,6 +28,10 @@ def _track_attribute(name: str) -> Any:
     )
 
 
+def _known_already(agent: AgentID, track: Track) -> None:
+    """The only track gets its ids and spaces from the constructor."""
+
+
 class SingleAgentEpisode(Episode):
     """A chunk of one agent's episode, with RLlib's API. Indices count the agent's own steps.
 
@@ -210,7 +214,7 @@ class SingleAgentEpisode(Episode):
     # Recording
 
     def add_env_reset(self, observation: Any, infos: Any = None) -> None:
-        add_reset(self._writable("reset"), {None: observation}, {None: infos}, self._own_track)
+        add_reset(self._writable("reset"), {None: observation}, {None: infos}, _known_already)
         self._start_time = time.perf_counter()
 
     def add_env_step(
@@ -265,13 +269,10 @@ class SingleAgentEpisode(Episode):
             {ALL: terminated},
             {ALL: truncated},
             {None: outputs},
-            self._own_track,
+            _known_already,
             strict,
         )
         self._clock_step()
-
-    def _own_track(self, _: AgentID) -> Track:
-        return self._track
 
     # Getters and setters. See `InfiniteLookbackBuffer.get` for the indices.
 

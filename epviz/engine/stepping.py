@@ -1,4 +1,4 @@
-"""The one path by which env data enters a window. A step is checked whole, then applied."""
+"""How env data enters a window. A step is checked whole, then applied."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from epviz.engine import leaves
+from epviz.engine.columns import Column
 from epviz.engine.errors import AgentID, EpisodeError, Violation, about
 from epviz.engine.leaves import Device
 from epviz.engine.track import NO_INFO, End, Track
@@ -17,14 +18,15 @@ from epviz.engine.window import Window
 ALL = "__all__"
 
 ByAgent: TypeAlias = Mapping[Any, Any]
-NewTrack: TypeAlias = Callable[[AgentID], Track]
+Introduce: TypeAlias = Callable[[AgentID, Track], None]
+"""Gives the track of a new agent its ids and spaces."""
 
 _NOTHING: dict[Any, Any] = {}
 
 _PROBLEMS = {
     "after-done": (
-        "got {what} after it had finished at env step {since}. Send nothing more for a finished "
-        "agent, or keep it alive until the last step that concerns it."
+        "got another {what} after it had finished at env step {since}. Send nothing more for a "
+        "finished agent, or keep it alive until the last step that concerns it."
     ),
     "action-without-observation": (
         "acted with no observation to act on{detail}. Pass actions only for agents that have "
@@ -48,7 +50,7 @@ _PROBLEMS = {
 
 
 def add_reset(
-    window: Window, observations: ByAgent, infos: ByAgent | None, new_track: NewTrack
+    window: Window, observations: ByAgent, infos: ByAgent | None, introduce: Introduce
 ) -> None:
     if window.is_reset or window.is_done:
         raise EpisodeError(
@@ -58,13 +60,15 @@ def add_reset(
     devices: set[Device] = set()
     seen = [(agent, freeze(value, devices)) for agent, value in observations.items()]
     device = window.device_with(devices, window.stop)
-    tracks = [new_track(agent) for agent, _ in seen]
+    tracks = [window.tracks.get(agent) or Track() for agent, _ in seen]
+    for (agent, _), track in zip(seen, tracks, strict=True):
+        introduce(agent, track)
     window.is_reset, window.device = True, device
     for (agent, value), track in zip(seen, tracks, strict=True):
         window.adopt(agent, track)
         track.obs_t.append(window.stop)
         track.observations.append(value)
-        track.infos.append(_info(infos, agent))
+        track.infos.append(_info(infos or _NOTHING, agent))
 
 
 def add_step(
@@ -76,177 +80,192 @@ def add_step(
     terminateds: ByAgent | None,
     truncateds: ByAgent | None,
     extras: ByAgent | None,
-    new_track: NewTrack,
+    introduce: Introduce,
     strict: bool,
 ) -> None:
     """Appends an env step, at a cost that depends only on the agents that it names.
 
     With `strict`, a bad step raises. Otherwise its valid part is applied, and the rest is kept in
-    `window.violations`. The loops are written out because recording spends its time here.
+    `window.violations`.
     """
-    before, now, tracks = window.stop, window.stop + 1, window.tracks
     if window.terminated or window.truncated or not window.is_reset:
         raise _not_running(window, observations, actions, rewards)
-    step = None  # Made only when something unusual happens.
-    devices: set[Device] = set()
+    extras = extras or _NOTHING
     try:
-        acted = []
-        for agent, action in actions.items():
-            track = tracks.get(agent)
-            if track is None or track.end is not None or len(track.act_t) == len(track.obs_t):
-                step = step or _Unusual(window)
-                step.stray_action(agent, track, action)
-                continue
-            outputs = (extras.get(agent) or _NOTHING) if extras else _NOTHING
-            if outputs.keys() != track.extras.keys():
-                step = step or _Unusual(window)
-                outputs = step.other_outputs(agent, track, outputs)
-            if type(action) not in ATOMS:
-                action = freeze(action, devices)
-            if not ATOMS.issuperset(map(type, outputs.values())):
-                outputs = {key: freeze(value, devices) for key, value in outputs.items()}
-            acted.append((track, action, outputs))
-
-        observed = []
-        for agent, value in observations.items():
-            track = tracks.get(agent)
-            if track is None or track.end is not None:
-                step = step or _Unusual(window)
-                if not step.admit(agent, "an observation", value):
-                    continue
-            elif len(track.act_t) != len(track.obs_t) and not (
-                agent in actions and agent in rewards
-            ):
-                step = step or _Unusual(window)
-                if not step.early_observation(agent, track, value, agent in actions):
-                    continue
-            info = _info(infos, agent) if infos else NO_INFO
-            observed.append((agent, freeze(value, devices), info))
-
-        paid = []
-        for agent, reward in rewards.items():
-            track = tracks.get(agent)
-            if type(reward) not in NUMBERS or track is None or track.end is not None:
-                step = step or _Unusual(window)
-                if not (step.is_reward(agent, reward) and step.admit(agent, "a reward", reward)):
-                    continue
-                reward = freeze(np.asarray(reward) if type(reward) is list else reward, devices)
-            paid.append((agent, reward))
-
-        if (terminateds and any(terminateds.values())) or (truncateds and any(truncateds.values())):
-            step = step or _Unusual(window)
-            step.plan_ends(observations, actions, terminateds or _NOTHING, truncateds or _NOTHING)
-    except AttributeError:
+        ends = (terminateds and any(terminateds.values())) or (
+            truncateds and any(truncateds.values())
+        )
+        if not ends and _add_in_lockstep(window, observations, actions, rewards, infos, extras):
+            return
+        plan = _Plan(window)
+        plan.act(actions, extras)
+        plan.observe(observations, infos, actions, rewards)
+        plan.pay(rewards)
+        if ends:
+            plan.end(observations, actions, terminateds or _NOTHING, truncateds or _NOTHING)
+    except (AttributeError, TypeError):
         _require_dicts(
-            now,
+            window.stop + 1,
             observations=observations,
             actions=actions,
             rewards=rewards,
             infos=infos or _NOTHING,
             terminateds=terminateds or _NOTHING,
             truncateds=truncateds or _NOTHING,
-            extra_model_outputs=extras or _NOTHING,
+            extra_model_outputs=extras,
         )
-        _require_dicts(
-            now, **{f"extra_model_outputs[{a!r}]": v or {} for a, v in (extras or {}).items()}
-        )
+        outputs = {f"extra_model_outputs[{a!r}]": value or {} for a, value in extras.items()}
+        _require_dicts(window.stop + 1, **outputs)
         raise
+    plan.apply(introduce, strict)
 
-    device = window.device_with(devices, now) if devices else window.device
-    if step is not None:
-        step.begin(new_track, strict)
 
-    for track, action, outputs in acted:
+def _add_in_lockstep(
+    window: Window,
+    observations: ByAgent,
+    actions: ByAgent,
+    rewards: ByAgent,
+    infos: ByAgent | None,
+    extras: ByAgent,
+) -> bool:
+    """A shortcut for the commonest step, in which the same agents act, observe and are paid.
+
+    It does what `_Plan` would in half the time. For any other step it does nothing and says so.
+    """
+    if not len(observations) == len(actions) == len(rewards):
+        return False
+    tracks, before, now = window.tracks, window.stop, window.stop + 1
+    devices: set[Device] = set()
+    transitions = []
+    for agent, value in observations.items():
+        track, action, reward = tracks.get(agent), actions.get(agent), rewards.get(agent)
+        if track is None or action is None or type(reward) not in NUMBERS:
+            return False
+        outputs, columns = extras.get(agent) or _NOTHING, track.extras
+        if track.end or len(track.act_t) == len(track.obs_t) or len(outputs) != len(columns):
+            return False
+        for key in outputs:
+            if key not in columns:
+                return False
+            if type(outputs[key]) not in ATOMS:
+                outputs = {**outputs, key: freeze(outputs[key], devices)}
+        if type(action) not in ATOMS:
+            action = freeze(action, devices)
+        info = _info(infos, agent) if infos else NO_INFO
+        transitions.append((track, action, outputs, reward, freeze(value, devices), info))
+    if devices:
+        window.device = window.device_with(devices, now)
+    for track, action, outputs, reward, value, info in transitions:
         track.act_t.append(before)
         track.actions.append(action)
-        for key, value in outputs.items():
-            track.extras[key].append(value)
-    for agent, value, info in observed:
-        track = tracks[agent]
+        for key in outputs:
+            track.extras[key].append(outputs[key])
+        track.reward_t.append(now)
+        track.rewards.append(reward)
         track.obs_t.append(now)
         track.observations.append(value)
         track.infos.append(info)
-    for agent, reward in paid:
-        track = tracks[agent]
-        track.reward_t.append(now)
-        track.rewards.append(reward)
-    window.stop, window.device = now, device
-    if step is not None and step.ends_something:
-        step.finish()
+    window.stop = now
+    return True
 
 
-class _Unusual:
-    """The plan for whatever in a step is more than known agents acting, observing and earning."""
+class _Plan:
+    """What a step would write, and what is wrong with it. Only `apply` changes the window."""
 
     def __init__(self, window: Window) -> None:
         self.window = window
         self.now = window.stop + 1
+        self.writes: list[Any] = []  # A column, the value to append to it, a column, and so on.
+        self.devices: set[Device] = set()
         self.problems: list[Violation] = []
-        self.joining: dict[AgentID, None] = {}
-        self.new_outputs: list[tuple[Track, list[str]]] = []
+        self.joining: dict[AgentID, Track] = {}
+        self.new_extras: list[tuple[Track, dict[str, Column]]] = []
         self.ends: dict[AgentID, End] = {}
         self.terminated = self.truncated = False
-
-    @property
-    def ends_something(self) -> bool:
-        return bool(self.ends) or self.terminated or self.truncated
 
     def report(self, code: str, agent: AgentID, data: Any = None, **parts: Any) -> None:
         message = about(agent, self.now, _PROBLEMS[code].format(**parts))
         self.problems.append(Violation(code, agent, self.now, message, freeze(data)))
 
-    def admit(self, agent: AgentID, what: str, value: Any) -> bool:
-        """Whether the agent can still get data. One that is new will join."""
-        track = self.window.tracks.get(agent)
+    def track_for(self, agent: AgentID, what: str, value: Any) -> Track | None:
+        """The track for an agent's data, or None if it has finished. One that is new will join."""
+        track = self.window.tracks.get(agent) or self.joining.get(agent)
         if track is None:
-            self.joining[agent] = None
+            track = self.joining[agent] = Track()
+            if self.window.packed:
+                track.pack(self.window.device)
         elif track.end is not None:
-            data = {what.split()[-1]: value}
-            self.report("after-done", agent, data, what=what, since=track.end.env_t)
-            return False
-        return True
+            self.report("after-done", agent, {what: value}, what=what, since=track.end.env_t)
+            return None
+        return track
+
+    def act(self, actions: ByAgent, extras: ByAgent) -> None:
+        for agent, action in actions.items():
+            track = self.window.tracks.get(agent)
+            if track is None or track.end is not None or len(track.act_t) == len(track.obs_t):
+                self.stray_action(agent, track, action)
+                continue
+            self.writes += track.act_t, self.now - 1, track.actions, freeze(action, self.devices)
+            outputs = extras.get(agent) or _NOTHING
+            if outputs or track.extras:
+                for key, column in self.extra_columns(agent, track, outputs).items():
+                    self.writes += column, freeze(outputs.get(key), self.devices)
 
     def stray_action(self, agent: AgentID, track: Track | None, action: Any) -> None:
         if action is None:
             return  # PettingZoo's way to say that an agent does not act.
         if track is not None and track.end is not None:
-            self.admit(agent, "an action", action)
+            self.track_for(agent, "action", action)
             return
         detail = ""
         if track is not None and track.act_t:
             detail = f" (it is still waiting on its action of env step {track.act_t[-1]})"
         self.report("action-without-observation", agent, {"action": action}, detail=detail)
 
-    def other_outputs(self, agent: AgentID, track: Track, outputs: ByAgent) -> ByAgent:
+    def extra_columns(self, agent: AgentID, track: Track, outputs: ByAgent) -> dict[str, Column]:
         """An agent's first action in a chunk may bring new keys; after that they are fixed."""
+        if outputs.keys() == track.extras.keys():
+            return track.extras
         recorded = {key for key, column in track.extras.items() if len(column)}
         if len(track.act_t) <= track.first and recorded <= outputs.keys():
-            self.new_outputs.append((track, list(outputs)))
-            return outputs
+            columns = {key: track.extras.get(key) or self.window.new_column() for key in outputs}
+            self.new_extras.append((track, columns))
+            return columns
         data = {"extra_model_outputs": dict(outputs)}
-        self.report(
-            "extra-outputs-changed", agent, data, expected=list(track.extras), what=list(outputs)
-        )
-        return {key: outputs.get(key) for key in track.extras}
+        expected, got = list(track.extras), list(outputs)
+        self.report("extra-outputs-changed", agent, data, expected=expected, what=got)
+        return track.extras
 
-    def early_observation(self, agent: AgentID, track: Track, value: Any, acted: bool) -> bool:
-        """Judges an observation for an agent that was not waiting and is not paid, or idled."""
-        if acted:
-            self.report("missing-reward", agent)
-        else:
-            data = {"observation": value}
-            self.report("observation-without-action", agent, data, since=track.obs_t[-1])
-        return acted
+    def observe(
+        self, observations: ByAgent, infos: ByAgent | None, actions: ByAgent, rewards: ByAgent
+    ) -> None:
+        for agent, value in observations.items():
+            if (track := self.track_for(agent, "observation", value)) is None:
+                continue
+            if len(track.act_t) < len(track.obs_t):  # It owes an action.
+                if agent not in actions:
+                    data = {"observation": value}
+                    self.report("observation-without-action", agent, data, since=track.obs_t[-1])
+                    continue
+                if agent not in rewards:
+                    self.report("missing-reward", agent)
+            self.writes += track.obs_t, self.now, track.observations, freeze(value, self.devices)
+            self.writes += track.infos, _info(infos, agent) if infos else NO_INFO
 
-    def is_reward(self, agent: AgentID, reward: Any) -> bool:
-        if reward is None:
-            return False
-        if is_reward(reward):
-            return True
-        self.report("bad-reward", agent, {"reward": reward}, what=repr(reward))
-        return False
+    def pay(self, rewards: ByAgent) -> None:
+        for agent, reward in rewards.items():
+            if reward is None:
+                continue
+            if type(reward) not in NUMBERS:
+                if not is_reward(reward):
+                    self.report("bad-reward", agent, {"reward": reward}, what=repr(reward))
+                    continue
+                reward = np.asarray(reward) if type(reward) is list else reward
+                reward = freeze(reward, self.devices)
+            if (track := self.track_for(agent, "reward", reward)) is not None:
+                self.writes += track.reward_t, self.now, track.rewards, reward
 
-    def plan_ends(
+    def end(
         self, observations: ByAgent, actions: ByAgent, terminateds: ByAgent, truncateds: ByAgent
     ) -> None:
         tracks = self.window.tracks
@@ -255,38 +274,42 @@ class _Unusual:
         for agent in [*tracks, *self.joining] if everyone else {**terminateds, **truncateds}:
             terminated = self.terminated or bool(terminateds.get(agent))
             truncated = self.truncated or bool(truncateds.get(agent))
-            track = tracks.get(agent)
-            running = agent in self.joining if track is None else track.end is None
-            if not (running and (terminated or truncated)):
+            track = tracks.get(agent) or self.joining.get(agent)
+            if track is None or track.end is not None or not (terminated or truncated):
                 continue
-            waits = (
-                track is not None
-                and agent not in observations
-                and (track.waiting or (agent in actions and len(track.obs_t) > 0))
-            )
-            if track is not None and waits and truncated:
+            acts = agent in actions and len(track.obs_t) > 0
+            waits = (track.waiting or acts) and agent not in observations
+            if waits and truncated:
                 since = track.act_t[-1] if track.waiting else self.now - 1
                 self.report("no-final-observation", agent, since=since)
             self.ends[agent] = End(self.now, terminated, truncated, waits and not truncated)
 
-    def begin(self, new_track: NewTrack, strict: bool) -> None:
-        """The last point at which the step can fail, and the first at which anything changes."""
+    def apply(self, introduce: Introduce, strict: bool) -> None:
         window = self.window
         if strict and self.problems:
             raise EpisodeError("\n".join(problem.message for problem in self.problems))
-        for agent, track in [(agent, new_track(agent)) for agent in self.joining]:
-            window.adopt(agent, track)
-        window.violations.extend(self.problems)
-        for track, keys in self.new_outputs:
-            track.extras = {key: track.extras.get(key) or window.new_column() for key in keys}
+        device = window.device_with(self.devices, self.now) if self.devices else window.device
+        for agent, track in self.joining.items():
+            introduce(agent, track)
+
+        # Nothing can fail from here on.
+        window.tracks.update(self.joining)
+        window.violations += self.problems
+        for track, columns in self.new_extras:
+            track.extras = columns
+        writes = iter(self.writes)
+        for column in writes:
+            column.append(next(writes))
+        window.stop, window.device = self.now, device
+        window.terminated, window.truncated = self.terminated, self.truncated
+        if self.ends:
+            self.finish()
 
     def finish(self) -> None:
-        window = self.window
+        window, tracks = self.window, self.window.tracks.values()
         for agent, end in self.ends.items():
             window.tracks[agent].finish(end)
-        window.terminated, window.truncated = self.terminated, self.truncated
-        tracks = window.tracks.values()
-        if not window.is_done and all(t.end is not None or not t.obs_t for t in tracks):
+        if not window.is_done and all(track.end or not track.obs_t for track in tracks):
             window.terminated = any(t.end is not None and t.end.terminated for t in tracks)
             window.truncated = not window.terminated
 
@@ -303,8 +326,8 @@ def is_reward(value: Any) -> bool:
         return False
 
 
-def _info(infos: ByAgent | None, agent: AgentID) -> Any:
-    info = infos.get(agent) if infos else None
+def _info(infos: ByAgent, agent: AgentID) -> Any:
+    info = infos.get(agent)
     return NO_INFO if info is None or (type(info) is dict and not info) else freeze(info)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
+import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column, Packed, Rows, add_up
 from epviz.engine.leaves import Device
-from epviz.engine.values import on_host
+from epviz.engine.values import freeze, on_host
 
 NO_INFO: dict[Any, Any] = {}
 """Stands for every empty info. Readers get a dict of their own."""
@@ -79,7 +79,7 @@ class Track:
         observation_space: Any = None,
         action_space: Any = None,
     ) -> None:
-        self.id_ = id_ or uuid.uuid4().hex
+        self.id_ = id_ or os.urandom(16).hex()
         self.module_id = module_id
         self.observation_space = observation_space
         self.action_space = action_space
@@ -211,7 +211,7 @@ class Track:
     def finish(self, end: End) -> None:
         self.end = end
         if end.repeated:
-            self.observations.append(self.observations.item(len(self.obs_t) - 1))
+            self.observations.append(freeze(self.observations.item(len(self.obs_t) - 1)))
             self.infos.append(self.infos[-1])
             self.obs_t.append(end.env_t)
 
@@ -241,8 +241,12 @@ class Track:
         track.first, track.back, track.end = self.first, self.back, self.end
         return track
 
+    def columns(self) -> list[Column]:
+        """Every payload column but the infos, which always stay a list."""
+        return [self.observations, self.actions, self.rewards, *self.extras.values()]
+
     def map_columns(self, function: Callable[[Column], Column]) -> None:
-        """Replaces every payload column but the infos, which always stay a list."""
+        """Replaces each of `columns`, in that order."""
         self.observations = function(self.observations)
         self.actions = function(self.actions)
         self.rewards = function(self.rewards)

@@ -32,7 +32,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Maps over nested values. Unlike dm-tree, it takes dicts whose keys do not sort."""
     if isinstance(value, dict):
         return rebuild(value, [map_leaves(function, child) for child in value.values()])
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return rebuild(value, [map_leaves(function, child) for child in value])
     return function(value)
 
@@ -52,7 +52,7 @@ def freeze(value: Any, devices: set[Device] | None = None) -> Any:
         return value
     if kind is dict:
         return {key: freeze(child, devices) for key, child in value.items()}
-    if isinstance(value, dict | tuple | list):
+    if isinstance(value, (dict, tuple, list)):
         children = value.values() if isinstance(value, dict) else value
         return rebuild(value, [freeze(child, devices) for child in children])
     if is_tensor(value):
@@ -94,8 +94,8 @@ def same(a: Any, b: Any) -> bool:
     elif isinstance(a, dict) or isinstance(b, dict):
         both = isinstance(a, dict) and isinstance(b, dict)
         return both and a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
-    elif isinstance(a, tuple | list) or isinstance(b, tuple | list):
-        sized = all(isinstance(x, tuple | list) or getattr(x, "ndim", 0) for x in (a, b))
+    elif isinstance(a, (tuple, list)) or isinstance(b, (tuple, list)):
+        sized = all(isinstance(x, (tuple, list)) or getattr(x, "ndim", 0) for x in (a, b))
         return sized and len(a) == len(b) and all(map(same, a, b))
     return _same_leaf(a, b)
 

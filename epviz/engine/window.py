@@ -61,10 +61,12 @@ class Window:
 
     def pack(self, device: Device) -> None:
         """Stacks all columns into numpy arrays (None) or into tensors on `device`."""
-        tracks = {agent: track.copy() for agent, track in self.tracks.items()}
-        for track in tracks.values():
-            track.pack(device)
-        self.tracks, self.packed, self.device = tracks, True, device
+        tracks = self.tracks.values()
+        # All are packed before any is replaced, so that a failure leaves the window as it was.
+        packed = iter([column.pack(device) for track in tracks for column in track.columns()])
+        for track in tracks:
+            track.map_columns(lambda _: next(packed))
+        self.packed, self.device = True, device
 
     def device_with(self, devices: set[Device], env_t: int) -> Device:
         """The window's device once tensors from `devices` are added; raises if they are mixed."""

@@ -1,0 +1,88 @@
+"""Timing two implementations of the same work, interleaved, and printing the ratios."""
+
+from __future__ import annotations
+
+import gc
+import os
+import platform
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tree
+
+ROUNDS = 7
+
+
+@dataclass
+class Side:
+    """One implementation. `prepare` is not timed; `run` gets its result."""
+
+    run: Callable[[Any], Any]
+    prepare: Callable[[], Any] = lambda: None
+    calls: int = 1  # Calls in each timed round, for work too short to time once.
+
+
+@dataclass
+class Result:
+    name: str
+    peer: float
+    ours: float
+    budget: float | None
+    unit: str = "ms"
+
+    @property
+    def ratio(self) -> float:
+        return self.peer / self.ours
+
+
+def compare(
+    name: str,
+    budget: float | None,
+    peer: Side,
+    ours: Side,
+    read: Callable[[Any], Any] = lambda result: result,
+) -> Result:
+    """Median CPU milliseconds of each side, after a warm-up whose results must be equal."""
+    results = [read(side.run(side.prepare())) for side in (peer, ours)]
+    tree.map_structure(np.testing.assert_array_equal, *results)
+    times: list[list[float]] = [[], []]
+    for _ in range(ROUNDS):
+        for side, taken in zip((peer, ours), times, strict=True):
+            argument = side.prepare()
+            gc.collect()
+            start = time.process_time()
+            for _ in range(side.calls):
+                side.run(argument)
+            taken.append((time.process_time() - start) * 1e3 / side.calls)
+    return Result(name, statistics.median(times[0]), statistics.median(times[1]), budget)
+
+
+def kept_megabytes(build: Callable[[], Any]) -> float:
+    """The memory that the result of `build` keeps alive."""
+    gc.collect()
+    tracemalloc.start()
+    try:
+        result = build()
+        gc.collect()
+        kept = tracemalloc.get_traced_memory()[0]
+        del result
+        return kept / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def report(peer: str, results: Iterable[Result]) -> None:
+    """Prints a Markdown table, a row at a time."""
+    print(f"Python {platform.python_version()}, numpy {np.__version__}, {os.cpu_count()} cores\n")
+    print(f"| Work | {peer} | epviz | Ratio | Budget |\n|---|--:|--:|--:|--:|")
+    for result in results:
+        budget = "" if result.budget is None else f"{result.budget:g}x"
+        if result.budget is not None and result.ratio < result.budget:
+            budget += " MISSED"
+        figures = " | ".join(f"{value:.3g} {result.unit}" for value in (result.peer, result.ours))
+        print(f"| {result.name} | {figures} | {result.ratio:.3g}x | {budget} |", flush=True)
