@@ -1,1 +1,5 @@
 """Recording Gymnasium, PettingZoo and RLlib-style envs."""
+
+from epviz.envs.recording import record
+
+__all__ = ["record"]

@@ -1,0 +1,142 @@
+"""PettingZoo's AEC API, in which one agent moves at a time.
+
+An env step is one move. `env.rewards` after it says what that move paid, and to whom. The
+`step(None)` calls that retire finished agents are not env steps: what `env.last()` shows those
+agents belongs to the move before.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from epviz.engine.stepping import is_reward
+from epviz.engine.values import freeze
+from epviz.envs.driver import ByAgent, Driver, Step, describe, is_zero
+
+
+class AecDriver(Driver):
+    """Reads an AEC env as a training loop does, through `env.last()`."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._owed: dict[Hashable, list[Any]] = {}  # each agent's rewards since its last turn
+        self._playing: dict[Hashable, None] = {}  # agents that have observed and not ended
+        self._ended: set[Hashable] = set()
+
+    def reset(self, seed: int | None) -> Step:
+        self.call_reset(seed)
+        return self._advance(Step())
+
+    def step(self, actions: ByAgent) -> Step:
+        (action,) = actions.values()
+        self.env.step(action)
+        step = Step()
+        for agent, reward in self._rewards().items():
+            if not is_zero(reward):
+                step.rewards[agent] = reward = freeze(reward)
+                if is_reward(reward):
+                    self._owed.setdefault(agent, []).append(reward)
+        return self._advance(step)
+
+    def _rewards(self) -> ByAgent:
+        rewards = getattr(self.env, "rewards", None)
+        if isinstance(rewards, Mapping):
+            return dict(rewards)
+        message = f"env.rewards must be a dict by agent id, but is {describe(rewards)}."
+        self.report_once("bad-return", None, message)
+        return {}
+
+    def _advance(self, step: Step) -> Step:
+        """Retire finished agents until a live one is to move, or none is left."""
+        retired: set[Hashable] = set()
+        while self.running and self.env.agents and not step.actors:
+            agent = self.env.agent_selection
+            if agent not in self.env.agents:
+                self._stop(step, agent, f"The env selected {agent!r}, which is not in env.agents.")
+            elif agent in retired:
+                self._stop(step, agent, f"step(None) did not remove the finished agent {agent!r}.")
+            elif not self._take_turn(step, agent):
+                step.actors = [agent]
+            else:
+                retired.add(agent)
+                try:
+                    self.env.step(None)
+                except Exception as error:  # The move before it is still worth recording.
+                    self._stop(step, agent, f"step(None) for agent {agent!r} raised {error!r}.")
+        self.running = bool(step.actors)
+        listed = set(self.env.agents)
+        for agent in [agent for agent in self._playing if agent not in listed]:
+            del self._playing[agent]
+            self.report_vanished(agent)
+        return step
+
+    def _take_turn(self, step: Step, agent: Hashable) -> bool:
+        """Put what `env.last()` shows into the step. Returns whether the agent has finished."""
+        observation, reported, terminated, truncated, info = self.env.last()
+        finished = bool(terminated or truncated)
+        if finished and agent in self._ended:
+            message = f"Agent {agent!r} got another turn after step(None) should have removed it."
+            self.report_once("bad-dead-step", agent, message)
+        else:
+            self._settle(step, agent, reported)
+            self._observe(step, agent, observation, info, terminated, truncated)
+        return finished
+
+    def _observe(
+        self, step: Step, agent: Any, observation: Any, info: Any, terminated: Any, truncated: Any
+    ) -> None:
+        has_acted = agent in self._playing
+        if has_acted:
+            step.rewards.setdefault(agent, 0.0)
+        if terminated or truncated:
+            # The env runs on before this step is recorded, and may reuse its buffers.
+            observation, info = freeze(observation), freeze(info)
+            step.terminateds[agent], step.truncateds[agent] = bool(terminated), bool(truncated)
+            self._ended.add(agent)
+            self._playing.pop(agent, None)
+            if has_acted and observation is None:
+                return  # The API's way to give no final observation.
+        else:
+            self._playing[agent] = None
+        step.observations[agent], step.infos[agent] = observation, info
+
+    def _settle(self, step: Step, agent: Hashable, reported: Any) -> None:
+        """Make the agent's rewards since its last turn add up to what `env.last()` reports."""
+        parts = [np.asarray(part) for part in self._owed.pop(agent, [])]
+        if not is_reward(reported):
+            message = f"env.last() gives agent {agent!r} {describe(reported)} as its reward."
+            self.report_once("bad-reward", agent, message)
+            return
+        paid, reported = np.asarray(sum(parts, 0.0)), np.asarray(reported)
+        rounding = 1e-5 * sum(np.abs(part).max() for part in parts)  # the env may sum in float32
+        if np.allclose(reported, paid, rtol=0, atol=np.nan_to_num(rounding), equal_nan=True):
+            return
+        data = {"env.rewards": paid.tolist(), "env.last()": reported.tolist()}
+        if self.env_t == 0:
+            remedy = "No step paid that, so it was left out. Zero _cumulative_rewards in reset()."
+        else:
+            earlier = step.rewards.get(agent, 0.0)
+            total = reported - paid + (earlier if is_reward(earlier) else 0.0)
+            step.rewards[agent] = total if total.ndim else float(total)
+            remedy = (
+                "A learner gets the former, so the difference was put on this step. In step(), "
+                "zero the mover's _cumulative_rewards, clear env.rewards, pay, then accumulate."
+            )
+        self.report(
+            "reward-mismatch",
+            agent,
+            f"env.last() reports a reward of {reported.tolist()} for agent {agent!r}, but "
+            f"env.rewards paid it {paid.tolist()} since its last turn. {remedy}",
+            data,
+        )
+
+    def _stop(self, step: Step, agent: Hashable, problem: str) -> None:
+        """Keep the endings that the env has announced, though it cannot hand them out."""
+        remedy = "Begin step() by passing finished agents to _was_dead_step(action)."
+        self.give_up("bad-dead-step", agent, f"{problem} {remedy}")
+        env = self.env
+        for other in env.agents:
+            ending = env.terminations.get(other), env.truncations.get(other)
+            if any(ending) and other not in self._ended:
+                self._observe(step, other, env.observe(other), env.infos.get(other), *ending)

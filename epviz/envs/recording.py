@@ -1,0 +1,215 @@
+"""`record`: run an env, and keep what happened as episodes."""
+
+import numbers
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import gymnasium
+
+from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.values import freeze
+from epviz.envs.actions import Chooser, Policies
+from epviz.envs.aec import AecDriver
+from epviz.envs.driver import ByAgent, Driver, Step, describe, env_attribute
+from epviz.envs.stepwise import GymnasiumDriver, ParallelDriver, RllibDriver
+
+_ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
+
+
+def record(
+    env: Any,
+    policy: Policies = None,
+    *,
+    episodes: int = 1,
+    max_steps: int | None = None,
+    seed: int | None = None,
+    agent_to_module_mapping_fn: _ModuleMapping | None = None,
+) -> list[Any]:
+    """Play episodes in a Gymnasium, PettingZoo (AEC or parallel) or RLlib-style multi-agent env.
+
+    An env that breaks its protocol is still recorded: see `episode.violations`. If the env or the
+    policy raises, the exception carries what was recorded until then as `epviz_episodes`.
+
+    Args:
+        env: The env. It is reset for each episode, and not closed.
+        policy: A function from an observation to an action. It also gets the agent's id and info
+            if it has parameters named `agent_id` (or `agent`) and `info`. A dict gives each agent
+            id or module id its own policy. None plays at random, within the `"action_mask"` of the
+            observation or the info.
+        episodes: How many episodes to play.
+        max_steps: The most env steps of each episode. One that reaches it is left unfinished: it
+            is neither terminated nor truncated.
+        seed: Episode `i` seeds the env's reset and the random actions with `seed + i`.
+        agent_to_module_mapping_fn: `(agent_id, episode) -> module_id`, as in RLlib.
+
+    Returns:
+        A `MultiAgentEpisode` for each episode, or a `SingleAgentEpisode` for a Gymnasium env.
+
+    Example:
+        >>> from epviz.envs.examples import TicTacToe
+        >>> first_free = lambda observation: observation["action_mask"].argmax()
+        >>> record(TicTacToe(), first_free)[0].get_actions(agent_ids="o", env_steps=False)
+        {'o': [np.int64(1), np.int64(3), np.int64(5)]}
+    """
+    driver_class = _driver_class(env)
+    _require_int("episodes", episodes, least=1)
+    if max_steps is not None:
+        _require_int("max_steps", max_steps, least=0)
+    if seed is not None:
+        _require_int("seed", seed, least=0)
+    if agent_to_module_mapping_fn is not None and not driver_class.multi_agent:
+        raise ValueError(
+            f"agent_to_module_mapping_fn needs a multi-agent env, but {type(env).__name__} was "
+            "recognised as a single-agent one. Leave it out, or give the env possible_agents."
+        )
+
+    recorded: list[Any] = []
+    for index in range(episodes):
+        episode_seed = None if seed is None else int(seed) + index
+        run = _Run(driver_class(env), policy, episode_seed, agent_to_module_mapping_fn)
+        try:
+            run.play(max_steps)
+        except (Exception, KeyboardInterrupt) as error:
+            started = [run.episode] if run.episode.is_reset else []
+            _explain(error, f"{run.doing} in episode {index}", recorded + started)
+            raise
+        recorded.append(run.episode)
+    return recorded
+
+
+class _Run:
+    """The playing of one episode."""
+
+    def __init__(
+        self, driver: Driver, policy: Policies, seed: int | None, mapping: _ModuleMapping | None
+    ) -> None:
+        self._driver, self._seed = driver, seed
+        self._latest: dict[Hashable, tuple[Any, Any]] = {}  # each agent's observation and info
+        self.doing = "resetting the env"
+        self.episode: Any
+        if driver.multi_agent:
+            self.episode = MultiAgentEpisode(
+                observation_space={}, action_space={}, agent_to_module_mapping_fn=mapping
+            )
+            self._chooser = Chooser(policy, driver, seed, self.episode.module_for)
+        else:
+            self.episode = SingleAgentEpisode(
+                observation_space=driver.space("observation", None),
+                action_space=driver.space("action", None),
+            )
+            self._chooser = Chooser(policy, driver, seed, lambda _: "default_policy")
+
+    def play(self, max_steps: int | None) -> None:
+        """Reset, and step until the episode ends, the env breaks, or `max_steps` have passed."""
+        driver = self._driver
+        try:
+            step = driver.reset(self._seed)
+            self._add_reset(step or Step())
+            while step is not None and driver.running and driver.env_t != max_steps:
+                actions = {agent: self._choose(agent) for agent in step.actors}
+                chosen = {agent: freeze(action) for agent, action in actions.items()}
+                driver.env_t += 1
+                self.doing = f"taking env step {driver.env_t}"
+                step = driver.step(actions)
+                self._keep_violations()
+                if step is not None:
+                    self._add_step(step, chosen)
+                if driver.running and self.episode.is_done:
+                    driver.give_up(
+                        "ended-early",
+                        None,
+                        "Every agent that has observed so far is done, which ends an episode, but "
+                        "the env wants to go on. Keep one agent alive, or end the env's episode.",
+                    )
+        finally:
+            self._keep_violations()
+
+    def _choose(self, agent: Hashable) -> Any:
+        whom = f"agent {agent!r}" if self._driver.multi_agent else "the agent"
+        self.doing = f"choosing the action of {whom} at env step {self._driver.env_t}"
+        return self._chooser.choose(agent, *self._latest.get(agent, (None, None)))
+
+    def _add_reset(self, step: Step) -> None:
+        self._meet(step)
+        if self._driver.multi_agent:
+            self.episode.add_env_reset(observations=step.observations, infos=step.infos)
+        else:
+            self.episode.add_env_reset(step.observations[None], step.infos[None])
+
+    def _add_step(self, step: Step, actions: ByAgent) -> None:
+        self._meet(step)
+        data = (step.observations, actions, step.rewards, step.infos)
+        if self._driver.multi_agent:
+            self.episode._record_step(
+                *data, terminateds=step.terminateds, truncateds=step.truncateds
+            )
+        else:
+            self.episode._record_step(
+                *(part[None] for part in data),
+                terminated=step.terminateds[None],
+                truncated=step.truncateds[None],
+            )
+
+    def _meet(self, step: Step) -> None:
+        """Ask for spaces as agents appear, since some envs make up their agents as they go."""
+        if self._driver.multi_agent:
+            for agent in {**step.observations, **step.rewards}:
+                if agent not in self._latest:
+                    self._set_spaces(agent)
+        for agent, observation in step.observations.items():
+            self._latest[agent] = (observation, step.infos.get(agent))
+
+    def _set_spaces(self, agent: Hashable) -> None:
+        for kind in ("observation", "action"):
+            space = self._driver.space(kind, agent)
+            if space is not None:
+                getattr(self.episode, f"{kind}_space")[agent] = space
+
+    def _keep_violations(self) -> None:
+        self.episode._window.violations.extend(self._driver.violations)
+        self._driver.violations.clear()
+
+
+def _driver_class(env: Any) -> type[Driver]:
+    """Tell the env's API from its attributes, so that neither PettingZoo nor Ray is imported."""
+    if isinstance(env, str):
+        raise TypeError(
+            f"Expected an env, got the text {env!r}. Make one first, with gymnasium.make({env!r}) "
+            "for instance."
+        )
+    if isinstance(env, type):
+        raise TypeError(f"Expected an env, got its class. Pass {env.__name__}() instead.")
+    if not all(callable(getattr(env, name, None)) for name in ("reset", "step")):
+        hint = " Call it to make one." if callable(env) else ""
+        raise TypeError(f"Expected an env with reset() and step(), got {describe(env)}.{hint}")
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise TypeError(
+            f"Expected one env, got a vector env of {env.num_envs}. Pass a single env, and "
+            "`episodes=` for several episodes."
+        )
+    if hasattr(env, "agent_iter") and hasattr(env, "last"):
+        return AecDriver
+    action_space = getattr(env, "action_space", None)
+    if callable(action_space):
+        return ParallelDriver
+    marks = ("get_action_space", "action_spaces", "possible_agents")
+    if any(env_attribute(env, mark) is not None for mark in marks):
+        return RllibDriver
+    if isinstance(env, gymnasium.Env) or not (action_space is None or hasattr(env, "agents")):
+        return GymnasiumDriver
+    return RllibDriver
+
+
+def _require_int(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+
+
+def _explain(error: BaseException, doing: str, episodes: list[Any]) -> None:
+    """Say where the recording was, and hand over what it had."""
+    error.add_note(f"epviz.record was {doing}.")
+    vars(error)["epviz_episodes"] = episodes
+    if episodes:
+        error.add_note("To see what led up to this: epviz.show(sys.last_value.epviz_episodes)")
