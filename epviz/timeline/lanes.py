@@ -1,0 +1,137 @@
+"""The lanes of a list of chunks: one for each agent in each chunk. All steps are absolute."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from epviz.engine import MultiAgentEpisode, stamps
+from epviz.engine.errors import Violation
+from epviz.engine.leaves import to_host
+from epviz.engine.track import Hanging, Track
+from epviz.engine.window import Window
+from epviz.timeline.text import agent_names
+
+
+class Payments(NamedTuple):
+    """Reward events of one sign: when each was paid, and the sum of those before each."""
+
+    env_t: np.ndarray
+    running: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """One agent in one chunk. It has a cell for each env step from `first` to `last`."""
+
+    chunk: int
+    agent: Hashable
+    name: str
+    episode: MultiAgentEpisode
+
+    @property
+    def window(self) -> Window:
+        return self.episode._window
+
+    @property
+    def track(self) -> Track:
+        return self.window.tracks[self.agent]
+
+    @property
+    def first(self) -> int:
+        return self.window.start - self.window.lookback
+
+    @property
+    def last(self) -> int:
+        end = self.track.end
+        return self.window.stop if end is None else end.env_t
+
+    @property
+    def module(self) -> str:
+        """The module id as text, or "" for RLlib's default, which says nothing."""
+        module = self.episode._agent_to_module_mapping.get(self.agent, self.track.module_id)
+        return "" if module in (None, "default_policy") else str(module)
+
+    @cached_property
+    def hanging_begin(self) -> Hanging | None:
+        return self.window.begin_of(self.track)
+
+    @cached_property
+    def hanging_end(self) -> Hanging | None:
+        return self.window.end_of(self.track)
+
+    @property
+    def unseen_at_start(self) -> bool:
+        """Whether the agent had not observed by the left edge, so that early pay is orphaned."""
+        return self.track.last_row_by(self.window.start) < 0
+
+    def amounts(self, start: int, stop: int) -> np.ndarray:
+        """Reward events `start` up to `stop` as floats on the host. A vector counts as its sum."""
+        if start >= stop:
+            return np.zeros(0)
+        values = to_host(self.track.rewards.read(start, stop))
+        if isinstance(values, list) or values.dtype == object:
+            try:
+                values = np.array(values, dtype=np.float64)
+            except (TypeError, ValueError, RuntimeError):  # Tensors, or a mix of shapes.
+                values = np.array([np.sum(to_host(value)) for value in values], dtype=np.float64)
+        return values.reshape(stop - start, -1).sum(axis=1, dtype=np.float64)
+
+    @cached_property
+    def payments(self) -> tuple[Payments, Payments, np.ndarray]:
+        """Gains, losses, and the env steps of rewards that are not finite.
+
+        Built once, so that any later binned view costs its bins and not its steps.
+        """
+        env_t = stamps.to_array(self.track.reward_t)
+        amounts = self.amounts(0, len(env_t))
+        finite = np.isfinite(amounts)
+        gains, losses = (
+            Payments(env_t[chosen], np.concatenate([[0.0], amounts[chosen].cumsum()]))
+            for chosen in (finite & (amounts > 0), finite & (amounts < 0))
+        )
+        return gains, losses, env_t[~finite]
+
+
+class Lanes:
+    """An index of chunks for drawing. Build a new one when the chunks change."""
+
+    def __init__(self, chunks: Sequence[MultiAgentEpisode]) -> None:
+        self.chunks = list(chunks)
+        self.names = agent_names(
+            dict.fromkeys(agent for chunk in chunks for agent in chunk._window.tracks)
+        )
+        order = {agent: i for i, agent in enumerate(self.names)}
+        self.by_chunk: list[dict[Hashable, Lane]] = []
+        for index, chunk in enumerate(chunks):
+            agents = sorted(chunk._window.tracks, key=order.__getitem__)
+            lanes = (Lane(index, agent, self.names[agent], chunk) for agent in agents)
+            # An agent that finished before the lookback has no cell here.
+            self.by_chunk.append({lane.agent: lane for lane in lanes if lane.last >= lane.first})
+        self.start = min(chunk._window.start - chunk._window.lookback for chunk in chunks)
+        self.stop = max(chunk._window.stop for chunk in chunks)
+
+    def chosen(self, agents: Iterable[Hashable]) -> tuple[Hashable, ...]:
+        """`agents`, or one id alone, as a tuple. Raises if one of them is in no chunk."""
+        alone = isinstance(agents, str) or not isinstance(agents, Iterable)
+        if alone or (isinstance(agents, tuple) and agents in self.names):
+            agents = [agents]
+        agents = tuple(dict.fromkeys(agents))
+        for agent in agents:
+            if agent not in self.names:
+                known = ", ".join(map(repr, list(self.names)[:8])) or "none"
+                more = ", …" if len(self.names) > 8 else ""
+                raise ValueError(f"Expected one of the agents {known}{more}, got {agent!r}.")
+        return agents
+
+    def violations(self, chunk: int) -> dict[tuple[Lane | None, int], list[Violation]]:
+        """A chunk's violations by lane and env step. The lane is None if they concern no lane."""
+        found: dict[tuple[Lane | None, int], list[Violation]] = {}
+        for violation in self.chunks[chunk]._window.violations:
+            lane = self.by_chunk[chunk].get(violation.agent_id)
+            found.setdefault((lane, violation.env_t), []).append(violation)
+        return found

@@ -1,0 +1,236 @@
+"""The Debugger widget: it wires the state to the controls, the timeline and the panels."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from html import escape
+from typing import Any
+
+import ipywidgets
+from IPython.core.getipython import get_ipython
+
+from epviz.engine import MultiAgentEpisode
+from epviz.timeline.figure import figure_of, overlay_of
+from epviz.timeline.lanes import Lanes
+from epviz.timeline.layout import Layout, View, lay_out
+from epviz.timeline.text import count
+from epviz.widgets import gestures
+from epviz.widgets.controls import MAX_LOOKBACK, Controls, set_visible
+from epviz.widgets.host import PlotlyHost, Sheet, static
+from epviz.widgets.panels import CodePanel, Tabs, failure
+from epviz.widgets.state import State
+from epviz.widgets.step_panel import StepPanel
+
+
+class Debugger(ipywidgets.VBox):
+    """A timeline of episodes to click, slice, cut and concat. It works on copies.
+
+    Whatever the page can do, Python can do too, with or without a browser. Env steps are absolute.
+    An operation that is refused says why on the page, and raises ValueError when called from
+    Python. It has then changed nothing.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._source, self._state = source, State(source)
+        # JupyterLab delivers widget events on another thread than the one that runs cells.
+        self._lock = threading.RLock()
+        self._refreshing = False
+        self._drawn: tuple[Lanes, View] | None = None
+        self._layout: Layout | None = None
+        self._host = PlotlyHost(self._on_event)
+        self._controls = Controls(self._act, self._toggle_play)
+        self._tabs = Tabs([StepPanel(), CodePanel(lambda: self.code)], self._act)
+        self._message, self._help = Sheet(), Sheet().add_class("epviz-help")
+        self._help.html = static("help.html")
+        set_visible(self._help, False)
+        self._controls.help.observe(lambda event: set_visible(self._help, event["new"]), "value")
+        rows = [*self._controls.rows, self._help, self._host, self._message, self._tabs.widget]
+        super().__init__(rows)
+        self.add_class("epviz")
+        self._refresh("")
+
+    def __repr__(self) -> str:
+        state = self._state
+        episode = f"episode {state.episode + 1} of {len(state.episodes)}"
+        return f"<epviz Debugger: {episode}, {count(len(state.chunks), 'chunk')}>"
+
+    @property
+    def chunks(self) -> list[MultiAgentEpisode]:
+        """Copies of the chunks that are shown. Setting it shows another source."""
+        return [copy.copy(chunk) for chunk in self._state.chunks]
+
+    @chunks.setter
+    def chunks(self, source: Any) -> None:
+        def replace_source(old: State) -> None:
+            new = State(source)
+            new.lookback = old.lookback
+            new.view = replace(new.view, width=old.view.width, dark=old.view.dark)
+            self._source, self._state = source, new
+
+        self._run(replace_source)
+
+    @property
+    def cursor(self) -> tuple[Hashable, int] | None:
+        """`(agent, env_t)`, or None if no agent has a step to show."""
+        cursor = self._state.cursor
+        return None if cursor is None else (cursor.lane.agent, cursor.env_t)
+
+    @cursor.setter
+    def cursor(self, cell: tuple[Hashable, int]) -> None:
+        self._run(lambda state: state.place(*_pair(cell, "(agent, env_t)")))
+
+    @property
+    def selection(self) -> tuple[int, int] | None:
+        """`(start, stop)`, or None."""
+        return self._state.selection
+
+    @selection.setter
+    def selection(self, steps: tuple[int, int] | None) -> None:
+        self._run(lambda s: s.select(None if steps is None else _pair(steps, "(start, stop)")))
+
+    @property
+    def lookback(self) -> int:
+        """The env steps of lookback that `slice` and `cut` ask for."""
+        return self._state.lookback
+
+    @lookback.setter
+    def lookback(self, steps: int) -> None:
+        if not 0 <= operator.index(steps) <= MAX_LOOKBACK:
+            raise ValueError(
+                f"Expected a lookback of 0 to {MAX_LOOKBACK:,} env steps, got {steps}."
+            )
+        self._run(lambda state: setattr(state, "lookback", operator.index(steps)))
+
+    @property
+    def episode(self) -> int:
+        """The index of the open episode, from 0. Each keeps its own history."""
+        return self._state.episode
+
+    @episode.setter
+    def episode(self, index: int) -> None:
+        self._run(lambda state: state.open(index))
+
+    @property
+    def agents(self) -> list[Hashable] | None:
+        """The agents that are shown, or None for all."""
+        agents = self._state.view.agents
+        return None if agents is None else list(agents)
+
+    @agents.setter
+    def agents(self, agents: Iterable[Hashable] | None) -> None:
+        self._run(lambda state: state.filter(agents))
+
+    @property
+    def code(self) -> str:
+        """Python that rebuilds `chunks`.
+
+        It starts from the notebook's variable that holds what `show` was given, or from one named
+        `source` if there is none.
+        """
+        shell = get_ipython()
+        variables = list(shell.user_ns.items()) if shell is not None else []
+        names = (name for name, value in variables if value is self._source and name[0] != "_")
+        return self._state.code(next(names, "source"))
+
+    def slice(self) -> None:
+        """Keep only the selected steps."""
+        self._run(State.slice)
+
+    def cut(self) -> None:
+        """Split the chunk at the cursor into the two that an env runner would have made."""
+        self._run(State.cut)
+
+    def concat(self) -> None:
+        """Join the chunks that the selection spans, or else all of them."""
+        self._run(State.concat)
+
+    def undo(self) -> None:
+        self._run(State.undo)
+
+    def redo(self) -> None:
+        self._run(State.redo)
+
+    def _run(self, change: Callable[[State], object]) -> None:
+        """Change the state and redraw. An error is shown in place, and raised."""
+        with self._lock:
+            if self._refreshing:  # A control that is being updated reports its own new value.
+                return
+            message = ""
+            try:
+                change(self._state)
+            except ValueError as refusal:
+                message = f'<div class="epviz-error" role="alert">{escape(str(refusal))}</div>'
+                raise
+            except Exception as error:
+                message = failure("That failed", error)
+                raise
+            finally:
+                self._refresh(message)
+
+    def _act(self, change: Callable[[State], object]) -> None:
+        """`_run` for events from the page, where nobody could catch the error that is shown."""
+        with contextlib.suppress(Exception):
+            self._run(change)
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        self._act(lambda state: self._handle(state, event))
+
+    def _handle(self, state: State, event: dict[str, Any]) -> None:
+        if event["type"] == "tick":
+            self._host.playing = self._host.playing and state.step(1)
+        elif event.get("key") == " ":
+            self._toggle_play(state)
+        elif event.get("key") == "?":
+            self._controls.help.value = not self._controls.help.value
+        elif self._layout is not None:
+            gestures.apply(state, self._layout, event)
+
+    def _toggle_play(self, state: State) -> None:
+        if not self._host.playing and not state.step(1):
+            gestures.KEYS["Home"](state)
+        self._host.playing = not self._host.playing
+
+    def _refresh(self, message: str) -> None:
+        state, self._refreshing = self._state, True
+        try:
+            with self._host.hold_sync():
+                self._draw(state)
+        except Exception as error:
+            message += failure("The timeline could not be drawn", error)
+        try:
+            if self._layout is not None:
+                self._controls.refresh(state, self._layout, self._host.playing)
+            self._tabs.refresh(state)
+            self._message.html = message
+            set_visible(self._message, bool(message))
+            (self.add_class if state.view.dark else self.remove_class)("epviz-dark")
+        finally:
+            self._refreshing = False
+
+    def _draw(self, state: State) -> None:
+        if self._layout is None or self._drawn != (state.lanes, state.view):
+            self._layout = lay_out(state.lanes, state.view)
+            self._host.draw(figure_of(state.lanes, self._layout))
+            self._drawn = (state.lanes, state.view)
+        lane, env_t = state.cursor or (None, 0)
+        self._host.overlay = overlay_of(self._layout, lane, env_t, state.selection)
+
+
+def _pair(value: Any, form: str) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"Expected {form}, got {value!r}.")
+    return value[0], value[1]
+
+
+def show(source: Any) -> Debugger:
+    """The debugger for an episode, a list of episodes or chunks, or a replay buffer.
+
+    They may be epviz's or RLlib's, single-agent or multi-agent. Leave the result as a cell's last
+    value, or pass it to `display`. `source` is never changed.
+    """
+    return Debugger(source)
