@@ -104,6 +104,8 @@ class AecDriver(Driver):
     def _settle(self, step: Step, agent: Hashable, reported: Any) -> None:
         """Make the agent's rewards since its last turn add up to what `env.last()` reports."""
         parts = [np.asarray(part) for part in self._owed.pop(agent, [])]
+        if not parts and is_zero(reported):
+            return
         if not is_reward(reported):
             message = f"env.last() gives agent {agent!r} {describe(reported)} as its reward."
             self.report_once("bad-reward", agent, message)
