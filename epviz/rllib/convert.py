@@ -33,18 +33,25 @@ def from_rllib(episode: Any) -> Any:
     return kind.from_state(state)
 
 
-def to_rllib(episode: Any) -> Any:
+def to_rllib(episode: Any, *, prune: bool | None = None) -> Any:
     """A copy as RLlib's own class, which its connectors may edit; or a list for a list.
 
     RLlib has no place for the timing of rewards, for violations, or for the action of a hanging
     begin that the chunk does not own. Tensors become numpy arrays.
+
+    Args:
+        episode: An episode, or a list of them.
+        prune: Leaves agents with no complete transition out of `agent_episodes`, as RLlib's
+            runners do, because its learner connectors fail on them. By default this is done unless
+            the episode is still running and in lists, which is the form that RLlib acts on.
     """
     if isinstance(episode, list | tuple):
-        return [to_rllib(one) for one in episode]
+        return [to_rllib(one, prune=prune) for one in episode]
     if isinstance(episode, SingleAgentEpisode):
         return _single_agent(episode)
     if isinstance(episode, MultiAgentEpisode):
-        return _multi_agent(episode)
+        for_learning = episode.is_done or episode._window.packed
+        return _multi_agent(episode, for_learning if prune is None else prune)
     raise TypeError(f"Expected an epviz episode, got {type(episode).__name__}.")
 
 
@@ -60,7 +67,9 @@ def _buffer(buffer: InfiniteLookbackBuffer) -> Any:
     module = require("ray.rllib.env.utils.infinite_lookback_buffer", "rllib")
     # RLlib keeps a list until there is something to stack.
     data = _writable(buffer.data) if buffer.len_incl_lookback() else []
-    return module.InfiniteLookbackBuffer(data, buffer.lookback)
+    result = module.InfiniteLookbackBuffer(data)
+    result.lookback = buffer.lookback  # Its constructor clips this to a nested batch's key count.
+    return result
 
 
 def _single_agent(episode: SingleAgentEpisode) -> Any:
@@ -86,7 +95,7 @@ def _single_agent(episode: SingleAgentEpisode) -> Any:
     return result
 
 
-def _multi_agent(episode: MultiAgentEpisode) -> Any:
+def _multi_agent(episode: MultiAgentEpisode, prune: bool) -> Any:
     module = require("ray.rllib.env.multi_agent_episode", "rllib")
     mapping_fn = episode.agent_to_module_mapping_fn
     result = module.MultiAgentEpisode(
@@ -102,7 +111,8 @@ def _multi_agent(episode: MultiAgentEpisode) -> Any:
     result._len_lookback_buffers = episode._window.lookback
     result.agent_t_started = defaultdict(int, episode.agent_t_started)
     for agent, view in episode.agent_episodes.items():
-        result.agent_episodes[agent] = _single_agent(view)
+        if len(view) or not prune:
+            result.agent_episodes[agent] = _single_agent(view)
         result.env_t_to_agent_t[agent] = _buffer(episode.env_t_to_agent_t[agent])
     for name in ("actions_end", "extra_model_outputs_end", "rewards_end", "rewards_begin"):
         cache = getattr(episode, f"_hanging_{name}")
