@@ -217,3 +217,13 @@ def test_bad_arguments(operation, error):
     episode = running()
     with refused(episode, error=error):
         operation(episode)
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, {"vf": 1}), ({"vf": 1}, {})])
+@pytest.mark.parametrize("lookback", [0, 1])
+def test_a_cut_does_not_let_the_extra_outputs_change(before, after, lookback):
+    episode = single([0])
+    episode.add_env_step(1, 0, 0.0, extra_model_outputs=before)
+    successor = episode.cut(lookback)
+    with refused(successor, error=EpisodeError, says=["env step 2", "'vf'"]):
+        successor.add_env_step(2, 0, 0.0, extra_model_outputs=after)

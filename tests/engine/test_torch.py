@@ -218,3 +218,28 @@ def test_a_failed_conversion_leaves_the_episode_on_its_device():
     with pytest.raises(ValueError, match="meta"):
         episode.to_numpy()
     assert devices_of(episode.get_observations()) == {"meta"}
+
+
+@pytest.mark.parametrize("value", [np.int64([3]), np.longdouble([3])], ids=["int64", "longdouble"])
+def test_a_step_that_torch_cannot_store_as_it_is_leaves_a_whole_episode(value):
+    episode = single([np.uint16([1])]).to("cpu")
+    try:
+        episode.add_env_step(value, 0, 0.0)
+    except EpisodeError:
+        expected = [[1]]
+    else:
+        expected = [[1], [3]]
+    episode.validate()
+    assert plain(episode.get_observations()) == expected
+
+
+def test_uint16_images_can_be_set_and_filled():
+    episode = single([np.uint16([1]), np.uint16([60000])]).to("cpu")
+    episode.set_observations(new_data=np.uint16([3]), at_indices=0)
+    assert plain(episode.get_observations([0, 1, 2], fill=0)) == [[3], [60000], [0]]
+
+
+def test_a_fill_is_on_the_device_before_the_first_action():
+    episode = single([torch.zeros(2)], action_space=spaces.Discrete(2)).to("meta")
+    found = [episode.get_actions(-1, fill=0), episode.get_rewards(-1, fill=0.0)]
+    assert devices_of(found) == {"meta"}

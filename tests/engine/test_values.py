@@ -302,3 +302,11 @@ def test_a_cut_does_not_keep_the_earlier_steps_alive(storage):
         tracemalloc.stop()
     assert held < 5 * size < 50 * size < peak
     assert successor.get_observations(-2)["a"].shape == (size,)
+
+
+def test_a_set_in_an_info_is_not_shared():
+    episode = SingleAgentEpisode()
+    episode.add_env_reset(0, {"visited": {1}})
+    sibling = episode[:]
+    episode.get_infos(0)["visited"].add(2)
+    assert sibling.get_infos(0) == {"visited": {1}}
