@@ -23,7 +23,7 @@ app = typer.Typer(
 _LabArguments = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[-- JUPYTERLAB_ARGS]",
+        metavar="-- JUPYTERLAB_ARGS",
         help="Passed on to JupyterLab, as in: -- --no-browser --port 9000",
         show_default=False,
     ),

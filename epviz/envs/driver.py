@@ -62,12 +62,11 @@ class Driver(ABC):
     def space(self, kind: str, agent_id: Any) -> Space[Any] | None:
         """The agent's "observation" or "action" space, or None if the env declares none."""
         shared = env_attribute(self.env, f"{kind}_space")
-        by_agent = env_attribute(self.env, f"{kind}_spaces")
         getter = shared if callable(shared) else env_attribute(self.env, f"get_{kind}_space")
         try:
             if getter is not None:
                 space = getter(agent_id)
-            elif by_agent is not None:
+            elif (by_agent := env_attribute(self.env, f"{kind}_spaces")) is not None:
                 space = by_agent[agent_id]
             elif self.multi_agent and isinstance(shared, spaces.Dict) and agent_id in shared.spaces:
                 space = shared[agent_id]

@@ -43,6 +43,7 @@ def without_empty(by_agent):
     return {agent: values for agent, values in by_agent.items() if values}
 
 
+@pytest.mark.filterwarnings("error:The `.*_spaces` dictionary is deprecated")
 @pytest.mark.parametrize("name", AEC_GAMES)
 @pytest.mark.parametrize("seed", range(2))
 def test_aec_game_matches_the_standard_loop(name, seed):
