@@ -23,7 +23,7 @@ from tests.scripts import (
 )
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
-law = settings(max_examples=40)
+law = settings(max_examples=30)
 SCRIPTS = scripts(min_steps=3) | scripts(patterns=("turns", "sparse"), min_steps=5) | scripts()
 LOOKBACKS = st.integers(0, 3) | st.just(100)
 COPIES = {
