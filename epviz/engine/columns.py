@@ -53,7 +53,8 @@ class Rows(list[Any]):
         return window
 
     def compact(self) -> Rows:
-        return self
+        """The same rows as copies, since some may be views of a large array."""
+        return Rows(map(freeze, self))
 
     def join(self, other: Column, start: int = 0) -> None:
         """Appends the rows of `other` from `start` on."""
@@ -66,24 +67,22 @@ class Rows(list[Any]):
 
     def segment_sums(self, bounds: NDArray[np.intp]) -> Rows:
         """Row k is the sum of the rows from `bounds[k]` up to `bounds[k + 1]`."""
-        return Rows(add_up(self[start:stop]) for start, stop in pairwise(bounds.tolist()))
+        spans = pairwise(bounds.tolist())
+        return Rows(add_up(self[start:stop], self.unpaid()) for start, stop in spans)
+
+    def unpaid(self) -> Any:
+        """The reward of a transition with no events: 0, in the shape of the others."""
+        return leaves.full(self[0][None], (), 0) if self and np.ndim(self[0]) else 0.0
 
     def pack(self, device: Device) -> Packed:
         return Packed.from_rows(self, device)
 
 
-def add_up(rewards: Sequence[Any]) -> Any:
+def add_up(rewards: Sequence[Any], unpaid: Any = 0.0) -> Any:
     """The sum of a few reward events, in order. A lone event keeps its type."""
     if len(rewards) <= 1:
-        return rewards[0] if rewards else 0.0
-    return sum(map(_wide, rewards))
-
-
-def _wide(reward: Any) -> Any:
-    """numpy's small ints would wrap around when added, and its bools would saturate."""
-    if isinstance(reward, np.integer | np.bool_):
-        return int(reward)
-    return reward
+        return rewards[0] if len(rewards) else unpaid
+    return sum(map(leaves.widen, rewards))
 
 
 class _Store:
@@ -112,10 +111,8 @@ class Packed:
         if not rows:
             return Packed.from_batch(leaves.move(np.zeros(0), device), device)
         # A list of numbers is one vector, as in RLlib; further down, lists are structure.
-        flat = isinstance(rows[0], list)
-        return Packed.from_batch(
-            leaves.stack(rows, device) if flat else _stack(rows, device), device
-        )
+        stack = _stack_leaf if isinstance(rows[0], list) else _stack
+        return Packed.from_batch(stack(rows, device), device)
 
     @staticmethod
     def from_batch(batch: Any, device: Device) -> Packed:
@@ -227,7 +224,8 @@ class Packed:
         if not rows:
             return
         incoming = self._fit(Packed.from_rows(values, self.device), 0)
-        if incoming is None or len(set(rows)) == len(self):
+        may_stack_now = any(map(leaves.is_object, self._store.leaves))
+        if incoming is None or may_stack_now or len(set(rows)) == len(self):
             edited = Rows(self.rows())
             edited.assign(rows, values)
             self._become(edited.pack(self.device))
@@ -241,6 +239,8 @@ class Packed:
         """Row k is the sum of the rows from `bounds[k]` up to `bounds[k + 1]`."""
         first = int(bounds[0])
         events = self.read(first, int(bounds[-1]))
+        if leaves.is_object(events):
+            return Rows(events).segment_sums(bounds - first).pack(self.device)
         return Packed.from_batch(leaves.segment_sums(events, bounds - first), self.device)
 
     def pack(self, device: Device) -> Packed:
@@ -316,9 +316,14 @@ def _stack(rows: Sequence[Any], device: Device) -> Any:
     elif isinstance(first, (tuple, list)):
         if first and all(type(row) is type(first) and len(row) == len(first) for row in rows):
             return rebuild(first, [_stack(part, device) for part in zip(*rows, strict=True)])
-    elif not leaves.is_object(stacked := leaves.stack(rows, device)):
-        return stacked
+    else:
+        return _stack_leaf(rows, device)
     return _move(leaves.objects(rows), device)
+
+
+def _stack_leaf(rows: Sequence[Any], device: Device) -> Array:
+    stacked = leaves.stack(rows, device)
+    return _move(leaves.objects(rows), device) if leaves.is_object(stacked) else stacked
 
 
 def _sortable(keys: Iterable[Any]) -> bool:

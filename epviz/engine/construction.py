@@ -15,7 +15,7 @@ from epviz.engine.columns import Column, Rows
 from epviz.engine.errors import AgentID, EpisodeError, about
 from epviz.engine.leaves import Device
 from epviz.engine.stepping import ALL, ByAgent, Introduce, add_reset, add_step, is_reward
-from epviz.engine.track import NO_INFO, End, Track
+from epviz.engine.track import NO_INFO, PAST, End, Track
 from epviz.engine.values import NUMBERS, freeze
 from epviz.engine.window import Window
 
@@ -147,6 +147,7 @@ def own_clock_window(
     track.t0, track.first, track.back = t_started - lookback, lookback, 0
     track.obs_t = stamps.from_array(np.arange(track.t0, track.t0 + seen))
     track.act_t, track.reward_t = track.obs_t[:-1], track.obs_t[1:]
+    track.past_t = stamps.from_array(np.arange(max(track.t0 - PAST, 0), track.t0))
     stop = track.obs_t[-1] if seen else t_started
     track.end = End(stop, terminated, truncated) if terminated or truncated else None
     return Window(
@@ -215,6 +216,7 @@ def fill_from_arrays(
     for agent, track in window.tracks.items():
         _end_from_flags(window, agent, track, terminateds, truncateds)
     window.terminated, window.truncated = bool(terminateds.get(ALL)), bool(truncateds.get(ALL))
+    window.end_with_last_agent()
 
 
 def _end_from_flags(

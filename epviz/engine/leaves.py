@@ -20,6 +20,8 @@ Device: TypeAlias = Any  # A torch.device, or None for numpy.
 
 NUMERIC_KINDS = "biufc"
 _EXACT_IN_FLOAT64 = 2**53
+# torch cannot index, fill or promote these types, or lacks them.
+_WIDER_IN_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "int64", "float128": "float64"}
 
 
 def is_tensor(value: object) -> bool:
@@ -75,11 +77,14 @@ def move(leaf: Array, device: Device) -> Array:
     if device is None:
         return to_host(leaf)
     if is_tensor(leaf):
-        return leaf.to(device)
+        wider = _WIDER_IN_TORCH.get(str(leaf.dtype).removeprefix("torch."))
+        return leaf.to(device, wider and getattr(sys.modules["torch"], wider))
     if leaf.dtype.kind not in NUMERIC_KINDS:
         return leaf
-    # torch refuses read-only, reversed and foreign-endian arrays.
-    plain = np.require(leaf, leaf.dtype.newbyteorder("="), ["C", "W"])
+    if leaf.dtype == np.uint64 and leaf.max(initial=0) > np.iinfo(np.int64).max:
+        return objects(leaf.tolist()) if leaf.ndim else leaf
+    dtype = _WIDER_IN_TORCH.get(leaf.dtype.name) or leaf.dtype.newbyteorder("=")
+    plain = np.require(leaf, dtype, ["C", "W"])  # torch refuses read-only and reversed arrays.
     return sys.modules["torch"].from_numpy(plain).to(device, non_blocking=True)
 
 
@@ -122,11 +127,13 @@ def _stack_tensors(rows: Sequence[Any], device: Device) -> Array:
     moved = [
         move(np.asarray(row), device)
         if isinstance(row, numbers)
-        else (row.to(device) if is_tensor(row) else row)
+        else (move(row, device) if is_tensor(row) else row)
         for row in rows
     ]
     if not all(is_tensor(row) and row.shape == moved[0].shape for row in moved):
         return objects(moved)
+    if len({row.is_floating_point() for row in moved}) > 1:
+        moved = [row.double() for row in moved]  # As numpy: torch would round the whole numbers.
     return sys.modules["torch"].stack(moved)
 
 
@@ -154,8 +161,28 @@ def holds(leaf: Array, rows: Array) -> bool:
     if leaf.dtype == rows.dtype:
         return True
     if is_tensor(leaf):
-        return bool(sys.modules["torch"].promote_types(leaf.dtype, rows.dtype) == leaf.dtype)
+        torch = sys.modules["torch"]
+        if leaf.is_floating_point() and not rows.is_floating_point():
+            return bool(leaf.dtype == torch.double and not rows.is_complex())
+        return bool(torch.promote_types(leaf.dtype, rows.dtype) == leaf.dtype)
+    to_float = leaf.dtype.kind == "f" and rows.dtype.kind in "iu" and rows.size > 0
+    if to_float and max(int(rows.max()), -int(rows.min())) > _EXACT_IN_FLOAT64:
+        return False
     return bool(np.can_cast(rows.dtype, leaf.dtype))
+
+
+def widen(value: Any) -> Any:
+    """A value in a type that is safe to add in: small ints wrap around, and half floats stall."""
+    if is_tensor(value):
+        if value.is_floating_point():
+            return value.float() if value.element_size() < 4 else value
+        return value if value.is_complex() else value.long()
+    if isinstance(value, np.generic | np.ndarray):
+        if value.dtype.kind in "biu":
+            return value.astype(np.int64)
+        if value.dtype == np.float16:
+            return value.astype(np.float32)
+    return value
 
 
 def allocate(like: Array, size: int) -> Array:
@@ -209,9 +236,9 @@ def put(leaf: Array, rows: NDArray[np.intp], values: Array) -> None:
 def segment_sums(leaf: Array, bounds: NDArray[np.intp]) -> Array:
     """Row k is the sum of `leaf[bounds[k]:bounds[k + 1]]`; `bounds` spans the whole leaf."""
     counts = np.diff(bounds)
+    if counts.max(initial=0) > 1:
+        leaf = widen(leaf)
     if is_tensor(leaf):
-        narrow = not leaf.is_floating_point() and not leaf.is_complex()
-        leaf = leaf.long() if narrow else leaf
         owners = index_for(leaf, np.repeat(np.arange(len(counts)), counts))
         return leaf.new_zeros((len(counts), *leaf.shape[1:])).index_add_(0, owners, leaf)
     paid = counts > 0

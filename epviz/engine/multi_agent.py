@@ -380,6 +380,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
             "id_": self.id_,
             "agent_to_module_mapping_fn": self.agent_to_module_mapping_fn,
             "_agent_to_module_mapping": dict(self._agent_to_module_mapping),
+            "agent_episode_ids": dict(self._given_episode_ids),
             "observation_space": self.observation_space,
             "action_space": self.action_space,
             "custom_data": dict(self.custom_data),
@@ -412,6 +413,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
             state["id_"],
             observation_space=state.get("observation_space"),
             action_space=state.get("action_space"),
+            agent_episode_ids=state.get("agent_episode_ids"),
             agent_module_ids=state.get("_agent_to_module_mapping"),
             agent_to_module_mapping_fn=state.get("agent_to_module_mapping_fn"),
         )

@@ -132,6 +132,9 @@ def _cast(fill: Any, space: Any, one_hot: bool) -> Any:
 def _fill_value(source: Source, space: Any, fill: Any, one_hot: bool) -> Any:
     """One row of `fill`, shaped by the space, and on the device if the column is."""
     sample = source.item(len(source) - 1) if len(source) else None
+    if sample is None and source.packed:
+        batch = _empty_batch(space, source.read(0, 0))
+        sample = map_leaves(lambda leaf: leaves.full(leaf, (1,), 0)[0], batch)
     devices: list[Any] = []
     map_leaves(lambda leaf: devices.append(leaves.device_of(leaf)), sample)
     if not isinstance(fill, dict) and any(device is not None for device in devices):
@@ -157,7 +160,7 @@ def _empty_batch(space: Any, unknown: Any) -> Any:
     """No rows, in the shapes that the space promises: an empty column knows none itself."""
 
     def empty(part: Any) -> Any:
-        shape, dtype = _layout(part, False) or ((), object)
+        shape, dtype = _layout(part, False) or ((), float if part is None else object)
         return leaves.move(np.zeros((0, *shape), dtype), device)
 
     first: list[Any] = []

@@ -24,7 +24,12 @@ def space_to_dict(space: Any) -> dict[str, Any] | None:
             bounds = {"low": _encode(space.low), "high": _encode(space.high)}
             return {"space": "box", **bounds, "shape": space.shape, "dtype": _dtype(space)}
         case spaces.Discrete():
-            return {"space": "discrete", "n": int(space.n), "start": int(space.start)}
+            data: dict[str, Any] = {
+                "space": "discrete",
+                "n": int(space.n),
+                "start": int(space.start),
+            }
+            return data if space.dtype == np.int64 else {**data, "dtype": _dtype(space)}
         case spaces.MultiBinary():
             return {"space": "multi-binary", "n": np.asarray(space.n).tolist()}
         case spaces.MultiDiscrete():
@@ -56,7 +61,8 @@ def space_from_dict(data: Any) -> Any:
             low, high = _decode(data["low"]), _decode(data["high"])
             return spaces.Box(low, high, tuple(data["shape"]), np.dtype(data["dtype"]).type)
         case "discrete":
-            return spaces.Discrete(data["n"], start=data.get("start", 0))
+            narrow = {"dtype": np.dtype(data["dtype"]).type} if "dtype" in data else {}
+            return spaces.Discrete(data["n"], start=data.get("start", 0), **narrow)
         case "multi-binary":
             return spaces.MultiBinary(data["n"])
         case "multi-discrete":

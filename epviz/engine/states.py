@@ -35,8 +35,9 @@ _TRACK_FIELDS = (
     "first",
     "back",
     "pruned",
+    "extras_fixed",
 )
-_STAMPS = ("obs_t", "act_t", "reward_t")
+_STAMPS = ("obs_t", "act_t", "reward_t", "past_t")
 _COLUMNS = ("observations", "actions", "rewards")
 
 

@@ -223,11 +223,12 @@ class _Plan:
         self.report("action-without-observation", agent, {"action": action}, detail=detail)
 
     def extra_columns(self, agent: AgentID, track: Track, outputs: ByAgent) -> dict[str, Column]:
-        """An agent's first action in a chunk may bring new keys; after that they are fixed."""
+        """An agent's first action may bring new keys; after that they are fixed."""
         if outputs.keys() == track.extras.keys():
             return track.extras
         recorded = {key for key, column in track.extras.items() if len(column)}
-        if len(track.act_t) <= track.first and recorded <= outputs.keys():
+        first_action = len(track.act_t) <= track.first and not track.extras_fixed
+        if first_action and recorded <= outputs.keys():
             columns = {key: track.extras.get(key) or self.window.new_column() for key in outputs}
             self.new_extras.append((track, columns))
             return columns
@@ -247,7 +248,7 @@ class _Plan:
                     data = {"observation": value}
                     self.report("observation-without-action", agent, data, since=track.obs_t[-1])
                     continue
-                if agent not in rewards:
+                if rewards.get(agent) is None:
                     self.report("missing-reward", agent)
             self.writes += track.obs_t, self.now, track.observations, freeze(value, self.devices)
             self.writes += track.infos, _info(infos, agent) if infos else NO_INFO
@@ -306,12 +307,9 @@ class _Plan:
             self.finish()
 
     def finish(self) -> None:
-        window, tracks = self.window, self.window.tracks.values()
         for agent, end in self.ends.items():
-            window.tracks[agent].finish(end)
-        if not window.is_done and all(track.end or not track.obs_t for track in tracks):
-            window.terminated = any(t.end is not None and t.end.terminated for t in tracks)
-            window.truncated = not window.terminated
+            self.window.tracks[agent].finish(end)
+        self.window.end_with_last_agent()
 
 
 def is_reward(value: Any) -> bool:

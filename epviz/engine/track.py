@@ -19,6 +19,10 @@ NO_INFO: dict[Any, Any] = {}
 """Stands for every empty info. Readers get a dict of their own."""
 
 
+PAST = 128
+"""How many earlier observation times a chunk remembers, to say which lookback would reach them."""
+
+
 class End(NamedTuple):
     """How an agent finished. Both flags are False when an import does not say."""
 
@@ -59,6 +63,7 @@ class Track:
         "custom_data",
         "end",
         "extras",
+        "extras_fixed",
         "first",
         "id_",
         "infos",
@@ -66,6 +71,7 @@ class Track:
         "obs_t",
         "observation_space",
         "observations",
+        "past_t",
         "pruned",
         "reward_t",
         "rewards",
@@ -85,10 +91,12 @@ class Track:
         self.action_space = action_space
         self.custom_data: dict[Any, Any] = {}
         self.obs_t, self.act_t, self.reward_t = stamps.empty(), stamps.empty(), stamps.empty()
+        self.past_t = stamps.empty()  # The last few observation times before row 0.
         self.observations: Column = Rows()
         self.infos = Rows()
         self.actions: Column = Rows()
         self.extras: dict[str, Column] = {}
+        self.extras_fixed = False  # It acted in an earlier chunk, which settled the keys.
         self.rewards: Column = Rows()  # Events, one for each of `reward_t`.
         self.end: End | None = None
         self.t0 = 0  # The agent step of row 0.
@@ -134,6 +142,12 @@ class Track:
         """The row of the last observation at or before `env_t`, or -1."""
         return bisect_right(self.obs_t, env_t) - 1
 
+    def time_of(self, agent_t: int) -> int | None:
+        """The env step of an observation that is held or was recently dropped, else None."""
+        row = agent_t - self.t0
+        times = self.obs_t if row >= 0 else self.past_t
+        return times[row] if -len(times) <= row < len(times) else None
+
     def ended_by(self, env_t: int) -> bool:
         return self.end is not None and self.end.env_t <= env_t
 
@@ -156,6 +170,8 @@ class Track:
         return range(self.events_of(self.first).start, self.events_of(len(self.obs_t) - 1).start)
 
     def reward_of(self, events: range) -> Any:
+        if not events and isinstance(self.rewards, Rows):
+            return self.rewards.unpaid()
         return add_up([self.rewards.item(event) for event in events])
 
     def extra_offset(self, key: str) -> int:
@@ -230,6 +246,8 @@ class Track:
                 track.extras[key] = column.window(max(start - offset, 0), max(acted - offset, 0))
         track.reward_t = self.reward_t[events.start : events.stop]
         track.rewards = self.rewards.window(events.start, events.stop)
+        track.past_t = (self.past_t + self.obs_t[max(start - PAST, 0) : start])[-PAST:]
+        track.extras_fixed = self.extras_fixed or min(acted, len(self.act_t)) > self.first
         track.t0 = self.t0 + start
         track.pruned = self.pruned
         return track

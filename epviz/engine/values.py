@@ -67,13 +67,16 @@ def freeze(value: Any, devices: set[Device] | None = None) -> Any:
 
 
 def thaw(value: Any) -> Any:
-    """A frozen value in containers of its own, so that the caller cannot edit the record."""
+    """A frozen value in containers of its own, so that the caller cannot edit the record.
+
+    Tensors and other objects cannot be made read-only, so they are copied.
+    """
     kind = type(value)
     if kind is np.ndarray or kind in ATOMS:
         return value
     if kind is dict:
         return {key: thaw(child) for key, child in value.items()}
-    return map_leaves(lambda leaf: leaf, value)
+    return map_leaves(lambda leaf: leaf if type(leaf) is np.ndarray else freeze(leaf), value)
 
 
 def on_host(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import leaves
-from epviz.engine.columns import Column, Rows
+from epviz.engine.columns import Column, Rows, add_up
 from epviz.engine.errors import AgentID, EpisodeError, Violation, about
 from epviz.engine.leaves import Device
 from epviz.engine.track import Hanging, Track
@@ -47,6 +48,14 @@ class Window:
     def copy(self) -> Window:
         tracks = {agent: track.copy() for agent, track in self.tracks.items()}
         return replace(self, tracks=tracks, violations=list(self.violations))
+
+    def end_with_last_agent(self) -> None:
+        """Ends the episode if some agent has finished and no other that has observed is left."""
+        tracks = self.tracks.values()
+        if not self.is_done and all(track.end or not track.obs_t for track in tracks):
+            ends = [track.end for track in tracks if track.end]
+            self.terminated = any(end.terminated for end in ends)
+            self.truncated = bool(ends) and not self.terminated
 
     def new_column(self) -> Column:
         return Rows().pack(self.device) if self.packed else Rows()
@@ -159,6 +168,7 @@ class Window:
         successor.violations = []
         for track in successor.tracks.values():
             track.map_columns(lambda column: column.compact())
+            track.custom_data = copy.deepcopy(track.custom_data)
         return successor
 
     def validate(self) -> None:
@@ -172,7 +182,10 @@ def total(rewards: Column, events: range) -> Any:
     if not events:
         return 0.0
     part = map_leaves(leaves.to_host, rewards.read(events.start, events.stop))
-    summed = np.sum(part, axis=0, dtype=np.float64)
+    try:
+        summed = np.sum(part, axis=0, dtype=np.float64)
+    except ValueError:  # Rewards of several shapes, such as 1.0 and array([1.0]).
+        summed = np.asarray(add_up(part), np.float64)
     return float(summed.item()) if summed.size == 1 else summed
 
 
