@@ -11,6 +11,7 @@ from epviz.engine import (
 )
 from epviz.envs import record
 from epviz.rllib.convert import from_rllib, to_rllib
+from epviz.timeline import timeline
 
 if TYPE_CHECKING:
     from epviz.widgets import show
@@ -24,6 +25,7 @@ __all__ = [
     "from_rllib",
     "record",
     "show",
+    "timeline",
     "to_rllib",
 ]
 
