@@ -12,6 +12,7 @@ from epviz.engine import (
 from epviz.envs import record
 from epviz.rllib.convert import from_rllib, to_rllib
 from epviz.timeline import timeline
+from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 
 if TYPE_CHECKING:
     from epviz.widgets import show
@@ -21,12 +22,16 @@ __all__ = [
     "InfiniteLookbackBuffer",
     "MultiAgentEpisode",
     "SingleAgentEpisode",
+    "ViewRequirement",
     "concat",
     "from_rllib",
+    "input_dict",
+    "merge_view_requirements",
     "record",
     "show",
     "timeline",
     "to_rllib",
+    "train_batch",
 ]
 
 

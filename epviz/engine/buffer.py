@@ -11,7 +11,7 @@ from epviz.engine.indexing import Indices
 from epviz.engine.leaves import Device
 from epviz.engine.reading import Source
 from epviz.engine.spaces import space_from_dict, space_to_dict
-from epviz.engine.values import freeze, map_leaves, same
+from epviz.engine.values import device_in, freeze, map_leaves, same
 
 
 class InfiniteLookbackBuffer:
@@ -141,9 +141,7 @@ class InfiniteLookbackBuffer:
         """Stacks the entries into an array a leaf. Tensors stay tensors."""
         if not self.finalized:
             column = self._own_column()
-            devices: list[Device] = []
-            map_leaves(lambda leaf: devices.append(leaves.device_of(leaf)), column.rows()[:1])
-            self._column = column.pack(next(filter(None, devices), None))
+            self._column = column.pack(device_in(column.rows()[:1]))
 
     def len_incl_lookback(self) -> int:
         return self._rows()[2]

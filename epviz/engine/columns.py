@@ -144,6 +144,8 @@ class Packed:
         """A range of rows, as a read-only view."""
         store, start, stop = self._store, self._start + start, self._start + stop
         store.shared = True
+        if store.structure is None:
+            return leaves.read_only(store.leaves[0][start:stop])
         return self._nest([leaves.read_only(leaf[start:stop]) for leaf in store.leaves])
 
     def take(self, rows: NDArray[np.intp]) -> Any:
@@ -158,9 +160,9 @@ class Packed:
 
     def window(self, start: int, stop: int) -> Packed:
         self._store.shared = True
-        size = self._stop - self._start
-        start = min(start, size)
-        stop = max(start, min(stop, size))
+        if not start <= stop <= self._stop - self._start:
+            start = min(start, len(self))
+            stop = max(start, min(stop, len(self)))
         return Packed(self._store, self._start + start, self._start + stop, self.device)
 
     def compact(self) -> Packed:

@@ -25,6 +25,8 @@ _WIDER_IN_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "int64", "flo
 
 
 def is_tensor(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return False
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -143,6 +145,22 @@ def concatenate(parts: Sequence[Array]) -> Array:
     return np.concatenate(parts)
 
 
+def side_by_side(parts: Sequence[Array]) -> Array:
+    """Stacks batches along a new second axis."""
+    return (sys.modules["torch"] if is_tensor(parts[0]) else np).stack(list(parts), 1)
+
+
+def windows(leaf: Array, size: int) -> Array:
+    """A view in which row k holds the rows from k up to k + size."""
+    if is_tensor(leaf):
+        return leaf.unfold(0, size, 1).movedim(-1, 1)
+    shape = (len(leaf) - size + 1, size, *leaf.shape[1:])
+    if leaf.dtype.hasobject or not leaf.flags.c_contiguous or not leaf.size:
+        return side_by_side([leaf[k : k + shape[0]] for k in range(size)])
+    row = leaf.nbytes // len(leaf)
+    return read_only(np.ndarray(shape, leaf.dtype, leaf, 0, (row, row, *leaf.strides[1:])))
+
+
 def clone(leaf: Array) -> Array:
     return leaf.clone() if is_tensor(leaf) else leaf.copy()
 
@@ -150,7 +168,7 @@ def clone(leaf: Array) -> Array:
 def read_only(leaf: Array) -> Array:
     """Locks a numpy array in place. torch has no such lock."""
     if isinstance(leaf, np.ndarray):
-        leaf.setflags(write=False)
+        leaf.setflags(False)  # type: ignore[call-arg]  # The keyword form is twice as slow.
     return leaf
 
 
@@ -202,7 +220,9 @@ def take(leaf: Array, rows: NDArray[np.intp]) -> Array:
 
 def full(like: Array, leading: tuple[int, ...], fill: Any) -> Array:
     """`fill` in rows like those of `like`, promoted if their dtype cannot hold it."""
-    shape = (*leading, *like.shape[1:])
+    shape = leading + tuple(like.shape[1:])
+    if type(like) is np.ndarray and type(fill) is int and fill == 0:
+        return np.zeros(shape, like.dtype)
     if is_object(like):
         return objects([fill] * int(np.prod(leading))).reshape(leading)
     if is_tensor(like):
@@ -217,6 +237,8 @@ def full(like: Array, leading: tuple[int, ...], fill: Any) -> Array:
 
 
 def _dtype_with(dtype: np.dtype[Any], fill: Any) -> np.dtype[Any]:
+    if type(fill) in (int, float) and (dtype.kind == "f" or fill == 0):
+        return dtype
     value = np.asarray(fill)
     if value.dtype.kind not in NUMERIC_KINDS:
         return np.dtype(object)

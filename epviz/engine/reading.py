@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.engine.indexing import OUTSIDE, Positions
-from epviz.engine.values import map_leaves, rebuild
+from epviz.engine.values import device_in, map_leaves, rebuild
 
 
 class Source(Protocol):
@@ -48,7 +48,7 @@ def read(source: Source, rows: Positions, space: Any, fill: Any, one_hot: bool) 
         if rows == OUTSIDE:
             return _fill_value(source, space, fill, one_hot)
         value = source.item(rows)
-        return _map_with_space(_one_hot, value, space) if one_hot else value
+        return map_with_space(_one_hot, value, space) if one_hot else value
     if isinstance(rows, range):
         values, present = source.read(rows.start, rows.stop), None
     else:
@@ -57,18 +57,18 @@ def read(source: Source, rows: Positions, space: Any, fill: Any, one_hot: bool) 
 
     if source.packed:
         if space is not None and not len(source):
-            values = _empty_batch(space, values)
+            values = empty_batch(space, device_in(values))
         if one_hot:
-            values = _map_with_space(_one_hot, values, space)
+            values = map_with_space(_one_hot, values, space)
         if present is None or len(present) == len(rows):
             return values
-        return _map_with_space(
+        return map_with_space(
             lambda leaf, part: _spread(leaf, present, len(rows), _cast(fill, part, one_hot)),
             values,
             space,
         )
     if one_hot:
-        values = [_map_with_space(_one_hot, value, space) for value in values]
+        values = [map_with_space(_one_hot, value, space) for value in values]
     if present is None or len(present) == len(rows):
         return values
     found = iter(values)
@@ -86,7 +86,7 @@ def map_space(function: Callable[[Any], Any], space: Any) -> Any:
     return function(space)
 
 
-def _map_with_space(function: Callable[[Any, Any], Any], value: Any, space: Any) -> Any:
+def map_with_space(function: Callable[[Any, Any], Any], value: Any, space: Any) -> Any:
     """Calls `function(leaf, its space)`, with None where the value has left its space."""
     if isinstance(value, dict):
         known = space if isinstance(space, spaces.Dict | dict) else {}
@@ -99,7 +99,7 @@ def _map_with_space(function: Callable[[Any, Any], Any], value: Any, space: Any)
     else:
         return function(value, space)
     pairs = zip(children, parts, strict=True)
-    return rebuild(value, [_map_with_space(function, child, part) for child, part in pairs])
+    return rebuild(value, [map_with_space(function, child, part) for child, part in pairs])
 
 
 def _one_hot(leaf: Any, space: Any) -> Any:
@@ -133,11 +133,9 @@ def _fill_value(source: Source, space: Any, fill: Any, one_hot: bool) -> Any:
     """One row of `fill`, shaped by the space, and on the device if the column is."""
     sample = source.item(len(source) - 1) if len(source) else None
     if sample is None and source.packed:
-        batch = _empty_batch(space, source.read(0, 0))
+        batch = empty_batch(space, device_in(source.read(0, 0)))
         sample = map_leaves(lambda leaf: leaves.full(leaf, (1,), 0)[0], batch)
-    devices: list[Any] = []
-    map_leaves(lambda leaf: devices.append(leaves.device_of(leaf)), sample)
-    if not isinstance(fill, dict) and any(device is not None for device in devices):
+    if not isinstance(fill, dict) and device_in(sample) is not None:
 
         def like(leaf: Any, part: Any) -> Any:
             if not leaves.is_tensor(leaf):
@@ -145,7 +143,7 @@ def _fill_value(source: Source, space: Any, fill: Any, one_hot: bool) -> Any:
             leaf = _one_hot(leaf, part) if one_hot else leaf
             return leaves.full(leaf[None], (), _cast(fill, part, one_hot))
 
-        return _map_with_space(like, sample, space)
+        return map_with_space(like, sample, space)
     return map_space(lambda part: _full(part, fill, one_hot), space)
 
 
@@ -156,16 +154,13 @@ def _full(space: Any, fill: Any, one_hot: bool) -> Any:
     return np.full(layout[0], _cast(fill, space, one_hot), layout[1])
 
 
-def _empty_batch(space: Any, unknown: Any) -> Any:
+def empty_batch(space: Any, device: leaves.Device) -> Any:
     """No rows, in the shapes that the space promises: an empty column knows none itself."""
 
     def empty(part: Any) -> Any:
         shape, dtype = _layout(part, False) or ((), float if part is None else object)
         return leaves.move(np.zeros((0, *shape), dtype), device)
 
-    first: list[Any] = []
-    map_leaves(first.append, unknown)
-    device = leaves.device_of(first[0])
     return map_space(empty, space)
 
 

@@ -201,10 +201,10 @@ class Track:
         """The summed reward of each of the transitions from row `start` up to `stop`."""
         if start >= stop:
             return self.rewards.window(0, 0)
-        first, last = self.events_of(start).start, self.events_of(stop - 1).stop
-        if self.reward_t[first:last] == self.obs_t[start + 1 : stop + 1] and (
-            last - first == stop - start
-        ):
+        obs_t, reward_t = self.obs_t, self.reward_t
+        first = bisect_right(reward_t, obs_t[start])
+        last = bisect_right(reward_t, obs_t[stop]) if stop < len(obs_t) else len(reward_t)
+        if last - first == stop - start and reward_t[first:last] == obs_t[start + 1 : stop + 1]:
             return self.rewards.window(first, last)
         edges = stamps.search(self.reward_t, stamps.to_array(self.obs_t[start:stop]), "right")
         return self.rewards.segment_sums(np.append(edges, last))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,33 @@ def rebuild(like: Any, children: Iterable[Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Maps over nested values. Unlike dm-tree, it takes dicts whose keys do not sort."""
+    if type(value) is np.ndarray:
+        return function(value)
     if isinstance(value, dict):
         return rebuild(value, [map_leaves(function, child) for child in value.values()])
     if isinstance(value, (tuple, list)):
         return rebuild(value, [map_leaves(function, child) for child in value])
     return function(value)
+
+
+def zip_leaves(function: Callable[[list[Any]], Any], values: Sequence[Any]) -> Any:
+    """Calls `function` with the matching leaves of all values; ValueError if they do not match."""
+    first, kinds = values[0], set(map(type, values))
+    if kinds == {np.ndarray}:
+        return function(list(values))
+    if isinstance(first, dict):
+        if not all(isinstance(value, dict) and value.keys() == first.keys() for value in values):
+            raise ValueError("The values differ in their keys.")
+        parts = [[value[key] for value in values] for key in first]
+    elif isinstance(first, (tuple, list)):
+        if not all(isinstance(value, (tuple, list)) for value in values):
+            raise ValueError("The values differ in their nesting.")
+        parts = [list(part) for part in zip(*values, strict=True)]
+    else:
+        if any(issubclass(kind, (dict, tuple, list)) for kind in kinds):
+            raise ValueError("The values differ in their nesting.")
+        return function(list(values))
+    return rebuild(first, [zip_leaves(function, part) for part in parts])
 
 
 def freeze(value: Any, devices: set[Device] | None = None) -> Any:
@@ -77,6 +99,13 @@ def thaw(value: Any) -> Any:
     if kind is dict:
         return {key: thaw(child) for key, child in value.items()}
     return map_leaves(lambda leaf: leaf if type(leaf) is np.ndarray else freeze(leaf), value)
+
+
+def device_in(value: Any) -> Device:
+    """The device of the first tensor in a nested value, or None."""
+    found: list[Device] = []
+    map_leaves(lambda leaf: found.append(leaf.device) if is_tensor(leaf) else None, value)
+    return found[0] if found else None
 
 
 def on_host(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """Choosing actions while recording: the user's policy, or random ones that respect masks."""
 
 import copy
-import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -9,58 +8,15 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from epviz.envs.driver import Driver, describe
+from epviz.envs.policies import Actor, Choice, Situation
+from epviz.views.inputs import module_of
+from epviz.views.series import Agent
+from epviz.views.view_sets import views_for
 
 Policy = Callable[..., Any]
 Policies = Policy | Mapping[Any, Policy | None] | None
 
 _MASK = "action_mask"
-# What a policy can ask for besides the observation, by the names of its parameters.
-_EXTRAS = {"agent_id": "agent_id", "agent": "agent_id", "info": "info"}
-
-
-class _Call:
-    """A policy, called with what its signature asks for."""
-
-    def __init__(self, policy: Any) -> None:
-        if not callable(policy):
-            raise TypeError(
-                "A policy must be a function of the observation, or None for random actions; "
-                f"got {describe(policy)}."
-            )
-        self._policy = policy
-        self._positional: list[str] = []
-        self._keywords: dict[str, str] = {}
-        try:
-            signature = inspect.signature(policy)
-        except ValueError:  # compiled code that shows no signature
-            self._positional = ["observation"]
-            return
-        in_order = True
-        for name, parameter in signature.parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                continue
-            variadic = parameter.kind is parameter.VAR_POSITIONAL
-            if name in _EXTRAS:
-                role = _EXTRAS[name]
-            elif "observation" not in (*self._positional, *self._keywords.values()):
-                role = "observation"
-            elif variadic or parameter.default is not parameter.empty:
-                in_order = False
-                continue
-            else:
-                raise TypeError(
-                    f"The policy {signature} has a parameter {name!r} that record() cannot fill. "
-                    "It passes the observation, and fills parameters named agent_id (or agent) "
-                    "and info. Rename it, or give it a default."
-                )
-            if in_order and parameter.kind is not parameter.KEYWORD_ONLY:
-                self._positional.append(role)
-            else:
-                self._keywords[name] = role
-
-    def __call__(self, **known: Any) -> Any:
-        keywords = {name: known[role] for name, role in self._keywords.items()}
-        return self._policy(*(known[role] for role in self._positional), **keywords)
 
 
 class Chooser:
@@ -68,43 +24,47 @@ class Chooser:
 
     Args:
         policy: One policy for all agents, a dict of them, or None for random actions.
+        views: The views of all policies, a dict of them by module id, or None.
+        device: Where the policies' input dicts are put.
         driver: The env, for its action spaces and for reports on its masks.
         seed: Seeds the random actions.
-        module_for: Gives the module id under which a dict may hold an agent's policy.
     """
 
     def __init__(
-        self, policy: Policies, driver: Driver, seed: int | None, module_for: Callable[[Any], Any]
+        self, policy: Policies, views: Any, device: Any, driver: Driver, seed: int | None
     ) -> None:
-        self._shared = None if policy is None or isinstance(policy, Mapping) else _Call(policy)
-        self._by_id = None
-        if isinstance(policy, Mapping):
-            self._by_id = {key: None if p is None else _Call(p) for key, p in policy.items()}
-        self._driver = driver
-        self._module_for = module_for
+        for one in policy.values() if isinstance(policy, Mapping) else [policy]:
+            if one is not None:
+                Actor(one, None, device)  # Refuses a bad policy before the env is touched.
+        self._policy, self._views, self._device, self._driver = policy, views, device, driver
         # A child stream, since the env draws from the stream of this same seed.
         self._rng = np.random.default_rng(seed).spawn(1)[0]
+        self._actors: dict[Hashable, Actor | None] = {}
         self._samplers: dict[Hashable, tuple[Space[Any], Space[Any]]] = {}
 
-    def choose(self, agent_id: Hashable, observation: Any, info: Any) -> Any:
-        """The agent's action for this observation."""
-        policy = self._policy_of(agent_id)
-        if policy is None:
-            return self._random(agent_id, observation, info)
-        return policy(observation=observation, agent_id=agent_id, info={} if info is None else info)
+    def choose(self, agent: Agent, observation: Any, info: Any) -> Choice:
+        """The agent's action for its latest observation."""
+        agent_id = agent.agent_id
+        if agent_id not in self._actors:
+            self._actors[agent_id] = self._actor_of(agent_id, module_of(agent))
+        actor = self._actors[agent_id]
+        if actor is None:
+            return Choice(self._random(agent_id, observation, info))
+        space = self._driver.space("action", agent_id)
+        return actor.choose(Situation(agent, observation, info, space, self._rng))
 
-    def _policy_of(self, agent_id: Hashable) -> _Call | None:
-        if self._by_id is None:
-            return self._shared
-        if agent_id in self._by_id:
-            return self._by_id[agent_id]
-        module_id = self._module_for(agent_id)
-        if module_id not in self._by_id:
-            raise ValueError(
-                f"There is no policy for agent {agent_id!r} or its module {module_id!r}, only for "
-                f"{list(self._by_id)}. Add one, or None for random actions."
-            )
-        return self._by_id[module_id]
+    def _actor_of(self, agent_id: Hashable, module_id: Any) -> Actor | None:
+        policy = self._policy
+        if isinstance(policy, Mapping):
+            if agent_id not in policy and module_id not in policy:
+                raise ValueError(
+                    f"There is no policy for agent {agent_id!r} or its module {module_id!r}, only "
+                    f"for {list(policy)}. Add one, or None for random actions."
+                )
+            policy = policy[agent_id if agent_id in policy else module_id]
+        if policy is None:
+            return None
+        return Actor(policy, views_for(self._views, module_id), self._device)
 
     def _random(self, agent_id: Hashable, observation: Any, info: Any) -> Any:
         sampler = self._sampler(agent_id)

@@ -7,11 +7,15 @@ from typing import Any
 import gymnasium
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.leaves import resolve_device
+from epviz.engine.track import Track
 from epviz.engine.values import freeze
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
-from epviz.envs.driver import ByAgent, Driver, Step, describe, env_attribute
+from epviz.envs.driver import Driver, Step, describe, env_attribute
+from epviz.envs.policies import Choice
 from epviz.envs.stepwise import GymnasiumDriver, ParallelDriver, RllibDriver
+from epviz.views.series import Agent
 
 _ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
 
@@ -24,6 +28,8 @@ def record(
     max_steps: int | None = None,
     seed: int | None = None,
     agent_to_module_mapping_fn: _ModuleMapping | None = None,
+    views: Any = None,
+    device: Any = None,
 ) -> list[Any]:
     """Play episodes in a Gymnasium, PettingZoo (AEC or parallel) or RLlib-style multi-agent env.
 
@@ -35,12 +41,17 @@ def record(
         policy: A function from an observation to an action. It also gets the agent's id and info
             if it has parameters named `agent_id` (or `agent`) and `info`. A dict gives each agent
             id or module id its own policy. None plays at random, within the `"action_mask"` of the
-            observation or the info.
+            observation or the info. To store extra model outputs, return `(action, outputs)`, or a
+            dict of outputs with the action under `"actions"`.
         episodes: How many episodes to play.
         max_steps: The most env steps of each episode. One that reaches it is left unfinished: it
             is neither terminated nor truncated.
         seed: Episode `i` seeds the env's reset and the random actions with `seed + i`.
         agent_to_module_mapping_fn: `(agent_id, episode) -> module_id`, as in RLlib.
+        views: View requirements, or a dict of them by module id. The policy then gets an input
+            dict in place of the observation, and its results may have a batch axis of 1. A policy
+            with `view_requirements` or `get_initial_state` always gets one.
+        device: Gives the policy tensors there. By default a torch module gets them on its own.
 
     Returns:
         A `MultiAgentEpisode` for each episode, or a `SingleAgentEpisode` for a Gymnasium env.
@@ -63,10 +74,13 @@ def record(
             "recognised as a single-agent one. Leave it out, or give the env possible_agents."
         )
 
+    device = None if device is None else resolve_device(device)
     recorded: list[Any] = []
     for index in range(episodes):
         episode_seed = None if seed is None else int(seed) + index
-        run = _Run(driver_class(env), policy, episode_seed, agent_to_module_mapping_fn)
+        driver = driver_class(env)
+        chooser = Chooser(policy, views, device, driver, episode_seed)
+        run = _Run(driver, chooser, episode_seed, agent_to_module_mapping_fn)
         try:
             run.play(max_steps)
         except (Exception, KeyboardInterrupt) as error:
@@ -81,23 +95,22 @@ class _Run:
     """The playing of one episode."""
 
     def __init__(
-        self, driver: Driver, policy: Policies, seed: int | None, mapping: _ModuleMapping | None
+        self, driver: Driver, chooser: Chooser, seed: int | None, mapping: _ModuleMapping | None
     ) -> None:
-        self._driver, self._seed = driver, seed
+        self._driver, self._chooser, self._seed = driver, chooser, seed
         self._latest: dict[Hashable, tuple[Any, Any]] = {}  # each agent's observation and info
+        self._indices: dict[Hashable, int] = {}
         self.doing = "resetting the env"
         self.episode: Any
         if driver.multi_agent:
             self.episode = MultiAgentEpisode(
                 observation_space={}, action_space={}, agent_to_module_mapping_fn=mapping
             )
-            self._chooser = Chooser(policy, driver, seed, self.episode.module_for)
         else:
             self.episode = SingleAgentEpisode(
                 observation_space=driver.space("observation", None),
                 action_space=driver.space("action", None),
             )
-            self._chooser = Chooser(policy, driver, seed, lambda _: "default_policy")
 
     def play(self, max_steps: int | None) -> None:
         """Reset, and step until the episode ends, the env breaks, or `max_steps` have passed."""
@@ -106,14 +119,14 @@ class _Run:
             step = driver.reset(self._seed)
             self._add_reset(step or Step())
             while step is not None and driver.running and driver.env_t != max_steps:
-                actions = {agent: self._choose(agent) for agent in step.actors}
-                chosen = {agent: freeze(action) for agent, action in actions.items()}
+                choices = {agent: self._choose(agent) for agent in step.actors}
+                actions = {agent: choice.action for agent, (choice, _) in choices.items()}
                 driver.env_t += 1
                 self.doing = f"taking env step {driver.env_t}"
                 step = driver.step(actions)
                 self._keep_violations()
                 if step is not None:
-                    self._add_step(step, chosen)
+                    self._add_step(step, {a: kept for a, (_, kept) in choices.items()})
                 if driver.running and self.episode.is_done:
                     driver.give_up(
                         "ended-early",
@@ -124,10 +137,18 @@ class _Run:
         finally:
             self._keep_violations()
 
-    def _choose(self, agent: Hashable) -> Any:
+    def _choose(self, agent: Hashable) -> tuple[Choice, Choice]:
+        """The choice, and a copy of it, since policies and envs reuse their buffers."""
         whom = f"agent {agent!r}" if self._driver.multi_agent else "the agent"
         self.doing = f"choosing the action of {whom} at env step {self._driver.env_t}"
-        return self._chooser.choose(agent, *self._latest.get(agent, (None, None)))
+        window = self.episode._window
+        track = window.tracks.get(agent) or Track(module_id=self.episode.module_for(agent))
+        if len(self._indices) != len(window.tracks):
+            self._indices = {known: index for index, known in enumerate(window.tracks)}
+        index = self._indices.get(agent, -1)
+        who = Agent(window, agent, track, self.episode.id_, index)
+        choice = self._chooser.choose(who, *self._latest.get(agent, (None, None)))
+        return choice, freeze(choice)
 
     def _add_reset(self, step: Step) -> None:
         self._meet(step)
@@ -136,18 +157,24 @@ class _Run:
         else:
             self.episode.add_env_reset(step.observations[None], step.infos[None])
 
-    def _add_step(self, step: Step, actions: ByAgent) -> None:
+    def _add_step(self, step: Step, choices: dict[Hashable, Choice]) -> None:
         self._meet(step)
+        actions = {agent: choice.action for agent, choice in choices.items()}
+        outputs = {agent: choice.outputs for agent, choice in choices.items()}
         data = (step.observations, actions, step.rewards, step.infos)
         if self._driver.multi_agent:
             self.episode._record_step(
-                *data, terminateds=step.terminateds, truncateds=step.truncateds
+                *data,
+                terminateds=step.terminateds,
+                truncateds=step.truncateds,
+                extra_model_outputs=outputs,
             )
         else:
             self.episode._record_step(
                 *(part[None] for part in data),
                 terminated=step.terminateds[None],
                 truncated=step.truncateds[None],
+                extra_model_outputs=outputs[None],
             )
 
     def _meet(self, step: Step) -> None:

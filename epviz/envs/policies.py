@@ -1,0 +1,186 @@
+"""Calling a user's policy: on an observation, or on the input dict that its views describe."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from epviz.engine import leaves
+from epviz.engine.reading import map_with_space
+from epviz.engine.values import NUMBERS, device_in, map_leaves
+from epviz.envs.driver import describe
+from epviz.views.inputs import build
+from epviz.views.series import Agent
+from epviz.views.view_sets import ViewSet, merge_view_requirements
+
+# What a policy can ask for besides the observation, by the names of its parameters.
+_EXTRAS = {"agent_id": "agent_id", "agent": "agent_id", "info": "info"}
+
+
+class Choice(NamedTuple):
+    """An action for the env, and what else the policy put out."""
+
+    action: Any
+    outputs: Mapping[str, Any] | None = None
+
+
+class Situation(NamedTuple):
+    """What is known when an agent is to act."""
+
+    agent: Agent
+    observation: Any
+    info: Any
+    action_space: Any
+    rng: np.random.Generator
+
+
+class Actor:
+    """One policy. It gets input dicts if there are views, or if it has views or a state itself."""
+
+    def __init__(self, policy: Any, views: ViewSet | None, device: leaves.Device) -> None:
+        self._policy, self._device, self._views = policy, device, views
+        torch = sys.modules.get("torch")
+        self._torch = torch if torch is not None and isinstance(policy, torch.nn.Module) else None
+        if hasattr(policy, "view_requirements") or hasattr(policy, "get_initial_state"):
+            self._views = merge_view_requirements(views, policy)
+        if self._torch is not None and device is None:
+            parameter = next(policy.parameters(), None)
+            self._device = self._torch.device("cpu") if parameter is None else parameter.device
+        self._call = _Call(policy, policy.forward if self._torch else policy)
+
+    def choose(self, situation: Situation) -> Choice:
+        known = {"agent_id": situation.agent.agent_id, "info": situation.info or {}}
+        space = situation.action_space
+        if self._views is None and self._device is None:
+            return _split(self._call(observation=situation.observation, **known), space)
+
+        env_device = device_in(situation.observation)
+        device = env_device if self._device is None else self._device
+        inputs = map_leaves(lambda leaf: _on(leaf, device), self._inputs(situation))
+        with self._torch.no_grad() if self._torch else nullcontext():
+            if hasattr(self._policy, "forward_exploration"):
+                result = self._explore(inputs, situation.rng)
+            else:
+                result = self._call(observation=inputs, **known)
+        action, outputs = _split(result, space)
+        batched = self._views is not None
+        action = map_with_space(
+            lambda leaf, part: _for_env(leaf, part, batched, env_device), action, space
+        )
+        if batched and outputs:
+            outputs = {key: map_leaves(_first, value) for key, value in outputs.items()}
+        return Choice(action, outputs)
+
+    def _inputs(self, situation: Situation) -> Any:
+        agent = situation.agent
+        if self._views is None:
+            return situation.observation
+        if not agent.track.obs_t:
+            raise ValueError(f"The env wants an action of {agent.name}, which has not observed.")
+        return build(agent, self._views, len(agent.track.obs_t) - 1, trusting=True)
+
+    def _explore(self, inputs: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        """Runs an RLModule as RLlib's runners do: with a time axis if it has a state."""
+        module, torch = self._policy, sys.modules["torch"]
+        timed = [key for key in inputs if key not in ("state_in", "seq_lens")]
+        for key in timed if "state_in" in inputs else ():
+            inputs[key] = map_leaves(lambda leaf: leaf[:, None], inputs[key])
+        gpus = [self._device] if self._device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            torch.manual_seed(int(rng.integers(2**63)))
+            outputs = dict(module.forward_exploration(dict(inputs)))
+            for key in outputs.keys() - {"state_out"} if "state_in" in inputs else ():
+                outputs[key] = map_leaves(lambda leaf: leaf[:, 0], outputs[key])
+            if "actions" not in outputs:
+                kind = module.get_exploration_action_dist_cls()
+                distribution = kind.from_logits(outputs["action_dist_inputs"])
+                outputs["actions"] = distribution.sample()
+                outputs["action_logp"] = distribution.logp(outputs["actions"])
+        return outputs
+
+
+def _split(result: Any, space: Any) -> Choice:
+    """An action, `(action, outputs)`, or a dict of outputs with the action under "actions"."""
+    if isinstance(result, Mapping) and "actions" in result:
+        if not (isinstance(space, spaces.Dict) and space.keys() == result.keys()):
+            return Choice(result["actions"], {k: v for k, v in result.items() if k != "actions"})
+    elif isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+        parts = space.spaces if isinstance(space, spaces.Tuple) else ()
+        if not (len(parts) == 2 and isinstance(parts[1], spaces.Dict)):
+            return Choice(*result)
+    elif isinstance(result, Mapping) and space is not None and not isinstance(space, spaces.Dict):
+        raise ValueError(
+            f"The policy returned a dict with the keys {list(result)}. Put the action under "
+            "'actions', or return `(action, extra_outputs)`."
+        )
+    return Choice(result)
+
+
+def _on(leaf: Any, device: leaves.Device) -> Any:
+    numeric = leaves.is_array(leaf) or type(leaf) in NUMBERS
+    return (
+        leaves.move(leaf if leaves.is_array(leaf) else np.asarray(leaf), device)
+        if numeric
+        else leaf
+    )
+
+
+def _first(leaf: Any) -> Any:
+    """A leaf without its batch axis, if it has one."""
+    return leaf[0] if leaves.is_array(leaf) and leaf.shape[:1] == (1,) else leaf
+
+
+def _for_env(leaf: Any, space: Any, batched: bool, env_device: leaves.Device) -> Any:
+    shape = getattr(space, "shape", None)
+    if batched and leaves.is_array(leaf) and (shape is None or leaf.ndim > len(shape)):
+        leaf = _first(leaf)
+    return leaves.to_host(leaf)[()] if leaves.is_tensor(leaf) and env_device is None else leaf
+
+
+class _Call:
+    """A policy, called with what its signature asks for."""
+
+    def __init__(self, policy: Any, declared: Any) -> None:
+        if not callable(policy):
+            raise TypeError(
+                "A policy must be a function of the observation, or None for random actions; "
+                f"got {describe(policy)}."
+            )
+        self._policy = policy
+        self._positional: list[str] = []
+        self._keywords: dict[str, str] = {}
+        try:
+            signature = inspect.signature(declared)
+        except ValueError:  # compiled code that shows no signature
+            self._positional = ["observation"]
+            return
+        in_order = True
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                continue
+            variadic = parameter.kind is parameter.VAR_POSITIONAL
+            if name in _EXTRAS:
+                role = _EXTRAS[name]
+            elif "observation" not in (*self._positional, *self._keywords.values()):
+                role = "observation"
+            elif variadic or parameter.default is not parameter.empty:
+                in_order = False
+                continue
+            else:
+                raise TypeError(
+                    f"The policy {signature} has a parameter {name!r} that record() cannot fill. "
+                    "It passes the observation, and fills parameters named agent_id (or agent) "
+                    "and info. Rename it, or give it a default."
+                )
+            if in_order and parameter.kind is not parameter.KEYWORD_ONLY:
+                self._positional.append(role)
+            else:
+                self._keywords[name] = role
+
+    def __call__(self, **known: Any) -> Any:
+        keywords = {name: known[role] for name, role in self._keywords.items()}
+        return self._policy(*(known[role] for role in self._positional), **keywords)

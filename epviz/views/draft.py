@@ -1,0 +1,163 @@
+"""A train batch under construction: what the stages read and write."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
+from epviz.engine.columns import Packed
+from epviz.engine.errors import AgentID
+from epviz.engine.values import device_in, map_leaves
+from epviz.views.inputs import MissingHistory, module_of
+from epviz.views.series import Agent
+from epviz.views.view_sets import ViewSet
+
+
+class Cell(NamedTuple):
+    """The observation that a row of a train batch starts from."""
+
+    episode_index: int  # In the list that the batch was built from.
+    episode_id: Any
+    agent_id: AgentID
+    agent_t: int
+    env_t: int
+
+
+class Block:
+    """The rows of one agent in one chunk.
+
+    Attributes:
+        episode: The chunk. A stage should read it and not change it.
+        steps: The number of the agent's transitions.
+        columns: Arrays with a row for each step, or after `time_axis` for each sequence. They may
+            be read-only views: replace a column rather than writing into it.
+    """
+
+    __slots__ = (
+        "_agent",
+        "_episode_index",
+        "_max_seq_len",
+        "_per_sequence",
+        "_sequenced",
+        "_views",
+        "agent_id",
+        "columns",
+        "episode",
+        "module_id",
+        "steps",
+    )
+
+    def __init__(
+        self,
+        episode: MultiAgentEpisode | SingleAgentEpisode,
+        episode_index: int,
+        agent: Agent,
+        views: ViewSet,
+        max_seq_len: int | None,
+    ) -> None:
+        self.episode, self.agent_id, self.module_id = episode, agent.agent_id, module_of(agent)
+        self.steps = agent.track.steps
+        self.columns: dict[str, Any] = {}
+        self._episode_index, self._agent = episode_index, agent
+        self._views, self._max_seq_len = views, max_seq_len
+        self._per_sequence: set[str] = set()  # Columns that get no time axis.
+        self._sequenced = False
+
+    @property
+    def agent_episode(self) -> SingleAgentEpisode:
+        episode = self.episode
+        if isinstance(episode, SingleAgentEpisode):
+            return episode
+        return episode.agent_episodes[self.agent_id]
+
+    @property
+    def _rows(self) -> int:
+        return -(-self.steps // (self._max_seq_len or 1)) if self._sequenced else self.steps
+
+    def _wants(self, key: str) -> bool:
+        """Whether a column is still to be written, and no view of that name decides about it."""
+        return key not in self.columns and key not in self._views
+
+    def _cell(self, step: int) -> Cell:
+        track = self._agent.track
+        row = track.first + step
+        ids = self._episode_index, self.episode.id_, self.agent_id
+        return Cell(*ids, track.t0 + row, track.obs_t[row])
+
+    def _expect_rows(self, key: str, *allowed: int) -> None:
+        found: set[int] = set()
+        map_leaves(lambda leaf: found.add(len(leaf) if np.ndim(leaf) else -1), self.columns[key])
+        if len(found) != 1 or not found <= set(allowed):
+            got = "a single value" if found == {-1} else f"{sorted(found)}"
+            raise ValueError(
+                f"The column {key!r} of {self._agent.name} in episode {self.episode.id_!r}: "
+                f"expected {allowed[0]} rows, got {got}."
+            )
+
+    def _adopt(self, key: str) -> None:
+        """Checks a column from a custom stage, and stacks it if it is a list of rows."""
+        column = self.columns[key]
+        if isinstance(column, list):
+            stacked = Packed.from_rows(column, device_in(column))
+            self.columns[key] = stacked.read(0, len(stacked))
+        self._expect_rows(key, self._rows, -(-self.steps // (self._max_seq_len or 1)))
+
+    def __repr__(self) -> str:
+        return f"Block(agent {self.agent_id!r}, {self.steps} steps, columns {list(self.columns)})"
+
+
+class Draft:
+    """What a stage gets, and changes in place.
+
+    Attributes:
+        blocks: A `Block` for each agent of each chunk, in the order of the batch's rows. These
+            hold the data up to the stage `batching`.
+        modules: `{module: {column: array}}`, which holds the data from that stage on.
+        missing: Where views got zeros in place of history.
+    """
+
+    def __init__(self, blocks: list[Block], device: leaves.Device) -> None:
+        self.blocks = blocks
+        self.modules: dict[Any, dict[str, Any]] = {}
+        self.missing: list[MissingHistory] = []
+        self._device = device
+        self._groups: dict[Any, list[Block]] = {}
+        self._batched = False
+
+
+class TrainBatch(dict[Any, dict[str, Any]]):
+    """`{module: {column: array}}`, whose rows can be traced back to the episodes.
+
+    Attributes:
+        missing: Where views got zeros in place of history, and the lookback that each needs.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft.modules)
+        self.missing = draft.missing
+        self._groups = draft._groups
+        for block in draft.blocks:
+            block.columns = {}  # Only the joined arrays stay alive.
+
+    def cell(self, module_id: Any, row: int, t: int = 0) -> Cell | None:
+        """Where a row, or step `t` of a row with a time axis, came from. None for padding."""
+        blocks = self._groups[module_id]
+        total = sum(block._rows for block in blocks)
+        length = (blocks[0]._max_seq_len or 1) if blocks[0]._sequenced else 1
+        if not (-total <= row < total and 0 <= t < length):
+            raise IndexError(
+                f"The module {module_id!r} has {total} rows of {length} steps, so there is no "
+                f"step {t} of row {row}."
+            )
+        row %= total
+        for block in blocks:
+            if row < block._rows:
+                break
+            row -= block._rows
+        step = row * length + t
+        return block._cell(step) if step < block.steps else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

@@ -1,0 +1,215 @@
+"""The built-in stages of a train batch. None of them overwrites a column that is already there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from epviz.engine import leaves
+from epviz.engine.columns import Packed
+from epviz.engine.values import device_in, map_leaves, zip_leaves
+from epviz.views.draft import Block, Draft
+from epviz.views.inputs import missing_history
+from epviz.views.requirement import ViewRequirement
+from epviz.views.series import Series, apply_view, batch_of, rewards_of, zeros
+from epviz.views.view_sets import is_state
+
+_PER_SEQUENCE = ("state_in", "next_state_in", "seq_lens")
+
+
+def observations(draft: Draft) -> None:
+    _add_observations(draft, "obs", 0)
+
+
+def next_observations(draft: Draft) -> None:
+    _add_observations(draft, "new_obs", 1)
+
+
+def _add_observations(draft: Draft, key: str, lead: int) -> None:
+    for block in draft.blocks:
+        if block._wants(key):
+            agent = block._agent
+            start = agent.track.first + lead
+            column, device = agent.track.observations, agent.window.device
+            block.columns[key] = batch_of(column, start, start + block.steps, device)
+
+
+def columns_from_episodes(draft: Draft) -> None:
+    """Actions, rewards, the two flags, and each agent's own extra outputs but for its states."""
+    for block in draft.blocks:
+        track, device, columns = block._agent.track, block._agent.window.device, block.columns
+        start, stop, end = track.first, track.first + block.steps, track.end
+        if block._wants("actions"):
+            columns["actions"] = batch_of(track.actions, start, stop, device)
+        if block._wants("rewards"):
+            columns["rewards"] = rewards_of(track, start, stop, device)
+        if block._wants("terminateds"):
+            columns["terminateds"] = _flags(block.steps, end is not None and end.terminated)
+        if block._wants("truncateds"):
+            columns["truncateds"] = _flags(block.steps, end is not None and end.truncated)
+        for key, column in track.extras.items():
+            if block._wants(key) and not str(key).startswith(("state_in", "state_out")):
+                offset = track.extra_offset(key)
+                columns[key] = batch_of(column, start - offset, stop - offset, device)
+
+
+@lru_cache(maxsize=64)
+def _flags(steps: int, raised: bool) -> Any:
+    flags = np.zeros(steps, bool)
+    flags[-1] = raised
+    return leaves.read_only(flags)
+
+
+def views(draft: Draft) -> None:
+    for block in draft.blocks:
+        for key, view in block._views.items():
+            if view.used_for_training and key not in block.columns:
+                _add_view(draft, block, key, view)
+
+
+def _add_view(draft: Draft, block: Block, key: str, view: ViewRequirement) -> None:
+    every, length = view.batch_repeat_value, block._max_seq_len
+    if length is not None and is_state(key, view) and key.startswith(_PER_SEQUENCE):
+        every = length
+    elif length is not None and every not in (1, length):
+        raise ValueError(
+            f"View {key!r} has a row every {every} steps, which fits no sequences of {length}. "
+            "Make its batch_repeat_value 1 or max_seq_len."
+        )
+    if length is not None and every == length and (every > 1 or key.startswith(_PER_SEQUENCE)):
+        block._per_sequence.add(key)
+    start = block._agent.track.first
+    series = Series(block._agent, key, view, None, block.columns)
+    block.columns[key] = apply_view(series, start, start + block.steps, every)
+    if (missing := missing_history(series, start, start + block.steps, every)) is not None:
+        draft.missing.append(missing)
+
+
+def time_axis(draft: Draft) -> None:
+    """Cuts each agent's rows into sequences, fills the last with zeros, and adds its states."""
+    for block in draft.blocks:
+        length, steps, columns = block._max_seq_len, block.steps, block.columns
+        if length is None:
+            continue
+        _add_states(draft, block)
+        count = -(-steps // length)
+        columns.setdefault("loss_mask", np.ones(steps, bool))
+        for key, column in columns.items():
+            if key not in block._per_sequence and not str(key).startswith(_PER_SEQUENCE):
+                block._expect_rows(key, steps)
+                columns[key] = _sequences(column, steps, count, length, key == "infos")
+        columns.setdefault("seq_lens", np.minimum(steps - length * np.arange(count), length))
+        block._sequenced = True
+
+
+def _add_states(draft: Draft, block: Block) -> None:
+    """The state before each sequence, and with `new_obs` the one after its first step."""
+    for name in block._agent.track.extras:
+        if str(name).startswith("state_out"):
+            key = name.replace("state_out", "state_in", 1)
+            if block._wants(key):
+                _add_view(draft, block, key, ViewRequirement(name, shift=-1))
+            if "new_obs" in block.columns and block._wants(f"next_{key}"):
+                _add_view(draft, block, f"next_{key}", ViewRequirement(name))
+
+
+def _sequences(column: Any, steps: int, count: int, length: int, infos: bool) -> Any:
+    if steps < count * length:
+        padding = zeros(column, count * length - steps, infos)
+        column = zip_leaves(leaves.concatenate, [column, padding])
+    return map_leaves(lambda leaf: leaf.reshape(count, length, *leaf.shape[1:]), column)
+
+
+def agent_to_module_mapping(draft: Draft) -> None:
+    draft._groups = {}
+    for block in draft.blocks:
+        draft._groups.setdefault(block.module_id, []).append(block)
+
+
+def batching(draft: Draft) -> None:
+    """Joins each module's blocks. The result is a copy, which the caller may change."""
+    for module_id, blocks in draft._groups.items():
+        first = blocks[0]
+        for block in blocks:
+            if block.columns.keys() != first.columns.keys():
+                raise ValueError(_other_columns(first, block))
+        batch = draft.modules.setdefault(module_id, {})
+        for key in first.columns:
+            if key not in batch:
+                batch[key] = _join(key, blocks)
+    draft._batched = True
+
+
+def _join(key: str, blocks: list[Block]) -> Any:
+    parts = [block.columns[key] for block in blocks]
+    try:
+        return zip_leaves(_concatenate, parts)
+    except (ValueError, RuntimeError) as error:
+        failure = error
+    ragged: list[bool] = []
+    map_leaves(lambda leaf: ragged.append(leaves.is_object(leaf)), parts)
+    if any(ragged) and not blocks[0]._sequenced:
+        rows = [row for part in parts for row in Packed.from_batch(part, device_in(part)).rows()]
+        return Packed.from_rows(rows, device_in(rows)).compact().read(0, len(rows))
+    shapes = [map_leaves(lambda leaf: list(leaf.shape[1:]), part) for part in parts]
+    for block, shape in zip(blocks, shapes, strict=True):
+        if shape != shapes[0]:
+            raise ValueError(
+                f"{_sharing(blocks[0], block)}, but their {key!r} has the shapes {shapes[0]} and "
+                f"{shape}. Give them modules of their own, or one space."
+            ) from None
+    raise failure
+
+
+def _concatenate(parts: list[Any]) -> Any:
+    if len(set(map(type, parts))) > 1:  # Some are on the host, as flags are, and some are tensors.
+        parts = [leaves.move(part, device_in(parts)) for part in parts]
+        if len(set(map(type, parts))) > 1:
+            raise ValueError("Only some of the parts are ragged.")
+    return leaves.concatenate(parts)
+
+
+def _sharing(a: Block, b: Block) -> str:
+    return (
+        f"Agent {a.agent_id!r} (episode {a.episode.id_!r}) and agent {b.agent_id!r} (episode "
+        f"{b.episode.id_!r}) share the module {a.module_id!r}"
+    )
+
+
+def _other_columns(a: Block, b: Block) -> str:
+    only = [
+        f"only {block.agent_id!r} has {keys}"
+        for block, other in ((a, b), (b, a))
+        if (keys := [key for key in block.columns if key not in other.columns])
+    ]
+    return (
+        f"{_sharing(a, b)}, but differ in their columns: {' and '.join(only)}. Record the same "
+        "extra model outputs for both, or give them modules of their own."
+    )
+
+
+def device(draft: Draft) -> None:
+    """Moves the batch. Text, infos and other objects stay on the host."""
+    target = draft._device
+    if target is not None:
+
+        def move(leaf: Any) -> Any:
+            return leaves.move(leaf, target) if leaves.is_array(leaf) else leaf
+
+        for batch in draft.modules.values():
+            batch.update({key: map_leaves(move, column) for key, column in batch.items()})
+
+
+STAGES: dict[str, Callable[[Draft], None]] = {
+    "observations": observations,
+    "columns": columns_from_episodes,
+    "next_observations": next_observations,
+    "views": views,
+    "time_axis": time_axis,
+    "module_mapping": agent_to_module_mapping,
+    "batching": batching,
+    "device": device,
+}
