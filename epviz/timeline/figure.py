@@ -7,8 +7,15 @@ from typing import Any
 
 from epviz.engine.window import Window
 from epviz.timeline.lanes import Lane, Lanes
-from epviz.timeline.layout import PILL_GAP_PX, RIGHT_MARGIN_PX, Block, Layout, Pill, has_orphans
-from epviz.timeline.layout import pill_width as pill_px
+from epviz.timeline.layout import (
+    PILL_GAP_PX,
+    RIGHT_MARGIN_PX,
+    Block,
+    Layout,
+    Pill,
+    has_orphans,
+    pill_width,
+)
 from epviz.timeline.marks import Marks, marks_of
 from epviz.timeline.text import agent_names, brief, for_plotly, shorten, text_width
 from epviz.timeline.theme import CLEAR, FONT, Palette, palette
@@ -28,7 +35,7 @@ def figure_of(lanes: Lanes, layout: Layout) -> Spec:
     below = 10 + LEGEND_LINE_PX * len(legend)
     annotations = [
         _label("env step", layout, layout.label_px - 6, 0, colours.muted, 12)
-        | {"xanchor": "right", "yref": "paper", "y": 1, "yanchor": "bottom"},
+        | {"xanchor": "right", "yref": "paper", "y": 1, "yanchor": "bottom", "yshift": -2},
         *(
             _label(line, layout, 2, 0, colours.muted, 12)
             | {"yref": "paper", "yanchor": "top", "yshift": -6 - i * LEGEND_LINE_PX}
@@ -97,7 +104,7 @@ def overlay_of(
     if lane is None or not view.start <= env_t <= view.stop:
         return shapes
     line = {"color": colours.muted, "width": 1}
-    at = {"x0": env_t, "x1": env_t, "layer": "above" if layout.bin_steps else "below"}
+    at = {"x0": env_t, "x1": env_t, "layer": "above" if layout.bin_steps else "between"}
     shapes.append({"type": "line", "name": "now", "line": line, "opacity": 0.6, **at, **tall})
     for row in layout.rows:
         if row.lane is lane:
@@ -124,6 +131,7 @@ def _x_axis(layout: Layout, colours: Palette) -> Spec:
         "tickvals": ticks,
         "ticktext": [f"{tick:,}" for tick in ticks],
         "tickangle": 0,
+        "ticks": "",
         "tickfont": {"color": colours.muted},
         "gridcolor": colours.grid,
         "zeroline": False,
@@ -214,7 +222,7 @@ def _pill(pill: Pill, colours: Palette) -> Spec:
     return _note(text, pill.x, pill.row.y, colours.amber_text, 11) | {
         "xanchor": "right" if begin else "left",
         "xshift": pill.side * (PILL_GAP_PX + (7 if ended else 0)),
-        "width": round(pill_px(pill)) - 6,
+        "width": round(pill_width(pill)) - 6,
         "borderpad": 2,
         "bgcolor": colours.amber_fill,
         "bordercolor": colours.amber,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -115,18 +115,18 @@ class Lanes:
         self.start = min(chunk._window.start - chunk._window.lookback for chunk in chunks)
         self.stop = max(chunk._window.stop for chunk in chunks)
 
-    def chosen(self, agents: Iterable[Hashable]) -> tuple[Hashable, ...]:
+    def chosen(self, agents: Any) -> tuple[Hashable, ...]:
         """`agents`, or one id alone, as a tuple. Raises if one of them is in no chunk."""
         alone = isinstance(agents, str) or not isinstance(agents, Iterable)
         if alone or (isinstance(agents, tuple) and agents in self.names):
             agents = [agents]
-        agents = tuple(dict.fromkeys(agents))
-        for agent in agents:
+        chosen = tuple(dict.fromkeys(agents))
+        for agent in chosen:
             if agent not in self.names:
                 known = ", ".join(map(repr, list(self.names)[:8])) or "none"
                 more = ", …" if len(self.names) > 8 else ""
                 raise ValueError(f"Expected one of the agents {known}{more}, got {agent!r}.")
-        return agents
+        return chosen
 
     def violations(self, chunk: int) -> dict[tuple[Lane | None, int], list[Violation]]:
         """A chunk's violations by lane and env step. The lane is None if they concern no lane."""

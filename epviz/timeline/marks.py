@@ -32,7 +32,7 @@ class Line(NamedTuple):
 
 
 class Density(NamedTuple):
-    """A binned lane: for each bin, how many of its cells hold an observation, and how many exist."""
+    """A binned lane: for each bin, how many of its cells hold an observation, out of how many."""
 
     y: int
     observed: list[int]
@@ -53,7 +53,10 @@ def marks_of(lanes: Lanes, layout: Layout) -> Marks:
     """Read the visible part of each lane. The cost does not grow with the episode."""
     marks, view = Marks(), layout.view
     if steps := layout.bin_steps:
-        inner = range((view.start // steps + 1) * steps, view.stop, steps)
+        # Bins also break where a chunk's cells begin or end, so that none sticks out of its box.
+        edges = set(range(view.start // steps * steps, view.stop, steps))
+        edges.update(t for row in layout.rows for t in (row.lane.first, row.lane.window.stop + 1))
+        inner = sorted(t for t in edges if view.start < t <= view.stop)
         marks.edges = [view.start, *inner, view.stop + 1]
     for row in layout.rows:
         start, stop = max(row.lane.first, view.start), min(row.lane.last, view.stop)
@@ -88,7 +91,7 @@ def _cells(marks: Marks, row: Row, start: int, stop: int) -> None:
                 since = "waiting"
             marks.points["skip"].append(Point(env_t, row.y, "S", (row.name, since)))
             continue
-        kind = "lookback" if env_t < row.lane.window.start else "observation"
+        kind = "lookback" if env_t < row.lane.window.start and at < track.first else "observation"
         agent_t = track.t0 + at
         facts = (row.name, agent_t, _next(row.lane, at))
         marks.points[kind].append(Point(env_t, row.y, str(agent_t), facts))

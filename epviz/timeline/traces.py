@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from epviz.timeline.lanes import Lanes
@@ -157,13 +158,13 @@ def _rewards(layout: Layout, marks: Marks, colours: Palette) -> list[Trace]:
     every = sorted((p.y, p.x, p.label) for kind, *_ in kinds for p in marks.points[kind])
     fits = not layout.bin_steps and all(
         y != next_y or (next_x - x) * layout.step_px >= text_width(f"▲▲{a}{b}", 11) / 2 + 3
-        for (y, x, a), (next_y, next_x, b) in zip(every, every[1:], strict=False)
+        for (y, x, a), (next_y, next_x, b) in pairwise(every)
     )
     when = "in this bin" if layout.bin_steps else "at env step %{x:,}"
     traces = []
     for kind, glyph, symbol, colour in kinds:
         points = marks.points[kind]
-        dy = -int(layout.radius + (9 if layout.lane_px > 40 else 7))
+        dy = -int(layout.radius + (10 if layout.lane_px > 40 else 7))
         if layout.bin_steps:
             dy = 11 if kind == "loss" else -11
         trace = _points(kind, points, f"reward %{{customdata[0]}}, paid {when}", dy=dy)
@@ -183,12 +184,17 @@ def _rewards(layout: Layout, marks: Marks, colours: Palette) -> list[Trace]:
 
 
 def _ends(layout: Layout, marks: Marks, colours: Palette) -> list[Trace]:
+    """A bar after the last cell. The hollow one is a thin stroke over a thick one."""
     dx = (layout.radius + 8) / layout.step_px
     traces = []
-    for kind, glyph in (("terminated", "▮"), ("truncated", "▯"), ("ended", "|")):
-        trace = _points(kind, marks.points[kind], _END, dx=dx, dy=-1)
-        font = {"size": 21, "color": colours.text}
-        traces.append(trace | {"mode": "text", "text": glyph, "textfont": font})
+    for name, kind, size, width, colour in (
+        ("terminated", "terminated", 14, 6, colours.text),
+        ("truncated", "truncated", 14, 6, colours.text),
+        ("hollow", "truncated", 12.4, 3.6, colours.page),
+        ("ended", "ended", 14, 1.5, colours.text),
+    ):
+        marker = {"symbol": "line-ns", "size": size, "line": {"color": colour, "width": width}}
+        traces.append(_points(name, marks.points[kind], _END, dx=dx) | {"marker": marker})
     return traces
 
 

@@ -49,7 +49,7 @@ class Debugger(ipywidgets.VBox):
         self._help.html = static("help.html")
         set_visible(self._help, False)
         self._controls.help.observe(lambda event: set_visible(self._help, event["new"]), "value")
-        rows = [*self._controls.rows, self._help, self._host, self._message, self._tabs.widget]
+        rows = [*self._controls.rows, self._help, self._message, self._host, self._tabs.widget]
         super().__init__(rows)
         self.add_class("epviz")
         self._refresh("")
@@ -155,12 +155,11 @@ class Debugger(ipywidgets.VBox):
     def redo(self) -> None:
         self._run(State.redo)
 
-    def _run(self, change: Callable[[State], object]) -> None:
+    def _run(self, change: Callable[[State], object], message: str = "") -> None:
         """Change the state and redraw. An error is shown in place, and raised."""
         with self._lock:
             if self._refreshing:  # A control that is being updated reports its own new value.
                 return
-            message = ""
             try:
                 change(self._state)
             except ValueError as refusal:
@@ -172,13 +171,15 @@ class Debugger(ipywidgets.VBox):
             finally:
                 self._refresh(message)
 
-    def _act(self, change: Callable[[State], object]) -> None:
+    def _act(self, change: Callable[[State], object], message: str = "") -> None:
         """`_run` for events from the page, where nobody could catch the error that is shown."""
         with contextlib.suppress(Exception):
-            self._run(change)
+            self._run(change, message)
 
     def _on_event(self, event: dict[str, Any]) -> None:
-        self._act(lambda state: self._handle(state, event))
+        # A message can itself resize the page, by bringing up a scrollbar, so it outlasts that.
+        message = self._message.html if event["type"] == "page" else ""
+        self._act(lambda state: self._handle(state, event), message)
 
     def _handle(self, state: State, event: dict[str, Any]) -> None:
         if event["type"] == "tick":

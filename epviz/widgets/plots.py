@@ -12,8 +12,8 @@ MAX_IMAGE_SIDE = 256
 MAX_LINES = 6
 MAX_STRIP_ROWS = 128
 
-_WIDTH, _HEIGHT = 400, 136
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 360, 8, 114
+_WIDTH, _HEIGHT = 340, 146
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 298, 8, 124
 
 
 def finite_range(values: np.ndarray) -> tuple[float, float]:
@@ -93,7 +93,7 @@ def image(pixels: np.ndarray, low: float, high: float, side: int) -> str:
 def history(env_ts: Sequence[int], values: np.ndarray, now: int) -> str:
     """Plot `values[i]`, one flattened leaf per observation, against the env steps `env_ts`.
 
-    A few elements get a line each, more get a row each of a grey strip, and a large leaf gets
+    A few elements get a line each, more get a row each of a shaded strip, and a large leaf gets
     its minimum, mean and maximum.
     """
     values = values.astype(np.float64)
@@ -118,9 +118,9 @@ def history(env_ts: Sequence[int], values: np.ndarray, now: int) -> str:
         f'<line class="epviz-now" x1="{cursor:.1f}" x2="{cursor:.1f}" y1="2" y2="{_BOTTOM + 4}"/>'
         + _text(_LEFT - 6, _TOP + 8, top, "end")
         + _text(_LEFT - 6, _BOTTOM, bottom, "end")
-        + _text(_LEFT, _HEIGHT - 6, str(env_ts[0]), "start")
+        + _text(_LEFT, _HEIGHT - 6, f"{env_ts[0]:,}", "start")
         + _text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "env step", "middle")
-        + _text(_RIGHT, _HEIGHT - 6, str(env_ts[-1]), "end")
+        + _text(_RIGHT, _HEIGHT - 6, f"{env_ts[-1]:,}", "end")
         + "</svg>"
     )
 
@@ -130,11 +130,16 @@ def _text(x: float, y: float, text: str, anchor: str) -> str:
 
 
 def _strip(values: np.ndarray, low: float, high: float) -> str:
+    pixels = np.full((*values.T.shape, 4), (47, 127, 224, 0), np.uint8)
+    pixels[..., 3] = np.nan_to_num(_unit(values.T, low, high)).clip(0, 1) * 235 + 20
+    key = "".join(
+        f'<rect x="{_RIGHT + 4}" y="{y - 8}" width="8" height="8" fill="#2f7fe0" opacity="{ink}"/>'
+        + _text(_RIGHT + 15, y, f"{value:.2g}", "start")
+        for y, ink, value in ((_TOP + 8, 1, high), (_BOTTOM, 0.08, low))
+    )
     return (
         f'<image x="{_LEFT}" y="{_TOP}" width="{_RIGHT - _LEFT}" height="{_BOTTOM - _TOP}" '
-        f'preserveAspectRatio="none" href="{_png(values.T, low, high)}"/>'
-        + _text(_RIGHT + 4, _TOP + 8, f"□ {high:.2g}", "start")
-        + _text(_RIGHT + 4, _BOTTOM, f"■ {low:.2g}", "start")
+        f'preserveAspectRatio="none" href="{_png(pixels, low, high)}"/>{key}'
     )
 
 

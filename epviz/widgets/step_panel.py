@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from html import escape
 from typing import Any
 
@@ -73,7 +75,9 @@ class StepPanel(Panel):
             return ""
         path = self._followed
         if path is None or path not in leaves:
-            path = min(leaves, key=lambda path: max(leaves[path].size, plots.MAX_LINES))
+            path = min(
+                leaves, key=lambda p: ("mask" in str(p), max(leaves[p].size, plots.MAX_LINES))
+            )
         shape, size = leaves[path].shape, leaves[path].size
         reach = max(2, min(HISTORY_ROWS, HISTORY_ELEMENTS // size) // 2)
         rows = range(max(row - reach, min(track.back, row)), min(row + reach + 1, len(track.obs_t)))
@@ -99,7 +103,7 @@ def _heading(title: str, note: str = "") -> str:
     return f"<h4>{escape(title)} {_muted(note) if note else ''}</h4>"
 
 
-def _tree(title: str, read: Any) -> str:
+def _tree(title: str, read: Callable[[], Any]) -> str:
     return guarded(title, lambda: values.tree(read(), title))
 
 
@@ -116,7 +120,7 @@ def _violations(state: State, lane: Lane, env_t: int) -> str:
         html += f'<div class="epviz-error"><b>{escape(violation.code)}</b> '
         html += f"{escape(violation.message)}</div>"
         if violation.data is not None:
-            data = _tree("What was set aside", lambda v=violation: v.data)
+            data = guarded("What was set aside", partial(values.tree, violation.data, "aside"))
             html += '<details data-fold="aside"><summary class="epviz-muted">what was set aside'
             html += f'</summary><div class="epviz-branch">{data}</div></details>'
     return html + (_muted(f"… and {len(found) - MAX_PARTS} more") if found[MAX_PARTS:] else "")
@@ -195,9 +199,10 @@ def _reward(lane: Lane, row: int, env_t: int) -> str:
     parts = []
     for event in nearest:
         amount = _exact(track.rewards.item(event))
-        part = escape(f"{'+' if amount[0].isdigit() else ''}{amount} at {track.reward_t[event]:,}")
+        what = "paid" if len(paid) == 1 else f"+{amount}" if amount[0].isdigit() else amount
+        part = escape(f"{what} at {track.reward_t[event]:,}")
         parts.append(f"<b>{part}</b>" if track.reward_t[event] == env_t else part)
     if len(paid) > len(nearest):
         parts.append(f"and {len(paid) - len(nearest):,} more")
-    detail = f'<span class="epviz-muted">= {", ".join(parts)}</span>' if parts else ""
+    detail = f'<span class="epviz-muted">{"= " if paid[1:] else ""}{", ".join(parts)}</span>'
     return f'<div class="epviz-leaf">{values.chip(_exact(track.reward_of(events)))}{detail}</div>'

@@ -17,7 +17,7 @@ Path = tuple[Any, ...]
 MAX_CHILDREN = 100
 MAX_DEPTH = 12
 MAX_EXACT = 2048
-MAX_INLINE = 16
+MAX_INLINE = 100
 MAX_GRID_SIDE = 12
 MAX_PLANES = 12
 MAX_TEXT = 4000
@@ -97,8 +97,13 @@ def _leaf(value: Any, fold: str, path: Path, link: Callable[[Path], str] | None)
         head += link(path)
     if array.ndim == 0 or array.size == 1:
         return chip(exact(array)) + head
-    if array.ndim == 1 and array.size <= MAX_INLINE:
-        return chip(exact(array)) + plots.bars(array) + head
+    if array.ndim == 1 and array.size <= MAX_INLINE and len(text := exact(array)) <= MAX_INLINE:
+        short = len(text) <= 20
+        return (
+            chip(text) + plots.bars(array) + head
+            if short
+            else plots.bars(array) + head + chip(text)
+        )
     low, high = plots.finite_range(array)
     extent = f'<span class="epviz-muted">{low:.6g} to {high:.6g}</span>'
     if array.ndim == 1:
@@ -108,7 +113,7 @@ def _leaf(value: Any, fold: str, path: Path, link: Callable[[Path], str] | None)
         plane.ndim == 2 and max(plane.shape) <= MAX_GRID_SIDE for _, plane in planes
     ):
         return head + _gallery([(name, plots.grid(plane, low, high)) for name, plane in planes])
-    side = 200 if total == 1 else 100
+    side = 168 if total == 1 else 100
     pictures = [(name, plots.image(plane, low, high, side)) for name, plane in planes]
     if total > len(planes):
         extent += f'<span class="epviz-muted">first {len(planes)} of {total:,} planes</span>'
