@@ -110,7 +110,7 @@ class AgentFilter:
         if self._lanes is not state.lanes:
             self._lanes = state.lanes
             self.menu.options = [(name, i) for i, name in enumerate(names.values())]
-            self.menu.rows = max(2, min(len(names), 10))
+            self.menu.rows = min(len(names) + 1, 10)
         self.menu.value = [i for i, agent in enumerate(names) if agent in chosen] if chosen else []
         which = f"{len(chosen):,} of {len(names):,}" if chosen else "all"
         self.toggle.description = f"agents: {which} ▾"

@@ -1,6 +1,5 @@
 """The debugger, driven from Python with no browser."""
 
-import contextlib
 import json
 import pickle
 
@@ -349,6 +348,5 @@ def test_an_episode_with_no_agents():
         press(d, key)
         assert d._message.html == ""
     assert d.cursor is None
-    with contextlib.suppress(ValueError):
+    with pytest.raises(ValueError, match="no agent has a step"):
         d.cut()
-    assert "no agent has a step" in d._message.html

@@ -118,10 +118,11 @@ function watchKeys(root, send, signal) {
       if (key.toLowerCase() !== "z") return;
       key = event.shiftKey ? "r" : "u";
     }
-    if (!KEYS.has(key)) return;
+    // A mistyped letter must not reach the notebook, where X or D D would remove this cell.
+    if (!KEYS.has(key) && key.length > 1) return;
     event.preventDefault();
     event.stopPropagation();
-    send({ type: "key", key, shift: event.shiftKey });
+    if (KEYS.has(key)) send({ type: "key", key, shift: event.shiftKey });
   }, { capture: true, signal });
 }
 
@@ -184,13 +185,18 @@ function render({ model, el }) {
 
   let reported = null;
   let reportTimer = null;
+  // It measures a little later, because JupyterLab hides the page for a frame to change its theme.
+  // It redraws even if nothing has changed, because a hidden view has skipped the kernel's figures.
   const report = () => {
-    const page = { type: "page", width: root.clientWidth, dark: isDark() };
-    if (!page.width || JSON.stringify(page) === reported) return;
     clearTimeout(reportTimer);
-    reportTimer = setTimeout(() => send(page), reported ? 100 : 0);
-    reported = JSON.stringify(page);
-    redraw();
+    reportTimer = setTimeout(() => {
+      const page = { type: "page", width: root.clientWidth || reported?.width, dark: isDark() };
+      if (page.width && (page.width !== reported?.width || page.dark !== reported?.dark)) {
+        reported = page;
+        send(page);
+      }
+      redraw();
+    }, reported ? 100 : 0);
   };
   const sizes = new ResizeObserver(report);
   sizes.observe(root);

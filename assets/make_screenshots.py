@@ -1,0 +1,56 @@
+"""Remakes debugger-light.png and debugger-dark.png in a real JupyterLab.
+
+Run it from the repository's root, with the development dependencies installed:
+
+    python -m assets.make_screenshots
+"""
+
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+from tests.browser.lab import jupyterlab
+
+CELL = """\
+import epviz
+from epviz.envs.examples import Rescue
+
+modules = Rescue.module_for
+missions = epviz.record(Rescue(), episodes=8, seed=181, agent_to_module_mapping_fn=modules)
+d = epviz.show(missions)
+d"""
+
+# In this mission, two agents wait at step 7, and one of them has been paid meanwhile.
+CUT = "d.episode = 2; d.cursor = ('scout', 7); d.cut()"
+OBSERVES_AT = 9
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab:
+        notebook = lab.open(CELL, width=1400, height=1300, scale=1.5)
+        view = notebook.debugger()
+        notebook.run(CUT)
+        expect(view.plot).to_contain_text("chunk 2")
+        view.click("carrier", OBSERVES_AT, chunk=1)
+        expect(view.panel).to_contain_text(f"carrier at env step {OBSERVES_AT}")
+        view.page.mouse.move(0, 0)
+        view.page.evaluate("document.activeElement.blur()")
+        title = view.plot.locator(".annotation-text", has_text="chunk 1")
+        for theme, ink in (("light", "rgb(31, 35, 40)"), ("dark", "rgb(230, 232, 235)")):
+            notebook.set_theme(theme)
+            expect(title).to_have_css("fill", ink)
+            view.settle()
+            box = view.root.bounding_box()
+            clip = {
+                "x": box["x"] - 6,
+                "y": box["y"] - 2,
+                "width": box["width"] + 12,
+                "height": box["height"] + 4,
+            }
+            view.page.screenshot(path=Path(__file__).parent / f"debugger-{theme}.png", clip=clip)
+        notebook.close()
+
+
+if __name__ == "__main__":
+    main()

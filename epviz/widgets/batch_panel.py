@@ -1,0 +1,152 @@
+"""The Train batch panel: each module's batch after each stage."""
+
+from __future__ import annotations
+
+from html import escape
+from typing import Any
+
+from epviz.engine import MultiAgentEpisode
+from epviz.rllib.connectors import step_through
+from epviz.views.batch import new_draft, run_stages
+from epviz.views.stages import STAGES
+from epviz.widgets import batch_tables, markup
+from epviz.widgets.batch_tables import LINES_PER_PAGE, Stage, Table
+from epviz.widgets.models import Models
+from epviz.widgets.panels import Panel
+from epviz.widgets.state import State
+
+MAX_STEPS = 4000
+"""The batch is built for about so many agent steps around the cursor."""
+LOOKBACK = 512
+
+
+class BatchPanel(Panel):
+    title = "Train batch"
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._rllib = False
+        self._stage: int | None = None  # None follows the last stage.
+        self._chosen: tuple[Any, Any, int] | None = None  # A module and page, for one cursor.
+        self._key: Any = None
+        self._stages: list[Stage] = []
+        self._missing: list[Any] = []
+        self._modules: list[Any] = []
+
+    def react(self, action: str, state: State) -> None:
+        name, _, value = action.partition("=")
+        module_id, _, _ = self._place(state)
+        if name == "stage":
+            self._stage, self._chosen = int(value), (state.cursor, module_id, -1)
+        elif name == "pipeline":
+            self._rllib, self._stage, self._chosen = value == "1", None, None
+        elif name == "module":
+            self._chosen = (state.cursor, self._modules[int(value)], -1)
+        elif name == "page":
+            self._chosen = (state.cursor, module_id, int(value))
+        elif name == "length":
+            if value.strip() and not (value.strip().isdecimal() and 0 < int(value) <= MAX_STEPS):
+                raise ValueError(f"Expected a max_seq_len from 1 to {MAX_STEPS}, got {value!r}.")
+            self._models.set_sequence_length(module_id, int(value) if value.strip() else None)
+        elif (cell := self._table(module_id).lines[int(value)].cell) is not None:
+            state.point(state.lanes.by_chunk[cell.episode_index][cell.agent_id], cell.env_t)
+
+    def render(self, state: State) -> str:
+        span = self._build(state)
+        if not self._modules:
+            return f"<p>{markup.muted('No agent has a complete transition here to train on.')}</p>"
+        module_id, page, here = self._place(state)
+        names = [str(module) for module in self._modules]
+        controls = [
+            markup.muted("module"),
+            markup.select("module", "module", names, self._modules.index(module_id)),
+        ]
+        if self._models.learner is not None:
+            sources = ["epviz.train_batch", "your RLlib pipeline"]
+            controls.append(markup.select("pipeline", "pipeline", sources, int(self._rllib)))
+        if not self._rllib:
+            length = self._models.sequence_length(module_id) or ""
+            controls.append(
+                f"<label>{markup.muted('max_seq_len')} <input data-change='length' size='4' "
+                f"placeholder='none' value='{length}'></label>"
+            )
+        if span is not None:
+            controls.append(markup.muted(f"built for env steps {span[0]:,} to {span[1]:,} only"))
+        chosen = self._stage_index()
+        html = markup.bar(*controls) + batch_tables.stage_strip(self._stages, chosen)
+        html += batch_tables.render(self._stages, chosen, module_id, page, here)
+        missing = {(m.key, m.agent_id): m for m in sorted(self._missing, key=lambda m: m.lookback)}
+        return html + "".join(
+            f'<p class="epviz-bad">{escape(str(m))}</p>' for m in list(missing.values())[:4]
+        )
+
+    def _stage_index(self) -> int:
+        last = len(self._stages) - 1
+        return last if self._stage is None else min(self._stage, last)
+
+    def _table(self, module_id: Any) -> Table:
+        return self._stages[self._stage_index()].tables.get(module_id, Table())
+
+    def _place(self, state: State) -> tuple[Any, int, int | None]:
+        """The module and page to show, and the cursor's line. They follow a cursor that moves."""
+        lane, env_t = state.cursor or (None, 0)
+        module_id, page = (lane.track.module_id if lane else None), -1
+        if self._chosen is not None and self._chosen[0] == state.cursor:
+            _, module_id, page = self._chosen
+        module_id = module_id if module_id in self._modules else self._modules[0]
+        lines, here = self._table(module_id).lines, None
+        if lane is not None and (row := lane.track.last_row_by(env_t)) >= 0:
+            wanted = lane.agent, lane.track.obs_t[row]
+            cells = ((i, line.cell) for i, line in enumerate(lines) if line.cell)
+            here = next((i for i, c in cells if (c.agent_id, c.env_t) == wanted), None)
+        page = (here or 0) // LINES_PER_PAGE if page < 0 else page
+        return module_id, min(page, max(len(lines) - 1, 0) // LINES_PER_PAGE), here
+
+    def _build(self, state: State) -> tuple[int, int] | None:
+        span = _span(state)
+        key = state.lanes, span, self._models.version, self._rllib
+        if key != self._key:
+            chunks = state.chunks if span is None else [_within(c, *span) for c in state.chunks]
+            tracks = (track for chunk in chunks for track in chunk._window.tracks.values())
+            self._modules = list(dict.fromkeys(t.module_id for t in tracks if t.steps))
+            self._missing = []
+            if self._rllib:
+                models, chunks = self._models, [chunk for chunk in chunks if chunk.agent_steps()]
+                pieces = step_through(models.learner, chunks, models.rl_module)
+                self._stages = list(map(batch_tables.stage_of_piece, pieces))
+            else:
+                self._stages = self._run(chunks)
+            self._stages = self._stages or [Stage("no piece", {})]
+            self._key = key
+        return span
+
+    def _run(self, chunks: list[MultiAgentEpisode]) -> list[Stage]:
+        views = {module: self._models.views_of(module) for module in self._modules}
+        lengths = {module: self._models.sequence_length(module) for module in self._modules}
+        draft, stages = new_draft(chunks, views, lengths, None), []
+        self._missing = draft.missing
+        try:
+            for name in run_stages(draft):
+                stages.append(batch_tables.stage_of_draft(name, draft))
+        except ValueError as error:
+            tables = stages[-1].tables if stages else {}
+            stages.append(Stage(list(STAGES)[len(stages)], tables, error))
+        return stages
+
+
+def _span(state: State) -> tuple[int, int] | None:
+    """The env steps to build the batch for, or None for all of them."""
+    steps = sum(chunk.agent_steps() for chunk in state.chunks)
+    if steps <= MAX_STEPS:
+        return None
+    lanes = state.lanes
+    size = max((lanes.stop - lanes.start) * MAX_STEPS // steps, 2)
+    env_t = min(state.cursor.env_t if state.cursor else lanes.start, lanes.stop - 1)
+    start = env_t - (env_t - lanes.start) % size
+    return start, min(start + size, lanes.stop)
+
+
+def _within(chunk: MultiAgentEpisode, start: int, stop: int) -> MultiAgentEpisode:
+    a, b = (max(t - chunk.env_t_started, 0) for t in (start, stop))
+    lookback = LOOKBACK if a < min(b, len(chunk)) else 0
+    return chunk.slice(slice(a, b), len_lookback_buffer=lookback, keep_crossing=a > 0)

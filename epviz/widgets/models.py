@@ -1,0 +1,70 @@
+"""What the debugger knows about the user's models: views, sequence length and RLlib pipelines."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from epviz.rllib.connectors import is_for_learner
+from epviz.views.requirement import ViewRequirement
+from epviz.views.view_sets import ViewSet, default_views, is_by_module, views_for
+
+
+class Models:
+    """The user's objects are never changed: edits in the panel go to copies of the views.
+
+    `version` rises with each change, so that panels can keep what they computed.
+    """
+
+    def __init__(
+        self, views: Any = None, max_seq_len: Any = None, connectors: Any = None, module: Any = None
+    ) -> None:
+        self.version = 0
+        self.max_seq_len, self.rl_module = max_seq_len, module
+        if module is None and hasattr(views, "forward_exploration"):
+            self.rl_module = views
+        self.use(module if views is None else views)
+        given = connectors if isinstance(connectors, list | tuple) else [connectors]
+        pipelines = {is_for_learner(one): one for one in given if one is not None}
+        self.learner, self.env_to_module = pipelines.get(True), pipelines.get(False)
+
+    def use(self, views: Any) -> None:
+        """Replaces the views of all modules. Bad ones raise here, rather than in a panel."""
+        if hasattr(views, "as_multi_rl_module") and hasattr(views, "items"):
+            views = dict(views.items())
+        for module_id in views if is_by_module(views) else [None]:
+            views_for(views, module_id)
+        self._given = views
+        self._by_module: dict[Any, ViewSet] = {}
+        self.version += 1
+
+    def views_of(self, module_id: Any) -> ViewSet:
+        if module_id not in self._by_module:
+            unknown = is_by_module(self._given) and module_id not in self._given
+            found = None if unknown else views_for(self._given, module_id)
+            self._by_module[module_id] = default_views() if found is None else found
+        return self._by_module[module_id]
+
+    def put(self, module_id: Any, old_key: str | None, key: str, view: ViewRequirement) -> None:
+        """Adds a view, or replaces the one under `old_key` and keeps its place."""
+        views = self.views_of(module_id)
+        view._asked_by = "you"
+        items = [(key, view) if name == old_key else (name, v) for name, v in views.items()]
+        views.clear()
+        views.update([*items, (key, view)])
+        self.version += 1
+
+    def remove(self, module_id: Any, key: str) -> None:
+        del self.views_of(module_id)[key]
+        self.version += 1
+
+    def sequence_length(self, module_id: Any) -> int | None:
+        length = self.max_seq_len
+        length = length.get(module_id) if isinstance(length, Mapping) else length
+        return self.views_of(module_id).max_seq_len if length is None else length
+
+    def set_sequence_length(self, module_id: Any, length: int | None) -> None:
+        lengths = {known: self.sequence_length(known) for known in self._by_module}
+        self.max_seq_len = {**lengths, module_id: length}
+        self.views_of(module_id).max_seq_len = None
+        self.version += 1
