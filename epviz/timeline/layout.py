@@ -16,6 +16,8 @@ from epviz.timeline.text import brief, shorten, text_width
 LANES_PER_PAGE = 20
 MAX_CELLS = 900
 MIN_STEP_PX = 4
+ROOMY_STEP_PX = 40  # Pills are shortened only if they squeeze the steps below this.
+MAX_STEP_PX = 110
 TITLE_PX = 26
 NOTE_PX = 14
 EDGE_PX = 26
@@ -124,7 +126,7 @@ def lay_out(lanes: Lanes, view: View) -> Layout:
     for detail in (2, 1, 0):
         pills = _pills(rows, view, detail)
         left, step_px = _scale(pills, view, plot_px)
-        if step_px * max(view.stop - view.start, 1) >= 0.55 * plot_px:
+        if step_px >= min(ROOMY_STEP_PX, 0.55 * plot_px / max(view.stop - view.start, 1)):
             break
     x0 = view.start - left / step_px
     cells = sum(max(min(ln.last, view.stop) - max(ln.first, view.start) + 1, 0) for ln in shown)
@@ -208,7 +210,7 @@ def _scale(pills: list[Pill], view: View, plot_px: int) -> tuple[float, float]:
         for j, right in after.items()
         if span > i + j
     )
-    step_px = min(max(step_px, 0.2 * plot_px / span), 110)
+    step_px = min(max(step_px, 0.2 * plot_px / span), MAX_STEP_PX)
     return max(px - steps * step_px for steps, px in before.items()), step_px
 
 

@@ -96,6 +96,11 @@ def test_titles_pills_and_notes(cut):
     assert "lookback 2 (asked 9, no more is held)" in notes(clipped)
 
 
+def test_a_short_chunk_has_room_for_whole_pills():
+    assert "hanging end: action 0, reward -0.5" in notes(timeline(mission()[6:7]))
+    assert "hanging begin: action 0, reward 0.5" in notes(timeline(mission()[6:7]))
+
+
 def test_endings_differ_in_shape_and_hover(cut):
     assert [list(facts) for facts in trace(cut, "terminated").customdata] == [
         ["medic", 10, "terminated"]
