@@ -1,4 +1,4 @@
-"""Remakes debugger-light.png and debugger-dark.png in a real JupyterLab.
+"""Remakes the pictures in this folder, in a real JupyterLab.
 
 Run it from the repository's root, with the development dependencies installed:
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import jupyterlab
+from tests.browser.lab import DebuggerView, jupyterlab
 
 CELL = """\
 import epviz
@@ -24,6 +24,24 @@ d"""
 # In this mission, two agents wait at step 7, and one of them has been paid meanwhile.
 CUT = "d.episode = 2; d.cursor = ('scout', 7); d.cut()"
 OBSERVES_AT = 9
+VIEWS = """\
+d.views = {
+    "obs/hp": epviz.ViewRequirement(),
+    "pos_stack": epviz.ViewRequirement("obs/pos", shift="-3:0"),
+    "prev_rewards": epviz.ViewRequirement("rewards", shift=-1),
+}"""
+
+
+def shoot(view: DebuggerView, name: str) -> None:
+    view.page.wait_for_timeout(500)
+    box = view.root.bounding_box()
+    clip = {
+        "x": box["x"] - 6,
+        "y": box["y"] - 2,
+        "width": box["width"] + 12,
+        "height": box["height"] + 4,
+    }
+    view.page.screenshot(path=Path(__file__).parent / f"{name}.png", clip=clip)
 
 
 def main() -> None:
@@ -37,18 +55,15 @@ def main() -> None:
         view.page.mouse.move(0, 0)
         view.page.evaluate("document.activeElement.blur()")
         title = view.plot.locator(".annotation-text", has_text="chunk 1")
-        for theme, ink in (("light", "rgb(31, 35, 40)"), ("dark", "rgb(230, 232, 235)")):
+        for theme, ink in (("dark", "rgb(230, 232, 235)"), ("light", "rgb(31, 35, 40)")):
             notebook.set_theme(theme)
             expect(title).to_have_css("fill", ink)
             view.settle()
-            box = view.root.bounding_box()
-            clip = {
-                "x": box["x"] - 6,
-                "y": box["y"] - 2,
-                "width": box["width"] + 12,
-                "height": box["height"] + 4,
-            }
-            view.page.screenshot(path=Path(__file__).parent / f"debugger-{theme}.png", clip=clip)
+            shoot(view, f"debugger-{theme}")
+        notebook.run(VIEWS)
+        view.tab("Model input")
+        expect(view.panel).to_contain_text("no longer holds")
+        shoot(view, "model-input")
         notebook.close()
 
 

@@ -88,7 +88,9 @@ def collector_case(steps: int = 10_000) -> Result:
 
     peer = Side(lambda collector: collector.build_for_training(views)["obs"], filled)
     mine = Side(lambda _: train_batch(episode, views)["default_policy"]["obs"])
-    return compare('A `"-3:0"` view over 10,000 steps, against `build_for_training`', 40, peer, mine)
+    return compare(
+        'A `"-3:0"` view over 10,000 steps, against `build_for_training`', 40, peer, mine
+    )
 
 
 def results() -> Iterator[Result]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, overload
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.joining import pass_on_times
 from epviz.engine.multi_agent import as_multi_agent
 from epviz.engine.rllib_states import is_rllib_episode
 from epviz.rllib.convert import from_rllib
@@ -39,7 +41,10 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[i] for i in range(*index.indices(len(self)))]
-        return [as_multi_agent(chunk) for chunk in self._groups[index]]
+        chunks = [as_multi_agent(chunk) for chunk in self._groups[index]]
+        for left, right in pairwise(chunks):
+            pass_on_times(left._window, right._window)
+        return chunks
 
     def summary(self, index: int) -> Summary:
         chunks = self._groups[index]

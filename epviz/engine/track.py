@@ -148,6 +148,10 @@ class Track:
         times = self.obs_t if row >= 0 else self.past_t
         return times[row] if -len(times) <= row < len(times) else None
 
+    def times_before(self, row: int) -> stamps.Stamps:
+        """The `past_t` of a track that starts on this row."""
+        return (self.past_t + self.obs_t[max(row - PAST, 0) : row])[-PAST:]
+
     def ended_by(self, env_t: int) -> bool:
         return self.end is not None and self.end.env_t <= env_t
 
@@ -246,7 +250,7 @@ class Track:
                 track.extras[key] = column.window(max(start - offset, 0), max(acted - offset, 0))
         track.reward_t = self.reward_t[events.start : events.stop]
         track.rewards = self.rewards.window(events.start, events.stop)
-        track.past_t = (self.past_t + self.obs_t[max(start - PAST, 0) : start])[-PAST:]
+        track.past_t = self.times_before(start)
         track.extras_fixed = self.extras_fixed or min(acted, len(self.act_t)) > self.first
         track.t0 = self.t0 + start
         track.pruned = self.pruned

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from epviz.engine.window import Window
 from epviz.timeline.lanes import Lane, Lanes
@@ -25,6 +26,14 @@ Spec = dict[str, Any]
 
 AXIS_PX = 24
 LEGEND_LINE_PX = 19
+
+
+class Lit(NamedTuple):
+    """A cell that a panel's values come from, or would come from if they were not `missing`."""
+
+    lane: Lane
+    env_t: int
+    missing: bool = False
 
 
 def figure_of(lanes: Lanes, layout: Layout) -> Spec:
@@ -90,9 +99,13 @@ def figure_of(lanes: Lanes, layout: Layout) -> Spec:
 
 
 def overlay_of(
-    layout: Layout, lane: Lane | None, env_t: int, selection: tuple[int, int] | None
+    layout: Layout,
+    lane: Lane | None,
+    env_t: int,
+    selection: tuple[int, int] | None,
+    lit: Sequence[Lit] = (),
 ) -> list[Spec]:
-    """Shapes for the selection, and for the cursor at `env_t` in `lane`."""
+    """Shapes for the selection, for `lit` cells, and for the cursor at `env_t` in `lane`."""
     colours, view = palette(layout.view.dark), layout.view
     tall = {"y0": 0, "y1": layout.height}
     shapes = []
@@ -101,20 +114,29 @@ def overlay_of(
         line = {"color": colours.blue, "width": 1, "dash": "dot"}
         box = {"x0": x0, "x1": x1, "fillcolor": colours.selection, "line": line, "layer": "below"}
         shapes.append({"type": "rect", "name": "selection", **box, **tall})
+    heights, r = {row.lane: row.y for row in layout.rows}, max(layout.radius + 4, 7)
+    for cell in dict.fromkeys(lit):
+        if cell.lane in heights and view.start <= cell.env_t <= view.stop:
+            dashed = {"color": colours.red, "width": 2, "dash": "dot"}
+            line = dashed if cell.missing else {"color": colours.violet, "width": 2}
+            frame = _around(cell.env_t, heights[cell.lane], r)
+            shapes.append({"type": "rect", "name": "source", "line": line, **frame})
     if lane is None or not view.start <= env_t <= view.stop:
         return shapes
     line = {"color": colours.muted, "width": 1}
     at = {"x0": env_t, "x1": env_t, "layer": "above" if layout.bin_steps else "between"}
     shapes.append({"type": "line", "name": "now", "line": line, "opacity": 0.6, **at, **tall})
-    for row in layout.rows:
-        if row.lane is lane:
-            r = max(layout.radius + 3, 7)
-            shapes.append(
-                {"type": "circle", "name": "cursor", "line": {"color": colours.text, "width": 2}}
-                | {"xsizemode": "pixel", "xanchor": env_t, "x0": -r, "x1": r}
-                | {"ysizemode": "pixel", "yanchor": row.y, "y0": -r, "y1": r}
-            )
+    if lane in heights:
+        ring = _around(env_t, heights[lane], max(layout.radius + 3, 7))
+        line = {"color": colours.text, "width": 2}
+        shapes.append({"type": "circle", "name": "cursor", "line": line, **ring})
     return shapes
+
+
+def _around(env_t: int, y: float, r: float) -> Spec:
+    """The bounds of a shape that reaches `r` pixels around a cell."""
+    across = {"xsizemode": "pixel", "xanchor": env_t, "x0": -r, "x1": r}
+    return across | {"ysizemode": "pixel", "yanchor": y, "y0": -r, "y1": r}
 
 
 def _x_axis(layout: Layout, colours: Palette) -> Spec:

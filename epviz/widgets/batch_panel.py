@@ -75,10 +75,10 @@ class BatchPanel(Panel):
         chosen = self._stage_index()
         html = markup.bar(*controls) + batch_tables.stage_strip(self._stages, chosen)
         html += batch_tables.render(self._stages, chosen, module_id, page, here)
-        missing = {(m.key, m.agent_id): m for m in sorted(self._missing, key=lambda m: m.lookback)}
-        return html + "".join(
-            f'<p class="epviz-bad">{escape(str(m))}</p>' for m in list(missing.values())[:4]
-        )
+        agents = {line.agent for line in self._table(module_id).lines}
+        lost = sorted((m for m in self._missing if m.agent_id in agents), key=lambda m: m.lookback)
+        worst = list({m.key: m for m in lost}.values())
+        return html + "".join(f'<p class="epviz-bad">{escape(str(m))}</p>' for m in worst[:6])
 
     def _stage_index(self) -> int:
         last = len(self._stages) - 1

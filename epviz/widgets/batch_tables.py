@@ -97,11 +97,11 @@ def stage_of_piece(piece: Piece) -> Stage:
         rows = max((len(leaf) for leaf in leaves.values() if np.ndim(leaf)), default=0)
         agents = piece.agents.get(module_id, [])
         agents = agents if len(agents) == rows else [None] * rows
-        mask = leaves.get("loss_mask")
-        steps: Sequence[int | None] = range(mask.shape[1]) if np.ndim(mask) == 2 else [None]  # type: ignore[union-attr]
+        mask: Any = leaves.get("loss_mask")
+        steps: Sequence[int | None] = range(mask.shape[1]) if np.ndim(mask) == 2 else [None]
         lines = [
-            Line(0, row, row, t, agents[row], None, t is not None and not mask[row][t])  # type: ignore[index]
-            for row in range(min(rows, len(mask)) if np.ndim(mask) == 2 else rows)  # type: ignore[arg-type]
+            Line(0, row, row, t, agents[row], None, t is not None and not mask[row][t])
+            for row in range(min(rows, len(mask)) if np.ndim(mask) == 2 else rows)
             for t in steps
         ]
         untimed = (n for n in leaves if n.startswith(("seq_lens", "state_in", "next_state_in")))
@@ -128,7 +128,9 @@ def render(
         return html + f"<p>{markup.muted('This module has no columns at this stage.')}</p>"
     earlier = stages[chosen - 1].tables.get(module_id, Table()).shapes() if chosen else {}
     shapes = table.shapes()
-    names = list(shapes)[:MAX_LEAVES]
+    # What this stage added comes first, then the masks, so that they are seen without scrolling.
+    names = sorted(shapes, key=lambda n: (n in earlier, n not in ("loss_mask", "seq_lens")))
+    names = names[:MAX_LEAVES]
     heads = ["row", "agent", "chunk", "env step"]
     traced = any(line.cell for line in table.lines[:1])
     heads = heads if traced else heads[:2]

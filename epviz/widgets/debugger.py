@@ -19,9 +19,13 @@ from epviz.timeline.figure import figure_of, overlay_of
 from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import Layout, View, lay_out
 from epviz.timeline.text import count
+from epviz.views import ViewRequirement, merge_view_requirements
 from epviz.widgets import gestures
+from epviz.widgets.batch_panel import BatchPanel
 from epviz.widgets.controls import MAX_LOOKBACK, Controls, set_visible
 from epviz.widgets.host import PlotlyHost, Sheet, static
+from epviz.widgets.input_panel import InputPanel
+from epviz.widgets.models import Models
 from epviz.widgets.panels import CodePanel, Tabs, failure
 from epviz.widgets.state import State
 from epviz.widgets.step_panel import StepPanel
@@ -35,7 +39,8 @@ class Debugger(ipywidgets.VBox):
     Python. It has then changed nothing.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, models: Models | None = None) -> None:
+        self._models = models or Models()
         self._source, self._state = source, State(source)
         # JupyterLab delivers widget events on another thread than the one that runs cells.
         self._lock = threading.RLock()
@@ -44,7 +49,15 @@ class Debugger(ipywidgets.VBox):
         self._layout: Layout | None = None
         self._host = PlotlyHost(self._on_event)
         self._controls = Controls(self._act, self._toggle_play)
-        self._tabs = Tabs([StepPanel(), CodePanel(lambda: self.code)], self._act)
+        self._tabs = Tabs(
+            [
+                StepPanel(),
+                InputPanel(self._models),
+                BatchPanel(self._models),
+                CodePanel(lambda: self.code),
+            ],
+            self._act,
+        )
         self._message, self._help = Sheet(), Sheet().add_class("epviz-help")
         self._help.html = static("help.html")
         set_visible(self._help, False)
@@ -126,6 +139,17 @@ class Debugger(ipywidgets.VBox):
         self._run(lambda state: state.filter(agents))
 
     @property
+    def views(self) -> dict[str, ViewRequirement]:
+        """The views of the cursor's module, with the panel's edits. Set it as in `show`."""
+        cursor = self._state.cursor
+        module_id = None if cursor is None else cursor.lane.track.module_id
+        return merge_view_requirements(self._models.views_of(module_id))
+
+    @views.setter
+    def views(self, views: Any) -> None:
+        self._run(lambda _: self._models.use(views))
+
+    @property
     def code(self) -> str:
         """Python that rebuilds `chunks`.
 
@@ -198,6 +222,7 @@ class Debugger(ipywidgets.VBox):
 
     def _refresh(self, message: str) -> None:
         state, self._refreshing = self._state, True
+        self._tabs.refresh(state)
         try:
             with self._host.hold_sync():
                 self._draw(state)
@@ -206,7 +231,6 @@ class Debugger(ipywidgets.VBox):
         try:
             if self._layout is not None:
                 self._controls.refresh(state, self._layout, self._host.playing)
-            self._tabs.refresh(state)
             self._message.html = message
             set_visible(self._message, bool(message))
             (self.add_class if state.view.dark else self.remove_class)("epviz-dark")
@@ -219,7 +243,9 @@ class Debugger(ipywidgets.VBox):
             self._host.draw(figure_of(state.lanes, self._layout))
             self._drawn = (state.lanes, state.view)
         lane, env_t = state.cursor or (None, 0)
-        self._host.overlay = overlay_of(self._layout, lane, env_t, state.selection)
+        self._host.overlay = overlay_of(
+            self._layout, lane, env_t, state.selection, self._tabs.open.lit
+        )
 
 
 def _pair(value: Any, form: str) -> tuple[Any, Any]:
@@ -228,10 +254,25 @@ def _pair(value: Any, form: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def show(source: Any) -> Debugger:
+def show(
+    source: Any,
+    views: Any = None,
+    *,
+    max_seq_len: Any = None,
+    connectors: Any = None,
+    rl_module: Any = None,
+) -> Debugger:
     """The debugger for an episode, a list of episodes or chunks, or a replay buffer.
 
     They may be epviz's or RLlib's, single-agent or multi-agent. Leave the result as a cell's last
     value, or pass it to `display`. `source` is never changed.
+
+    Args:
+        source: What to show.
+        views: For the Model input and Train batch panels; as for `epviz.input_dict`.
+        max_seq_len: As for `epviz.train_batch`.
+        connectors: RLlib's env-to-module pipeline, its learner pipeline, or a list of both, which
+            the panels can run piece by piece on copies.
+        rl_module: The module that those pipelines are run with. By default a stateless stand-in.
     """
-    return Debugger(source)
+    return Debugger(source, Models(views, max_seq_len, connectors, rl_module))

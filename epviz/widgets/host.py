@@ -49,7 +49,7 @@ class PlotlyHost(anywidget.AnyWidget):
 
 
 class Sheet(anywidget.AnyWidget):
-    """Shows HTML, keeps its folds, and reports clicks on elements with a `data-action`."""
+    """Shows HTML, keeps its folds, and reports clicks, changes and submitted forms."""
 
     _esm = static("sheet.js")
 

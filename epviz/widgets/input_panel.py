@@ -33,6 +33,7 @@ _CLASSES = {
 }
 # A mark in the text too, so that no meaning rests on colour.
 _MARKS = {Origin.LOOKBACK: "↩ ", Origin.PADDING: "pad ", Origin.NOT_KNOWN_YET: "? "}
+_KEYS = {Origin.LOOKBACK: "↩ lookback", Origin.NOT_KNOWN_YET: "? not known yet"}
 _BESIDE = ("epviz alone", "beside RLlib's AgentCollector", "your RLlib pipeline")
 
 
@@ -93,7 +94,7 @@ class InputPanel(Panel):
             options = _BESIDE[: 2 + (self._models.env_to_module is not None)]
             parts.append(markup.select("beside", "compare", options, self._beside))
         if self._beside != 2:
-            key = (markup.tag(_MARKS.get(o, "") + o.value, kind) for o, kind in _CLASSES.items())
+            key = (markup.tag(_KEYS.get(o, o.value), kind) for o, kind in _CLASSES.items())
             parts.append(f'<span class="epviz-right">{" ".join(key)}</span>')
         return markup.bar(*parts)
 
@@ -128,7 +129,7 @@ class InputPanel(Panel):
                     rows.append(markup.row([*cells, *[""] * (theirs is not None), edit]))
                     continue
                 rows += _rows(lane, key, view, inputs, theirs, edit)
-                self.lit += _source_cells(state, lane, inputs.elements[key])
+                self.lit = [*self.lit, *_source_cells(state, lane, inputs.elements[key])]
                 notes += "".join(_lost(lane, missing, inputs) for missing in inputs.missing)
         if self._form.is_adding:
             rows.append(self._form.render())
@@ -137,7 +138,10 @@ class InputPanel(Panel):
         if unused:
             when = "training" if self._training else "acting"
             html += markup.bar(markup.muted(f"not used when {when}:"), *unused)
-        return html + notes
+        framed = (
+            "The timeline frames the cells that these values come from, dotted if they are lost."
+        )
+        return html + notes + f"<p>{markup.muted(framed)}</p>"
 
     def _collected(
         self, state: State, lane: Lane, row: int, views: ViewSet

@@ -12,6 +12,7 @@ from epviz.timeline.text import brief, children, host_array, shorten
 from epviz.widgets.values import MAX_CHILDREN, MAX_DEPTH, exact
 
 MAX_INLINE = 44
+_ROUNDED: Any = {"float_kind": "{:.3g}".format, "int_kind": str}
 
 
 def muted(text: str) -> str:
@@ -91,4 +92,9 @@ def value_text(value: Any, limit: int = MAX_INLINE) -> tuple[str, bool]:
         return f"array{tuple(value.shape)}", False
     array = host_array(value)
     text = " ".join((repr(value) if array is None else exact(array)).split())
-    return (text, True) if len(text) <= limit else (brief(value, limit), False)
+    if len(text) <= limit:
+        return text, True
+    if array is None or array.dtype.kind not in "biuf":
+        return brief(value, limit), False
+    text = " ".join(np.array2string(array, separator=", ", formatter=_ROUNDED).split())
+    return (text if len(text) <= limit else text[: text.rfind(",", 0, limit)] + ", …]"), False

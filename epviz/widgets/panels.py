@@ -10,6 +10,7 @@ from html import escape
 
 import ipywidgets
 
+from epviz.timeline.figure import Lit
 from epviz.widgets.host import Sheet
 from epviz.widgets.state import State
 
@@ -19,6 +20,7 @@ Act = Callable[[Callable[[State], object]], None]
 
 class Panel(ABC):
     title: str
+    lit: Sequence[Lit] = ()  # The cells that the last `render` wants ringed on the timeline.
 
     @abstractmethod
     def render(self, state: State) -> str: ...
@@ -63,9 +65,12 @@ class Tabs:
         self.widget = ipywidgets.Tab(self.sheets, titles=[panel.title for panel in panels])
         self.widget.observe(lambda _: act(lambda state: None), "selected_index")
 
+    @property
+    def open(self) -> Panel:
+        return self.panels[self.widget.selected_index or 0]
+
     def refresh(self, state: State) -> None:
-        index = self.widget.selected_index or 0
-        panel = self.panels[index]
+        index, panel = self.widget.selected_index or 0, self.open
         self.sheets[index].html = guarded(f"The {panel.title} panel", lambda: panel.render(state))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from epviz.timeline.lanes import Lane
 from epviz.timeline.text import count, host_array, shorten
 from epviz.widgets import plots, values
+from epviz.widgets.markup import muted
 from epviz.widgets.panels import Panel, guarded
 from epviz.widgets.state import State
 
@@ -40,7 +41,7 @@ class StepPanel(Panel):
         clock = f"agent step {track.t0 + row:,}" if seen else "skipped"
         head = (
             f"<p><b>{escape(lane.name)}</b> at env step {env_t:,}, {clock}, chunk {lane.chunk + 1}"
-            f"{_muted(' · module ' + lane.module) if lane.module else ''}</p>"
+            f"{muted(' · module ' + lane.module) if lane.module else ''}</p>"
         )
         head += _violations(state, lane, env_t)
         head += "".join(f'<p class="epviz-note">{escape(n)}</p>' for n in _notes(lane, row, env_t))
@@ -58,7 +59,7 @@ class StepPanel(Panel):
 
     def _observation(self, lane: Lane, row: int) -> str:
         if lane.track.pruned:
-            return _muted("RLlib dropped this observation from the chunk, and kept only its time.")
+            return muted("RLlib dropped this observation from the chunk, and kept only its time.")
         self._links = []
         return values.tree(lane.track.observations.item(row), "observation", self._link)
 
@@ -95,12 +96,8 @@ class StepPanel(Panel):
         return _heading(f"{name} over time", note) + plot
 
 
-def _muted(text: str) -> str:
-    return f'<span class="epviz-muted">{escape(text)}</span>'
-
-
 def _heading(title: str, note: str = "") -> str:
-    return f"<h4>{escape(title)} {_muted(note) if note else ''}</h4>"
+    return f"<h4>{escape(title)} {muted(note) if note else ''}</h4>"
 
 
 def _tree(title: str, read: Callable[[], Any]) -> str:
@@ -123,7 +120,7 @@ def _violations(state: State, lane: Lane, env_t: int) -> str:
             data = guarded("What was set aside", partial(values.tree, violation.data, "aside"))
             html += '<details data-fold="aside"><summary class="epviz-muted">what was set aside'
             html += f'</summary><div class="epviz-branch">{data}</div></details>'
-    return html + (_muted(f"… and {len(found) - MAX_PARTS} more") if found[MAX_PARTS:] else "")
+    return html + (muted(f"… and {len(found) - MAX_PARTS} more") if found[MAX_PARTS:] else "")
 
 
 def _notes(lane: Lane, row: int, env_t: int) -> list[str]:
@@ -166,7 +163,7 @@ def _outcome(lane: Lane, row: int, env_t: int) -> str:
         html += _tree("The action", lambda: track.actions.item(row))
     else:
         final = "None: this is the final observation."
-        html += _muted(final if track.end else "None yet: the chunk stops here.")
+        html += muted(final if track.end else "None yet: the chunk stops here.")
     if row < len(track.act_t) or track.events_of(row):
         complete = row + 1 < len(track.obs_t)
         html += _heading("Reward", "for this action" if complete else "so far")
@@ -175,7 +172,7 @@ def _outcome(lane: Lane, row: int, env_t: int) -> str:
         html += _heading("Previous reward", f"for the action of env step {track.obs_t[row - 1]:,}")
         html += guarded("The reward", lambda: _reward(lane, row - 1, env_t))
     if lane.window.inferred:
-        html += f"<p>{_muted('RLlib keeps only sums, so when each was paid is inferred.')}</p>"
+        html += f"<p>{muted('RLlib keeps only sums, so when each was paid is inferred.')}</p>"
     if row < len(track.act_t) and track.extras:
         html += _heading("Extra model outputs")
         html += _tree("The extra outputs", lambda: track.extras_at(row))

@@ -57,7 +57,7 @@ class ViewForm:
             self._models.put(module_id, self._old_key, key, view)
             self._fields = None
         else:
-            if action == "remove" and self._old_key in views:
+            if action == "remove" and self._old_key is not None and self._old_key in views:
                 self._models.remove(module_id, self._old_key)
             self._fields = None
 

@@ -25,10 +25,12 @@ function render({ model, el }) {
   const folds = new Map();
   el.classList.add("epviz-sheet");
   const show = () => {
+    const used = el.contains(document.activeElement);
     el.innerHTML = model.get("html");
     for (const fold of el.querySelectorAll("details[data-fold]")) {
       fold.open = folds.get(fold.dataset.fold) ?? fold.open;
     }
+    if (used) el.querySelector("form input")?.focus({ preventScroll: true });
   };
   el.addEventListener("click", (event) => {
     const control = event.target.closest("[data-action], [data-copy], summary");
@@ -42,6 +44,24 @@ function render({ model, el }) {
       folds.set(control.parentElement.dataset.fold, !control.parentElement.open);
     }
   });
+  el.addEventListener("change", ({ target }) => {
+    if (target.dataset.change) model.send({ action: `${target.dataset.change}=${target.value}` });
+  });
+  el.addEventListener("submit", (event) => {
+    event.preventDefault();
+    const fields = JSON.stringify(Object.fromEntries(new FormData(event.target)));
+    model.send({ action: `${event.target.dataset.submit}=${fields}` });
+  });
+  // JupyterLab would take Enter for itself, in the capture phase.
+  const life = new AbortController();
+  window.addEventListener("keydown", (event) => {
+    const field = event.target;
+    if (event.key !== "Enter" || field.tagName !== "INPUT" || !el.contains(field)) return;
+    event.preventDefault();
+    event.stopPropagation();
+    if (field.form) field.form.requestSubmit();
+    else field.blur();
+  }, { capture: true, signal: life.signal });
   el.addEventListener("pointermove", (event) => {
     if (!event.target.dataset?.channels) return;
     const readout = event.target.closest(".epviz-leaf").querySelector(".epviz-pixel");
@@ -49,7 +69,10 @@ function render({ model, el }) {
   });
   model.on("change:html", show);
   show();
-  return () => model.off("change:html", show);
+  return () => {
+    life.abort();
+    model.off("change:html", show);
+  };
 }
 
 export default { render };

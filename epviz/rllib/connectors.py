@@ -1,0 +1,158 @@
+"""Running a user's `ConnectorPipelineV2` piece by piece, on copies of it and of the episodes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tree
+from gymnasium import spaces
+
+from epviz.engine import MultiAgentEpisode, leaves
+from epviz.engine.construction import settle
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.engine.values import freeze
+from epviz.extras import require
+from epviz.rllib.convert import to_rllib
+
+
+class Piece(NamedTuple):
+    """The batch after one piece, as `{module: {column: array}}` whatever RLlib's layout was then.
+
+    `agents` names the agent of each row of a module, where that is known. A piece that raised has
+    its `error`, and is the last.
+    """
+
+    name: str
+    modules: dict[Any, dict[str, Any]]
+    agents: dict[Any, list[Any]]
+    error: Exception | None = None
+
+
+def pieces_of(pipeline: Any) -> list[Any]:
+    if not hasattr(pipeline, "connectors"):
+        return [pipeline]
+    return [piece for part in pipeline.connectors for piece in pieces_of(part)]
+
+
+def is_for_learner(pipeline: Any) -> bool:
+    """Whether a pipeline builds train batches, rather than inputs to act on."""
+    kinds = {kind.__name__ for kind in type(pipeline).__mro__}
+    if "ConnectorV2" not in kinds:
+        raise TypeError(
+            "Expected an RLlib ConnectorPipelineV2, such as config.build_learner_connector(...) or "
+            f"config.build_env_to_module_connector(...), got {type(pipeline).__name__}."
+        )
+    if kinds & {"LearnerConnectorPipeline", "EnvToModulePipeline"}:
+        return "LearnerConnectorPipeline" in kinds
+    return any(
+        getattr(piece, "_as_learner_connector", False) or ".learner." in type(piece).__module__
+        for piece in pieces_of(pipeline)
+    )
+
+
+def step_through(
+    pipeline: Any, chunks: Sequence[MultiAgentEpisode], rl_module: Any = None
+) -> Iterator[Piece]:
+    """Without `rl_module`, stateless modules with no weights stand in."""
+    learner, pieces = is_for_learner(pipeline), pieces_of(copy.deepcopy(pipeline))
+    multi = any(type(piece).__name__ == "AgentToModuleMapping" for piece in pieces)
+    multi |= any(len(chunk._window.tracks) > 1 for chunk in chunks)
+    episodes = [_for_rllib(chunk, learner, multi) for chunk in chunks]
+    module = _stand_in(chunks, multi or learner) if rl_module is None else rl_module
+    batch: dict[Any, Any] = {}
+    shared: dict[str, Any] = {}
+    last = Piece("", {}, {})
+    for piece in pieces:
+        name = type(piece).__name__
+        try:
+            batch = piece(
+                rl_module=module,
+                batch=batch,
+                episodes=episodes,
+                explore=False,
+                shared_data=shared,
+                metrics=None,
+            )
+        except Exception as error:  # The user's piece, or RLlib's: either is worth showing.
+            yield last._replace(name=name, error=error)
+            return
+        last = _snapshot(name, batch, last)
+        yield last
+
+
+def _for_rllib(chunk: MultiAgentEpisode, learner: bool, multi: bool) -> Any:
+    """RLlib trains on arrays, and acts on lists."""
+    chunk = copy.copy(chunk).to_numpy()
+    if not learner:
+        settle(chunk._window, False, set())
+    if multi:
+        return to_rllib(chunk, prune=learner)
+    episode = to_rllib(next(iter(chunk.agent_episodes.values())))
+    episode.agent_id = episode.module_id = episode.multi_agent_episode_id = None
+    return episode
+
+
+def _stand_in(chunks: Sequence[MultiAgentEpisode], multi: bool) -> Any:
+    core = "ray.rllib.core.rl_module"
+    kind = require(f"{core}.torch", "rllib").TorchRLModule
+    tracks = {t.module_id: t for chunk in chunks for t in chunk._window.tracks.values()}
+    spec = require(f"{core}.rl_module", "rllib").RLModuleSpec
+    anything: Any = spaces.Discrete(1)
+    specs = {
+        module_id: spec(
+            kind,
+            anything if track.observation_space is None else track.observation_space,
+            anything if track.action_space is None else track.action_space,
+            model_config={},
+        )
+        for module_id, track in tracks.items()
+    }
+    if not multi:
+        return next(iter(specs.values())).build()
+    return (
+        require(f"{core}.multi_rl_module", "rllib").MultiRLModuleSpec(rl_module_specs=specs).build()
+    )
+
+
+def _snapshot(name: str, batch: dict[Any, Any], last: Piece) -> Piece:
+    items: dict[Any, dict[str, Any]] = {}
+    agents: dict[Any, dict[str, list[Any]]] = {}
+    for key, value in batch.items():
+        if isinstance(value, dict) and value and all(type(part) is tuple for part in value):
+            for owner, entries in value.items():  # {column: {(episode, agent, module): [items]}}
+                agent, module_id = owner[1:] if len(owner) == 3 else (None, DEFAULT_MODULE_ID)
+                items.setdefault(module_id, {}).setdefault(key, []).extend(entries)
+                rows = sum(map(_rows_in, entries))
+                agents.setdefault(module_id, {}).setdefault(key, []).extend([agent] * rows)
+        elif isinstance(value, dict) and (key in last.modules or key == DEFAULT_MODULE_ID):
+            items.setdefault(key, {}).update(value)  # {module: {column: [items] or array}}
+        else:
+            items.setdefault(DEFAULT_MODULE_ID, {})[key] = value
+    modules = {
+        module_id: {key: _joined(value) for key, value in columns.items()}
+        for module_id, columns in items.items()
+    }
+    known = {module_id: next(iter(columns.values())) for module_id, columns in agents.items()}
+    return Piece(name, modules, {**last.agents, **known})
+
+
+def _rows_in(item: Any) -> int:
+    """An item is one step, or a block of steps that RLlib has tagged."""
+    first = next(iter(tree.flatten(item)), None)
+    return len(first) if type(first).__name__ == "BatchedNdArray" else 1  # type: ignore[arg-type]
+
+
+def _joined(value: Any) -> Any:
+    if not isinstance(value, list):
+        return freeze(value)
+    join = require("ray.rllib.utils.spaces.space_utils", "rllib").batch
+    try:
+        joined = join(value, individual_items_already_have_batch_dim="auto")
+    except (ValueError, TypeError, IndexError):  # Infos, or items that RLlib cannot join either.
+        joined = None
+    if joined is None or (isinstance(joined, dict) and not joined):
+        return leaves.objects(freeze(value))
+    return tree.map_structure(np.array, joined)
