@@ -13,9 +13,10 @@ from epviz.engine import leaves
 from epviz.engine.reading import map_with_space
 from epviz.engine.values import NUMBERS, device_in, map_leaves
 from epviz.envs.driver import describe
-from epviz.views.inputs import build
+from epviz.views.arrays import narrow
+from epviz.views.inputs import build, module_of
 from epviz.views.series import Agent
-from epviz.views.view_sets import ViewSet, merge_view_requirements
+from epviz.views.view_sets import ViewSet, merge_view_requirements, modules_of
 
 # What a policy can ask for besides the observation, by the names of its parameters.
 _EXTRAS = {"agent_id": "agent_id", "agent": "agent_id", "info": "info"}
@@ -43,6 +44,9 @@ class Actor:
 
     def __init__(self, policy: Any, views: ViewSet | None, device: leaves.Device) -> None:
         self._policy, self._device, self._views = policy, device, views
+        self._parts = {id_: Actor(part, views, device) for id_, part in modules_of(policy).items()}
+        if self._parts:
+            return
         torch = sys.modules.get("torch")
         self._torch = torch if torch is not None and isinstance(policy, torch.nn.Module) else None
         if hasattr(policy, "view_requirements") or hasattr(policy, "get_initial_state"):
@@ -53,6 +57,8 @@ class Actor:
         self._call = _Call(policy, policy.forward if self._torch else policy)
 
     def choose(self, situation: Situation) -> Choice:
+        if self._parts:
+            return self._part_for(situation.agent).choose(situation)
         known = {"agent_id": situation.agent.agent_id, "info": situation.info or {}}
         space = situation.action_space
         if self._views is None and self._device is None:
@@ -63,7 +69,7 @@ class Actor:
         inputs = map_leaves(lambda leaf: _on(leaf, device), self._inputs(situation))
         with self._torch.no_grad() if self._torch else nullcontext():
             if hasattr(self._policy, "forward_exploration"):
-                result = self._explore(inputs, situation.rng)
+                result = _unsquashed(self._explore(inputs, situation.rng), space)
             else:
                 result = self._call(observation=inputs, **known)
         action, outputs = _split(result, space)
@@ -74,6 +80,15 @@ class Actor:
         if batched and outputs:
             outputs = {key: map_leaves(_first, value) for key, value in outputs.items()}
         return Choice(action, outputs)
+
+    def _part_for(self, agent: Agent) -> "Actor":
+        module_id = module_of(agent)
+        if module_id not in self._parts:
+            raise ValueError(
+                f"The MultiRLModule has no module {module_id!r} for {agent.name}, only "
+                f"{list(self._parts)}. Pass an agent_to_module_mapping_fn."
+            )
+        return self._parts[module_id]
 
     def _inputs(self, situation: Situation) -> Any:
         agent = situation.agent
@@ -103,6 +118,24 @@ class Actor:
         return outputs
 
 
+def _unsquashed(outputs: dict[str, Any], space: Any) -> dict[str, Any]:
+    """As RLlib by default, stretches an RLModule's actions from [-1, 1] to the space's bounds."""
+    stretched = []
+
+    def stretch(leaf: Any, part: Any) -> Any:
+        if not (isinstance(part, spaces.Box) and part.is_bounded() and leaf.is_floating_point()):
+            return leaf
+        stretched.append(part)
+        low, high = (_on(bound, leaf.device) for bound in (part.low, part.high))
+        leaf = leaf.reshape(1, *part.shape)
+        return (low + (leaf + 1) * (high - low) / 2).clamp(low, high)
+
+    actions = map_with_space(stretch, outputs["actions"], space)
+    return (
+        {**outputs, "actions": actions, "raw_actions": outputs["actions"]} if stretched else outputs
+    )
+
+
 def _split(result: Any, space: Any) -> Choice:
     """An action, `(action, outputs)`, or a dict of outputs with the action under "actions"."""
     if isinstance(result, Mapping) and "actions" in result:
@@ -121,12 +154,8 @@ def _split(result: Any, space: Any) -> Choice:
 
 
 def _on(leaf: Any, device: leaves.Device) -> Any:
-    numeric = leaves.is_array(leaf) or type(leaf) in NUMBERS
-    return (
-        leaves.move(leaf if leaves.is_array(leaf) else np.asarray(leaf), device)
-        if numeric
-        else leaf
-    )
+    leaf = np.asarray(leaf) if type(leaf) in NUMBERS else leaf
+    return leaves.move(narrow(leaf), device) if leaves.is_array(leaf) else leaf
 
 
 def _first(leaf: Any) -> Any:

@@ -83,7 +83,9 @@ def _settings(module_id: Any, views: Any, max_seq_len: Any) -> tuple[ViewSet, in
     length = chosen.max_seq_len if max_seq_len is None else max_seq_len
     if isinstance(length, Mapping):
         length = length.get(module_id, chosen.max_seq_len)
-    if length is not None and (not hasattr(length, "__index__") or length < 1):
+    if length is not None and (
+        type(length) is bool or not hasattr(length, "__index__") or length < 1
+    ):
         raise ValueError(f"Expected a max_seq_len of 1 or more, got {length!r}.")
     return chosen, length
 

@@ -12,7 +12,7 @@ from epviz.engine.errors import AgentID
 from epviz.engine.values import device_in, map_leaves
 from epviz.views.inputs import MissingHistory, module_of
 from epviz.views.series import Agent
-from epviz.views.view_sets import ViewSet
+from epviz.views.view_sets import ViewSet, is_plain
 
 
 class Cell(NamedTuple):
@@ -78,7 +78,8 @@ class Block:
 
     def _wants(self, key: str) -> bool:
         """Whether a column is still to be written, and no view of that name decides about it."""
-        return key not in self.columns and key not in self._views
+        views = self._views
+        return key not in self.columns and (key not in views or is_plain(key, views[key]))
 
     def _cell(self, step: int) -> Cell:
         track = self._agent.track
@@ -143,6 +144,8 @@ class TrainBatch(dict[Any, dict[str, Any]]):
 
     def cell(self, module_id: Any, row: int, t: int = 0) -> Cell | None:
         """Where a row, or step `t` of a row with a time axis, came from. None for padding."""
+        if module_id not in self._groups:
+            raise KeyError(f"No agent has the module {module_id!r}, only {list(self._groups)}.")
         blocks = self._groups[module_id]
         total = sum(block._rows for block in blocks)
         length = (blocks[0]._max_seq_len or 1) if blocks[0]._sequenced else 1

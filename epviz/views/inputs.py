@@ -29,6 +29,7 @@ class MissingHistory(NamedTuple):
 
     `lookback` is in env steps and is enough. If `least` is False, a smaller one may do too: the
     chunk no longer knows when the step happened, so this one reaches back to the reset.
+    No lookback helps if the column is `custom`: a stage wrote it, for the chunk's own steps alone.
     """
 
     key: str
@@ -38,12 +39,16 @@ class MissingHistory(NamedTuple):
     env_t_started: int
     lookback: int
     least: bool
+    custom: bool = False
 
     def __str__(self) -> str:
         who = "the agent" if self.agent_id is None else f"agent {self.agent_id!r}"
+        advice = f"A lookback of {self.lookback} would keep it."
+        if self.custom:
+            advice = "A custom column has no lookback: record it, or concat the chunks."
         return (
             f"View {self.key!r} needs step {self.agent_t} of {who}, which the chunk from env step "
-            f"{self.env_t_started} no longer holds. A lookback of {self.lookback} would keep it."
+            f"{self.env_t_started} no longer holds. {advice}"
         )
 
 
@@ -130,7 +135,7 @@ def missing_history(series: Series, start: int, stop: int, every: int = 1) -> Mi
         return None
     agent = series.agent
     where = agent.episode_id, agent.agent_id, agent_t, agent.window.start
-    return MissingHistory(series.key, *where, *agent.lookback_for(agent_t))
+    return MissingHistory(series.key, *where, *agent.lookback_for(agent_t), series.custom)
 
 
 def _element(series: Series, row: int, offset: int) -> Element:

@@ -65,8 +65,6 @@ class ViewRequirement:
             raise ValueError(
                 f"Expected a batch_repeat_value of 1 or more, got {batch_repeat_value!r}."
             )
-        if fill is not None and np.asarray(to_host(fill)).dtype.kind not in "biuf":
-            raise ValueError(f"Expected a number or an array of numbers as fill, got {fill!r}.")
         self.data_col = data_col
         self.space = _ANY_SCALAR if space is None else space
         self.shift = shift
@@ -74,7 +72,7 @@ class ViewRequirement:
         self.batch_repeat_value = int(batch_repeat_value)
         self.used_for_compute_actions = used_for_compute_actions
         self.used_for_training = used_for_training
-        self.fill = fill
+        self.fill = None if fill is None else _as_fill(fill)
         self._asked_by = "policy"
 
     @property
@@ -134,7 +132,9 @@ def parse_shift(shift: Any) -> tuple[int, ...]:
     elif isinstance(shift, str) and (match := _RANGE.fullmatch(shift)):
         first, last, step = int(match[1]), int(match[2]), int(match[3] or 1)
         offsets = range(first, last + (1 if step > 0 else -1), step) if step else ()
-    elif isinstance(shift, list | tuple | range | np.ndarray) and np.ndim(shift) == 1:
+    elif isinstance(shift, range):
+        offsets = shift
+    elif isinstance(shift, list | tuple | np.ndarray) and getattr(shift, "ndim", 1) == 1:
         offsets = [int(offset) for offset in shift] if all(map(_is_int, shift)) else None
     if offsets is None:
         raise ValueError(
@@ -148,6 +148,23 @@ def parse_shift(shift: Any) -> tuple[int, ...]:
     if offsets[MAX_OFFSETS:]:
         raise ValueError(f"Expected at most {MAX_OFFSETS} offsets, but {shift!r} has more.")
     return tuple(offsets)
+
+
+def is_state_out(name: Any) -> bool:
+    """Whether a column is a state: `state_out` or `state_out_0`, but not `state_outcome`."""
+    return f"{name}_".startswith(("state_out_", "state_out/"))
+
+
+def is_state_in(name: Any) -> bool:
+    return f"{name}_".startswith("state_in_")
+
+
+def _as_fill(fill: Any) -> Any:
+    """A Python number, or a numpy array of its own."""
+    values = np.array(to_host(fill))
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"Expected a number or an array of numbers as fill, got {fill!r}.")
+    return values if values.ndim else values.item()
 
 
 def _is_int(value: Any) -> bool:

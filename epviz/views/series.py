@@ -21,7 +21,20 @@ from epviz.engine.reading import empty_batch
 from epviz.engine.track import Track
 from epviz.engine.values import map_leaves, zip_leaves
 from epviz.engine.window import Window
-from epviz.views.requirement import ViewRequirement
+from epviz.views.arrays import (
+    after_zeros,
+    batch_of,
+    cast,
+    holding,
+    join,
+    narrow,
+    repeat,
+    rewards_of,
+    side_by_side,
+    zeros,
+)
+from epviz.views.paths import descend, names_in
+from epviz.views.requirement import ViewRequirement, is_state_out
 
 Fetch = Callable[[int, int], Any]
 
@@ -59,28 +72,6 @@ class Agent:
         return (self.window.start, False) if env_t is None else (self.window.start - env_t, True)
 
 
-def narrow(leaf: Any) -> Any:
-    """float64 becomes float32 on its way to a model, as in RLlib."""
-    if type(leaf) is np.ndarray:
-        return leaf.astype(np.float32) if leaf.dtype.char == "d" else leaf
-    return leaf.float() if leaf.is_floating_point() and leaf.element_size() == 8 else leaf
-
-
-def batch_of(column: Rows | Packed, start: int, stop: int, device: Any) -> Any:
-    """Rows of a column as arrays for a model: a view, if they are packed and need no narrowing."""
-    if isinstance(column, Rows):
-        column, start, stop = Packed.from_rows(column[start:stop], device), 0, stop - start
-    batch = column.read(start, stop)
-    return map_leaves(narrow, batch)
-
-
-def rewards_of(track: Track, start: int, stop: int, device: Any) -> Any:
-    """Transition rewards, as float32 whatever they were paid in."""
-    column = track.transition_rewards(start, stop)
-    rewards: Any = (column if column.packed else column.pack(device)).read(0, stop - start)
-    return rewards.astype(np.float32, copy=False) if device is None else rewards.float()
-
-
 class Series:
     """What one view reads from one agent.
 
@@ -114,6 +105,7 @@ class Series:
             self.column in _WITH_OBSERVATION
         )
         self.birth = min(-track.t0, 0)  # The row of the agent's first observation.
+        self.custom = False  # A custom stage wrote the column, so no lookback holds it.
         self._space: Any = view.space
         self._fetch = self._source(written, trusting)
 
@@ -136,22 +128,24 @@ class Series:
             self._space = self._space if track.action_space is None else track.action_space
             return self._payload(track.actions, 0)
         if column == "rewards":
-            return lambda a, b: self._select(rewards_of(track, a, b, device))
+            return self._rewards
         if column in _FLAGS:
             return lambda a, b: self._select(leaves.move(self._flags(a, b), device))
         if column in track.extras:
             self.low = max(self.low, track.extra_offset(column))
             return self._payload(track.extras[column], track.extra_offset(column))
         if column in written:
-            self.low = self.own
+            self.low, self.custom = self.own, True
             return self._payload(Packed.from_batch(written[column], device), self.own)
-        expected = trusting or self.view._has_own_space() or column.startswith("state_out")
+        expected = trusting or self.view._has_own_space() or is_state_out(column)
         if expected and not (track.act_t or track.extras):
             return self._payload(Rows(), 0)
         hint = "" if track.act_t else " If it is an output that is yet to come, give it a `space`."
+        if self.now is None:
+            hint = " Record it, or have a stage of your own write it before the stage `views`."
         raise ValueError(
             f"View {self.key!r} reads the column {column!r}, which {agent.name} does not have. "
-            f"It has {[*COLUMNS, *track.extras, *written]}.{hint}"
+            f"It has {list(dict.fromkeys([*COLUMNS, *track.extras, *written]))}.{hint}"
         )
 
     def _counter(self, start: int, stop: int) -> Any:
@@ -165,12 +159,23 @@ class Series:
         ids = {"unroll_id": agent.window.start, "agent_index": agent.index, "env_id": 0}
         return np.full(stop - start, ids[self.column])
 
+    def _rewards(self, start: int, stop: int) -> Any:
+        track, device = self.agent.track, self.agent.window.device
+        if start < stop and len(track.rewards):
+            return self._select(rewards_of(track, start, stop, device))
+        # Nothing was paid here. Rewards may be vectors, so the zeros take the shape of any other.
+        like = batch_of(track.rewards, 0, 1, device) if len(track.rewards) else self._unrecorded()
+        blank = np.zeros((stop - start, *like.shape[1:]), np.float32)
+        return self._select(leaves.move(blank, device))
+
     def _flags(self, start: int, stop: int) -> Any:
         track, end = self.agent.track, self.agent.track.end
         raised = end is not None and (
             (end.terminated and self.column != "truncateds")
             or (end.truncated and self.column != "terminateds")
         )
+        if self.now is not None and not track.ended_by(track.obs_t[self.now]):
+            raised = False  # An agent that owes an action ends after its last observation.
         return (np.arange(start, stop) == len(track.obs_t) - 2) & raised
 
     def _payload(self, column: Rows | Packed, offset: int) -> Fetch:
@@ -178,19 +183,56 @@ class Series:
 
         def fetch(start: int, stop: int) -> Any:
             if not len(column):
-                return self._select(self._unrecorded())
-            # An empty range takes its shapes from the first row.
-            a, b = (start - offset, stop - offset) if stop > start else (0, 1)
+                return self._emptied(column)
+            a = start - offset if stop > start else self._example_row(column)
+            b = a + max(stop - start, 1)
             if not self.path:
                 batch = batch_of(column, a, b, device)
             elif isinstance(column, Packed) and (leaf := self._walk(column.read(a, b))) is not None:
                 batch = map_leaves(narrow, leaf)
             else:
-                rows = Rows(map(self._select, column.window(a, b).rows()))
-                batch = batch_of(rows, 0, len(rows), device)
+                batch = batch_of(self._parts(column, a, b), 0, b - a, device)
             return batch if stop > start else map_leaves(lambda leaf: leaf[:0], batch)
 
         return fetch
+
+    def _example_row(self, column: Rows | Packed) -> int:
+        """The row that gives an empty range its shapes. The reset's info often lacks a key."""
+        if self.column != "infos":
+            return 0
+        return next((k for k, info in enumerate(column.rows()) if self._find(info) is not None), 0)
+
+    def _parts(self, column: Rows | Packed, start: int, stop: int) -> Rows:
+        """The addressed part of each row. Infos that lack it get the fill."""
+        rows = column.window(start, stop).rows()
+        if self.column != "infos" or self.view.fill is None:
+            return Rows(map(self._select, rows))
+        parts = list(map(self._find, rows))
+        if all(part is not None for part in parts):
+            return Rows(parts)
+        like = self._find(column.item(self._example_row(column)))
+        device = self.agent.window.device
+        like = self._unrecorded() if like is None else batch_of(Rows([like]), 0, 1, device)
+        like = map_leaves(lambda leaf: holding(leaf, self.view.fill), like)
+        fill = map_leaves(lambda leaf: leaf[0], self._filled(like, 1))
+        return Rows(fill if part is None else part for part in parts)
+
+    def _find(self, value: Any) -> Any:
+        part, rest = descend(value, self.path)
+        return None if rest else part
+
+    def _emptied(self, column: Rows | Packed) -> Any:
+        """An empty batch for a column without rows. Arrays that were cut off keep their shapes."""
+        if isinstance(column, Packed) and self.agent.track.t0:
+            kept = column.read(0, 0)
+            shapeless = leaves.is_array(kept) and kept.ndim == 1 and narrow(kept) is not kept
+            if not shapeless and (part := self._walk(kept)) is not None:
+                return map_leaves(narrow, part)
+        return self._part_of(self._unrecorded())
+
+    def _part_of(self, value: Any) -> Any:
+        """A space or an initial state describes the whole column, or only the addressed leaf."""
+        return self._select(value) if names_in(value) else value
 
     def _unrecorded(self) -> Any:
         """An empty batch for a column with no values yet, shaped by a space or an initial state."""
@@ -202,28 +244,19 @@ class Series:
 
     def _walk(self, batch: Any) -> Any:
         """The addressed part of a batch, or None if the path leads into a ragged leaf."""
-        for part in self.path:
-            if leaves.is_object(batch):
-                return None
-            batch = self._child(batch, part)
-        return batch
+        part, rest = descend(batch, self.path)
+        if rest and not leaves.is_object(part):
+            raise self._no_leaf(rest[0], part)
+        return None if rest else part
 
     def _select(self, value: Any) -> Any:
-        for part in self.path:
-            absent = isinstance(value, Mapping) and part not in map(str, value)
-            if absent and self.column == "infos" and self.view.fill is not None:
-                return self.view.fill
-            value = self._child(value, part)
-        return value
-
-    def _child(self, value: Any, part: str) -> Any:
-        names = _names(value)
-        if part not in names:
-            raise self._no_leaf(part, value)
-        return value[names[part]]
+        part, rest = descend(value, self.path)
+        if rest:
+            raise self._no_leaf(rest[0], part)
+        return part
 
     def _no_leaf(self, part: str, value: Any) -> ValueError:
-        found = f"it has {list(_names(value))}" if _names(value) else "it has no parts"
+        found = f"it has {list(names_in(value))}" if names_in(value) else "it has no parts"
         hint = " Give the view a `fill` for steps that lack it." if self.column == "infos" else ""
         return ValueError(
             f"View {self.key!r} reads {self.view.data_col or self.key!r}, but {self.agent.name} "
@@ -254,6 +287,12 @@ class Series:
         start, stop = start + self.lead, stop + self.lead
         low, high = max(start, self.low), min(stop, self.high)
         data = self._fetch(low, high) if low < high else self._fetch(self.low, self.low)
+        fill = self.view.fill
+        if type(fill) is int and fill == 0:
+            if type(data) is np.ndarray and start < low == self.birth < high == stop:
+                return after_zeros(data, low - start)  # Frame stacking, in one copy.
+        elif fill is not None:
+            data = map_leaves(lambda leaf: holding(leaf, fill), data)
         if high - low == stop - start:
             return data
         parts = []
@@ -266,32 +305,44 @@ class Series:
             parts.append(data)
         if stop > self.high and (ahead := stop - max(start, self.high, self.low)) > 0:
             parts.append(self._padding(data, ahead, self.origin(stop - 1 - self.lead), False))
-        return zip_leaves(leaves.concatenate, parts) if len(parts) > 1 else parts[0]
+        return join(parts) if len(parts) > 1 else parts[0]
 
     def _padding(self, like: Any, size: int, origin: Origin, before_start: bool) -> Any:
         padding, fill = origin is Origin.PADDING, self.view.fill
         if padding and fill is not None:
-            return map_leaves(lambda leaf: leaves.full(leaf, (size,), fill), like)
+            return self._filled(like, size)
         if padding and before_start and self.repeats:
-            return _repeat(self._fetch(self.birth, self.birth + 1), size)
+            return repeat(self._fetch(self.birth, self.birth + 1), size)
         is_initial = before_start or origin is Origin.NOT_KNOWN_YET
         if (
             is_initial
             and origin is not Origin.MISSING
             and not isinstance(self._space, spaces.Space)
         ):
-            state = batch_of(Rows([self._select(self._space)]), 0, 1, self.agent.window.device)
-            return _repeat(self._as_recorded(state, like), size)
+            state = batch_of(Rows([self._part_of(self._space)]), 0, 1, self.agent.window.device)
+            return repeat(self._as_recorded(state, like), size)
         return zeros(like, size, self.column == "infos" and not self.path)
+
+    def _filled(self, like: Any, size: int) -> Any:
+        fill: Any = self.view.fill
+
+        def full(leaf: Any) -> Any:
+            try:
+                return leaves.full(leaf, (size,), fill)
+            except (ValueError, RuntimeError):
+                raise ValueError(
+                    f"View {self.key!r}: expected a fill that fits values of the shape "
+                    f"{list(leaf.shape[1:])}, got one of {list(np.shape(fill))}."
+                ) from None
+
+        return map_leaves(full, like)
 
     def _as_recorded(self, state: Any, like: Any) -> Any:
         def fit(pair: list[Any]) -> Any:
             leaf, recorded = pair
             if leaf.shape[1:] != recorded.shape[1:]:
                 raise ValueError
-            return (
-                leaf.to(recorded.dtype) if leaves.is_tensor(leaf) else leaf.astype(recorded.dtype)
-            )
+            return cast(leaf, recorded)
 
         try:
             return zip_leaves(fit, [state, like])
@@ -301,32 +352,6 @@ class Series:
                 f"View {self.key!r}: the initial state has the shape {got}, but {self.agent.name} "
                 f"recorded {self.column!r} with {expected}."
             ) from None
-
-
-def zeros(like: Any, size: int, infos: bool = False) -> Any:
-    """`size` rows of zeros in the structure of a batch. Objects are None, or empty `infos`."""
-
-    def blank(leaf: Any) -> Any:
-        if leaves.is_object(leaf):
-            return leaves.objects([{} if infos else None for _ in range(size)])
-        shape = (size, *leaf.shape[1:])
-        return np.zeros(shape, leaf.dtype) if type(leaf) is np.ndarray else leaf.new_zeros(shape)
-
-    return map_leaves(blank, like)
-
-
-def _repeat(row: Any, size: int) -> Any:
-    return map_leaves(lambda leaf: leaves.take(leaf, np.zeros(size, np.intp)), row)
-
-
-def _names(value: Any) -> dict[str, Any]:
-    """The keys or positions of a container, by the text that addresses them."""
-    if isinstance(value, Mapping):
-        return {str(key): key for key in value}
-    if isinstance(value, tuple | list):
-        fields = {name: at for at, name in enumerate(getattr(value, "_fields", ()))}
-        return {**{str(at): at for at in range(len(value))}, **fields}
-    return {}
 
 
 def apply_view(series: Series, start: int, stop: int, every: int = 1) -> Any:
@@ -340,5 +365,5 @@ def apply_view(series: Series, start: int, stop: int, every: int = 1) -> Any:
         batch = map_leaves(lambda leaf: leaves.windows(leaf, count), span)
     else:
         parts = [series.read(start + offset, stop + offset) for offset in offsets]
-        batch = zip_leaves(leaves.side_by_side, parts)
+        batch = side_by_side(parts)
     return batch if every == 1 else map_leaves(lambda leaf: leaf[::every], batch)

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import leaves
-from epviz.engine.columns import Packed
-from epviz.engine.values import device_in, map_leaves, zip_leaves
+from epviz.engine.values import map_leaves, zip_leaves
+from epviz.views.arrays import batch_of, concatenate, restack, rewards_of, zeros
 from epviz.views.draft import Block, Draft
 from epviz.views.inputs import missing_history
-from epviz.views.requirement import ViewRequirement
-from epviz.views.series import Series, apply_view, batch_of, rewards_of, zeros
+from epviz.views.requirement import ViewRequirement, is_state_in, is_state_out
+from epviz.views.series import Series, apply_view
 from epviz.views.view_sets import is_state
 
-_PER_SEQUENCE = ("state_in", "next_state_in", "seq_lens")
+
+def _has_no_time_axis(key: Any) -> bool:
+    return key == "seq_lens" or is_state_in(str(key).removeprefix("next_"))
 
 
 def observations(draft: Draft) -> None:
@@ -51,7 +53,7 @@ def columns_from_episodes(draft: Draft) -> None:
         if block._wants("truncateds"):
             columns["truncateds"] = _flags(block.steps, end is not None and end.truncated)
         for key, column in track.extras.items():
-            if block._wants(key) and not str(key).startswith(("state_in", "state_out")):
+            if block._wants(key) and not (is_state_in(key) or is_state_out(key)):
                 offset = track.extra_offset(key)
                 columns[key] = batch_of(column, start - offset, stop - offset, device)
 
@@ -65,24 +67,31 @@ def _flags(steps: int, raised: bool) -> Any:
 
 def views(draft: Draft) -> None:
     for block in draft.blocks:
+        written = dict(block.columns)  # So that no view reads another, which it cannot when acting.
         for key, view in block._views.items():
-            if view.used_for_training and key not in block.columns:
-                _add_view(draft, block, key, view)
+            if view.used_for_training and key not in written:
+                _add_view(draft, block, key, view, written)
 
 
-def _add_view(draft: Draft, block: Block, key: str, view: ViewRequirement) -> None:
+def _add_view(
+    draft: Draft,
+    block: Block,
+    key: str,
+    view: ViewRequirement,
+    written: dict[str, Any] | None = None,
+) -> None:
     every, length = view.batch_repeat_value, block._max_seq_len
-    if length is not None and is_state(key, view) and key.startswith(_PER_SEQUENCE):
+    if length is not None and is_state(key, view) and _has_no_time_axis(key):
         every = length
     elif length is not None and every not in (1, length):
         raise ValueError(
             f"View {key!r} has a row every {every} steps, which fits no sequences of {length}. "
             "Make its batch_repeat_value 1 or max_seq_len."
         )
-    if length is not None and every == length and (every > 1 or key.startswith(_PER_SEQUENCE)):
+    if length is not None and every == length and (every > 1 or _has_no_time_axis(key)):
         block._per_sequence.add(key)
     start = block._agent.track.first
-    series = Series(block._agent, key, view, None, block.columns)
+    series = Series(block._agent, key, view, None, written)
     block.columns[key] = apply_view(series, start, start + block.steps, every)
     if (missing := missing_history(series, start, start + block.steps, every)) is not None:
         draft.missing.append(missing)
@@ -98,9 +107,10 @@ def time_axis(draft: Draft) -> None:
         count = -(-steps // length)
         columns.setdefault("loss_mask", np.ones(steps, bool))
         for key, column in columns.items():
-            if key not in block._per_sequence and not str(key).startswith(_PER_SEQUENCE):
+            if key not in block._per_sequence and not _has_no_time_axis(key):
                 block._expect_rows(key, steps)
-                columns[key] = _sequences(column, steps, count, length, key == "infos")
+                reads = block._views[key].data_col if key in block._views else None
+                columns[key] = _sequences(column, steps, count, length, (reads or key) == "infos")
         columns.setdefault("seq_lens", np.minimum(steps - length * np.arange(count), length))
         block._sequenced = True
 
@@ -108,7 +118,7 @@ def time_axis(draft: Draft) -> None:
 def _add_states(draft: Draft, block: Block) -> None:
     """The state before each sequence, and with `new_obs` the one after its first step."""
     for name in block._agent.track.extras:
-        if str(name).startswith("state_out"):
+        if is_state_out(name):
             key = name.replace("state_out", "state_in", 1)
             if block._wants(key):
                 _add_view(draft, block, key, ViewRequirement(name, shift=-1))
@@ -131,6 +141,7 @@ def agent_to_module_mapping(draft: Draft) -> None:
 
 def batching(draft: Draft) -> None:
     """Joins each module's blocks. The result is a copy, which the caller may change."""
+    agent_to_module_mapping(draft)  # A custom stage may have dropped or moved blocks since.
     for module_id, blocks in draft._groups.items():
         first = blocks[0]
         for block in blocks:
@@ -146,14 +157,13 @@ def batching(draft: Draft) -> None:
 def _join(key: str, blocks: list[Block]) -> Any:
     parts = [block.columns[key] for block in blocks]
     try:
-        return zip_leaves(_concatenate, parts)
+        return zip_leaves(concatenate, parts)
     except (ValueError, RuntimeError) as error:
         failure = error
     ragged: list[bool] = []
     map_leaves(lambda leaf: ragged.append(leaves.is_object(leaf)), parts)
     if any(ragged) and not blocks[0]._sequenced:
-        rows = [row for part in parts for row in Packed.from_batch(part, device_in(part)).rows()]
-        return Packed.from_rows(rows, device_in(rows)).compact().read(0, len(rows))
+        return restack(parts)
     shapes = [map_leaves(lambda leaf: list(leaf.shape[1:]), part) for part in parts]
     for block, shape in zip(blocks, shapes, strict=True):
         if shape != shapes[0]:
@@ -162,14 +172,6 @@ def _join(key: str, blocks: list[Block]) -> Any:
                 f"{shape}. Give them modules of their own, or one space."
             ) from None
     raise failure
-
-
-def _concatenate(parts: list[Any]) -> Any:
-    if len(set(map(type, parts))) > 1:  # Some are on the host, as flags are, and some are tensors.
-        parts = [leaves.move(part, device_in(parts)) for part in parts]
-        if len(set(map(type, parts))) > 1:
-            raise ValueError("Only some of the parts are ragged.")
-    return leaves.concatenate(parts)
 
 
 def _sharing(a: Block, b: Block) -> str:

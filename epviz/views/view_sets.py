@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from epviz.views.requirement import ARGUMENTS, ViewRequirement
+from epviz.views.requirement import ARGUMENTS, ViewRequirement, is_state_out
 
 # RLlib gives these to every policy: the column that each reads, and its shift.
 _RLLIB_DEFAULTS = {
@@ -65,23 +65,36 @@ def merge_view_requirements(policy_views: Any, model_views: Any = None) -> ViewS
 def views_for(views: Any, module_id: Any) -> ViewSet | None:
     """The views of one module, from views that all share or from a dict by module id."""
     if is_by_module(views):
+        views = modules_of(views) or views
         if module_id not in views:
             raise ValueError(
                 f"There are no views for the module {module_id!r}, only for {list(views)}. Add "
                 "them, or None for a module that has none."
             )
-        views = views[module_id]
+        views = None if _is_function(views[module_id]) else views[module_id]
     return None if views is None else merge_view_requirements(views)
 
 
 def is_by_module(views: Any) -> bool:
     """Whether `views` is a dict by module id, rather than one policy's views."""
     if not isinstance(views, Mapping) or not views:
-        return False
+        return bool(modules_of(views))
     return all(
-        part is None or is_policy(part) or (isinstance(part, Mapping) and not _is_view_data(part))
+        part is None
+        or _is_function(part)
+        or is_policy(part)
+        or (isinstance(part, Mapping) and not _is_view_data(part))
         for part in views.values()
     )
+
+
+def modules_of(policy: Any) -> dict[Any, Any]:
+    """The modules of a `MultiRLModule` by id. Anything else has none."""
+    return dict(policy.items()) if hasattr(policy, "foreach_module") else {}
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type) and not is_policy(value)
 
 
 def default_views() -> ViewSet:
@@ -111,7 +124,14 @@ def as_requirement(key: Any, view: Any) -> ViewRequirement:
 
 
 def is_state(key: str, view: ViewRequirement) -> bool:
-    return (view.data_col or key).startswith("state_out")
+    return is_state_out(view.data_col or key)
+
+
+def is_plain(key: str, view: ViewRequirement) -> bool:
+    """Whether a view asks for just what the train batch has under that key anyway."""
+    reads = view.data_col or key, view._offsets
+    same = reads == (key, (0,)) or (key, reads) == ("new_obs", ("obs", (1,)))
+    return same and view.used_for_training and view.batch_repeat_value == 1 and view.fill is None
 
 
 def _is_view_data(data: Mapping[Any, Any]) -> bool:
@@ -137,11 +157,11 @@ def _is_rllib_default(key: str, view: ViewRequirement) -> bool:
 
 
 def _add_states(views: ViewSet, owner: Any, asked_by: str) -> None:
-    """Adds `obs` if there are no views at all, and a view of each recurrent state.
+    """Adds `obs` for a model that names no views, and a view of each recurrent state.
 
     A list of states is RLlib's old stack (`state_in_0` and so on); anything else is one `state_in`.
     """
-    if not views:
+    if "obs" not in views and not (views and hasattr(owner, "view_requirements")):
         views["obs"] = ViewRequirement()
         views["obs"]._asked_by = "default"
     initial = owner.get_initial_state() if hasattr(owner, "get_initial_state") else None
@@ -157,13 +177,14 @@ def _add_states(views: ViewSet, owner: Any, asked_by: str) -> None:
             view._asked_by = asked_by
             views[f"state_in{suffix}"] = view
         for key, view in views.items():
-            if (view.data_col or key) == f"state_out{suffix}":
+            if (view.data_col or key).split("/")[0] == f"state_out{suffix}":
                 view.space = state
 
 
 def _max_seq_len(owner: Any) -> int | None:
     config = getattr(owner, "config", None) if hasattr(owner, "view_requirements") else None
-    for holder in (getattr(owner, "model_config", None), config and config.get("model")):
+    of_policy = config.get("model") if config is not None and hasattr(config, "get") else None
+    for holder in (getattr(owner, "model_config", None), of_policy):
         if isinstance(holder, Mapping) and holder.get("max_seq_len"):
             return int(holder["max_seq_len"])
     return getattr(owner, "max_seq_len", None)
