@@ -170,6 +170,7 @@ def _append(window: Window, agent: AgentID, right: Track, edge: int, inferred: b
         _append_rows(window, left, right, edge)
         _append_events(left, right, edge, inferred)
     left.end = right.end
+    left.inputs.update(right.inputs)
     left.custom_data.update(right.custom_data)
 
 

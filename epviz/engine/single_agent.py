@@ -114,6 +114,7 @@ class SingleAgentEpisode(Episode):
         source, seen = self._track, len(self._track.obs_t)
         track = source.cropped(range(source.back, seen), seen - 1, range(0))
         track.rewards = source.transition_rewards(source.back, seen - 1)
+        track.inputs = {source.t0 + source.row_at(t): got for t, got in track.inputs.items()}
         window = construction.own_clock_window(
             track, source.row0 - source.back, self.t_started, self.is_terminated, self.is_truncated
         )

@@ -85,6 +85,7 @@ def _track_state(track: Track) -> dict[str, Any]:
         "infos": track.infos.read(0, len(track.infos)) if _has_infos(track) else None,
         "end": None if track.end is None else tuple(track.end),
         "custom_data": dict(track.custom_data),
+        "inputs": thaw(track.inputs),
     }
 
 
@@ -104,4 +105,5 @@ def _track(state: Mapping[str, Any], devices: set[Device]) -> Track:
     track.infos = infos_column(state["infos"], len(track.obs_t))
     track.end = None if state["end"] is None else End(*state["end"])
     track.custom_data = dict(state["custom_data"])
+    track.inputs = freeze(state["inputs"])
     return track

@@ -67,6 +67,7 @@ class Track:
         "first",
         "id_",
         "infos",
+        "inputs",
         "module_id",
         "obs_t",
         "observation_space",
@@ -98,6 +99,7 @@ class Track:
         self.extras: dict[str, Column] = {}
         self.extras_fixed = False  # It acted in an earlier chunk, which settled the keys.
         self.rewards: Column = Rows()  # Events, one for each of `reward_t`.
+        self.inputs: dict[int, Any] = {}  # What a capture saw the model get, by env step.
         self.end: End | None = None
         self.t0 = 0  # The agent step of row 0.
         self.first = 0  # The row on which the chunk's own steps start, which may be yet to come.
@@ -250,6 +252,8 @@ class Track:
                 track.extras[key] = column.window(max(start - offset, 0), max(acted - offset, 0))
         track.reward_t = self.reward_t[events.start : events.stop]
         track.rewards = self.rewards.window(events.start, events.stop)
+        if self.inputs:
+            track.inputs = {t: self.inputs[t] for t in track.obs_t if t in self.inputs}
         track.past_t = self.times_before(start)
         track.extras_fixed = self.extras_fixed or min(acted, len(self.act_t)) > self.first
         track.t0 = self.t0 + start

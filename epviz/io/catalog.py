@@ -1,0 +1,64 @@
+"""Chunks that are listed now and read later."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, overload
+
+from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.io.errors import LoadError
+
+Chunk = MultiAgentEpisode | SingleAgentEpisode
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One chunk. `read` gives a new episode each time, or raises LoadError."""
+
+    episode_id: str
+    start: int
+    stop: int
+    paid: float | None  # The reward paid in its own steps; None if that has to be read.
+    read: Callable[[], Chunk]
+    handed_on: bool = False  # One of RLlib's chunks in a capture, which has the true episode too.
+
+    @staticmethod
+    def of(chunk: Chunk) -> Entry:
+        """The entry of a chunk that is in memory, and that nobody else will change."""
+        window = chunk._readable()
+        return Entry(str(chunk.id_), window.start, window.stop, None, partial(copy.copy, chunk))
+
+
+class Loaded(Sequence[Any]):
+    """The chunks of some files, as stored and in order. Each is read when it is asked for.
+
+    Attributes:
+        problems: A `LoadError` for each file of a folder that could not be read.
+    """
+
+    def __init__(self, entries: Iterable[Entry], problems: Iterable[LoadError] = ()) -> None:
+        self._entries = list(entries)
+        self.problems = list(problems)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> Loaded: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return Loaded(self._entries[index], self.problems)
+        return self._entries[index].read()
+
+    def __iter__(self) -> Any:
+        return (entry.read() for entry in self._entries)
+
+    def __repr__(self) -> str:
+        episodes = len({entry.episode_id for entry in self._entries})
+        unread = f"; {len(self.problems):,} files are in .problems" if self.problems else ""
+        return f"<{len(self):,} chunks of {episodes:,} episodes{unread}>"

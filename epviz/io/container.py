@@ -1,0 +1,185 @@
+"""The `.epv` container: an uncompressed zip of a JSON index and safetensors pages of records."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from epviz.io.codec import Decoder, Encoder
+from epviz.io.errors import LoadError
+
+VERSION = 1
+INDEX = "epviz.json"
+MAGIC = "epviz-format"
+"""The name of the zip's first member, which is empty. It marks even a file that is cut short."""
+PAGE_BYTES = 1 << 20
+
+DAMAGE = (
+    *(zipfile.BadZipFile, SafetensorError, EOFError, RecursionError, OverflowError),
+    *(ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError),
+)
+"""What reading damaged data raises, here or in the libraries."""
+
+
+def is_epv(head: bytes) -> bool:
+    """Whether a file that starts with these bytes, of which 64 are enough, is an `.epv` file."""
+    return head[:4] == b"PK\x03\x04" and head[30:].startswith(MAGIC.encode())
+
+
+@contextlib.contextmanager
+def atomic(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """A file that replaces `path` once it is complete. Until then its name starts with a dot."""
+    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+class Writer:
+    """Writes records to an open file. `add` copies the value at once, so the caller may change it.
+
+    Args:
+        per_page: The most records that are read together. More make small records cheaper.
+    """
+
+    def __init__(self, file: IO[bytes], encoder: Encoder, per_page: int = 1) -> None:
+        self._zip = zipfile.ZipFile(file, "w")
+        self._encoder, self._per_page = encoder, per_page
+        self._index: list[dict[str, Any]] = []
+        self._lines: list[str] = []
+        self._pages = 0
+        self._put(MAGIC, b"")
+
+    def add(self, about: dict[str, Any], value: Any) -> None:
+        """Adds a record. `about` is plain JSON, which a reader gets without reading the value."""
+        self._lines.append(_dumps(self._encoder.encode(value)))
+        self._index.append({**about, "page": self._pages, "line": len(self._lines)})
+        if len(self._lines) >= self._per_page or self._encoder.size > PAGE_BYTES:
+            self._turn_page()
+
+    def close(self) -> None:
+        if self._lines:
+            self._turn_page()
+        self._put(INDEX, _dumps({"version": VERSION, "records": self._index}).encode())
+        self._zip.close()
+
+    def abandon(self) -> None:
+        """Lets go of a file that will not be completed."""
+        self._zip.fp = None
+
+    def _turn_page(self) -> None:
+        pools, spaces = self._encoder.take()
+        text = "\n".join([_dumps(spaces), *self._lines]).encode()
+        page = safetensors.numpy.save({**pools, "json": np.frombuffer(text, np.uint8)})
+        self._put(f"pages/{self._pages}.safetensors", page)
+        self._lines, self._pages = [], self._pages + 1
+
+    def _put(self, name: str, data: bytes) -> None:
+        self._zip.writestr(
+            zipfile.ZipInfo(name), data
+        )  # With no date, equal data gives equal files.
+
+
+_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+@dataclass(frozen=True)
+class _File:
+    """One version of a file on disk."""
+
+    path: Path
+    stamp: tuple[int, int, int]
+
+    @staticmethod
+    def at(path: Path) -> _File:
+        status = path.stat()
+        return _File(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """An entry of a file's index. Only `read` touches its page."""
+
+    about: dict[str, Any]
+    file: _File
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    def read(self, build: Callable[[Any], Any] = lambda value: value) -> Any:
+        """`build` of the stored value, whose arrays are shared and must not be changed."""
+        with _reporting(self.path):
+            decoder, lines = _page(self.file, self.about["page"])
+            return build(decoder.decode(json.loads(lines[self.about["line"]])))
+
+
+def read_records(path: Path) -> list[Record]:
+    """The records of an `.epv` file, from its index alone."""
+    with _reporting(path):
+        file = _File.at(path)
+        index = json.loads(_member(file, INDEX))
+        if index["version"] > VERSION:
+            raise LoadError(
+                path,
+                f"it has format version {index['version']}, and this epviz reads up to version "
+                f"{VERSION}. Upgrade epviz.",
+            )
+        return [Record(dict(about), file) for about in index["records"]]
+
+
+@contextlib.contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except LoadError:
+        raise
+    except OSError as error:
+        raise LoadError(path, f"{error.strerror or error}.") from error
+    except DAMAGE as error:
+        cause = f"it is cut short or damaged ({type(error).__name__}: {str(error)[:200]})."
+        raise LoadError(path, cause) from error
+
+
+@lru_cache(maxsize=8)
+def _opened(file: _File, process: int) -> zipfile.ZipFile:
+    """Kept open, since opening lists all members. A forked process must not share the handle."""
+    if _File.at(file.path) != file:
+        raise LoadError(file.path, "it has changed since it was loaded. Load it again.")
+    return zipfile.ZipFile(file.path)
+
+
+def _member(file: _File, name: str) -> bytes:
+    archive = _opened(file, os.getpid())
+    member = archive.getinfo(name)
+    if member.compress_type != zipfile.ZIP_STORED or member.compress_size > file.stamp[1]:
+        raise ValueError(f"its member {name} is compressed, or larger than the file")
+    return archive.read(member)
+
+
+@lru_cache(maxsize=4)
+def _page(file: _File, number: int) -> tuple[Decoder, list[bytes]]:
+    pools = safetensors.numpy.load(_member(file, f"pages/{number}.safetensors"))
+    lines = pools.pop("json").tobytes().split(b"\n")
+    for pool in pools.values():
+        pool.setflags(write=False)
+    return Decoder(pools, json.loads(lines[0])), lines
