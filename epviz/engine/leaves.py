@@ -20,6 +20,7 @@ Device: TypeAlias = Any  # A torch.device, or None for numpy.
 
 NUMERIC_KINDS = "biufc"
 _EXACT_IN_FLOAT64 = 2**53
+_NO_TENSORS = {int, float, np.ndarray}
 # torch cannot index, fill or promote these types, or lacks them.
 _WIDER_IN_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "int64", "float128": "float64"}
 
@@ -97,7 +98,7 @@ def objects(rows: Sequence[Any]) -> NDArray[np.object_]:
 def stack(rows: Sequence[Any], device: Device) -> Array:
     """Rows as one array, promoted to a dtype that holds them all, else as objects."""
     kinds = set(map(type, rows))
-    torch = sys.modules.get("torch")
+    torch = None if kinds <= _NO_TENSORS else sys.modules.get("torch")
     if torch is not None and any(issubclass(kind, torch.Tensor) for kind in kinds):
         return _stack_tensors(rows, device)
     if str in kinds or bytes in kinds:
@@ -112,7 +113,7 @@ def stack(rows: Sequence[Any], device: Device) -> Array:
         whole = (row for row in rows if isinstance(row, int | np.integer))
         if any(abs(int(row)) > _EXACT_IN_FLOAT64 for row in whole):
             return objects(rows)
-    return move(stacked, device)
+    return stacked if device is None else move(stacked, device)
 
 
 def _stack_arrays(rows: Sequence[Array]) -> Array:

@@ -172,6 +172,8 @@ def _add_in_lockstep(
 class _Plan:
     """What a step would write, and what is wrong with it. Only `apply` changes the window."""
 
+    terminated = truncated = False
+
     def __init__(self, window: Window) -> None:
         self.window = window
         self.now = window.stop + 1
@@ -181,7 +183,6 @@ class _Plan:
         self.joining: dict[AgentID, Track] = {}
         self.new_extras: list[tuple[Track, dict[str, Column]]] = []
         self.ends: dict[AgentID, End] = {}
-        self.terminated = self.truncated = False
 
     def report(self, code: str, agent: AgentID, data: Any = None, **parts: Any) -> None:
         message = about(agent, self.now, _PROBLEMS[code].format(**parts))
@@ -205,7 +206,9 @@ class _Plan:
             if track is None or track.end is not None or len(track.act_t) == len(track.obs_t):
                 self.stray_action(agent, track, action)
                 continue
-            self.writes += track.act_t, self.now - 1, track.actions, freeze(action, self.devices)
+            if type(action) not in ATOMS:
+                action = freeze(action, self.devices)
+            self.writes += track.act_t, self.now - 1, track.actions, action
             outputs = extras.get(agent) or _NOTHING
             if outputs or track.extras:
                 for key, column in self.extra_columns(agent, track, outputs).items():
@@ -241,7 +244,10 @@ class _Plan:
         self, observations: ByAgent, infos: ByAgent | None, actions: ByAgent, rewards: ByAgent
     ) -> None:
         for agent, value in observations.items():
-            if (track := self.track_for(agent, "observation", value)) is None:
+            track = self.window.tracks.get(agent)
+            if track is None or track.end is not None:
+                track = self.track_for(agent, "observation", value)
+            if track is None:
                 continue
             if len(track.act_t) < len(track.obs_t):  # It owes an action.
                 if agent not in actions:
@@ -250,8 +256,8 @@ class _Plan:
                     continue
                 if rewards.get(agent) is None:
                     self.report("missing-reward", agent)
-            self.writes += track.obs_t, self.now, track.observations, freeze(value, self.devices)
-            self.writes += track.infos, _info(infos, agent) if infos else NO_INFO
+            value, info = freeze(value, self.devices), _info(infos, agent) if infos else NO_INFO
+            self.writes += track.obs_t, self.now, track.observations, value, track.infos, info
 
     def pay(self, rewards: ByAgent) -> None:
         for agent, reward in rewards.items():
@@ -263,7 +269,10 @@ class _Plan:
                     continue
                 reward = np.asarray(reward) if type(reward) is list else reward
                 reward = freeze(reward, self.devices)
-            if (track := self.track_for(agent, "reward", reward)) is not None:
+            track = self.window.tracks.get(agent)
+            if track is None or track.end is not None:
+                track = self.track_for(agent, "reward", reward)
+            if track is not None:
                 self.writes += track.reward_t, self.now, track.rewards, reward
 
     def end(
@@ -290,23 +299,23 @@ class _Plan:
         if strict and self.problems:
             raise EpisodeError("\n".join(problem.message for problem in self.problems))
         device = window.device_with(self.devices, self.now) if self.devices else window.device
-        for agent, track in self.joining.items():
-            introduce(agent, track)
-
-        # Nothing can fail from here on.
-        window.tracks.update(self.joining)
-        window.violations += self.problems
+        if self.joining:
+            for agent, track in self.joining.items():
+                introduce(agent, track)  # The last thing that can fail.
+            window.tracks.update(self.joining)
+        if self.problems:
+            window.violations += self.problems
         for track, columns in self.new_extras:
             track.extras = columns
         writes = iter(self.writes)
         for column in writes:
             column.append(next(writes))
         window.stop, window.device = self.now, device
-        window.terminated, window.truncated = self.terminated, self.truncated
-        if self.ends:
+        if self.ends or self.terminated or self.truncated:
             self.finish()
 
     def finish(self) -> None:
+        self.window.terminated, self.window.truncated = self.terminated, self.truncated
         for agent, end in self.ends.items():
             self.window.tracks[agent].finish(end)
         self.window.end_with_last_agent()
