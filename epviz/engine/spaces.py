@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import base64
 import io
+import math
+import tokenize
 import zlib
 from typing import Any
 
@@ -83,6 +85,8 @@ def space_from_dict(data: Any) -> Any:
             nodes, edges = space_from_dict(data["node_space"]), space_from_dict(data["edge_space"])
             return spaces.Graph(nodes, edges)
         case "simplex":  # RLlib's own spaces become the nearest that Gymnasium has.
+            if math.prod(map(int, data["shape"])) * 8 > MAX_BOUND_BYTES:
+                raise ValueError(f"A space's bounds exceed {MAX_BOUND_BYTES} bytes.")
             return spaces.Box(0.0, 1.0, tuple(data["shape"]), np.dtype(data["dtype"]).type)
         case "repeated":
             return spaces.Sequence(space_from_dict(data["child_space"]))
@@ -108,8 +112,16 @@ def _encode(array: NDArray[Any]) -> str:
 
 def _decode(text: str) -> NDArray[Any]:
     unpacker = zlib.decompressobj()
-    raw = unpacker.decompress(base64.b64decode(text), MAX_BOUND_BYTES)
-    if not unpacker.eof:
-        raise ValueError(f"A space's bounds are cut short, or exceed {MAX_BOUND_BYTES} bytes.")
+    try:
+        raw = unpacker.decompress(base64.b64decode(text), MAX_BOUND_BYTES)
+        if not unpacker.eof:
+            raise ValueError(f"A space's bounds are cut short, or exceed {MAX_BOUND_BYTES} bytes.")
+        file = io.BytesIO(raw)
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    except (zlib.error, SyntaxError, tokenize.TokenError) as error:
+        raise ValueError(f"A space's bounds are damaged ({error}).") from error
+    if math.prod(shape) * max(dtype.itemsize, 1) > len(raw):  # np.load would allocate it first.
+        raise ValueError(f"A space's bounds of shape {shape} lack their data.")
     array: NDArray[Any] = np.load(io.BytesIO(raw), allow_pickle=False)
     return array

@@ -16,7 +16,7 @@ MAX_DEPTH = 100
 MAX_ARCHIVE_DEPTH = 4
 """Gzip and zip files inside each other."""
 MAX_UNPACKED_BYTES = 8 << 30
-"""What one file on disk may unpack to, all its members together."""
+"""What one file on disk may unpack to, all its members together. See `unpacked_limit`."""
 MAX_CELL_BYTES = 1 << 30
 """What one compressed cell, or one line of text, may unpack to."""
 MAX_SHARED_BYTES = 1 << 30
@@ -24,6 +24,11 @@ MAX_GROWTH = 1000
 """With shared references written out, a pickle may be MAX_SHARED_BYTES plus this times its size."""
 
 _BLOCK = 1 << 20
+
+
+def unpacked_limit(size: int) -> int:
+    """What a file of `size` bytes may unpack to. A small file gets less, so it is refused soon."""
+    return min(MAX_UNPACKED_BYTES, (1 << 30) + 200 * size)
 
 
 def too_large(limit: int) -> ValueError:

@@ -24,9 +24,18 @@ OBJECT_BYTES = 128
 
 _CODE = re.compile(r"[biufcmMSUVO]\d{1,10}")
 _STORAGES = {
-    **{"Float": "<f4", "Double": "<f8", "Half": "<f2", "BFloat16": "<u2", "Bool": "?"},
-    **{"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1"},
-    **{"ComplexFloat": "<c8", "ComplexDouble": "<c16"},
+    "Float": "<f4",
+    "Double": "<f8",
+    "Half": "<f2",
+    "BFloat16": "<u2",
+    "Bool": "?",
+    "Long": "<i8",
+    "Int": "<i4",
+    "Short": "<i2",
+    "Char": "i1",
+    "Byte": "u1",
+    "ComplexFloat": "<c8",
+    "ComplexDouble": "<c16",
 }
 
 

@@ -1,0 +1,247 @@
+"""`load`: the episodes of files, folders, globs and archives, each file known by its content."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import os
+import stat
+import warnings
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from epviz.io import archives, container, epv, finding, limits
+from epviz.io.catalog import Chunk, Entry, Loaded
+from epviz.io.errors import LoadError
+from epviz.io.pickle_files import PickleFiles
+from epviz.io.progress import Progress, watched
+from epviz.io.reporting import reporting
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = None) -> Loaded:
+    """The chunks of some files, as stored and in order. It needs no Ray, and runs no file's code.
+
+    It reads `.epv` files, captures, pickles of RLlib's episodes, states and replay buffers, and
+    RLlib's Parquet and JSON, also inside gzip and zip files. Where there are several files, those
+    that cannot be read are listed in the result's `problems`, and one warning says so.
+
+    Args:
+        path: A file, a folder, a glob, or a list of those.
+        rllib_chunks: For a capture, give the chunks that RLlib handed on, not the true episodes.
+        progress: Whether to show progress. By default it appears once a load takes long.
+
+    Returns:
+        A sequence. Each access gives a new `MultiAgentEpisode` or `SingleAgentEpisode`.
+
+    Raises:
+        FileNotFoundError: A path does not exist, or a glob matches nothing.
+        LoadError: No file can be read. It is a ValueError that gives the name and the cause.
+    """
+    return _load(path, progress, rllib_chunks)
+
+
+def catalog(path: Paths, progress: bool | None = None) -> Loaded:
+    """Like `load`, but with both a capture's true episodes and RLlib's chunks."""
+    return _load(path, progress, None)
+
+
+def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
+    several = isinstance(path, Iterable) and not isinstance(path, str | bytes | os.PathLike)
+    paths = list(path) if several else [path]
+    for each in paths:
+        if not isinstance(each, str | os.PathLike):
+            raise TypeError(f"Expected a path or a list of paths, got {type(each).__name__}.")
+    if not paths:
+        raise ValueError("Expected at least one path to load, got none.")
+    problems: list[LoadError] = []
+    files = [file for each in paths for file in finding.files_of(each, problems)]
+    sizes = [_size(file) for file in files]
+    with Progress(len(files), sum(sizes), progress) as bar:
+        reader, done = _Reader(bar, problems), 0
+        for file, size in zip(files, sizes, strict=True):
+            reader.add(_Source(file, str(file), archives.Allowance(size), done, size))
+            done += size
+            bar.reach(done)
+        entries = reader.finish(handed_on)
+    if not reader.files_read:
+        if len(problems) == 1 and Path(problems[0].path) == Path(paths[0]).expanduser():
+            raise problems[0]
+        name = os.fspath(paths[0]) + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
+        cause = f"none of its files can be read.{_listed(problems)}"
+        raise LoadError(name, cause if problems else "it holds no files.")
+    if problems:
+        count = f"{len(problems):,} of {len(problems) + reader.files_read:,}"
+        text = f"{count} files could not be read, and are in `.problems`.{_listed(problems)}"
+        warnings.warn(text, stacklevel=3)
+    return Loaded(entries, problems)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # Reading it will report the cause.
+        return 0
+
+
+def _listed(problems: list[LoadError], most: int = 5) -> str:
+    lines = [f"{problem.path}: {problem.cause}" for problem in problems[:most]]
+    if len(problems) > most:
+        lines.append(f"... and {len(problems) - most:,} more")
+    return "".join(f"\n  {line if line.isprintable() else ascii(line)[1:-1]}" for line in lines)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A file to read, which may have come out of an archive, and its part of the progress bar."""
+
+    path: Path
+    name: str
+    allowance: archives.Allowance
+    done: float
+    share: float
+    depth: int = 0
+
+
+class _Reader:
+    """Collects the entries of one load. A file that fails adds nothing but a problem."""
+
+    def __init__(self, progress: Progress, problems: list[LoadError]) -> None:
+        self._progress, self._problems = progress, problems
+        self.files_read = 0
+        self._entries: list[Entry] = []
+        self._captured: list[container.Record] = []
+        self._captures_at = 0
+        self._pickles = PickleFiles()
+        self._scratch: archives.Scratch | None = None
+        self._has_offline = False
+
+    @cached_property
+    def _offline(self) -> Any:
+        from epviz.io.offline import OfflineReader
+
+        self._has_offline = True
+        return OfflineReader()
+
+    def add(self, source: _Source) -> None:
+        with self._noting(source.name):
+            if not stat.S_ISREG(source.path.stat().st_mode):
+                raise ValueError("it is a pipe or a device, not a file")
+            with source.path.open("rb") as file:
+                kind = finding.kind_of(file.read(finding.HEAD_BYTES))
+            if kind == "gzip":
+                with gzip.open(source.path) as stream:
+                    inner = self._unpack(stream, source)
+                self.add(inner)
+            elif kind == "zip":
+                self._add_zip(source)
+            else:
+                self._entries += self._entries_of(source, kind)
+                self.files_read += 1
+            if source.depth and kind in ("gzip", "json"):
+                source.path.unlink()
+
+    def finish(self, handed_on: bool | None) -> list[Entry]:
+        """All entries; of a capture's, those with this `handed_on`, or all if it is None."""
+        entries, at = self._entries, self._captures_at
+        entries[at:at] = [e for e in self._capture_entries() if handed_on in (None, e.handed_on)]
+        if self._has_offline:
+            entries += self._offline.finish()
+        if self._scratch is None:
+            return entries
+        return [replace(e, read=partial(_read_unpacked, self._scratch, e.read)) for e in entries]
+
+    @contextlib.contextmanager
+    def _noting(self, name: str) -> Iterator[None]:
+        try:
+            with reporting(name):
+                yield
+        except LoadError as error:
+            self._problems.append(_renamed(error, self._scratch))
+
+    def _entries_of(self, source: _Source, kind: finding.Kind) -> list[Entry]:
+        if kind == "epv":
+            records = container.read_records(source.path)
+            entries = [epv.entry_of(record) for record in records if not _is_captured(record)]
+            if not self._captured:
+                self._captures_at = len(self._entries)
+            self._captured += filter(_is_captured, records)
+            return entries
+        scale = source.share / max(source.path.stat().st_size, 1)
+
+        def tell(position: int) -> None:
+            self._progress.reach(source.done + min(position * scale, source.share))
+
+        if kind == "pickle":
+            return self._pickles.add(source.path, source.name, tell)
+        add = self._offline.add_parquet if kind == "parquet" else self._offline.add_json
+        with watched(source.path, tell) as file:
+            return list(add(file, source.name))
+
+    def _add_zip(self, source: _Source) -> None:
+        with zipfile.ZipFile(source.path) as archive:
+            if (folder := archives.torch_folder(archive)) is not None:
+                self._entries += self._pickles.add(source.path, source.name, lambda _: None, folder)
+                self.files_read += 1
+                return
+            members = archives.members(archive)
+            if not members:
+                raise ValueError("it holds no files")
+            source.allowance.check(sum(member.file_size for member in members))
+            share = source.share / len(members)
+            for number, member in enumerate(members):
+                name, done = f"{source.name}/{member.filename}", source.done + number * share
+                with self._noting(name), archives.open_member(archive, member) as stream:
+                    part = replace(source, name=name, done=done, share=share)
+                    self.add(self._unpack(stream, part))
+                self._progress.reach(done + share)
+
+    def _unpack(self, stream: Any, source: _Source) -> _Source:
+        if source.depth >= limits.MAX_ARCHIVE_DEPTH:
+            raise ValueError(
+                f"its archives are nested deeper than the limit of {limits.MAX_ARCHIVE_DEPTH}"
+            )
+        self._scratch = self._scratch or archives.Scratch()
+        path = self._scratch.unpack(stream, source.name, source.allowance)
+        return replace(source, path=path, depth=source.depth + 1)
+
+    def _capture_entries(self) -> list[Entry]:
+        """A capture's episodes span files, so a file that fails is left out of the next try."""
+        records = self._captured
+        while records:
+            from epviz.io import captures
+
+            try:
+                with reporting(str(records[0].path.parent)):
+                    return captures.entries_of(records)
+            except LoadError as error:
+                self._problems.append(_renamed(error, self._scratch))
+                rest = [record for record in records if str(record.path) != error.path]
+                rest = rest if len(rest) < len(records) else []
+                self.files_read -= len({r.path for r in records}) - len({r.path for r in rest})
+                records = rest
+        return []
+
+
+def _is_captured(record: container.Record) -> bool:
+    return str(record.about.get("kind")).startswith("capture")
+
+
+def _renamed(error: LoadError, scratch: archives.Scratch | None) -> LoadError:
+    """The error under the name of the archive's member, if it names a temporary file."""
+    if scratch is None or error.path not in scratch.names:
+        return error
+    return LoadError(scratch.names[error.path], error.cause)
+
+
+def _read_unpacked(scratch: archives.Scratch, read: Callable[[], Chunk]) -> Chunk:
+    """An entry that reads through this keeps the temporary files alive."""
+    try:
+        return read()
+    except LoadError as error:
+        raise _renamed(error, scratch) from error.__cause__

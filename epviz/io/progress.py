@@ -1,0 +1,83 @@
+"""A progress bar that appears only if a load turns out to be long."""
+
+from __future__ import annotations
+
+import io
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+DELAY_SECONDS = 2.0
+
+
+class Progress:
+    """Counts the bytes of some files.
+
+    Args:
+        shown: True for a bar at once, None for one after DELAY_SECONDS, False for none.
+    """
+
+    def __init__(self, files: int, total: int, shown: bool | None) -> None:
+        self._label = f"Loading {files:,} file{'s' * (files != 1)}"
+        self._total, self._shown = total, shown
+        self._done = 0
+        self._bar: Any = None
+        self._timer = threading.Timer(DELAY_SECONDS, self._show)
+        self._timer.daemon = True
+
+    def __enter__(self) -> Progress:
+        if self._shown is None:
+            self._timer.start()
+        elif self._shown:
+            self._show()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown is None:
+            self._timer.cancel()
+            self._timer.join()
+        if self._bar is not None:
+            self._bar.stop()
+
+    def reach(self, done: float) -> None:
+        self._done = max(self._done, int(done))
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=self._done)
+
+    def _show(self) -> None:
+        from rich import console, filesize, progress
+
+        screen = console.Console(stderr=True)
+        if not (screen.is_terminal or screen.is_jupyter):  # A log has no use for a moving bar.
+            screen.print(f"{self._label} ({filesize.decimal(self._total)})...", highlight=False)
+            return
+        bar = progress.Progress(
+            *progress.Progress.get_default_columns()[:3],
+            progress.TimeElapsedColumn(),
+            console=screen,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        bar.add_task(self._label, total=self._total, completed=self._done)
+        bar.start()
+        self._bar = bar
+
+
+class _Watched(io.FileIO):
+    def __init__(self, path: Path, tell: Callable[[int], None]) -> None:
+        super().__init__(path)
+        self._tell, self._count = tell, 0
+
+    def readinto(self, buffer: Any) -> Any:
+        size = super().readinto(buffer)
+        self._count += size or 0
+        self._tell(self._count)
+        return size
+
+
+def watched(path: Path, tell: Callable[[int], None]) -> io.BufferedReader:
+    """An open file that tells how many bytes have been read from it."""
+    return io.BufferedReader(_Watched(path, tell), 1 << 16)
