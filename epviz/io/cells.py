@@ -94,14 +94,19 @@ class Cells:
             raise ValueError(
                 "expected an episode in msgpack; it is cut short or damaged"
             ) from error
-        longest = self.left // 8  # A list takes a pointer an item.
-        value = msgpack.unpackb(
-            data,
-            strict_map_key=False,
-            object_hook=self._map,
-            list_hook=self._list,
-            max_array_len=min(longest, len(data)),
-        )
+        try:
+            value = msgpack.unpackb(
+                data,
+                strict_map_key=False,
+                object_hook=self._map,
+                list_hook=self._list,
+                max_array_len=self.left // _OBJECT_BYTES,
+                max_map_len=self.left // _OBJECT_BYTES,
+            )
+        except ValueError as error:
+            if " exceeds max_" in str(error):
+                raise limits.too_large(limits.MAX_UNPACKED_BYTES) from error
+            raise
         limits.check_depth(value)
         return value
 

@@ -176,12 +176,12 @@ def _child(field: Any, index: int) -> Any:
     return field.type.field(index) if known else None
 
 
-def _layout(stored: bytes) -> tuple[list[int], list[int] | None]:
+def _layout(stored: bytes) -> tuple[list[int], list[int]]:
     """A tensor column's shape and order of axes. Ray 2.49 to 2.54 pickled the shape."""
     layout = unpickle.loads(stored) if stored.startswith(b"\x80") else json.loads(stored)
-    if isinstance(layout, dict):
-        return layout["shape"], layout.get("permutation")
-    return list(layout), None
+    if not isinstance(layout, dict):
+        layout = {"shape": layout}
+    return layout["shape"], layout.get("permutation") or list(range(len(layout["shape"])))
 
 
 def _shaped(values: Any, shape: Any) -> Any:
