@@ -10,6 +10,9 @@ from epviz.engine import (
     concat,
 )
 from epviz.envs import record
+from epviz.io.epv import save
+from epviz.io.errors import LoadError
+from epviz.io.loading import load
 from epviz.rllib.convert import from_rllib, to_rllib
 from epviz.timeline import timeline
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
@@ -20,14 +23,17 @@ if TYPE_CHECKING:
 __all__ = [
     "EpisodeError",
     "InfiniteLookbackBuffer",
+    "LoadError",
     "MultiAgentEpisode",
     "SingleAgentEpisode",
     "ViewRequirement",
     "concat",
     "from_rllib",
     "input_dict",
+    "load",
     "merge_view_requirements",
     "record",
+    "save",
     "show",
     "timeline",
     "to_rllib",

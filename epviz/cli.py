@@ -5,13 +5,20 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, NoReturn
 from urllib.parse import quote
 
+import nbformat
 import typer
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from epviz.io.errors import LoadError
+from epviz.io.loading import catalog
+from epviz.timeline.text import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -25,6 +32,15 @@ _LabArguments = Annotated[
     typer.Argument(
         metavar="-- JUPYTERLAB_ARGS",
         help="Passed on to JupyterLab, as in: -- --no-browser --port 9000",
+        show_default=False,
+    ),
+]
+
+_NotebookFolder = Annotated[
+    Path | None,
+    typer.Option(
+        "--dir",
+        help="Where the notebook goes. Default: here, or a temporary folder if that fails.",
         show_default=False,
     ),
 ]
@@ -57,14 +73,7 @@ def _options(
 @app.command()
 def demo(
     lab_arguments: _LabArguments = None,
-    folder: Annotated[
-        Path | None,
-        typer.Option(
-            "--dir",
-            help="Where the notebook goes. Default: here, or a temporary folder if that fails.",
-            show_default=False,
-        ),
-    ] = None,
+    folder: _NotebookFolder = None,
 ) -> None:
     """Open a guided tour of the debugger in JupyterLab.
 
@@ -72,6 +81,30 @@ def demo(
     """
     notebook = _place_notebook(_demo_notebook().read_bytes(), "epviz-demo", folder)
     _open_lab(notebook, lab_arguments or [])
+
+
+@app.command()
+def show(
+    path: Annotated[str, typer.Argument(help="A file, a folder or a quoted glob.", metavar="PATH")],
+    lab_arguments: _LabArguments = None,
+    folder: _NotebookFolder = None,
+) -> None:
+    """Open a capture, an .epv file or RLlib's files in the debugger, in JupyterLab."""
+    source = str(Path(path).expanduser().absolute())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The debugger lists the unreadable files.
+            found = catalog(source)
+    except (LoadError, OSError, ImportError) as error:
+        _fail(str(error), 2)
+    if not found:
+        _fail(f"There is no episode in {source}.", 2)
+    cells = [
+        new_markdown_cell("Run the cell below: click it, and press **Shift+Enter**.", id="hint"),
+        new_code_cell(f"import epviz\n\nd = epviz.show({source!r})\nd", id="show"),
+    ]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    content = nbformat.writes(new_notebook(cells=cells, metadata={"kernelspec": kernel}))
+    _open_lab(_place_notebook(content.encode(), "epviz-show", folder), lab_arguments or [])
 
 
 def _demo_notebook() -> Path:
@@ -134,9 +167,9 @@ def _open_lab(notebook: Path, arguments: Sequence[str]) -> NoReturn:
     os.execve(sys.executable, command, environment)
 
 
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"Error: {message}", err=True)
-    raise typer.Exit(1)
+def _fail(message: str, status: int = 1) -> NoReturn:
+    typer.echo(f"Error: {printable(message)}", err=True)
+    raise typer.Exit(status)
 
 
 def main() -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, overload
 
@@ -10,26 +12,36 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.joining import pass_on_times
 from epviz.engine.multi_agent import as_multi_agent
 from epviz.engine.rllib_states import is_rllib_episode
-from epviz.rllib.convert import from_rllib
+from epviz.io.catalog import Entry, Loaded
+from epviz.io.errors import LoadError
+from epviz.io.loading import catalog
+from epviz.views.inputs import as_ours
 
 
 class Summary(NamedTuple):
-    """What a picker says about an episode."""
+    """What a picker says about an episode. Chunks that repeat another are counted apart."""
 
     id: str
     steps: int
     total_reward: float
     chunks: int
+    repeats: int
 
 
 class Episodes(Sequence[list[MultiAgentEpisode]]):
-    """Chunks grouped by episode id, in order of first appearance. Each read gives new copies."""
+    """Chunks grouped by episode id, in order of first appearance. Each read gives new copies.
 
-    def __init__(self, chunks: Iterable[MultiAgentEpisode]) -> None:
-        groups: dict[Any, list[MultiAgentEpisode]] = {}
-        for chunk in chunks:
-            groups.setdefault(chunk.id_, []).append(chunk)
-        self._groups = [sorted(group, key=lambda c: c.env_t_started) for group in groups.values()]
+    A capture has each episode twice. An item is then the true episode, and `handed_on` has the
+    chunks that RLlib made of it.
+    """
+
+    def __init__(self, entries: Iterable[Entry], problems: Iterable[LoadError] = ()) -> None:
+        groups: dict[str, tuple[list[Entry], list[Entry]]] = {}
+        for entry in entries:
+            groups.setdefault(entry.episode_id, ([], []))[entry.handed_on].append(entry)
+        self._groups = [(own, rllibs) if own else (rllibs, []) for own, rllibs in groups.values()]
+        self.ids = list(groups)
+        self.problems = list(problems)
 
     def __len__(self) -> int:
         return len(self._groups)
@@ -41,33 +53,61 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[i] for i in range(*index.indices(len(self)))]
-        chunks = [as_multi_agent(chunk) for chunk in self._groups[index]]
-        for left, right in pairwise(chunks):
-            pass_on_times(left._window, right._window)
-        return chunks
+        return _read(self._groups[index][0])
+
+    def handed_on(self, index: int) -> list[MultiAgentEpisode]:
+        return _read(self._groups[index][1])
 
     def summary(self, index: int) -> Summary:
-        chunks = self._groups[index]
-        total = sum(chunk._window.paid() for chunk in chunks)
-        return Summary(str(chunks[0].id_), sum(map(len, chunks)), total, len(chunks))
+        entries = self._groups[index][0]
+        distinct = list({(e.start, e.stop): e for e in reversed(entries)}.values())
+        paid = sum(e.read()._readable().paid() if e.paid is None else e.paid for e in distinct)
+        steps = sum(entry.stop - entry.start for entry in distinct)
+        return Summary(self.ids[index], steps, paid, len(distinct), len(entries) - len(distinct))
+
+
+def _read(entries: list[Entry]) -> list[MultiAgentEpisode]:
+    ordered = sorted(entries, key=lambda entry: (entry.start, entry.stop))
+    chunks = [as_multi_agent(entry.read()) for entry in ordered]
+    for left, right in pairwise(chunks):
+        pass_on_times(left._window, right._window)
+    return chunks
 
 
 def episodes_of(source: Any) -> Episodes:
-    return source if isinstance(source, Episodes) else Episodes(chunks_of(source))
+    """The episodes of anything that `epviz.show` takes, each as a list of its chunks.
+
+    The Code panel's scripts start with this. Files are read when an episode is asked for.
+    """
+    if isinstance(source, Episodes):
+        return source
+    problems: list[LoadError] = []
+    return Episodes(list(_entries(source, problems)), problems)
 
 
-def chunks_of(source: Any) -> list[MultiAgentEpisode]:
-    """The chunks of a source in the order given, as independent multi-agent episodes."""
-    if isinstance(source, MultiAgentEpisode | SingleAgentEpisode):
-        return [as_multi_agent(source)]
-    if is_rllib_episode(source):
-        return [as_multi_agent(from_rllib(source))]
-    if hasattr(source, "episodes") and hasattr(source, "capacity"):
-        return chunks_of(source.episodes)  # One of RLlib's episode replay buffers.
-    if isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping):
-        return [chunk for part in source for chunk in chunks_of(part)]
-    hint = " Record an env with `epviz.record(env)`." if hasattr(source, "step") else ""
-    raise TypeError(
-        "Expected an episode (epviz's or RLlib's), a list of them or a replay buffer, got "
-        f"{type(source).__name__}.{hint}"
-    )
+def is_path(source: Any) -> bool:
+    """Whether a source is a path or a glob, or a list of them."""
+    if isinstance(source, list | tuple) and source:
+        return all(isinstance(part, str | os.PathLike) for part in source)
+    return isinstance(source, str | os.PathLike)
+
+
+def _entries(source: Any, problems: list[LoadError]) -> Iterator[Entry]:
+    if is_path(source):
+        source = catalog(source)
+    if isinstance(source, Loaded):
+        problems += source.problems
+        yield from source._entries
+    elif isinstance(source, MultiAgentEpisode | SingleAgentEpisode) or is_rllib_episode(source):
+        yield Entry.of(copy.copy(as_ours(source)))
+    elif hasattr(source, "episodes") and hasattr(source, "capacity"):
+        yield from _entries(source.episodes, problems)  # One of RLlib's episode replay buffers.
+    elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
+        for part in source:
+            yield from _entries(part, problems)
+    else:
+        hint = " Record an env with `epviz.record(env)`." if hasattr(source, "step") else ""
+        raise TypeError(
+            "Expected an episode (epviz's or RLlib's), a list of them, a replay buffer or a path, "
+            f"got {type(source).__name__}.{hint}"
+        )

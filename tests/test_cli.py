@@ -13,7 +13,9 @@ import pytest
 from nbclient import NotebookClient
 from typer.testing import CliRunner
 
+import epviz
 from epviz import cli
+from epviz.envs.examples import TicTacToe
 
 DEMO = Path(__file__).parents[1] / "notebooks" / "demo.ipynb"
 
@@ -123,3 +125,27 @@ def test_the_notebook_runs(set_up, players, tmp_path, own_jupyter):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert outputs[-1].text == f"{players} [7, 7]\n"
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+
+
+def test_show_opens_a_notebook_on_the_path(tmp_path, monkeypatch, own_jupyter):
+    monkeypatch.chdir(tmp_path)
+    launched = []
+    monkeypatch.setattr(os, "execve", lambda program, command, env: launched.append(command[3:]))
+    awkward = 'it\'s "a" run\n.epv'
+    epviz.save(epviz.record(TicTacToe(), episodes=3, seed=0), awkward)
+    result = CliRunner().invoke(cli.app, ["show", awkward, "--", "--port=0"])
+    assert (result.exit_code, launched[0][-1]) == (0, "--port=0")
+    notebook = nbformat.read(launched[0][0], as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": str(DEMO.parents[1])}}).execute()
+    assert "episode 1 of 3" in notebook.cells[-1].outputs[-1]["data"]["text/plain"]
+
+
+def test_show_refuses_what_it_cannot_read_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("\x1b[31mnotes").write_text("no episodes")
+    for name in ("\x1b[31mnotes", "absent"):
+        result = CliRunner().invoke(cli.app, ["show", name], color=True)
+        assert result.exit_code == 2
+        assert name[-5:] in result.output
+        assert "\x1b" not in result.output
+    assert len(list(tmp_path.iterdir())) == 1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from epviz.sources import episodes_of
 from epviz.timeline.figure import figure_of
-from epviz.timeline.lanes import Lanes
+from epviz.timeline.lanes import Beneath, Lanes
 from epviz.timeline.layout import View, lay_out
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def timeline(
     """The debugger's timeline as a plotly Figure. It needs no browser.
 
     Args:
-        source: An episode, or a list of chunks or episodes (epviz's or RLlib's). They are stacked.
+        source: Anything that `epviz.show` takes. All its chunks and episodes are stacked.
         start: The first absolute env step to draw. By default the earliest, lookback included.
         stop: The last one. A long range is binned.
         agents: The agents to draw, in this order. By default all.
@@ -41,10 +41,11 @@ def timeline(
     """
     import plotly.graph_objects as go
 
-    chunks = [chunk for episode in episodes_of(source) for chunk in episode]
+    episodes = episodes_of(source)
+    chunks = [chunk for episode in episodes for chunk in episode]
     if not chunks:
         raise ValueError("Expected at least one episode to draw, got none.")
-    lanes = Lanes(chunks)
+    lanes = Lanes(chunks, Beneath(episodes.handed_on(0) if len(episodes) == 1 else ()))
     first = lanes.start if start is None else max(operator.index(start), lanes.start)
     last = lanes.stop if stop is None else min(operator.index(stop), lanes.stop)
     if first > last:

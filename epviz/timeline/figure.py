@@ -182,7 +182,9 @@ def _fitted(text: str, x: float, y: float, colour: str, layout: Layout, least: f
 def _block_labels(lanes: Lanes, block: Block, layout: Layout, colours: Palette) -> list[Spec]:
     chunk, view = lanes.chunks[block.chunk], layout.view
     window = chunk._window
-    title = f"chunk {block.chunk + 1} · steps {window.start:,}–{window.stop:,}"
+    title = f"{lanes.title(block.chunk)} · steps {window.start:,}–{window.stop:,}"
+    if lanes.repeats(block.chunk):
+        title += " · a repeat"
     if chunk.id_ != lanes.chunks[0].id_ or chunk.id_ != lanes.chunks[-1].id_:
         title += f" of {shorten(str(chunk.id_), 12)}"
     labels = [_label(f"<b>{for_plotly(title)}</b>", layout, 2, block.top - 13, colours.text, 13)]
@@ -268,7 +270,10 @@ def _legend(lanes: Lanes, layout: Layout, marks: Marks, colours: Palette) -> lis
             ([("●", colours.blue)], "observation (agent step)"),
             ([("━", colours.blue)], "transition"),
             ([("S", colours.muted)], "skipped (SKIP_ENV_TS_TAG)"),
-            (rewards, "reward" if inferred else "reward, when paid"),
+            (
+                rewards,
+                "reward" if all(c._window.inferred for c in lanes.chunks) else "reward, when paid",
+            ),
         ]
     items += [
         ([("╍╍", colours.amber)], "hanging"),
@@ -284,7 +289,9 @@ def _legend(lanes: Lanes, layout: Layout, marks: Marks, colours: Palette) -> lis
         if marks.points[kind]:
             items.append(([(glyph, colour)], meaning))
     if inferred:
-        items.append(([("≈", colours.amber)], "reward timing is inferred: RLlib keeps only sums"))
+        where = "" if lanes.chunks[0]._window.inferred else " in RLlib's chunks"
+        meaning = f"reward timing is inferred{where}: RLlib keeps only sums"
+        items.append(([("≈", colours.amber)], meaning))
     lines, used = [""], 0.0
     for glyphs, meaning in items:
         width = text_width(meaning, 12) + 11 * len(glyphs) + 20

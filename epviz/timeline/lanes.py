@@ -97,11 +97,23 @@ class Lane:
         return gains, losses, env_t[~finite]
 
 
-class Lanes:
-    """An index of chunks for drawing. Build a new one when the chunks change."""
+class Beneath(NamedTuple):
+    """Chunks that are drawn under the others for comparison, and what both groups are called."""
 
-    def __init__(self, chunks: Sequence[MultiAgentEpisode]) -> None:
-        self.chunks = list(chunks)
+    chunks: Sequence[MultiAgentEpisode] = ()
+    name: str = "RLlib's chunk"
+    name_above: str = "true episode"
+
+
+class Lanes:
+    """An index of chunks for drawing. Build a new one when the chunks change.
+
+    `chunks` has the `own` chunks first, and then those `beneath`.
+    """
+
+    def __init__(self, chunks: Sequence[MultiAgentEpisode], beneath: Beneath | None = None) -> None:
+        self.own, self.beneath = list(chunks), beneath or Beneath()
+        self.chunks = chunks = [*chunks, *self.beneath.chunks]
         self.names = agent_names(
             dict.fromkeys(agent for chunk in chunks for agent in chunk._window.tracks)
         )
@@ -114,6 +126,27 @@ class Lanes:
             self.by_chunk.append({lane.agent: lane for lane in lanes if lane.last >= lane.first})
         self.start = min(chunk._window.start - chunk._window.lookback for chunk in chunks)
         self.stop = max(chunk._window.stop for chunk in chunks)
+
+    def group(self, chunk: int) -> range:
+        """The chunks that belong with this one: the own ones, or those beneath."""
+        own = len(self.own)
+        return range(own) if chunk < own else range(own, len(self.chunks))
+
+    def title(self, chunk: int) -> str:
+        group = self.group(chunk)
+        number = chunk - group.start + 1
+        if group.start:
+            return f"{self.beneath.name} {number}"
+        if not self.beneath.chunks:
+            return f"chunk {number}"
+        return self.beneath.name_above + (f", chunk {number}" if len(group) > 1 else "")
+
+    def repeats(self, chunk: int) -> bool:
+        """Whether a chunk has the id and the steps of the one before it."""
+        if chunk - 1 not in self.group(chunk):
+            return False
+        a, b = self.chunks[chunk - 1 : chunk + 1]
+        return (a.id_, a.env_t_started, a.env_t) == (b.id_, b.env_t_started, b.env_t)
 
     def chosen(self, agents: Any) -> tuple[Hashable, ...]:
         """`agents`, or one id alone, as a tuple. Raises if one of them is in no chunk."""

@@ -20,6 +20,11 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[: limit - 1 - tail]}…{text[len(text) - tail :]}"
 
 
+def printable(text: str) -> str:
+    """Text that a terminal shows as it is: control characters other than newlines are spelt out."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def for_plotly(text: str) -> str:
     """Text that plotly shows as it is: no tags, no LaTeX, no templates."""
     return escape(text, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")

@@ -49,7 +49,8 @@ class BatchPanel(Panel):
                 raise ValueError(f"Expected a max_seq_len from 1 to {MAX_STEPS}, got {value!r}.")
             self._models.set_sequence_length(module_id, int(value) if value.strip() else None)
         elif (cell := self._table(module_id).lines[int(value)].cell) is not None:
-            state.point(state.lanes.by_chunk[cell.episode_index][cell.agent_id], cell.env_t)
+            chunk = _group(state)[cell.episode_index]
+            state.point(state.lanes.by_chunk[chunk][cell.agent_id], cell.env_t)
 
     def render(self, state: State) -> str:
         span = self._build(state)
@@ -103,10 +104,12 @@ class BatchPanel(Panel):
         return module_id, min(page, max(len(lines) - 1, 0) // LINES_PER_PAGE), here
 
     def _build(self, state: State) -> tuple[int, int] | None:
-        span = _span(state)
-        key = state.lanes, span, self._models.version, self._rllib
+        group = _group(state)
+        chunks = [state.lanes.chunks[index] for index in group]
+        span = _span(state, chunks)
+        key = state.lanes, group, span, self._models.version, self._rllib
         if key != self._key:
-            chunks = state.chunks if span is None else [_within(c, *span) for c in state.chunks]
+            chunks = chunks if span is None else [_within(chunk, *span) for chunk in chunks]
             tracks = (track for chunk in chunks for track in chunk._window.tracks.values())
             self._modules = list(dict.fromkeys(t.module_id for t in tracks if t.steps))
             self._missing = []
@@ -134,9 +137,14 @@ class BatchPanel(Panel):
         return stages
 
 
-def _span(state: State) -> tuple[int, int] | None:
+def _group(state: State) -> range:
+    """The batch is made of the chunks that the cursor is in: the own ones, or those beneath."""
+    return state.lanes.group(state.cursor.lane.chunk if state.cursor else 0)
+
+
+def _span(state: State, chunks: list[MultiAgentEpisode]) -> tuple[int, int] | None:
     """The env steps to build the batch for, or None for all of them."""
-    steps = sum(chunk.agent_steps() for chunk in state.chunks)
+    steps = sum(chunk.agent_steps() for chunk in chunks)
     if steps <= MAX_STEPS:
         return None
     lanes = state.lanes

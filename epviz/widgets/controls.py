@@ -8,6 +8,7 @@ from typing import Any
 
 import ipywidgets as w
 
+from epviz.io.errors import LoadError
 from epviz.sources import Summary
 from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import Layout
@@ -78,7 +79,8 @@ class EpisodePicker:
             return f"{head} · {shorten(str(error), 40)}"
         id_ = summary.id[:6] if len(summary.id) == 32 else shorten(summary.id, 20)
         label = f"{head} · {id_} · {count(summary.steps, 'step')}"
-        return f"{label} · return {number(summary.total_reward)}"
+        repeats = f" · {count(summary.repeats, 'repeat')}" if summary.repeats else ""
+        return f"{label} · return {number(summary.total_reward)}{repeats}"
 
 
 class AgentFilter:
@@ -116,12 +118,25 @@ class AgentFilter:
         self.toggle.description = f"agents: {which} ▾"
 
 
+def _problems(problems: list[LoadError]) -> str:
+    if not problems:
+        return ""
+    lines = "".join(f"<div>{escape(str(problem))}</div>" for problem in problems[:100])
+    more = f"<div>… and {len(problems) - 100:,} more</div>" if problems[100:] else ""
+    title = f"{count(len(problems), 'file')} could not be read"
+    return f'<details class="epviz-error"><summary>{title}</summary>{lines}{more}</details>'
+
+
 class Controls:
-    def __init__(self, act: Act, play: Callable[[State], object]) -> None:
+    def __init__(
+        self, act: Act, play: Callable[[State], object], reload: Callable[[State], object]
+    ) -> None:
         def key(label: str, tooltip: str, name: str) -> w.Button:
             return _button(act, label, tooltip, gestures.KEYS[name])
 
         self.picker, self.agents = EpisodePicker(act), AgentFilter(act)
+        self.reload = _button(act, "↻ Refresh", "Read the files again, for new episodes", reload)
+        self.problems = w.HTML()
         self.lanes = w.Label()
         self.up = _button(act, "▲", "Earlier lanes", lambda state: state.turn_page(-1))
         self.down = _button(act, "▼", "Later lanes", lambda state: state.turn_page(1))
@@ -156,15 +171,26 @@ class Controls:
             w.Label("lookback"),
             self.lookback,
         )
-        browsing = (self.picker.widget, self.agents.widget, self.pager, zoom, self.help)
+        browsing = (
+            self.picker.widget,
+            self.reload,
+            self.agents.widget,
+            self.pager,
+            zoom,
+            self.help,
+        )
         history = _group(self.undo, self.redo)
         self.rows = [
             _box(w.HBox, "epviz-bar", *browsing),
             _box(w.HBox, "epviz-bar", stepping, editing, history, self.account),
+            self.problems,
         ]
 
-    def refresh(self, state: State, layout: Layout, playing: bool) -> None:
+    def refresh(self, state: State, layout: Layout, playing: bool, files: bool) -> None:
         view = state.view
+        set_visible(self.reload, files)
+        self.problems.value = _problems(state.episodes.problems)
+        set_visible(self.problems, bool(self.problems.value))
         self.picker.refresh(state)
         self.agents.refresh(state)
         first = layout.page * view.page_size

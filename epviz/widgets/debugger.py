@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import operator
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
@@ -15,6 +16,7 @@ import ipywidgets
 from IPython.core.getipython import get_ipython
 
 from epviz.engine import MultiAgentEpisode
+from epviz.sources import is_path
 from epviz.timeline.figure import figure_of, overlay_of
 from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import Layout, View, lay_out
@@ -48,7 +50,7 @@ class Debugger(ipywidgets.VBox):
         self._drawn: tuple[Lanes, View] | None = None
         self._layout: Layout | None = None
         self._host = PlotlyHost(self._on_event)
-        self._controls = Controls(self._act, self._toggle_play)
+        self._controls = Controls(self._act, self._toggle_play, lambda s: s.reload(self._source))
         self._tabs = Tabs(
             [
                 StepPanel(),
@@ -153,13 +155,19 @@ class Debugger(ipywidgets.VBox):
     def code(self) -> str:
         """Python that rebuilds `chunks`.
 
-        It starts from the notebook's variable that holds what `show` was given, or from one named
-        `source` if there is none.
+        It starts from the path or the notebook's variable that `show` was given, or else from a
+        variable named `source`.
         """
+        if isinstance(self._source, str | os.PathLike):
+            return self._state.code(repr(os.fspath(self._source)))
         shell = get_ipython()
         variables = list(shell.user_ns.items()) if shell is not None else []
         names = (name for name, value in variables if value is self._source and name[0] != "_")
         return self._state.code(next(names, "source"))
+
+    def refresh(self) -> None:
+        """Read the source again, for the files that a running capture has added since."""
+        self._run(lambda state: state.reload(self._source))
 
     def slice(self) -> None:
         """Keep only the selected steps."""
@@ -230,7 +238,9 @@ class Debugger(ipywidgets.VBox):
             message += failure("The timeline could not be drawn", error)
         try:
             if self._layout is not None:
-                self._controls.refresh(state, self._layout, self._host.playing)
+                self._controls.refresh(
+                    state, self._layout, self._host.playing, is_path(self._source)
+                )
             self._message.html = message
             set_visible(self._message, bool(message))
             (self.add_class if state.view.dark else self.remove_class)("epviz-dark")
@@ -262,7 +272,7 @@ def show(
     connectors: Any = None,
     rl_module: Any = None,
 ) -> Debugger:
-    """The debugger for an episode, a list of episodes or chunks, or a replay buffer.
+    """The debugger for an episode, a list of episodes or chunks, a replay buffer, or files.
 
     They may be epviz's or RLlib's, single-agent or multi-agent. Leave the result as a cell's last
     value, or pass it to `display`. `source` is never changed.

@@ -6,6 +6,8 @@ import importlib.util
 from html import escape
 from typing import Any
 
+import numpy as np
+
 from epviz.engine import EpisodeError, concat
 from epviz.engine.values import same
 from epviz.rllib.collector import collector_inputs
@@ -69,7 +71,7 @@ class InputPanel(Panel):
         lane, env_t = state.cursor
         track = lane.track
         row = track.last_row_by(env_t)
-        html = self._head(lane, row, env_t)
+        html = self._head(lane, row, env_t, state.lanes.title(lane.chunk))
         if (reason := self._no_input(lane, row)) is not None:
             return f'{html}<p class="epviz-note">{escape(reason)}</p>'
         if track.obs_t[row] != env_t:
@@ -79,14 +81,20 @@ class InputPanel(Panel):
             html += f'<p class="epviz-note">{escape(note)} This is its last input.</p>'
         if self._beside == 2:
             return html + self._pipeline(lane, track.obs_t[row])
-        return html + self._inputs(state, lane, row)
+        recorded = "" if self._training else _recorded(state, lane, track.obs_t[row])
+        return (
+            html
+            + recorded
+            + _heading("Rebuilt", "from the episode and these views")
+            + self._inputs(state, lane, row)
+        )
 
-    def _head(self, lane: Lane, row: int, env_t: int) -> str:
+    def _head(self, lane: Lane, row: int, env_t: int, chunk: str) -> str:
         track = lane.track
         where = f" at env step {env_t:,}"
         if row >= 0:
             where = f" at env step {track.obs_t[row]:,}, agent step {track.t0 + row:,}"
-        parts = [f"<span><b>{escape(lane.name)}</b>{where}, chunk {lane.chunk + 1}</span>"]
+        parts = [f"<span><b>{escape(lane.name)}</b>{where}, {escape(chunk)}</span>"]
         if self._beside != 2:
             parts.append(markup.select("mode", "mode", ["acting", "training"], int(self._training)))
             parts.append(markup.button("+ add view", "add"))
@@ -148,7 +156,7 @@ class InputPanel(Panel):
     ) -> tuple[dict[str, Any] | None, str]:
         """RLlib's collector keeps history across cuts, so it gets the earlier chunks too."""
         try:
-            whole = concat(state.chunks[: lane.chunk + 1])
+            whole = concat(state.lanes.chunks[state.lanes.group(lane.chunk).start : lane.chunk + 1])
         except EpisodeError:
             whole = lane.episode
         agent = next(agent for agent in agents_of(whole) if agent.agent_id == lane.agent)
@@ -173,6 +181,27 @@ class InputPanel(Panel):
         page = min(self._page, max(len(lines) - 1, 0) // batch_tables.LINES_PER_PAGE)
         strip = batch_tables.stage_strip(stages, chosen)
         return strip + batch_tables.render(stages, chosen, module_id, page, here)
+
+
+def _heading(title: str, note: str) -> str:
+    return f"<h4>{title} {markup.muted(note)}</h4>"
+
+
+def _recorded(state: State, lane: Lane, env_t: int) -> str:
+    """What a capture saw the model get. RLlib's chunks borrow it from the true episode."""
+    tracks = (group[lane.agent].track for group in state.lanes.by_chunk if lane.agent in group)
+    inputs = next((track.inputs[env_t] for track in tracks if env_t in track.inputs), None)
+    if inputs is None:
+        return ""
+    rows = []
+    for key, value in inputs.items():
+        for name, leaf in markup.flat_leaves(value, str(key)):
+            chip = _folded(
+                leaf[0] if np.ndim(leaf) else leaf, "", "recorded", "", f"recorded {name}"
+            )
+            rows.append(markup.row([markup.code(name), markup.code(markup.shape_text(leaf)), chip]))
+    table = markup.table(["key", "shape", "value"], rows)
+    return _heading("Recorded", "as the model really got it") + table
 
 
 def _agent(lane: Lane) -> Agent:
@@ -230,11 +259,17 @@ def _shown(count: int) -> list[int]:
 
 def _chip(value: Any, element: Element, fold: str) -> str:
     origin = element.origin
-    text, whole = markup.value_text(value)
     hover = f"offset {element.offset}: agent step {element.agent_t}, {origin.value}"
     if origin is Origin.MISSING:
-        return markup.tag("missing", "missing", f"{hover}, so the model gets {text}")
-    chip = markup.tag(_MARKS.get(origin, "") + text, _CLASSES[origin], hover)
+        hover += f", so the model gets {markup.value_text(value)[0]}"
+        return markup.tag("missing", "missing", hover)
+    return _folded(value, _MARKS.get(origin, ""), _CLASSES[origin], hover, fold)
+
+
+def _folded(value: Any, mark: str, kind: str, hover: str, fold: str) -> str:
+    """A chip, which unfolds to the whole value if it cannot hold it."""
+    text, whole = markup.value_text(value)
+    chip = markup.tag(mark + text, kind, hover)
     if whole:
         return chip
     tree = values.tree(value, fold)
@@ -284,7 +319,9 @@ def _source_cells(state: State, lane: Lane, elements: list[Element]) -> list[Lit
         env_t, missing = element.env_t, element.origin is Origin.MISSING
         if env_t is None or element.origin is Origin.NOT_KNOWN_YET:
             continue
-        groups = reversed(state.lanes.by_chunk[: lane.chunk + 1])
+        groups = reversed(
+            state.lanes.by_chunk[state.lanes.group(lane.chunk).start : lane.chunk + 1]
+        )
         lanes = (group[lane.agent] for group in groups if lane.agent in group)
         if (holder := next((one for one in lanes if one.first <= env_t), None)) is not None:
             lit.append(Lit(holder, env_t, missing))

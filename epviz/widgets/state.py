@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from epviz.sources import episodes_of
-from epviz.timeline.lanes import Lane, Lanes
+from epviz.timeline.lanes import Beneath, Lane, Lanes
 from epviz.timeline.layout import View, listed
-from epviz.widgets.accounting import account, describe
+from epviz.widgets.accounting import Account, account, describe
 from epviz.widgets.operations import Chunks, Concat, Cut, Operation, Slice
 
 MIN_SPAN = 4
@@ -38,6 +38,8 @@ class State:
         self.episodes = episodes_of(source)
         if not len(self.episodes):
             raise ValueError("Expected at least one episode to show, got none.")
+        self.lanes: Lanes
+        self.account: Account
         self.lookback = 1
         self.view = View(0, 0)
         self.cursor: Cursor | None = None  # None only if no lane is shown.
@@ -47,7 +49,7 @@ class State:
 
     @property
     def chunks(self) -> Chunks:
-        return self.lanes.chunks
+        return self.lanes.own
 
     @property
     def history(self) -> History:
@@ -60,10 +62,26 @@ class State:
             raise IndexError(f"Expected an episode from 0 to {count - 1}, got {episode}.")
         episode = operator.index(episode) % count
         history = self._histories.get(episode, History())
-        self._replay(episode, history.done)
+        self._replay(episode, history.done, Beneath(self.episodes.handed_on(episode)))
         self.episode, self._histories[episode] = episode, history
         self.cursor = None
         self._settle(refit=True)
+
+    def reload(self, source: Any) -> None:
+        """Read the source again, and stay on the same episode and cell with the same history."""
+        fresh = State(source)
+        positions = {id_: index for index, id_ in enumerate(fresh.episodes.ids)}
+        old_ids, cursor, all_shown = self.episodes.ids, self.cursor, self._shows_all()
+        fresh._histories = {
+            positions[old_ids[index]]: history
+            for index, history in self._histories.items()
+            if old_ids[index] in positions
+        }
+        fresh.open(positions.get(old_ids[self.episode], 0))
+        self.episodes, self.episode = fresh.episodes, fresh.episode
+        self.lanes, self.account, self._histories = fresh.lanes, fresh.account, fresh._histories
+        self.cursor = cursor
+        self._settle(refit=all_shown)
 
     # Operations
 
@@ -75,7 +93,8 @@ class State:
     def cut(self) -> None:
         if self.cursor is None:
             raise ValueError("Cannot cut: no agent has a step here to put the cursor on.")
-        self._do(Cut.plan(self.chunks, self.cursor.lane.chunk, self.cursor.env_t, self.lookback))
+        preferred = min(self.cursor.lane.chunk, len(self.chunks) - 1)
+        self._do(Cut.plan(self.chunks, preferred, self.cursor.env_t, self.lookback))
 
     def concat(self) -> None:
         self._do(Concat.plan(self.chunks, self.selection))
@@ -85,7 +104,7 @@ class State:
         if not history.done:
             raise ValueError("Nothing to undo.")
         refit = self._shows_all() or isinstance(history.done[-1], Slice)
-        self._replay(self.episode, history.done[:-1])
+        self._replay(self.episode, history.done[:-1], self.lanes.beneath)
         history.undone.append(history.done.pop())
         self._settle(refit)
 
@@ -97,14 +116,14 @@ class State:
         self.history.undone = later
 
     def code(self, source: str = "source") -> str:
-        """Python that rebuilds `chunks` from the variable named `source`."""
+        """Python that rebuilds `chunks` from the expression `source`."""
         name = "edited" if source == "chunks" else "chunks"
         done = self.history.done
         head = ["import epviz"] if any(isinstance(step, Concat) for step in done) else []
         head += [
             "from epviz.sources import episodes_of",
             "",
-            f"# `{source}` is what you gave to epviz.show. This works on copies of its episodes.",
+            "# The argument is what you gave to epviz.show. This works on copies of its episodes.",
             f"{name} = episodes_of({source})[{self.episode}]",
         ]
         return "\n".join([*head, *(step.code(name) for step in done)]) + "\n"
@@ -112,17 +131,18 @@ class State:
     def _do(self, operation: Operation) -> None:
         refit = self._shows_all() or isinstance(operation, Slice)
         chunks = operation.apply(self.chunks)
-        self.lanes, self.account = Lanes(chunks), account(self.chunks, chunks, operation)
+        line = account(self.chunks, chunks, operation)
+        self.lanes, self.account = Lanes(chunks, self.lanes.beneath), line
         self.history.done.append(operation)
         self.history.undone = []
         self._settle(refit)
 
-    def _replay(self, episode: int, operations: list[Operation]) -> None:
+    def _replay(self, episode: int, operations: list[Operation], beneath: Beneath) -> None:
         before = chunks = self.episodes[episode]
         for operation in operations:
             before, chunks = chunks, operation.apply(chunks)
         line = account(before, chunks, operations[-1]) if operations else describe(chunks)
-        self.lanes, self.account = Lanes(chunks), line
+        self.lanes, self.account = Lanes(chunks, beneath), line
 
     def _shows_all(self) -> bool:
         return (self.view.start, self.view.stop) == (self.lanes.start, self.lanes.stop)
@@ -145,7 +165,8 @@ class State:
         env_t = operator.index(env_t)
         self.lanes.chosen([agent])
         lanes = [group[agent] for group in self.lanes.by_chunk if agent in group]
-        lane = _nearest(lanes, env_t)
+        own = [lane for lane in lanes if lane.chunk < len(self.chunks)]
+        lane = _nearest(own if any(o.first <= env_t <= o.last for o in own) else lanes, env_t)
         if lane is None or not lane.first <= env_t <= lane.last:
             held = ", ".join(f"{lane.first} to {lane.last}" for lane in lanes[:8]) or "none"
             raise ValueError(f"Expected an env step of agent {agent!r} ({held}), got {env_t}.")
@@ -172,8 +193,8 @@ class State:
         if not lane.first <= target <= lane.last:
             ahead = [
                 other
-                for group in self.lanes.by_chunk
-                if (other := group.get(lane.agent))
+                for chunk in self.lanes.group(lane.chunk)
+                if (other := self.lanes.by_chunk[chunk].get(lane.agent))
                 and (other.last > env_t if by > 0 else other.first < env_t)
             ]
             lane = _nearest(ahead, target) or lane
@@ -226,6 +247,7 @@ class State:
             lane, env_t = lanes[0], lanes[0].window.start
         else:
             same = [lane for lane in lanes if lane.agent == old.lane.agent]
+            same = [lane for lane in same if lane.chunk < len(self.chunks)] or same
             lane, env_t = _nearest(same or lanes[::-1], old.env_t) or lanes[0], old.env_t
         self.cursor = Cursor(lane, max(lane.first, min(env_t, lane.last)))
         self._turn_to_cursor()

@@ -40,7 +40,8 @@ class StepPanel(Panel):
         seen = row >= 0 and track.obs_t[row] == env_t
         clock = f"agent step {track.t0 + row:,}" if seen else "skipped"
         head = (
-            f"<p><b>{escape(lane.name)}</b> at env step {env_t:,}, {clock}, chunk {lane.chunk + 1}"
+            f"<p><b>{escape(lane.name)}</b> at env step {env_t:,}, {clock}, "
+            f"{escape(state.lanes.title(lane.chunk))}"
             f"{muted(' · module ' + lane.module) if lane.module else ''}</p>"
         )
         head += _violations(state, lane, env_t)
