@@ -11,6 +11,7 @@ from epviz.io import limits
 from epviz.io.cells import Cells, at
 
 _BLANK = re.compile(r"[\s\ufeff]*")
+_LONG_WHOLE = re.compile(rb"\.0(?<=\d{16}\.0)(?!\d)")  # An id that a float would round.
 
 
 def json_records(file: IO[bytes], cells: Cells) -> Iterator[tuple[str, Any]]:
@@ -34,7 +35,7 @@ def _documents(file: IO[bytes], cells: Cells) -> Iterator[tuple[int, Any]]:
         if line.isspace():
             continue
         try:
-            document = json.loads(line)
+            document = json.loads(line, parse_float=_exact if _LONG_WHOLE.search(line) else None)
         except (ValueError, RecursionError):
             with at(f"line {number} is no complete JSON value, and with what follows"):
                 rest = limits.read_within(file, limits.MAX_CELL_BYTES)
@@ -43,11 +44,15 @@ def _documents(file: IO[bytes], cells: Cells) -> Iterator[tuple[int, Any]]:
         yield number, document
 
 
+def _exact(number: str) -> int | float:
+    return int(number[:-2]) if number.endswith(".0") and 17 < len(number) < 23 else float(number)
+
+
 def _free_form(data: bytes, line: int) -> Iterator[tuple[int, Any]]:
     """The documents in the rest of a file, wherever its lines break."""
     with at(f"from line {line} on"):
         text = data.decode(json.detect_encoding(data))
-    decoder, start, stop = json.JSONDecoder(), 0, 0
+    decoder, start, stop = json.JSONDecoder(parse_float=_exact), 0, 0
     while (blank := _BLANK.match(text, stop)) and blank.end() < len(text):
         line += text.count("\n", start, blank.end())
         start = blank.end()

@@ -104,7 +104,12 @@ def _multi_agent(run: Run, times: Times) -> MultiAgentEpisode:
             window.violations.append(Violation("after-done", agent, own[-1], text, data))
         window.tracks[agent] = track
     ends = [track.end for track in window.tracks.values() if track.end]
-    if len(ends) == len(window.tracks):
+    all_ended = len(ends) == len(window.tracks)
+    if all_ended and run.original and window.stop < span(observation_times(run.original))[1]:
+        for agent, own in times.items():
+            text = about(agent, own[0], "the file holds its steps again, after it had finished.")
+            window.violations.append(Violation("repeated-steps", agent, own[0], text))
+    elif all_ended:
         last = [end for end in ends if end.env_t == window.stop]
         window.truncated = any(end.truncated for end in last)
         window.terminated = all(end.terminated for end in last) or not window.truncated

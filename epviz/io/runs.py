@@ -18,6 +18,7 @@ class Run:
     source: str  # The file in which it begins.
     multi_agent: bool
     timed: bool
+    original: Run | None  # The episode's first run, if this one repeats agents of it.
     agents: dict[Any, list[Step]] = field(default_factory=dict)
     is_open: bool = True
     repeats_seen: int = 0  # The stream's count of repeats when this run last grew.
@@ -28,25 +29,15 @@ class Runs:
 
     def __init__(self) -> None:
         self._queue: deque[Run] = deque()
-        self._open: dict[str | None, Run] = {}
+        self._open: dict[str | None, list[Run]] = {}
         self._known: set[str] = set()
         self._repeats = 0
 
     def add(self, steps: list[Step], source: str) -> list[Run]:
         """Returns the runs that are complete, and that no open one precedes."""
         multi_agent = _has_several_agents(steps)
-        for index, step in enumerate(steps):
-            run = self._open.get(step.episode_id)
-            if run is not None and not self._continues(run, step, index == 0):
-                self._close(step.episode_id)
-                run = None
-            if run is None:
-                name = step.episode_id
-                name = f"{source}#{index + 1}" if name is None else name
-                run = self._open[step.episode_id] = Run(name, source, False, step.t is not None)
-                self._queue.append(run)
-                self._repeats += name in self._known
-                self._known.add(name)
+        for number, step in enumerate(steps, 1):
+            run = self._run_for(step, source, number)
             own = run.agents.setdefault(step.agent, [])
             run.multi_agent |= multi_agent or len(run.agents) > 1 or _waited(own, step)
             own.append(step)
@@ -66,7 +57,30 @@ class Runs:
         return rest
 
     def _close(self, episode_id: str | None) -> None:
-        self._open.pop(episode_id).is_open = False
+        for run in self._open.pop(episode_id):
+            run.is_open = False
+
+    def _run_for(self, step: Step, source: str, number: int) -> Run:
+        """Each agent moves on to the episode's next run by itself, when its steps start over.
+
+        The old stack writes the steps of an agent that left early again, while the others go on.
+        """
+        if runs := self._open.get(step.episode_id):
+            index = _current(runs, step.agent)
+            if self._continues(runs[index], step, number == 1):
+                return runs[index]
+            if step.episode_id is None or not runs[index].multi_agent:
+                self._close(step.episode_id)
+            elif index + 1 < len(runs) and self._continues(runs[index + 1], step, False):
+                return runs[index + 1]
+        name = f"{source}#{number}" if step.episode_id is None else step.episode_id
+        runs = self._open.setdefault(step.episode_id, [])
+        run = Run(name, source, bool(runs), step.t is not None, runs[0] if runs else None)
+        runs.append(run)
+        self._queue.append(run)
+        self._repeats += name in self._known
+        self._known.add(name)
+        return run
 
     def _continues(self, run: Run, step: Step, new_file: bool) -> bool:
         if run.timed != (step.t is not None):
@@ -87,6 +101,15 @@ class Runs:
         # so it takes a second sign: a jump, or that other episodes have begun to repeat.
         second_sign = run.repeats_seen != self._repeats or not follows(last, step)
         return not (second_sign and _same_step(own[0], step))
+
+
+def _current(runs: list[Run], agent: Any) -> int:
+    """The run that an agent last added to; for a newcomer, the latest in which others still act."""
+    for index in reversed(range(len(runs))):
+        if agent in runs[index].agents:
+            return index
+    acting = (i for i, run in enumerate(runs) if any(not s[-1].done for s in run.agents.values()))
+    return max(acting, default=0)
 
 
 def follows(last: Step, step: Step) -> bool:

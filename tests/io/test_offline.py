@@ -275,6 +275,11 @@ def test_nan_text_and_large_ids():
         assert episode.get_extra_model_outputs("note", 0) == "plain text"
 
 
+def test_an_id_that_is_written_with_a_point_is_not_rounded():
+    data = lines([batch(rows(298510685491244852, 2))]).replace(b"852", b"852.0")
+    assert spans(read(data)) == [("298510685491244852", 0, 2, True)]
+
+
 def test_columns_without_a_value_for_each_step_are_kept():
     more = {"seq_lens": [2, 1], "state_in_0": [[0.5], [1.5]], "odd": [4]}
     (episode,) = read(lines([batch(rows("a", 3), **more)]))
@@ -313,6 +318,15 @@ def test_agents_that_share_a_policy_repeat_and_contradict_themselves():
     (episode,) = read(lines(steps + agent_rows(0, [4, 6])))
     assert (episode.get_return(), codes(episode)) == (13, [("after-done", 4)])
     assert episode.violations[0].data[0]["reward"] == 6
+
+
+def test_steps_of_an_agent_that_left_come_again_while_the_others_go_on():
+    stays, left = agent_rows(0, range(9)), agent_rows(1, [2, 3, 4])
+    late = agent_rows(2, [6, 7, 8])
+    whole, again = read(lines([batch(stays[:5] + left), batch(left + stays[5:] + late)]))
+    assert spans([whole, again]) == [("7", 0, 8, True), ("7", 2, 4, False)]
+    assert {agent: len(own) for agent, own in whole.agent_episodes.items()} == {0: 8, 1: 2, 2: 2}
+    assert (codes(whole), codes(again), again.get_return()) == ([], [("repeated-steps", 2)], 7)
 
 
 @pytest.mark.parametrize(
