@@ -52,13 +52,11 @@ def kind_of(head: bytes) -> Kind:
 
 def natural_order(path: str | PurePath) -> list[Any]:
     """A sort key that puts run-2 before run-10."""
-    return [
-        (
-            [int(run) if at % 2 else run for at, run in enumerate(re.split(r"(\d{1,99})", part))],
-            part,
-        )
-        for part in PurePath(path).parts
-    ]
+    key = []
+    for part in PurePath(path).parts:
+        runs = re.split(r"(\d{1,99})", part)
+        key.append(([int(run) if at % 2 else run for at, run in enumerate(runs)], part))
+    return key
 
 
 def is_skipped(name: str) -> bool:

@@ -65,7 +65,7 @@ def array_from(data: Any, dtype: Any, shape: Any, fortran: bool, spend: Spend) -
     count = math.prod(shape)
     if isinstance(data, str):  # Python 2 had no other type for bytes.
         data = data.encode("latin-1")
-    kinds = list if dtype.hasobject else bytes | bytearray
+    kinds: Any = list if dtype.hasobject else bytes | bytearray
     needed = count if dtype.hasobject else count * dtype.itemsize
     if not isinstance(data, kinds) or len(data) != needed:
         raise ValueError(f"an array of shape {shape} and dtype {dtype} lacks its data")

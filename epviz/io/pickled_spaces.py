@@ -39,7 +39,7 @@ class Spaces:
     def _build(self, name: str, has: dict[Any, Any]) -> Any:
         match has:
             case {"low": np.ndarray() as low, "high": np.ndarray() as high}:
-                return spaces.Box(low, high, low.shape, has.get("dtype", low.dtype).type)
+                return spaces.Box(low, high, low.shape, (has.get("dtype") or low.dtype).type)
             case {"nvec": nvec}:
                 return spaces.MultiDiscrete(nvec, has["dtype"].type, start=has.get("start"))
             case {"n": n} if has.get("_shape", has.get("shape")):

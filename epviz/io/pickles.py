@@ -141,7 +141,7 @@ def _chunk(fields: dict[Any, Any], spaces: Spaces) -> Chunk:
 
 
 def _own_state(fields: dict[Any, Any], spaces: Spaces) -> dict[str, Any]:
-    state = {**inert(fields), "agent_to_module_mapping_fn": None}
+    state: dict[str, Any] = {**inert(fields), "agent_to_module_mapping_fn": None}
     pairs = zip(fields["window"]["tracks"], state["window"]["tracks"], strict=True)
     for source, target in [(fields, state), *((old[1], new[1]) for old, new in pairs)]:
         for name in {"observation_space", "action_space"} & source.keys():
