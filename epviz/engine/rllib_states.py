@@ -114,9 +114,8 @@ def _unstamped_track(
     state: Mapping[str, Any], devices: set[Device], problems: list[tuple[str, str, Any]]
 ) -> Track:
     """The columns of a single-agent state, cropped to fit each other; `first` is the lookback."""
-    spaces = (
-        space_from_dict(state.get(f"_{name}_space") or None) for name in ("observation", "action")
-    )
+    given = (state.get(f"_{name}_space") for name in ("observation", "action"))
+    spaces = (None if type(s) is dict and not s else space_from_dict(s) for s in given)
     track = Track(state["id_"], state.get("module_id"), *spaces)
     track.custom_data = dict(state.get("custom_data") or {})
 

@@ -131,6 +131,7 @@ SPACES = [
     spaces.MultiBinary([2, 2]),
     spaces.MultiDiscrete([[2, 3]], start=[[1, -1]]),
     spaces.Dict([("z", spaces.Discrete(2)), ("a", spaces.Tuple([spaces.Box(0, 1)] * 2))]),
+    spaces.Dict(),
     spaces.Text(5, min_length=2, charset="abc"),
     spaces.Sequence(spaces.Discrete(3)),
     spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1)]),
