@@ -527,3 +527,17 @@ def test_bad_arguments(arguments, message):
 def test_capture_is_reached_without_importing_ray():
     code = "import sys, epviz; print(epviz.rllib.capture.__name__, 'ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "capture False\n"
+
+
+def test_load_reads_one_runners_folder_and_save_keeps_the_inputs(tmp_path):
+    config = capture(game_config(), tmp_path / "run", model_inputs=True)
+    for _ in range(2):
+        sample(runner_of(config), 3, 6)
+    assert [len(episode) for episode in epviz.load(tmp_path / "run")] == [6, 6]
+    folder = files(tmp_path)[0].parent
+    assert [len(chunk) for chunk in epviz.load(folder, rllib_chunks=True)] == [3, 3]
+    (true,) = epviz.load(folder)
+    epviz.save(true, tmp_path / "kept.epv")
+    (kept,) = epviz.load(tmp_path / "kept.epv")
+    assert same(content(kept), content(true))
+    assert same(kept._window.tracks["a"].inputs, {0: {"obs": [[1]]}, 4: {"obs": [[5]]}})
