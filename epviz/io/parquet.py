@@ -38,8 +38,15 @@ def parquet_rows(file: IO[bytes], cells: Cells) -> Iterator[tuple[str, dict[str,
     with at("its Parquet footer is damaged"):
         metadata = parquet.read_metadata(io.BytesIO(_MAGIC + footer))
         stored = _stored_fields(arrow, metadata)
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        stated = sum(max(group.total_byte_size, group.num_rows, 0) for group in groups)
+    cells.spend(stated)
+    with at("it is damaged"):
+        # Asking for a damaged column's metadata aborts the process, whereas this scan raises. It
+        # keeps nothing in memory.
+        parquet.ParquetFile(file, metadata=metadata, pre_buffer=False).scan_contents()
         size, shared = _survey(metadata)
-    cells.spend(size)
+    cells.spend(max(size - stated, 0))
     with at("its Parquet footer is damaged"):
         reader = parquet.ParquetFile(
             file, metadata=metadata, read_dictionary=shared, pre_buffer=False

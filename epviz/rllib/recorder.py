@@ -217,6 +217,7 @@ class Recorder:
             "num_frames": max(frames, default=None),
             "stateful": {str(name): bool(module.is_stateful()) for name, module in modules.items()},
             "connectors": [type(piece).__name__ for piece in pieces],
+            "learner_connector": config._learner_connector is not None,
             "num_learners": int(config.num_learners or 0),
             "worker_index": int(runner.worker_index or 0),
             "evaluation": bool(config.in_evaluation),

@@ -193,3 +193,9 @@ def test_progress_shows_only_for_long_loads(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     load(path, progress=True)
     assert "100%" in capsys.readouterr().err
+
+
+def test_damaged_parquet_statistics_raise_and_do_not_abort_the_process():
+    damaged = Path(__file__).parents[1] / "data" / "damaged-statistics.parquet"
+    with pytest.raises(LoadError, match=r"damaged-statistics\.parquet.*damaged"):
+        load(damaged)
