@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from epviz.checks import Finding, check, diff
 from epviz.engine import (
     EpisodeError,
     InfiniteLookbackBuffer,
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "EpisodeError",
+    "Finding",
     "InfiniteLookbackBuffer",
     "LoadError",
     "MultiAgentEpisode",
     "SingleAgentEpisode",
     "ViewRequirement",
+    "check",
     "concat",
+    "diff",
     "from_rllib",
     "input_dict",
     "load",

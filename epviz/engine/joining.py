@@ -23,7 +23,7 @@ def join(left: Window, right: Window) -> None:
     device = left.device_with({right.device} - {None}, edge)
     inferred = left.inferred or right.inferred
     for agent in {**left.tracks, **right.tracks}:
-        problem = _mismatch(left.tracks.get(agent), right.tracks.get(agent), edge, inferred)
+        problem = mismatch(left.tracks.get(agent), right.tracks.get(agent), edge, inferred)
         if problem is not None:
             raise EpisodeError(f"Cannot concat. {about(agent, edge, problem)}. {_REMEDY}")
 
@@ -75,7 +75,7 @@ def _check_edges(left: Window, right: Window) -> None:
         )
 
 
-def _mismatch(left: Track | None, right: Track | None, edge: int, inferred: bool) -> str | None:
+def mismatch(left: Track | None, right: Track | None, edge: int, inferred: bool) -> str | None:
     """How two tracks disagree about the agent's state at the edge, if they do."""
     if left is not None and left.end is not None:
         if right is not None and right.obs_t and right.obs_t[-1] > edge:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.engine.columns import Column, Rows, add_up
@@ -187,6 +188,19 @@ def total(rewards: Column, events: range) -> Any:
     except ValueError:  # Rewards of several shapes, such as 1.0 and array([1.0]).
         summed = np.asarray(add_up(part), np.float64)
     return float(summed.item()) if summed.size == 1 else summed
+
+
+def amounts(rewards: Column, events: range) -> NDArray[np.float64]:
+    """Reward events as floats on the host. A vector counts as its sum."""
+    if not events:
+        return np.zeros(0)
+    values = leaves.to_host(rewards.read(events.start, events.stop))
+    if isinstance(values, list) or values.dtype == object:
+        try:
+            values = np.array(values, dtype=np.float64)
+        except (TypeError, ValueError, RuntimeError):  # Tensors, or a mix of shapes.
+            values = np.array([np.sum(leaves.to_host(value)) for value in values], np.float64)
+    return values.reshape(len(events), -1).sum(axis=1, dtype=np.float64)
 
 
 def _slice_track(track: Track, start: int, stop: int, lookback: int, owns: bool) -> Track:

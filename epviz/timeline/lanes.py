@@ -11,9 +11,8 @@ import numpy as np
 
 from epviz.engine import MultiAgentEpisode, stamps
 from epviz.engine.errors import Violation
-from epviz.engine.leaves import to_host
 from epviz.engine.track import Hanging, Track
-from epviz.engine.window import Window
+from epviz.engine.window import Window, amounts
 from epviz.timeline.text import agent_names
 
 
@@ -71,15 +70,7 @@ class Lane:
 
     def amounts(self, start: int, stop: int) -> np.ndarray:
         """Reward events `start` up to `stop` as floats on the host. A vector counts as its sum."""
-        if start >= stop:
-            return np.zeros(0)
-        values = to_host(self.track.rewards.read(start, stop))
-        if isinstance(values, list) or values.dtype == object:
-            try:
-                values = np.array(values, dtype=np.float64)
-            except (TypeError, ValueError, RuntimeError):  # Tensors, or a mix of shapes.
-                values = np.array([np.sum(to_host(value)) for value in values], dtype=np.float64)
-        return values.reshape(stop - start, -1).sum(axis=1, dtype=np.float64)
+        return amounts(self.track.rewards, range(start, stop))
 
     @cached_property
     def payments(self) -> tuple[Payments, Payments, np.ndarray]:

@@ -1,0 +1,51 @@
+"""`check`: all checks, an episode at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from epviz.checks import inputs, rewards, structure, values
+from epviz.checks.findings import Finding, Report
+from epviz.engine import MultiAgentEpisode
+from epviz.sources import episodes_of
+
+
+def check(source: Any, views: Any = None) -> list[Finding]:
+    """What is wrong or suspect in some episodes: by episode, and in each the worst first.
+
+    An episode that is still running, a record that starts midway and ordinary turn-based play are
+    no faults. Repeats of a finding for one agent in one episode are grouped.
+
+    Args:
+        source: Anything that `epviz.show` takes. Chunks with one id are checked together.
+        views: The policies' views, as for `epviz.input_dict`, to check the lookback against.
+
+    Raises:
+        LoadError: A file cannot be read.
+    """
+    episodes = episodes_of(source)
+    return [
+        finding
+        for index, chunks in enumerate(episodes)
+        for finding in check_episode(chunks, episodes.handed_on(index), views)
+    ]
+
+
+def check_episode(
+    own: Sequence[MultiAgentEpisode], handed_on: Sequence[MultiAgentEpisode] = (), views: Any = None
+) -> list[Finding]:
+    """The findings of one episode, from its chunks in order.
+
+    With `handed_on`, the chunks that RLlib made of it, `own` is the truth to hold them against.
+    """
+    chunks, truth = (handed_on, own) if handed_on else (own, ())
+    report = Report(own[0].id_)
+    structure.violations(report, [*own, *handed_on])
+    structure.endings(report, own)
+    rewards.check(report, chunks, truth)
+    structure.edges(report, chunks)
+    structure.columns(report, chunks)
+    values.check(report, own)
+    inputs.check(report, chunks, truth, views)
+    return report.findings()

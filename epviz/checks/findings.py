@@ -1,0 +1,86 @@
+"""`Finding`, and the grouping of repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from epviz.engine.errors import AgentID
+
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+MAX_PLACES = 200
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong or suspect in an episode. An `error` means that data was lost or is wrong.
+
+    Attributes:
+        code: Stable; docs/findings.md lists them.
+        agent_id: None if no single agent is concerned.
+        env_t: The absolute env step of the first occurrence, which `message` describes.
+        count: How often it occurs for this agent in this episode.
+        env_ts: The env steps of the first 200 occurrences.
+    """
+
+    code: str
+    severity: Severity
+    episode_id: Any
+    agent_id: AgentID
+    env_t: int
+    message: str
+    fix: str
+    count: int = 1
+    env_ts: tuple[int, ...] = field(default=(), repr=False)
+    _topic: Any = field(default=None, repr=False, compare=False)  # Such as a leaf's path.
+
+    def __str__(self) -> str:
+        times = f" ({self.count:,} times)" if self.count > 1 else ""
+        return (
+            f"{self.severity} {self.code} in episode {self.episode_id}, env step {self.env_t}"
+            f"{times}: {self.message} Fix: {self.fix}"
+        )
+
+
+class Report:
+    """Collects one episode's findings."""
+
+    def __init__(self, episode_id: Any) -> None:
+        self.episode_id = episode_id
+        self._groups: dict[Any, Finding] = {}
+
+    def add(
+        self,
+        code: str,
+        severity: Severity,
+        agent: AgentID,
+        env_ts: int | Iterable[int],
+        message: str,
+        fix: str,
+        topic: Any = None,
+    ) -> None:
+        """Adds one occurrence or several. Those that differ only in their env steps are grouped."""
+        places = [int(t) for t in env_ts] if isinstance(env_ts, Iterable) else [int(env_ts)]
+        key = code, severity, agent, topic
+        if (old := self._groups.get(key)) is None:
+            where = self.episode_id, agent, places[0]
+            self._groups[key] = Finding(
+                code, severity, *where, message, fix, len(places), (*places[:MAX_PLACES],), topic
+            )
+        elif new := [t for t in places if t not in old.env_ts]:
+            env_ts = (*old.env_ts, *new)[:MAX_PLACES]
+            self._groups[key] = replace(old, count=old.count + len(new), env_ts=env_ts)
+
+    def has(self, code: str, agent: AgentID) -> bool:
+        return any(key[0] == code and key[2] == agent for key in self._groups)
+
+    def findings(self) -> list[Finding]:
+        """The worst first, then the earliest."""
+        return sorted(self._groups.values(), key=lambda f: (SEVERITIES.index(f.severity), f.env_t))
+
+
+def amount(reward: Any) -> str:
+    """A reward in a sentence."""
+    return f"{float(reward):+.6g}" if reward else "0"

@@ -1,0 +1,143 @@
+"""Checks of how chunks meet and agents end, and of what recording or an import set aside."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from epviz.checks.findings import Report, Severity
+from epviz.checks.rewards import WHOLE_EPISODES
+from epviz.engine import MultiAgentEpisode, Violation
+from epviz.engine.joining import mismatch
+
+Chunks = Sequence[MultiAgentEpisode]
+
+# What a violation becomes: its finding's code, severity and fix.
+_VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
+    "after-done": (
+        "after-done",
+        "error",
+        "Leave a finished agent out of every later step, or end it only in the last step that "
+        "pays it.",
+    ),
+    "no-final-observation": (
+        "no-final-observation",
+        "error",
+        "Have the env give every waiting agent an observation in the step that truncates it.",
+    ),
+    "time-map": (
+        "time-map",
+        "error",
+        "Join and slice RLlib's chunks after epviz.from_rllib, not with RLlib's own methods.",
+    ),
+    "stale-hanging": (
+        "stale-hanging",
+        "error",
+        "Join RLlib's chunks with epviz.concat(epviz.from_rllib(chunks)), or leave "
+        "include_hanging_rewards off.",
+    ),
+    "reused-buffer": (
+        "reused-buffer",
+        "error",
+        "Have the env return a new array each time, with .copy() for instance.",
+    ),
+    "extra-outputs-changed": (
+        "ragged-columns",
+        "error",
+        "Have the policy give the same extra outputs at every step.",
+    ),
+    "column-length": (
+        "ragged-columns",
+        "error",
+        "Give each column one value for each step.",
+    ),
+    "bad-action-mask": ("protocol", "warning", "Give one 0 or 1 for each action, and allow one."),
+    "no-seed": ("protocol", "info", "Let the env's reset take `seed` and `options`."),
+}
+_OTHER: tuple[str, Severity, str] = (
+    "protocol",
+    "error",
+    "Change the env as the message says; epviz.testing.assert_keeps_protocol tests it.",
+)
+
+
+def violations(report: Report, chunks: Chunks) -> None:
+    for chunk in chunks:
+        for violation in chunk._window.violations:
+            code, severity, fix = _VIOLATIONS.get(violation.code, _OTHER)
+            severity, fix = _softened(violation) or (severity, fix)
+            topic = violation.message if code == "reused-buffer" else violation.code
+            where = violation.agent_id, violation.env_t
+            report.add(code, severity, *where, violation.message, fix, topic)
+
+
+def _softened(violation: Violation) -> tuple[Severity, str] | None:
+    """Contradictions in RLlib's bookkeeping that leave the data itself right."""
+    data = violation.data if isinstance(violation.data, dict) else {}
+    if violation.code == "time-map" and data.get("understood"):
+        return "warning", (
+            "Read such chunks by agent steps, or after epviz.from_rllib. A final observation for "
+            f"every agent and {WHOLE_EPISODES} keep the map right."
+        )
+    if violation.code == "stale-hanging" and not np.any(data.get("reward") or 0):
+        return "warning", _VIOLATIONS["stale-hanging"][2]
+    return None
+
+
+def endings(report: Report, chunks: Chunks) -> None:
+    for chunk in chunks:
+        for agent, track in chunk._window.tracks.items():
+            if (end := track.end) is not None and end.terminated and end.truncated:
+                message = (
+                    f"Agent {agent!r} is both terminated and truncated at env step {end.env_t}. It "
+                    "counts as terminated, so its last value is not bootstrapped."
+                )
+                fix = "Raise only `terminated` when the task has ended, and only `truncated` at a limit."
+                report.add("terminated-and-truncated", "warning", agent, end.env_t, message, fix)
+
+
+def edges(report: Report, chunks: Chunks) -> None:
+    """`chunks` are in order of their starts."""
+    windows = [chunk._window for chunk in chunks if len(chunk)]
+    reached = windows[0].stop if windows else 0
+    for left, right in pairwise(windows):
+        if right.start > reached:
+            message = f"No chunk holds the env steps from {reached} to {right.start}."
+            fix = "Pass all chunks of the episode, with the file that holds these steps."
+            report.add("chunk-gap", "error", None, reached, message, fix)
+        elif right.start < reached:
+            until = min(reached, right.stop)
+            message = f"The env steps from {right.start} to {until} are there more than once."
+            fix = "Keep one copy of each chunk, since training on all counts these steps again."
+            report.add("duplicate-chunk", "warning", None, right.start, message, fix)
+        elif left.stop == right.start:
+            for agent in {**left.tracks, **right.tracks}:
+                pair = left.tracks.get(agent), right.tracks.get(agent)
+                problem = mismatch(*pair, left.stop, left.inferred or right.inferred)
+                if problem is not None and not report.has("lost-transition", agent):
+                    message = (
+                        f"The chunks disagree about agent {agent!r} where they meet: {problem}."
+                    )
+                    fix = "Edit an episode before it is cut, or edit both chunks alike."
+                    report.add("chunk-gap", "warning", agent, left.stop, message, fix)
+        reached = max(reached, right.stop)
+
+
+def columns(report: Report, chunks: Chunks) -> None:
+    first_of: dict[object, tuple[object, set[str]]] = {}
+    for chunk in chunks:
+        for agent, track in chunk._window.tracks.items():
+            if not track.steps:
+                continue
+            other, keys = first_of.setdefault(track.module_id, (agent, set(track.extras)))
+            if keys != track.extras.keys():
+                message = (
+                    f"Agents {other!r} and {agent!r} share the module {track.module_id!r}, but only "
+                    f"one of them has {sorted(map(str, keys ^ track.extras.keys()))}. RLlib would "
+                    "build columns of unequal length."
+                )
+                fix = "Record the same extra outputs for both, or give them modules of their own."
+                env_t = track.obs_t[track.first]
+                report.add("ragged-columns", "error", agent, env_t, message, fix, "agents")
