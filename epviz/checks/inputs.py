@@ -85,9 +85,9 @@ def _short_lookback(report: Report, found: list[MissingHistory], from_rllib: boo
     if first.key == "the recurrent state":
         effect = "starts from a wrong state, or RLlib's learner raises IndexError"
     message = (
-        f"{what[0].upper()}{what[1:]} needs step {first.agent_t} of agent {first.agent_id!r}, which "
-        f"the chunk from env step {first.env_t_started} no longer holds, so the model {effect}. "
-        "Lookback counts env steps, but history counts the agent's own."
+        f"{what[0].upper()}{what[1:]} needs step {first.agent_t} of agent {first.agent_id!r}, "
+        f"which the chunk from env step {first.env_t_started} no longer holds, so the model "
+        f"{effect}. Lookback counts env steps, but history counts the agent's own."
     )
     setting = f"len_lookback_buffer={needed}"
     if from_rllib:

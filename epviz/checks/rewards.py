@@ -151,9 +151,9 @@ def _counted_twice(report: Report, chunk: MultiAgentEpisode) -> None:
         begin = window.begin_of(track) if track.crossing_row(window.start) >= track.first else None
         if begin is not None and np.any(begin.reward):
             message = (
-                f"RLlib keeps the reward of {amount(np.sum(begin.reward))} that agent {agent!r} had "
-                f"pending at the cut at env step {window.start} both in its transition and in the "
-                "hanging begin, so get_return(include_hanging_rewards=True) counts it twice. "
+                f"RLlib keeps the reward of {amount(np.sum(begin.reward))} that agent {agent!r} "
+                f"had pending at the cut at env step {window.start} both in its transition and in "
+                "the hanging begin, so get_return(include_hanging_rewards=True) counts it twice. "
                 "Training is not affected."
             )
             fix = "Sum returns without include_hanging_rewards, or on epviz.from_rllib(chunk)."

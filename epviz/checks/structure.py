@@ -94,7 +94,7 @@ def endings(report: Report, chunks: Chunks) -> None:
                     f"Agent {agent!r} is both terminated and truncated at env step {end.env_t}. It "
                     "counts as terminated, so its last value is not bootstrapped."
                 )
-                fix = "Raise only `terminated` when the task has ended, and only `truncated` at a limit."
+                fix = "Set `truncated` only at a limit, and only if `terminated` is not set."
                 report.add("terminated-and-truncated", "warning", agent, end.env_t, message, fix)
 
 
@@ -134,8 +134,8 @@ def columns(report: Report, chunks: Chunks) -> None:
             other, keys = first_of.setdefault(track.module_id, (agent, set(track.extras)))
             if keys != track.extras.keys():
                 message = (
-                    f"Agents {other!r} and {agent!r} share the module {track.module_id!r}, but only "
-                    f"one of them has {sorted(map(str, keys ^ track.extras.keys()))}. RLlib would "
+                    f"Agents {other!r} and {agent!r} share the module {track.module_id!r}, but "
+                    f"only one of them has {sorted(map(str, keys ^ track.extras.keys()))}. RLlib would "
                     "build columns of unequal length."
                 )
                 fix = "Record the same extra outputs for both, or give them modules of their own."

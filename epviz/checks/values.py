@@ -94,8 +94,8 @@ class _Scan:
         first = self.layouts.setdefault((self.agent, path), layout)
         if layout != first:
             message = (
-                f"{path} of agent {self.agent!r} is {_words(layout)} at env step {times[0]}, but was "
-                f"{_words(first)} before, so its steps cannot be batched."
+                f"{path} of agent {self.agent!r} is {_words(layout)} at env step {times[0]}, but "
+                f"was {_words(first)} before, so its steps cannot be batched."
             )
             fix = "Pad it to one shape, or declare a Sequence space for it."
             severity: Any = "warning" if space is None else "error"
