@@ -135,8 +135,8 @@ def columns(report: Report, chunks: Chunks) -> None:
             if keys != track.extras.keys():
                 message = (
                     f"Agents {other!r} and {agent!r} share the module {track.module_id!r}, but "
-                    f"only one of them has {sorted(map(str, keys ^ track.extras.keys()))}. RLlib would "
-                    "build columns of unequal length."
+                    f"only one of them has {sorted(map(str, keys ^ track.extras.keys()))}. "
+                    "RLlib would build columns of unequal length."
                 )
                 fix = "Record the same extra outputs for both, or give them modules of their own."
                 env_t = track.obs_t[track.first]
