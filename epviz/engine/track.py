@@ -208,12 +208,20 @@ class Track:
         if start >= stop:
             return self.rewards.window(0, 0)
         obs_t, reward_t = self.obs_t, self.reward_t
+        if 0 < len(reward_t) == len(obs_t) - 1 >= stop and self._is_paid_at_every_step():
+            return self.rewards.window(start, stop)
         first = bisect_right(reward_t, obs_t[start])
         last = bisect_right(reward_t, obs_t[stop]) if stop < len(obs_t) else len(reward_t)
         if last - first == stop - start and reward_t[first:last] == obs_t[start + 1 : stop + 1]:
             return self.rewards.window(first, last)
         edges = stamps.search(self.reward_t, stamps.to_array(self.obs_t[start:stop]), "right")
         return self.rewards.segment_sums(np.append(edges, last))
+
+    def _is_paid_at_every_step(self) -> bool:
+        """With a reward for each transition: whether there is no gap, judged by the ends alone."""
+        obs_t, reward_t = self.obs_t, self.reward_t
+        gapless = obs_t[-1] - obs_t[0] == len(reward_t)
+        return gapless and reward_t[0] == obs_t[1] and reward_t[-1] == obs_t[-1]
 
     def set_rewards(self, rows: Sequence[int], values: Sequence[Any]) -> None:
         """Replaces the events of each transition by one, stamped as the last of them was."""

@@ -51,7 +51,7 @@ class Recorder:
             self._sink.warn("runner", f"{text} It needs one of RLlib's own env runners.")
             self._sink.full = True
             return
-        wrappers = self._sample, self._reset, self._step, self._stop
+        wrappers: Any = self._sample, self._reset, self._step, self._stop
         for name, wrapper in zip(_WRAPPED, wrappers, strict=True):
             setattr(runner, name, partial(wrapper, getattr(runner, name)))
 
