@@ -1,5 +1,6 @@
 """Working with a live RLlib. Ray is imported only when a function needs it."""
 
 from epviz.rllib.capturing import capture
+from epviz.rllib.replaying import what_if
 
-__all__ = ["capture"]
+__all__ = ["capture", "what_if"]

@@ -1,0 +1,189 @@
+"""What the env gave at each step of a recorded episode, put together again from its chunks."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from epviz.engine import MultiAgentEpisode, Violation
+from epviz.engine.errors import AgentID
+from epviz.engine.leaves import to_host
+from epviz.engine.stepping import ALL
+from epviz.engine.track import End, Track
+from epviz.engine.values import map_leaves
+from epviz.io.captures import MODEL_ACTIONS
+
+ByAgent = dict[Any, Any]
+
+# The violations that set a part of a step aside, and the argument that each part came in.
+_SET_ASIDE = {
+    *("after-done", "action-without-observation", "observation-without-action"),
+    *("bad-reward", "extra-outputs-changed"),
+}
+_ARGUMENTS = {
+    "observation": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "extra_model_outputs": "extra_model_outputs",
+}
+
+
+@dataclass
+class EnvStep:
+    """The arguments of one `add_env_step`."""
+
+    observations: ByAgent = field(default_factory=dict)
+    actions: ByAgent = field(default_factory=dict)
+    rewards: ByAgent = field(default_factory=dict)
+    infos: ByAgent = field(default_factory=dict)
+    terminateds: ByAgent = field(default_factory=lambda: {ALL: False})
+    truncateds: ByAgent = field(default_factory=lambda: {ALL: False})
+    extra_model_outputs: ByAgent = field(default_factory=dict)
+
+
+@dataclass
+class _Life:
+    """One agent's facts by env step. Of a fact that several chunks hold, the last knows most."""
+
+    first_step: int  # The agent step of its first observation here.
+    observations: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    actions: dict[int, tuple[Any, dict[str, Any]]] = field(default_factory=dict)
+    rewards: dict[int | None, dict[int, Any]] = field(default_factory=dict)  # By transition.
+    pruned: set[int] = field(default_factory=set)
+    end: End | None = None
+
+    def add(self, track: Track) -> None:
+        for row in range(-1, len(track.obs_t)):
+            paid = {track.reward_t[at]: track.rewards.item(at) for at in track.events_of(row)}
+            if row < 0:
+                if not track.t0:  # Otherwise they belong to a transition that is not held.
+                    self.rewards.setdefault(None, {}).update(paid)
+                continue
+            env_t = track.obs_t[row]
+            if paid:
+                self.rewards[env_t] = paid
+            if track.pruned:
+                self.pruned.add(env_t)
+            else:
+                self.observations[env_t] = track.observations.item(row), track.infos.item(row)
+            if row < len(track.act_t):
+                outputs = track.extras_at(row)
+                action = outputs.pop(MODEL_ACTIONS, track.actions.item(row))
+                self.actions[track.act_t[row]] = action, outputs
+        if track.end is not None and (track.end.terminated or track.end.truncated):
+            self.end = track.end
+
+
+class Recording:
+    """The env steps from `origin` to `stop`, of which those up to `start` are only lookback.
+
+    Attributes:
+        truth: The chunks, the first widened back to `origin`.
+        first_steps: The agent step of each agent's first observation here.
+        unknown: For an agent, the env steps of observations that RLlib had pruned from the
+            chunks. Zeros stand in for them.
+    """
+
+    def __init__(self, chunks: Sequence[MultiAgentEpisode]) -> None:
+        self.start = self.stop = chunks[0].env_t_started
+        lives: dict[AgentID, _Life] = {}
+        for chunk in chunks:
+            if chunk.env_t_started > self.stop:
+                raise ValueError(
+                    f"No chunk holds the env steps from {self.stop} to {chunk.env_t_started}, so "
+                    "they cannot be replayed. Pass the chunks of one unbroken stretch."
+                )
+            self.stop = max(self.stop, chunk.env_t)
+            for agent, track in chunk._window.tracks.items():
+                if not track.ended_by(self.start):
+                    lives.setdefault(agent, _Life(track.t0)).add(track)
+        seen = (t for life in lives.values() for t in (*life.observations, *life.pruned))
+        self.origin = min(self.start, min(seen, default=self.start))
+        self.first_steps = {agent: life.first_step for agent, life in lives.items()}
+        self.truth = [self._widened(chunks[0]), *chunks[1:]]
+        self.unknown: dict[AgentID, list[int]] = {}
+        self._steps: defaultdict[int, EnvStep] = defaultdict(EnvStep)
+        for agent, life in lives.items():
+            self._stand_in(agent, life, lives)
+            self._enter(agent, life)
+        self._end(chunks[-1], lives)
+        violations = (violation for chunk in chunks for violation in chunk._window.violations)
+        for violation in violations:
+            if violation.env_t > self.start:
+                self._restore(violation)
+
+    def step(self, env_t: int) -> EnvStep:
+        """The step that leads to `env_t`, in host arrays of its own."""
+        parts = vars(self._steps[env_t])
+        return EnvStep(**{name: map_leaves(_own, part) for name, part in parts.items()})
+
+    def _widened(self, chunk: MultiAgentEpisode) -> MultiAgentEpisode:
+        if self.origin == self.start:
+            return chunk
+        chunk = copy.copy(chunk)
+        window = chunk._window
+        window.start, window.lookback = self.origin, 0
+        window.tracks = {a: t for a, t in window.tracks.items() if a in self.first_steps}
+        for agent, track in window.tracks.items():
+            events = range(track.events_of(-1).stop if track.t0 else 0, len(track.reward_t))
+            whole = track.cropped(range(len(track.obs_t)), len(track.act_t), events)
+            whole.end, window.tracks[agent] = track.end, whole
+        return chunk
+
+    def _stand_in(self, agent: AgentID, life: _Life, lives: dict[AgentID, _Life]) -> None:
+        if missing := sorted(life.pruned - life.observations.keys()):
+            self.unknown[agent] = missing
+            known = (v for other in (life, *lives.values()) for v, _ in other.observations.values())
+            zeros = map_leaves(lambda leaf: np.zeros_like(to_host(leaf)), next(known, 0))
+            life.observations.update(dict.fromkeys(missing, (zeros, {})))
+
+    def _enter(self, agent: AgentID, life: _Life) -> None:
+        steps = self._steps
+        if life.end is not None and life.end.repeated:
+            life.observations.pop(life.end.env_t, None)  # The env gave none.
+        for paid in life.rewards.values():
+            for env_t, reward in paid.items():
+                steps[env_t].rewards[agent] = reward
+        for env_t, (action, outputs) in life.actions.items():
+            steps[env_t + 1].actions[agent] = action
+            if outputs:
+                steps[env_t + 1].extra_model_outputs[agent] = outputs
+        for env_t, (observation, info) in life.observations.items():
+            step = steps[env_t]
+            step.observations[agent] = observation
+            if not isinstance(info, dict) or info:
+                step.infos[agent] = info
+            if agent in step.actions:
+                step.rewards.setdefault(agent, 0.0)
+
+    def _end(self, last: MultiAgentEpisode, lives: dict[AgentID, _Life]) -> None:
+        """An ending that all remaining agents share with the episode is given as `__all__`."""
+        ends = {agent: life.end for agent, life in lives.items() if life.end is not None}
+        final = [end for end in ends.values() if end.env_t == self.stop]
+        for flag in ("terminated", "truncated"):
+            shared = getattr(last._window, flag) and all(getattr(end, flag) for end in final)
+            getattr(self._steps[self.stop], f"{flag}s")[ALL] = shared
+            for agent, end in ends.items():
+                if getattr(end, flag) and not (shared and end.env_t == self.stop):
+                    getattr(self._steps[end.env_t], f"{flag}s")[agent] = True
+
+    def _restore(self, violation: Violation) -> None:
+        """Puts back what the env gave and the episode refused, for RLlib to meet it too."""
+        step, agent = self._steps[violation.env_t], violation.agent_id
+        if violation.code == "missing-reward":
+            step.rewards.pop(agent, None)
+        elif violation.code in _SET_ASIDE and isinstance(violation.data, dict):
+            for part in violation.data.keys() & _ARGUMENTS:
+                getattr(step, _ARGUMENTS[part])[agent] = violation.data[part]
+
+
+def _own(leaf: Any) -> Any:
+    host = to_host(leaf)
+    if not isinstance(host, np.ndarray):
+        return host
+    return host[()] if host is not leaf and not host.ndim else np.array(host)

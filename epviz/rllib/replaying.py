@@ -1,0 +1,272 @@
+"""`what_if`: a recorded episode, cut again by the installed RLlib with other settings."""
+
+from __future__ import annotations
+
+import numbers
+import traceback
+from dataclasses import dataclass, replace
+from typing import Any
+
+from epviz.checks.checking import check_episode
+from epviz.checks.findings import SEVERITIES, Finding, Report
+from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.errors import AgentID
+from epviz.engine.joining import pass_on_times
+from epviz.engine.multi_agent import as_multi_agent, default_module_for
+from epviz.io.captures import NOTES
+from epviz.rllib import learner_pieces, sampling
+from epviz.rllib.convert import from_rllib
+from epviz.rllib.env_steps import Recording
+from epviz.sources import episodes_of
+
+_WHOLE_EPISODES = 'config.env_runners(batch_mode="complete_episodes")'
+_ONE_LEARNER = "Use config.learners(num_learners=1), or 0, so that no chunk is sliced."
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What RLlib made of an episode.
+
+    Attributes:
+        chunks: RLlib's chunks as the Learners get them, in order, converted to epviz's classes.
+            If RLlib raised, those that it had made until then.
+        findings: What `epviz.check` says when it holds them against the episode, and RLlib's
+            exceptions. The worst come first.
+    """
+
+    chunks: list[Any]
+    findings: list[Finding]
+
+    def __repr__(self) -> str:
+        codes = ", ".join(dict.fromkeys(finding.code for finding in self.findings))
+        return f"<Replay: {len(self.chunks):,} chunks; findings: {codes or 'none'}>"
+
+
+def what_if(
+    episode: Any,
+    *,
+    fragment_length: int,
+    lookback: int = 1,
+    num_learners: int = 1,
+    views: Any = None,
+    num_frames: int | None = None,
+) -> Replay:
+    """Replays an episode's env steps through the installed RLlib. No cluster is started.
+
+    Args:
+        episode: One episode or its chunks: anything that `epviz.show` takes. It is not changed.
+        fragment_length: RLlib's `rollout_fragment_length`. The first fragment starts with the
+            episode's first step.
+        lookback: RLlib's `episode_lookback_horizon`.
+        num_learners: With more than one, RLlib shares the chunks among them as one train batch.
+        views: The policies' views, as for `epviz.input_dict`, to check the lookback against.
+        num_frames: The length of a frame stack to check it against. By default a capture's own.
+
+    Raises:
+        ModuleNotFoundError: RLlib is not installed.
+    """
+    _require_int("fragment_length", fragment_length, 1)
+    _require_int("lookback", lookback, 0)
+    _require_int("num_learners", num_learners, 0)
+    if num_frames is not None:
+        _require_int("num_frames", num_frames, 1)
+    episodes = episodes_of(episode)
+    if len(episodes) != 1:
+        raise ValueError(f"Expected one episode to replay, got {len(episodes)}. Pick one.")
+    own = episodes[0]
+    if not any(track.obs_t for chunk in own for track in chunk._window.tracks.values()):
+        raise ValueError("The episode holds no observation, so there is nothing to replay.")
+    settings = {
+        **(own[0].custom_data.get(NOTES) or {}),
+        "rollout_fragment_length": int(fragment_length),
+        "episode_lookback_horizon": int(lookback),
+        "num_learners": int(num_learners),
+        "batch_mode": "truncate_episodes",
+        "handed_on": True,
+    }
+    if num_frames is not None:
+        settings["num_frames"] = int(num_frames)
+    stored = episodes._groups[0][0][0].read()
+    single = stored if isinstance(stored, SingleAgentEpisode) else None
+    return _Run(Recording(own), single, settings).replay(views)
+
+
+def _require_int(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"Expected an int as `{name}`, got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"Expected `{name}` to be at least {least}, got {value}.")
+
+
+class _Run:
+    """One replay. `report` has the findings that only running RLlib can give."""
+
+    def __init__(
+        self, recording: Recording, single: SingleAgentEpisode | None, settings: dict[str, Any]
+    ) -> None:
+        self.recording, self.single, self.settings = recording, single, settings
+        self.lookback: int = settings["episode_lookback_horizon"]
+        self.report = Report(recording.truth[0].id_)
+        self.zeroed: dict[AgentID, list[tuple[int, learner_pieces.Zeroed]]] = {}
+
+    def replay(self, views: Any) -> Replay:
+        recording = self.recording
+        sampled = self.sample()
+        lead = sampled[: recording.origin < recording.start]  # The record's lookback.
+        theirs = self.share(sampled[len(lead) :])
+        chunks = [self.convert(chunk) for chunk in (*lead, *theirs)]
+        checked = self.for_checks(chunks)
+        for chunk in theirs:
+            self.learn(chunk)
+        self.name_stand_ins()
+        findings = self.confirm(check_episode(recording.truth, checked, views))
+        findings += self.report.findings()
+        findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.env_t))
+        if self.single is None:
+            for chunk in chunks:
+                for agent, track in chunk._window.tracks.items():
+                    track.t0 += recording.first_steps.get(agent, 0)
+        return Replay(chunks[len(lead) :], findings)
+
+    def sample(self) -> list[Any]:
+        kind = sampling.MultiAgentSampler if self.single is None else sampling.SingleAgentSampler
+        sampler, stop = kind(self.recording), self.recording.stop
+        chunks = []
+        try:
+            for chunk in sampler.chunks(self.settings["rollout_fragment_length"], self.lookback):
+                chunks.append(chunk)
+        except Exception as error:  # Whatever RLlib raises is the answer.
+            self.raised(error, sampler.doing, None, sampler.env_t, self.fix_at(sampler.env_t))
+        else:
+            if sampler.env_t < stop:
+                message = (
+                    f"RLlib takes the episode for done at env step {sampler.env_t}, so the "
+                    f"{stop - sampler.env_t:,} env steps that follow are not part of it."
+                )
+                fix = f"Keep episodes whole with {_WHOLE_EPISODES}."
+                self.report.add("lost-transition", "error", None, sampler.env_t, message, fix)
+        return chunks
+
+    def fix_at(self, env_t: int) -> str:
+        for chunk in self.recording.truth:
+            for violation in chunk._window.violations:
+                if violation.env_t == env_t and not chunk._window.inferred:
+                    return f"Change the env. {violation.message}"
+        if env_t - self.recording.start < self.settings["rollout_fragment_length"]:
+            return "No cut came before it, so change the values that the env or the policy gives."
+        longer = "" if self.lookback else ", or keep a lookback of 1"
+        return f"Keep episodes whole with {_WHOLE_EPISODES}{longer}."
+
+    def share(self, chunks: list[Any]) -> list[Any]:
+        """The chunks after RLlib has shared them among its Learners, in order."""
+        count = self.settings["num_learners"]
+        if count < 2 or not chunks:
+            return chunks
+        try:
+            return sorted(sampling.shards(chunks, count, self.lookback), key=_start_of)
+        except Exception as error:
+            frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
+            sliced = (
+                names["self"] for names in frames if type(names.get("self")) is type(chunks[0])
+            )
+            doing = f"slicing a chunk to share the batch among {count} Learners"
+            self.raised(error, doing, None, _start_of(next(sliced, chunks[0])), _ONE_LEARNER)
+            return chunks
+
+    def convert(self, theirs: Any) -> Any:
+        chunk = from_rllib(theirs)
+        chunk.id_ = self.report.episode_id
+        chunk.custom_data[NOTES] = dict(self.settings)
+        if self.single is None:
+            chunk.agent_to_module_mapping_fn = default_module_for
+        else:
+            for name in ("agent_id", "module_id", "multi_agent_episode_id"):
+                setattr(chunk, name, getattr(self.single, name))
+        return chunk
+
+    def for_checks(self, chunks: list[Any]) -> list[MultiAgentEpisode]:
+        """Copies in which agents are born with the record, which knows no earlier history."""
+        checked = [as_multi_agent(chunk) for chunk in chunks]
+        for index, chunk in enumerate(checked):
+            if self.single is not None:
+                for track in chunk._window.tracks.values():
+                    track.t0 -= self.recording.origin
+            if index:
+                pass_on_times(checked[index - 1]._window, chunk._window)
+                pass_on_times(chunks[index - 1]._window, chunks[index]._window)
+        return checked
+
+    def learn(self, chunk: Any) -> None:
+        """Runs the learner pieces that read history, as far as the run has them."""
+        recording, env_t = self.recording, _start_of(chunk)
+        birth = 0 if self.single is None else recording.origin
+        frames = self.settings.get("num_frames") or 1
+        for agent, episode in learner_pieces.agent_episodes(chunk):
+            if self.single is not None:
+                (agent,) = recording.first_steps
+            try:
+                doing = "stacking frames in the learner pipeline"
+                if frames > 1 and (lost := learner_pieces.zeroed_frames(episode, frames, birth)):
+                    self.zeroed.setdefault(agent, []).append((env_t, lost))
+                doing = "looking up the recurrent state in the learner pipeline"
+                if learner_pieces.STATE in episode.extra_model_outputs and (
+                    episode.t_started > birth
+                ):
+                    learner_pieces.add_states(episode)
+            except Exception as error:
+                self.raised(error, doing, agent, env_t, self.history_fix(agent, frames - 1 or 1))
+
+    def history_fix(self, agent: AgentID, depth: int) -> str:
+        """The lookback that keeps `depth` steps before the agent's open one, wherever the cut."""
+        tracks = (chunk._window.tracks.get(agent) for chunk in self.recording.truth)
+        times = sorted({t for track in tracks if track is not None for t in track.obs_t})
+        spans = (t - 1 - times[max(row - 1 - depth, 0)] for row, t in enumerate(times))
+        needed = max(spans, default=0)
+        if needed <= self.lookback and self.settings["num_learners"] > 1:
+            return _ONE_LEARNER
+        if needed <= self.lookback:
+            return f"Keep episodes whole with {_WHOLE_EPISODES}."
+        return (
+            f"Keep a lookback of {needed} env steps, which is enough for this episode: "
+            f"config.env_runners(episode_lookback_horizon={needed})."
+        )
+
+    def confirm(self, findings: list[Finding]) -> list[Finding]:
+        """Adds what RLlib's frame stacking gave to the findings that foresaw it."""
+        frames, findings = self.settings.get("num_frames"), list(findings)
+        for agent, found in self.zeroed.items():
+            cuts, total = [env_t for env_t, _ in found], sum(lost.frames for _, lost in found)
+            seen = (
+                f"RLlib's FrameStackingLearner put zeros in place of {total:,} real "
+                f"frame{'s' * (total > 1)} of agent {agent!r}."
+            )
+            for index, finding in enumerate(findings):
+                same = (finding.code, finding.agent_id) == ("short-lookback", agent)
+                if same and f"{frames} frames" in finding.message:
+                    findings[index] = replace(finding, message=f"{finding.message} {seen}")
+                    break
+            else:
+                fix = self.history_fix(agent, (frames or 2) - 1)
+                self.report.add("short-lookback", "error", agent, cuts, seen, fix)
+        return findings
+
+    def name_stand_ins(self) -> None:
+        for agent, env_ts in self.recording.unknown.items():
+            message = (
+                f"RLlib had pruned the observation of agent {agent!r} at env step {env_ts[0]} from "
+                "the recorded chunks, so zeros stand in for it."
+            )
+            fix = "Replay an episode from epviz.rllib.capture or epviz.record, which is whole."
+            self.report.add("chunk-gap", "info", agent, env_ts, message, fix)
+
+    def raised(self, error: Exception, doing: str, agent: AgentID, env_t: int, fix: str) -> None:
+        text = " ".join(str(error).split())
+        text = text if len(text) <= 300 else f"{text[:300]}..."
+        whose = "" if agent is None else f" for agent {agent!r}"
+        message = f"RLlib raises {type(error).__name__} at env step {env_t}, while {doing}{whose}"
+        message += f": {text}" if text else "."
+        self.report.add("rllib-exception", "error", agent, env_t, message, fix, doing)
+
+
+def _start_of(chunk: Any) -> int:
+    return int(chunk.env_t_started if hasattr(chunk, "agent_episodes") else chunk.t_started)

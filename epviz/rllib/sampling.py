@@ -1,0 +1,120 @@
+"""Feeding recorded env steps to RLlib's episode classes, in the order of its env runners' calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from epviz.engine import MultiAgentEpisode
+from epviz.engine.stepping import ALL
+from epviz.extras import require
+from epviz.rllib.env_steps import EnvStep, Recording
+
+
+class MultiAgentSampler:
+    """Stands where `MultiAgentEnvRunner` would, with a recording in place of env and model.
+
+    Attributes:
+        env_t: The env step that it has reached.
+        doing: What RLlib was last asked to do, to be named if it raises.
+    """
+
+    clocks = ("env_t_started", "env_t")
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.env_t, self.doing = recording.origin, "adding the reset"
+        self._import()
+
+    def chunks(self, fragment_length: int, lookback: int) -> Iterator[Any]:
+        """RLlib's chunks. What the recording has as lookback comes first, as a chunk of its own."""
+        recording = self.recording
+        origin, start, stop = recording.origin, recording.start, recording.stop
+        episode = self._reset(recording.truth[0], recording.step(origin))
+        if origin == start:
+            self._set_clock(episode)
+        for self.env_t in range(origin + 1, stop + 1):
+            self.doing = "adding the env step"
+            self._step(episode, recording.step(self.env_t))
+            if episode.is_done:
+                yield self._hand_on(episode)
+                return
+            taken = self.env_t - start
+            if taken >= 0 and (taken % fragment_length == 0 or self.env_t == stop):
+                self.doing = "cutting the episode"
+                successor = episode.cut(len_lookback_buffer=lookback)
+                episode.validate()
+                if not taken:
+                    self._set_clock(episode, successor)
+                yield self._hand_on(episode)
+                episode = successor
+
+    def _set_clock(self, *episodes: Any) -> None:
+        """RLlib resets only at step 0, so a recording that starts midway is moved afterwards."""
+        for episode in episodes:
+            for clock in self.clocks:
+                setattr(episode, clock, getattr(episode, clock) + self.recording.origin)
+
+    def _import(self) -> None:
+        self._kind = require("ray.rllib.env.multi_agent_episode", "rllib").MultiAgentEpisode
+        self._runner = require("ray.rllib.env.multi_agent_env_runner", "rllib").MultiAgentEnvRunner
+
+    def _reset(self, like: MultiAgentEpisode, step: EnvStep) -> Any:
+        tracks = [item for chunk in self.recording.truth for item in chunk._window.tracks.items()]
+        modules = {agent: track.module_id for agent, track in tracks}
+        episode = self._kind(
+            like.id_,
+            observation_space={agent: track.observation_space for agent, track in tracks},
+            action_space={agent: track.action_space for agent, track in tracks},
+            agent_to_module_mapping_fn=lambda agent, _: modules.get(agent, "default_policy"),
+        )
+        episode.add_env_reset(observations=step.observations, infos=step.infos)
+        return episode
+
+    def _step(self, episode: Any, step: EnvStep) -> None:
+        episode.add_env_step(**vars(step))
+
+    def _hand_on(self, episode: Any) -> Any:
+        self.doing = "stacking the chunk into arrays"
+        self._runner._prune_zero_len_sa_episodes(episode)
+        return episode.to_numpy()
+
+
+class SingleAgentSampler(MultiAgentSampler):
+    """The same for `SingleAgentEnvRunner`."""
+
+    clocks = ("t_started", "t")
+
+    def _import(self) -> None:
+        self._kind = require("ray.rllib.env.single_agent_episode", "rllib").SingleAgentEpisode
+
+    def _reset(self, like: MultiAgentEpisode, step: EnvStep) -> Any:
+        ((self._agent, track),) = like._window.tracks.items()
+        episode = self._kind(
+            like.id_, observation_space=track.observation_space, action_space=track.action_space
+        )
+        episode.add_env_reset(step.observations[self._agent], step.infos.get(self._agent))
+        return episode
+
+    def _step(self, episode: Any, step: EnvStep) -> None:
+        agent = self._agent
+        episode.add_env_step(
+            observation=step.observations.get(agent),
+            action=step.actions.get(agent),
+            reward=step.rewards.get(agent),
+            infos=step.infos.get(agent),
+            terminated=step.terminateds[ALL],
+            truncated=step.truncateds[ALL],
+            extra_model_outputs=step.extra_model_outputs.get(agent),
+        )
+
+    def _hand_on(self, episode: Any) -> Any:
+        self.doing = "stacking the chunk into arrays"
+        return episode.to_numpy()
+
+
+def shards(chunks: list[Any], num_learners: int, lookback: int) -> list[Any]:
+    """The pieces into which a `LearnerGroup` slices a batch of these chunks, in no order."""
+    sharder = require("ray.rllib.utils.minibatch_utils", "rllib").ShardEpisodesIterator
+    shares = sharder(chunks, num_shards=num_learners, len_lookback_buffer=lookback)
+    return [piece for share in shares for piece in share]
