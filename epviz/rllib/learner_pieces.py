@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from epviz.engine.errors import AgentID
 from epviz.engine.values import map_leaves
@@ -38,7 +39,7 @@ def zeroed_frames(episode: Any, num_frames: int, birth: int) -> Zeroed | None:
     numbered = copy.copy(episode)
     numbered.observations = frames = copy.copy(episode.observations)
     frames.data = np.arange(1.0, frames.len_incl_lookback() + 1).reshape(-1, 1, 1, 1)
-    frames.finalized, frames.space = True, None
+    frames.finalized, frames.space = True, Box(0, np.inf, (1, 1, 1), np.float64)
     batch = piece(num_frames=num_frames)(rl_module=None, batch={}, episodes=[numbered])
     (items,) = batch["obs"].values()
     stacks = np.concatenate(items).reshape(len(episode), num_frames)

@@ -189,6 +189,7 @@ class _Run:
         checked = [as_multi_agent(chunk) for chunk in chunks]
         for index, chunk in enumerate(checked):
             if self.single is not None:
+                chunk._window.inferred = True  # The checks know RLlib's chunks by this.
                 for track in chunk._window.tracks.values():
                     track.t0 -= self.recording.origin
             if index:
