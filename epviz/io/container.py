@@ -7,11 +7,12 @@ import json
 import os
 import secrets
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -90,7 +91,7 @@ class Writer:
         pools, spaces = self._encoder.take()
         text = "\n".join([_dumps(spaces), *self._lines]).encode()
         page = safetensors.numpy.save({**pools, "json": np.frombuffer(text, np.uint8)})
-        self._put(f"pages/{self._pages}.safetensors", page)
+        self._put(page_name(self._pages), page)
         self._lines, self._pages = [], self._pages + 1
 
     def _put(self, name: str, data: bytes) -> None:
@@ -115,21 +116,34 @@ class _File:
         return _File(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
+class Place(NamedTuple):
+    """Where the bytes of a zip's member lie, and their checksum."""
+
+    offset: int
+    size: int
+    crc: int
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """An entry of a file's index. Only `read` touches its page."""
 
     about: dict[str, Any]
     file: _File
+    place: Place | None = None  # Its page's. With it, the zip's list of members is not needed.
 
     @property
     def path(self) -> Path:
         return self.file.path
 
+    @property
+    def is_captured(self) -> bool:
+        return str(self.about.get("kind")).startswith("capture")
+
     def read(self, build: Callable[[Any], Any] = lambda value: value) -> Any:
         """`build` of the stored value, whose arrays are shared and must not be changed."""
         with _reporting(self.path):
-            decoder, lines = _page(self.file, self.about["page"])
+            decoder, lines = _page(self.file, self.about["page"], self.place)
             return build(decoder.decode(json.loads(lines[self.about["line"]])))
 
 
@@ -176,9 +190,23 @@ def _member(file: _File, name: str) -> bytes:
     return archive.read(member)
 
 
+def _bytes_at(file: _File, place: Place) -> bytes:
+    with file.path.open("rb") as stream:
+        stream.seek(place.offset)
+        data = stream.read(place.size)
+    if zlib.crc32(data) != place.crc:
+        raise ValueError("a page has a wrong checksum, or the file has changed meanwhile")
+    return data
+
+
+def page_name(number: int) -> str:
+    return f"pages/{number}.safetensors"
+
+
 @lru_cache(maxsize=4)
-def _page(file: _File, number: int) -> tuple[Decoder, list[bytes]]:
-    pools = safetensors.numpy.load(_member(file, f"pages/{number}.safetensors"))
+def _page(file: _File, number: int, place: Place | None) -> tuple[Decoder, list[bytes]]:
+    data = _member(file, page_name(number)) if place is None else _bytes_at(file, place)
+    pools = safetensors.numpy.load(data)
     lines = pools.pop("json").tobytes().split(b"\n")
     for pool in pools.values():
         pool.setflags(write=False)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import Literal
 
 from epviz.io import container
 from epviz.io.errors import LoadError
 
 Kind = Literal["epv", "pickle", "parquet", "json", "gzip", "zip"]
+Sorter = Callable[[Iterable[str]], Iterable[str]]
+"""Takes all of some paths at once, and gives them in natural order."""
 
 HEAD_BYTES = 1024
 _UNFINISHED = (".partial", ".part", ".tmp", ".crdownload")
@@ -50,13 +54,14 @@ def kind_of(head: bytes) -> Kind:
     )
 
 
-def natural_order(path: str | PurePath) -> list[Any]:
-    """A sort key that puts run-2 before run-10."""
+def natural_order(path: str | PurePath) -> bytes:
+    """A sort key that puts run-2 before run-10. It is bytes, so that a database can sort by it."""
     key = []
     for part in PurePath(path).parts:
-        runs = re.split(r"(\d{1,99})", part)
-        key.append(([int(run) if at % 2 else run for at, run in enumerate(runs)], part))
-    return key
+        for at, run in enumerate(re.split(r"(\d{1,99})", part)):
+            key.append(f"\0\1{len(str(int(run))):02}{int(run)}" if at % 2 else run)
+        key.append(f"\0\0{part}\0")
+    return "".join(key).encode(errors="surrogatepass")
 
 
 def is_skipped(name: str) -> bool:
@@ -67,34 +72,41 @@ def is_skipped(name: str) -> bool:
 
 def files_of(path: str | os.PathLike[str], problems: list[LoadError]) -> list[Path]:
     """The files that a file, folder or glob stands for. Unreadable folders go to `problems`."""
+    return list(dict.fromkeys(walk(path, problems, partial(sorted, key=natural_order))))
+
+
+def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) -> Iterator[Path]:
+    """Like `files_of`, but one by one. A file that a glob reaches in two ways comes twice."""
     text = os.fsdecode(path)
     if "://" in text:
         raise ValueError(f"Expected a local path, got {text}. Download or mount it first.")
     target = Path(text).expanduser()
     if text and target.exists():
-        found = [target]
-    elif re.search(r"[*?\[]", text):
-        matches = map(Path, glob.glob(str(target), recursive=True))  # noqa: PTH207
-        found = sorted((m for m in matches if not is_skipped(m.name)), key=natural_order)
-        if not found:
-            raise FileNotFoundError(f"No file matches {text}.")
-    else:
+        return _walk(iter([target]), problems, sort)
+    if not re.search(r"[*?\[]", text):
         raise FileNotFoundError(f"There is no file or folder {text!r}.")
-    seen: set[Path] = set()
-    return list(dict.fromkeys(file for top in found for file in _walk(top, seen, problems)))
+    matches = glob.iglob(str(target), recursive=True)  # noqa: PTH207
+    found = map(Path, sort(match for match in matches if not is_skipped(Path(match).name)))
+    if (first := next(found, None)) is None:
+        raise FileNotFoundError(f"No file matches {text}.")
+    return _walk(chain([first], found), problems, sort)
 
 
-def _walk(top: Path, seen: set[Path], problems: list[LoadError]) -> Iterator[Path]:
+def _walk(tops: Iterator[Path], problems: list[LoadError], sort: Sorter) -> Iterator[Path]:
     """Follows links, but enters each folder once."""
-    waiting = [top]
+    waiting = [tops]
+    seen: set[Path] = set()
     while waiting:
-        path = waiting.pop()
+        if (path := next(waiting[-1], None)) is None:
+            waiting.pop()
+            continue
         try:
             if not path.is_dir():
                 yield path
             elif (real := path.resolve()) not in seen:
                 seen.add(real)
-                names = [child.name for child in path.iterdir() if not is_skipped(child.name)]
-                waiting += [path / name for name in sorted(names, key=natural_order, reverse=True)]
+                with os.scandir(path) as children:
+                    names = sort(child.name for child in children if not is_skipped(child.name))
+                waiting.append(map(path.joinpath, names))
         except OSError as error:
             problems.append(LoadError(path, f"{error.strerror or error}."))

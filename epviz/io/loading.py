@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import gzip
 import os
-import stat
 import warnings
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from epviz.io import archives, container, epv, finding, limits
+from epviz.io import archives, container, epv, finding
 from epviz.io.catalog import Chunk, Entry, Loaded
 from epviz.io.errors import LoadError
 from epviz.io.pickle_files import PickleFiles
 from epviz.io.progress import Progress, watched
 from epviz.io.reporting import reporting
+from epviz.io.unpacking import Source, Unpacker, renamed, size_of
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -61,11 +58,11 @@ def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
         raise ValueError("Expected at least one path to load, got none.")
     problems: list[LoadError] = []
     files = [file for each in paths for file in finding.files_of(each, problems)]
-    sizes = [_size(file) for file in files]
+    sizes = [size_of(file) for file in files]
     with Progress(len(files), sum(sizes), progress) as bar:
         reader, done = _Reader(bar, problems), 0
         for file, size in zip(files, sizes, strict=True):
-            reader.add(_Source(file, str(file), archives.Allowance(size), done, size))
+            reader.add(Source(file, str(file), archives.Allowance(size), done, size))
             done += size
             bar.reach(done)
         entries = reader.finish(handed_on)
@@ -82,13 +79,6 @@ def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
     return Loaded(entries, problems)
 
 
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:  # Reading it will report the cause.
-        return 0
-
-
 def _listed(problems: list[LoadError], most: int = 5) -> str:
     lines = [f"{problem.path}: {problem.cause}" for problem in problems[:most]]
     if len(problems) > most:
@@ -96,29 +86,16 @@ def _listed(problems: list[LoadError], most: int = 5) -> str:
     return "".join(f"\n  {line if line.isprintable() else ascii(line)[1:-1]}" for line in lines)
 
 
-@dataclass(frozen=True)
-class _Source:
-    """A file to read, which may have come out of an archive, and its part of the progress bar."""
-
-    path: Path
-    name: str
-    allowance: archives.Allowance
-    done: float
-    share: float
-    depth: int = 0
-
-
-class _Reader:
+class _Reader(Unpacker):
     """Collects the entries of one load. A file that fails adds nothing but a problem."""
 
     def __init__(self, progress: Progress, problems: list[LoadError]) -> None:
-        self._progress, self._problems = progress, problems
+        super().__init__(progress, problems)
         self.files_read = 0
         self._entries: list[Entry] = []
         self._captured: list[container.Record] = []
         self._captures_at = 0
         self._pickles = PickleFiles()
-        self._scratch: archives.Scratch | None = None
         self._has_offline = False
 
     @cached_property
@@ -128,23 +105,14 @@ class _Reader:
         self._has_offline = True
         return OfflineReader()
 
-    def add(self, source: _Source) -> None:
-        with self._noting(source.name):
-            if not stat.S_ISREG(source.path.stat().st_mode):
-                raise ValueError("it is a pipe or a device, not a file")
-            with source.path.open("rb") as file:
-                kind = finding.kind_of(file.read(finding.HEAD_BYTES))
-            if kind == "gzip":
-                with gzip.open(source.path) as stream:
-                    inner = self._unpack(stream, source)
-                self.add(inner)
-            elif kind == "zip":
-                self._add_zip(source)
-            else:
-                self._entries += self._entries_of(source, kind)
-                self.files_read += 1
-            if source.depth and kind in ("gzip", "json"):
-                source.path.unlink()
+    def _take(self, source: Source, kind: finding.Kind, torch_folder: str | None = None) -> None:
+        if torch_folder is None:
+            self._entries += self._entries_of(source, kind)
+        else:
+            self._entries += self._pickles.add(
+                source.path, source.name, lambda _: None, torch_folder
+            )
+        self.files_read += 1
 
     def finish(self, handed_on: bool | None) -> list[Entry]:
         """All entries; of a capture's, those with this `handed_on`, or all if it is None."""
@@ -156,21 +124,13 @@ class _Reader:
             return entries
         return [replace(e, read=partial(_read_unpacked, self._scratch, e.read)) for e in entries]
 
-    @contextlib.contextmanager
-    def _noting(self, name: str) -> Iterator[None]:
-        try:
-            with reporting(name):
-                yield
-        except LoadError as error:
-            self._problems.append(_renamed(error, self._scratch))
-
-    def _entries_of(self, source: _Source, kind: finding.Kind) -> list[Entry]:
+    def _entries_of(self, source: Source, kind: finding.Kind) -> list[Entry]:
         if kind == "epv":
             records = container.read_records(source.path)
-            entries = [epv.entry_of(record) for record in records if not _is_captured(record)]
+            entries = [epv.entry_of(record) for record in records if not record.is_captured]
             if not self._captured:
                 self._captures_at = len(self._entries)
-            self._captured += filter(_is_captured, records)
+            self._captured += [record for record in records if record.is_captured]
             return entries
         scale = source.share / max(source.path.stat().st_size, 1)
 
@@ -183,33 +143,6 @@ class _Reader:
         with watched(source.path, tell) as file:
             return list(add(file, source.name))
 
-    def _add_zip(self, source: _Source) -> None:
-        with zipfile.ZipFile(source.path) as archive:
-            if (folder := archives.torch_folder(archive)) is not None:
-                self._entries += self._pickles.add(source.path, source.name, lambda _: None, folder)
-                self.files_read += 1
-                return
-            members = archives.members(archive)
-            if not members:
-                raise ValueError("it holds no files")
-            source.allowance.check(sum(member.file_size for member in members))
-            share = source.share / len(members)
-            for number, member in enumerate(members):
-                name, done = f"{source.name}/{member.filename}", source.done + number * share
-                with self._noting(name), archives.open_member(archive, member) as stream:
-                    part = replace(source, name=name, done=done, share=share)
-                    self.add(self._unpack(stream, part))
-                self._progress.reach(done + share)
-
-    def _unpack(self, stream: Any, source: _Source) -> _Source:
-        if source.depth >= limits.MAX_ARCHIVE_DEPTH:
-            raise ValueError(
-                f"its archives are nested deeper than the limit of {limits.MAX_ARCHIVE_DEPTH}"
-            )
-        self._scratch = self._scratch or archives.Scratch()
-        path = self._scratch.unpack(stream, source.name, source.allowance)
-        return replace(source, path=path, depth=source.depth + 1)
-
     def _capture_entries(self) -> list[Entry]:
         """A capture's episodes span files, so a file that fails is left out of the next try."""
         records = self._captured
@@ -220,7 +153,7 @@ class _Reader:
                 with reporting(str(records[0].path.parent)):
                     return captures.entries_of(records)
             except LoadError as error:
-                self._problems.append(_renamed(error, self._scratch))
+                self._problems.append(renamed(error, self._scratch))
                 rest = [record for record in records if str(record.path) != error.path]
                 rest = rest if len(rest) < len(records) else []
                 self.files_read -= len({r.path for r in records}) - len({r.path for r in rest})
@@ -228,20 +161,9 @@ class _Reader:
         return []
 
 
-def _is_captured(record: container.Record) -> bool:
-    return str(record.about.get("kind")).startswith("capture")
-
-
-def _renamed(error: LoadError, scratch: archives.Scratch | None) -> LoadError:
-    """The error under the name of the archive's member, if it names a temporary file."""
-    if scratch is None or error.path not in scratch.names:
-        return error
-    return LoadError(scratch.names[error.path], error.cause)
-
-
 def _read_unpacked(scratch: archives.Scratch, read: Callable[[], Chunk]) -> Chunk:
     """An entry that reads through this keeps the temporary files alive."""
     try:
         return read()
     except LoadError as error:
-        raise _renamed(error, scratch) from error.__cause__
+        raise renamed(error, scratch) from error.__cause__

@@ -18,7 +18,7 @@ from epviz.io.json_lines import json_records
 from epviz.io.parquet import parquet_rows
 from epviz.io.run_episodes import episode_of, observation_times, span
 from epviz.io.runs import Run, Runs
-from epviz.io.steps import StepReader
+from epviz.io.steps import Step, StepReader
 
 _Records = Callable[[IO[bytes], Cells], Iterator[tuple[str, Any]]]
 
@@ -41,20 +41,25 @@ class OfflineReader:
         return self._add(json_records, file, name)
 
     def finish(self) -> list[Entry]:
-        return [_entry(run) for run in self._runs.finish()]
+        return [entry_of(run) for run in self._runs.finish()]
 
     def _add(self, records: _Records, file: IO[bytes], name: str) -> list[Entry]:
-        cells = Cells()
-        reader, whole = StepReader(cells), []
-        with _reading(name):
-            for place, record in records(file, cells):
-                if (packed := _packed_episode(record)) is None:
-                    reader.add(place, record)
-                else:
-                    with at(place):
-                        whole.append(Entry.of(_from_state(cells.unpack(packed))))
-            steps = reader.steps()
-        return whole + [_entry(run) for run in self._runs.add(steps, name)]
+        whole, steps = contents(records, file, name)
+        return [*map(Entry.of, whole), *map(entry_of, self._runs.add(steps, name))]
+
+
+def contents(records: _Records, file: IO[bytes], name: str) -> tuple[list[Chunk], list[Step]]:
+    """The chunks that one file holds whole, and its loose steps."""
+    cells = Cells()
+    reader, whole = StepReader(cells), []
+    with _reading(name):
+        for place, record in records(file, cells):
+            if (packed := _packed_episode(record)) is None:
+                reader.add(place, record)
+            else:
+                with at(place):
+                    whole.append(_from_state(cells.unpack(packed)))
+        return whole, reader.steps()
 
 
 @contextmanager
@@ -67,7 +72,7 @@ def _reading(name: str) -> Iterator[None]:
         raise LoadError(name, cause_of(error)) from error
 
 
-def _entry(run: Run) -> Entry:
+def entry_of(run: Run) -> Entry:
     return Entry(run.episode_id, *span(observation_times(run)), None, partial(_read, run))
 
 

@@ -47,6 +47,11 @@ class _File:
             return pickles.chunks_in(member("data.pkl"), None, lambda key: member(f"data/{key}"))
 
 
+def chunks_of(path: Path, name: str, torch_folder: str | None) -> list[Chunk]:
+    """The chunks of one file, of which nothing is kept here."""
+    return _File.at(path, name, torch_folder).read(None)
+
+
 class PickleFiles:
     """The pickle files of one load. Each is read whole when it is added, to find its faults."""
 

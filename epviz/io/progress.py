@@ -16,10 +16,12 @@ class Progress:
 
     Args:
         shown: True for a bar at once, None for one after DELAY_SECONDS, False for none.
+        label: What to call the work, if `total` counts something other than bytes to load.
     """
 
-    def __init__(self, files: int, total: int, shown: bool | None) -> None:
-        self._label = f"Loading {files:,} file{'s' * (files != 1)}"
+    def __init__(self, files: int, total: int, shown: bool | None, label: str = "") -> None:
+        self._in_bytes = not label
+        self._label = label or f"Loading {files:,} file{'s' * (files != 1)}"
         self._total, self._shown = total, shown
         self._done = 0
         self._bar: Any = None
@@ -50,7 +52,8 @@ class Progress:
 
         screen = console.Console(stderr=True)
         if not (screen.is_terminal or screen.is_jupyter):  # A log has no use for a moving bar.
-            screen.print(f"{self._label} ({filesize.decimal(self._total)})...", highlight=False)
+            size = f" ({filesize.decimal(self._total)})" if self._in_bytes else ""
+            screen.print(f"{self._label}{size}...", highlight=False)
             return
         bar = progress.Progress(
             *progress.Progress.get_default_columns()[:3],

@@ -50,6 +50,22 @@ class Runs:
             complete.append(self._queue.popleft())
         return complete
 
+    def add_to(
+        self, opened: dict[str | None, list[Run]], known: set[str], steps: list[Step], source: str
+    ) -> list[Run]:
+        """Like `add`, for a caller that stores the runs itself. Returns those that it closed.
+
+        Args:
+            opened: The open runs of these steps' episodes, by id. It is brought up to date.
+            known: Those of their ids that have had a run.
+        """
+        self._open, self._known = opened, known
+        self._queue.extend(run for runs in opened.values() for run in runs)
+        runs = [*self.add(steps, source), *self._queue]
+        self._queue.clear()
+        self._open, self._known = {}, set()
+        return [run for run in runs if not run.is_open]
+
     def finish(self) -> list[Run]:
         rest = list(self._queue)
         self._queue.clear()

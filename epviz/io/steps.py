@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,12 @@ from epviz.engine.stepping import is_reward
 from epviz.io import limits
 from epviz.io.cells import Cells, at, is_compressed
 
-ABSENT: Any = object()
+
+class _Mark(enum.Enum):  # A member is still itself after pickling.
+    ABSENT = enum.auto()
+
+
+ABSENT: Any = _Mark.ABSENT
 """Stands for a column that the record does not have."""
 
 _STEP_BYTES = 512

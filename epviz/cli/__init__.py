@@ -16,6 +16,7 @@ import nbformat
 import typer
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from epviz.cli.checking import check
 from epviz.io.errors import LoadError
 from epviz.io.loading import catalog
 from epviz.timeline.text import printable
@@ -107,9 +108,12 @@ def show(
     _open_lab(_place_notebook(content.encode(), "epviz-show", folder), lab_arguments or [])
 
 
+app.command()(check)
+
+
 def _demo_notebook() -> Path:
     """A wheel has the notebooks inside the package, and a checkout has them beside it."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     shipped = package / "notebooks" / "demo.ipynb"
     return shipped if shipped.exists() else package.parent / "notebooks" / "demo.ipynb"
 

@@ -1,0 +1,159 @@
+"""The episodes of any number of files, one at a time, each with all its chunks.
+
+A first pass puts a part on the shelf for each chunk. For an `.epv` file that is a reference to the
+chunk. Other files can only be read whole, so their chunks are put on the shelf themselves.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from epviz.io import archives, captures, container, epv, finding, offline, paging, pickle_files
+from epviz.io.catalog import Entry
+from epviz.io.container import Record
+from epviz.io.errors import LoadError
+from epviz.io.json_lines import json_records
+from epviz.io.parquet import parquet_rows
+from epviz.io.progress import Progress
+from epviz.io.reporting import reporting
+from epviz.io.runs import Run
+from epviz.io.shelf import Part, Shelf, packed
+from epviz.io.steps import Step
+from epviz.io.unpacking import Source, Unpacker, size_of
+from epviz.io.workers import InOrder, Workers
+
+_Contents = tuple[list[Part], list[Step]] | LoadError
+
+
+class Stream(Unpacker):
+    """Fills a shelf. Files out of archives last as long as this object.
+
+    Attributes:
+        files_read: Those inside archives count one by one.
+    """
+
+    def __init__(
+        self, shelf: Shelf, workers: Workers, progress: Progress, problems: list[LoadError]
+    ) -> None:
+        super().__init__(progress, problems)
+        self._shelf, self._queue = shelf, InOrder(workers)
+        self.files_read = 0
+
+    def fill(self) -> None:
+        """Reads the shelf's files."""
+        done = 0
+        for path, size in self._shelf.files():
+            self.add(Source(path, str(path), archives.Allowance(size), done, size))
+            done += size
+            self._progress.reach(done)
+        self._queue.drain()
+
+    def _take(self, source: Source, kind: finding.Kind, torch_folder: str | None = None) -> None:
+        if kind == "epv":
+            self._queue.drain()
+            try:
+                self._add_records(source, paging.records_of(source.path))
+            except paging.OtherLayoutError:
+                self._add_records(source, _listed_records(source))
+            return
+        path = source.path.absolute()
+        call = partial(_contents, path, source.name, kind, torch_folder)
+        self._queue.put(call, [str(path)], partial(self._add, source.name), source.depth > 0)
+        if source.depth:
+            self._queue.drain()
+
+    def _add(self, name: str, contents: _Contents) -> None:
+        if isinstance(contents, LoadError):
+            self._problems.append(contents)
+            return
+        with self._noting(name), self._shelf.all_or_nothing():
+            for part in contents[0]:
+                self._shelf.add(part)
+            self._shelf.add_steps(contents[1], name)
+            self.files_read += 1
+
+    def _add_records(self, source: Source, records: Iterable[Record]) -> None:
+        settings: list[Record] = []
+        file = str(source.path.absolute())
+        with self._shelf.all_or_nothing():
+            for record in records:
+                held = [*settings, record] if record.is_captured else [record]
+                _entries(held, {file: source.name})  # A damaged index refuses the whole file.
+                about = record.about
+                if about["kind"] == captures.RUN:
+                    settings = [record]
+                elif about["kind"] in (captures.STEPS, captures.CHUNK, *epv.KINDS):
+                    steps, data = (
+                        int(about["stop"]) - int(about["start"]),
+                        packed(source.name, held),
+                    )
+                    self._shelf.add(Part(str(about["id"]), steps, data, file, source.depth > 0))
+        self.files_read += 1
+
+
+def list_files(
+    shelf: Shelf, paths: Iterable[str | os.PathLike[str]], problems: list[LoadError]
+) -> None:
+    """Notes on the shelf which files some paths stand for. It raises as `load` does."""
+    for path in paths:
+        for file in finding.walk(path, problems, shelf.sorted):
+            shelf.add_file(file, size_of(file))
+
+
+def _listed_records(source: Source) -> list[Record]:
+    try:
+        return container.read_records(source.path)
+    except LoadError as error:
+        raise LoadError(source.name, error.cause) from error
+
+
+def _contents(path: Path, name: str, kind: finding.Kind, torch_folder: str | None) -> _Contents:
+    """All that a pickle, Parquet or JSON file holds, or why it cannot be read."""
+    steps: list[Step] = []
+    try:
+        with reporting(name):
+            if kind == "pickle":
+                chunks = pickle_files.chunks_of(path, name, torch_folder)
+            else:
+                with path.open("rb") as file:
+                    records = parquet_rows if kind == "parquet" else json_records
+                    chunks, steps = offline.contents(records, file, name)
+            return [Part(str(c.id_), len(c), packed(name, [c])) for c in chunks], steps
+    except LoadError as error:
+        return LoadError(error.path, error.cause)  # Its traceback would keep the file's data.
+
+
+def entries_of(parts: Iterable[Part], names: dict[str, str]) -> list[Entry]:
+    """The chunks of one episode.
+
+    Args:
+        names: Is told what the user calls each file that the entries' errors may name.
+    """
+    held = []
+    for part in parts:
+        name, values = pickle.loads(part.data)
+        names[part.file or name] = name
+        held += values
+    return _entries(held, names)
+
+
+def _entries(held: list[Any], names: dict[str, str]) -> list[Entry]:
+    entries, captured = [], []
+    try:
+        for value in held:
+            if isinstance(value, Run):
+                entries.append(offline.entry_of(value))
+            elif not isinstance(value, Record):
+                entries.append(Entry.of(value))
+            elif value.is_captured:
+                captured.append(value)
+            else:
+                entries.append(epv.entry_of(value))
+        return entries + captures.entries_of(captured)
+    except LoadError as error:
+        raise LoadError(names.get(error.path, error.path), error.cause) from error
