@@ -3,37 +3,40 @@
 from __future__ import annotations
 
 import copy
+import heapq
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from epviz.checks.comparing import ABSENT, Comparer
 from epviz.engine import EpisodeError, MultiAgentEpisode, concat, leaves, stamps
-from epviz.engine.columns import Column, Rows
+from epviz.engine.columns import Column, Packed, Rows
 from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
-from epviz.engine.values import same, thaw
+from epviz.engine.values import map_leaves
 from epviz.engine.window import Window
 from epviz.sources import episodes_of
 
-_ORDER = ("episode", "rewards", "obs", "infos", "end", "actions")  # As they happen within a step.
+__all__ = ["ABSENT", "Difference", "diff", "diff_chunks", "one_episode"]
 
-
-class _Absent:
-    def __repr__(self) -> str:
-        return "nothing"
-
-
-ABSENT: Any = _Absent()
-"""Stands for the side of a difference that has no value there."""
+_EXTRAS = "extra_model_outputs"
+# As things happen within an env step. Extra outputs go by their own names.
+_ORDER = (
+    *("episode/start", "rewards", "obs", "infos", "end", "episode/end", "episode/stop"),
+    *("actions", "acted_at", _EXTRAS, "summed rewards"),
+)
+_WHOLE_EPISODE = ("episode/start", "episode/end", "episode/stop")
+_MAX_TEXT = 200
 
 
 class Difference(NamedTuple):
     """One value that differs. `leaf` is a path such as "obs/pos", "rewards" or "end".
 
     An action and its extra outputs are at the env step of their observation, and a reward at the
-    step that paid it. `agent_id` is None for the leaves "episode/start" and "episode/stop".
+    step that paid it. `agent_id` is None for "episode/start", "episode/stop" and "episode/end".
     """
 
     env_t: int
@@ -43,31 +46,53 @@ class Difference(NamedTuple):
     b: Any
 
     def __str__(self) -> str:
-        who = "" if self.leaf.startswith("episode") else f", agent {self.agent_id!r}"
-        a, b = (" ".join(repr(_plain(side)).split())[:200] for side in (self.a, self.b))
-        return f"env step {self.env_t}{who}, {self.leaf}: {a} != {b}"
+        who = "" if self.leaf in _WHOLE_EPISODE else f", agent {self.agent_id!r}"
+        return f"env step {self.env_t}{who}, {self.leaf}: {_contrast(self.a, self.b)}"
 
 
-def _plain(value: Any) -> Any:
-    return (
-        value.tolist() if isinstance(value, np.generic | np.ndarray) and value.size <= 16 else value
-    )
+def _contrast(a: Any, b: Any) -> str:
+    """Of two large arrays it shows the element that differs most, which a repr would leave out."""
+    x, y = leaves.to_host(a), leaves.to_host(b)
+    if all(isinstance(side, np.ndarray) and side.dtype.kind in "biufc" for side in (x, y)):
+        if x.shape != y.shape and max(x.size, y.size) > 16:
+            return f"shape {x.shape} != shape {y.shape}"
+        if x.size > 16:
+            unequal = (x != y) & ((x == x) | (y == y))
+            with np.errstate(all="ignore"):
+                gaps = np.where(unequal, np.abs(x.astype(complex) - y), -1)
+            at = tuple(map(int, np.unravel_index(np.argmax(gaps), x.shape)))
+            return f"{x[at]} != {y[at]} at {list(at)} ({unequal.sum():,} of {x.size:,} differ)"
+    return f"{_text(x)} != {_text(y)}"
 
 
-def diff(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1e-9) -> list[Difference]:
+def _text(value: Any) -> str:
+    def plain(leaf: Any) -> Any:
+        small = isinstance(leaf, np.generic | np.ndarray) and leaf.size <= 16
+        return leaf.tolist() if small else leaf
+
+    text = repr(map_leaves(plain, value))
+    text = " ".join(text.split()) if "\n" in text else text
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}..."
+
+
+def diff(
+    a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1e-9, limit: int | None = None
+) -> list[Difference]:
     """The differences between two episodes, earliest first; an empty list if there are none.
 
     Observations, infos, actions, extra outputs, rewards and endings are compared. Ids, spaces,
-    lookback, dtypes and the kind of storage are not. NaN equals NaN. If either side has only
-    RLlib's sums of rewards, sums are compared, at the env step of their action.
+    lookback, violations, dtypes and the kind of storage are not. NaN equals NaN. If either side
+    has only RLlib's sums of rewards, sums are compared, at the env step of their action.
 
     Args:
         a: One episode, or its chunks: anything that `epviz.show` takes.
         b: Likewise.
-        rtol: Floats are equal if they differ by at most `atol + rtol * abs(b)`. Ints never are.
+        rtol: Floats are equal if they differ by at most `atol + rtol * abs(b)`. Ints have no
+            tolerance.
         atol: See `rtol`.
+        limit: Stops after this many differences.
     """
-    return diff_chunks(one_episode(a, "a"), one_episode(b, "b"), rtol, atol)
+    return diff_chunks(one_episode(a, "a"), one_episode(b, "b"), rtol, atol, limit)
 
 
 def one_episode(source: Any, name: str) -> list[MultiAgentEpisode]:
@@ -78,33 +103,48 @@ def one_episode(source: Any, name: str) -> list[MultiAgentEpisode]:
 
 
 def diff_chunks(
-    a: Sequence[MultiAgentEpisode], b: Sequence[MultiAgentEpisode], rtol: float, atol: float
+    a: Sequence[MultiAgentEpisode],
+    b: Sequence[MultiAgentEpisode],
+    rtol: float = 1e-6,
+    atol: float = 1e-9,
+    limit: int | None = None,
 ) -> list[Difference]:
-    if not (rtol >= 0 and atol >= 0):
-        raise ValueError(f"Expected tolerances of 0 or more, got rtol={rtol} and atol={atol}.")
-    sides = _Side(a), _Side(b)
-    summed = any(window.inferred for side in sides for window in side.windows)
-    comparer = _Comparer(rtol, atol)
-    found = [
-        Difference(min(edges), None, f"episode/{name}", *edges)
-        for name, edges in zip(
-            ("start", "stop"), zip(*(s.span for s in sides), strict=True), strict=True
-        )
-        if edges[0] != edges[1]
-    ]
-    agents = {agent: None for side in sides for w in side.windows for agent in w.tracks}
-    for agent in agents:
-        left, right = (side.series(agent, summed) for side in sides)
-        for name in {**left, **right}:
-            pair = left.get(name, _NONE), right.get(name, _NONE)
-            found += (Difference(t, agent, *rest) for t, *rest in comparer.series(name, *pair))
+    """`diff` for the chunks of two episodes, each in order."""
+    if not (0 <= rtol < np.inf and 0 <= atol < np.inf):
+        raise ValueError(f"Expected finite tolerances of 0 or more, got {rtol=} and {atol=}.")
+    if limit is not None and limit < 1:
+        raise ValueError(f"Expected a limit of 1 or more, or None, got {limit}.")
+    left, right, comparer = _Side(a), _Side(b), Comparer(rtol, atol)
+    windows = [*left.windows, *right.windows]
+    summed = any(window.inferred for window in windows)
+    streams = [_ranked(iter([found]), found.leaf) for found in _outlines(left, right)]
+    for agent in dict.fromkeys(agent for window in windows for agent in window.tracks):
+        ours, theirs = left.series(agent, summed), right.series(agent, summed)
+        for name in {**ours, **theirs}:
+            found = _compare(comparer, agent, name, ours.get(name, _NONE), theirs.get(name, _NONE))
+            streams.append(
+                _ranked(found, "summed rewards" if summed and name == "rewards" else name)
+            )
+    merged = heapq.merge(*streams, key=lambda item: item[:2])
+    return [difference for _, _, difference in islice(merged, limit)]
 
-    def order(difference: Difference) -> tuple[int, int]:
-        column = difference.leaf.partition("/")[0]
-        late = column not in _ORDER or (summed and column == "rewards")
-        return difference.env_t, len(_ORDER) if late else _ORDER.index(column)
 
-    return sorted(found, key=order)
+def _ranked(found: Iterator[Difference], name: str) -> Iterator[tuple[int, int, Difference]]:
+    rank = _ORDER.index(name if name in _ORDER else _EXTRAS)
+    return ((difference.env_t, rank, difference) for difference in found)
+
+
+def _outlines(a: _Side, b: _Side) -> Iterator[Difference]:
+    if a.start != b.start:
+        yield Difference(min(a.start, b.start), None, "episode/start", a.start, b.start)
+    if a.stop != b.stop:
+        yield Difference(min(a.stop, b.stop), None, "episode/stop", a.stop, b.stop)
+    elif (endings := (_ending(a.windows[-1]), _ending(b.windows[-1])))[0] != endings[1]:
+        yield Difference(a.stop, None, "episode/end", *endings)
+
+
+def _ending(flags: Any) -> Any:
+    return " and ".join(f for f in ("terminated", "truncated") if getattr(flags, f)) or ABSENT
 
 
 class _Series(NamedTuple):
@@ -123,8 +163,11 @@ class _Side:
             chunks = [concat(chunks)]
         except EpisodeError:
             chunks = list(chunks)
-        self.windows = [copy.copy(chunk).to_numpy()._window for chunk in chunks]
-        self.span = self.windows[0].start, max(window.stop for window in self.windows)
+        self.windows: list[Window] = []
+        for chunk in chunks:
+            if not self.windows or chunk.env_t > self.windows[-1].stop:  # Else it is a repeat.
+                self.windows.append(copy.copy(chunk).to_numpy()._window)
+        self.start, self.stop = self.windows[0].start, self.windows[-1].stop
 
     def series(self, agent: AgentID, summed: bool) -> dict[str, _Series]:
         merged: dict[str, _Series] = {}
@@ -153,98 +196,47 @@ def _series_of(window: Window, track: Track, summed: bool) -> dict[str, _Series]
     for key, column in track.extras.items():
         offset = track.extra_offset(key)
         start = max(first, offset)
-        found[str(key)] = _Series(times[start:acted], column.window(start - offset, len(column)))
+        name = f"{_EXTRAS}/{key}" if key in _ORDER else str(key)
+        found[name] = _Series(times[start:acted], column.window(start - offset, len(column)))
     if summed:
         found["rewards"] = _Series(times[first:acted], track.transition_rewards(first, acted))
     else:
         events = window.counted_events(track)
         paid = stamps.to_array(track.reward_t[events.start : events.stop])
         found["rewards"] = _Series(paid, track.rewards.window(events.start, events.stop))
-    if (
-        (end := track.end) is not None
-        and end.env_t >= window.start
-        and (end.terminated or end.truncated)
-    ):
-        how = " and ".join(flag for flag in ("terminated", "truncated") if getattr(end, flag))
-        found["end"] = _Series(np.array([end.env_t]), Rows([how]))
+        when = Packed.from_batch(stamps.to_array(track.act_t[first:]), None)
+        found["acted_at"] = _Series(times[first:acted], when)
+    end = track.end
+    if end is not None and len(times) and end.env_t >= window.start and _ending(end) is not ABSENT:
+        found["end"] = _Series(np.array([end.env_t]), Rows([_ending(end)]))
     return found
 
 
-class _Comparer(NamedTuple):
-    rtol: float
-    atol: float
-
-    def series(self, name: str, a: _Series, b: _Series) -> Iterator[tuple[int, str, Any, Any]]:
+def _compare(
+    comparer: Comparer, agent: AgentID, name: str, a: _Series, b: _Series
+) -> Iterator[Difference]:
+    """The differences in one column, in order."""
+    if np.array_equal(a.env_t, b.env_t):
+        shared, rows_a = a.env_t, np.arange(len(a.env_t))
+        rows_b = rows_a
+    else:
         shared, rows_a, rows_b = np.intersect1d(a.env_t, b.env_t, True, return_indices=True)
-        for side, rows, is_a in ((a, rows_a, True), (b, rows_b, False)):
-            for row in np.setdiff1d(np.arange(len(side.env_t)), rows, True).tolist():
-                value = side.values.item(row)
-                if name == "rewards" and not any(self.values(name, value, np.zeros_like(value))):
-                    continue  # Not being paid is being paid 0.
-                if name != "infos":  # The observation that it came with is reported.
-                    yield (
-                        int(side.env_t[row]),
-                        name,
-                        *((value, ABSENT) if is_a else (ABSENT, value)),
-                    )
-        for row in self.suspects(a.values, rows_a, b.values, rows_b).tolist():
-            pair = a.values.item(int(rows_a[row])), b.values.item(int(rows_b[row]))
-            yield from ((int(shared[row]), *found) for found in self.values(name, *pair))
 
-    def suspects(self, a: Column, rows_a: Any, b: Column, rows_b: Any) -> NDArray[np.intp]:
-        """The shared rows that may differ, found a block at a time where the leaves allow it."""
-        if not (a.packed and b.packed):
-            pairs = zip(rows_a.tolist(), rows_b.tolist(), strict=True)
-            left, right = a.rows(), b.rows()
-            return np.flatnonzero([left[i] is not right[j] for i, j in pairs])
-        blocks = (slice(start, start + 1024) for start in range(0, len(rows_a), 1024))
-        masks = [
-            self.unequal(a.take(rows_a[at]), b.take(rows_b[at]), len(rows_a[at])) for at in blocks
-        ]
-        return np.flatnonzero(np.concatenate([np.zeros(0, bool), *masks]))
+    def in_both() -> Iterator[Difference]:
+        for at in comparer.suspects(a.values, rows_a, b.values, rows_b):
+            pair = a.values.item(int(rows_a[at])), b.values.item(int(rows_b[at]))
+            for found in comparer.values(name, *pair):
+                yield Difference(int(shared[at]), agent, *found)
 
-    def unequal(self, a: Any, b: Any, size: int) -> NDArray[np.bool_]:
-        if (parts := _paired(a, b)) is not None:
-            masks = [self.unequal(x, y, size) for _, x, y in parts]
-            return np.logical_or.reduce(masks) if masks else np.zeros(size, bool)  # type: ignore[no-any-return]
-        if not (_is_numeric(a) and _is_numeric(b)) or a.shape != b.shape:
-            return np.ones(size, bool)
-        return ~self.close(a, b).all(axis=tuple(range(1, a.ndim)))  # type: ignore[return-value]
+    def only_in(side: _Series, rows: NDArray[np.intp], is_a: bool) -> Iterator[Difference]:
+        if len(rows) == len(side.env_t) or name in ("infos", "acted_at"):
+            return  # The observation or action that these came with is reported.
+        for row in np.delete(np.arange(len(side.env_t)), rows).tolist():
+            value = side.values.item(row)
+            if name == "rewards" and not any(comparer.values(name, value, np.zeros_like(value))):
+                continue  # Not being paid is being paid 0.
+            pair = (value, ABSENT) if is_a else (ABSENT, value)
+            yield Difference(int(side.env_t[row]), agent, name, *pair)
 
-    def close(self, a: Any, b: Any) -> NDArray[np.bool_]:
-        if a.dtype.kind in "fc" or b.dtype.kind in "fc":
-            return np.isclose(a, b, self.rtol, self.atol, equal_nan=True)
-        return np.equal(a, b)  # type: ignore[no-any-return]
-
-    def values(self, path: str, a: Any, b: Any) -> Iterator[tuple[str, Any, Any]]:
-        if (parts := _paired(a, b)) is not None:
-            for key, x, y in parts:
-                yield from self.values(f"{path}/{key}", x, y)
-            return
-        x, y = (_as_numbers(side) for side in (a, b))
-        if x is not None and y is not None:
-            equal = x.shape == y.shape and bool(self.close(x, y).all())
-        else:
-            equal = type(a) is not _Absent and type(b) is not _Absent and same(a, b)
-        if not equal:
-            yield path, *(side if side is ABSENT else thaw(side) for side in (a, b))  # type: ignore[misc]
-
-
-def _paired(a: Any, b: Any) -> list[tuple[Any, Any, Any]] | None:
-    """The matching parts of two containers, or None if they are to be compared whole."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return [(key, a.get(key, ABSENT), b.get(key, ABSENT)) for key in {**a, **b}]
-    if isinstance(a, tuple | list) and isinstance(b, tuple | list) and len(a) == len(b):
-        return [(index, *pair) for index, pair in enumerate(zip(a, b, strict=True))]
-    return None
-
-
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in leaves.NUMERIC_KINDS
-
-
-def _as_numbers(value: Any) -> NDArray[Any] | None:
-    value = leaves.to_host(value)
-    if isinstance(value, int | float | complex | np.generic):
-        value = np.asarray(value)
-    return value if _is_numeric(value) else None
+    parts = in_both(), only_in(a, rows_a, True), only_in(b, rows_b, False)
+    return iter(heapq.merge(*parts, key=lambda difference: difference.env_t))

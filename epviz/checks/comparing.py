@@ -1,0 +1,119 @@
+"""Comparing recorded values with a tolerance: a column a block at a time, then leaf by leaf."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epviz.engine import leaves
+from epviz.engine.columns import Column, Rows
+from epviz.engine.values import ATOMS, same
+
+_BLOCK = 1024
+_NO_EQUALITY: Any = object.__eq__
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "nothing"
+
+    def __reduce__(self) -> str:
+        return "ABSENT"
+
+
+ABSENT: Any = _Absent()
+"""Stands for the side of a difference that has no value there."""
+
+
+class Comparer(NamedTuple):
+    rtol: float
+    atol: float
+
+    def suspects(
+        self, a: Column, rows_a: NDArray[np.intp], b: Column, rows_b: NDArray[np.intp]
+    ) -> Iterator[int]:
+        """The positions at which the given rows of two columns may differ, in order."""
+        for start in range(0, len(rows_a), _BLOCK):
+            at_a, at_b = rows_a[start : start + _BLOCK], rows_b[start : start + _BLOCK]
+            unequal = self._unequal(_block(a, at_a), _block(b, at_b), len(at_a))
+            yield from (start + np.flatnonzero(unequal)).tolist()
+
+    def values(self, path: str, a: Any, b: Any) -> Iterator[tuple[str, Any, Any]]:
+        """The path and both values of each leaf that differs."""
+        if (parts := _paired(a, b)) is not None:
+            for key, x, y in parts:
+                yield from self.values(f"{path}/{key}", x, y)
+        elif not self._equal(leaves.to_host(a), leaves.to_host(b)):
+            yield path, a, b
+
+    def _equal(self, a: Any, b: Any) -> bool:
+        if a is ABSENT or b is ABSENT:
+            return False
+        if type(a) is type(b) and type(a) in ATOMS and a == b:
+            return True
+        x, y = _as_numbers(a), _as_numbers(b)
+        if x is not None and y is not None:
+            return x.shape == y.shape and bool(self._close(x, y).all())
+        if type(a) is type(b) and type(a).__eq__ is _NO_EQUALITY:
+            return _pickled(a) == _pickled(b)  # It has no equality, and recording made copies.
+        return same(a, b)
+
+    def _unequal(self, a: Any, b: Any, size: int) -> NDArray[np.bool_]:
+        mask = np.zeros(size, bool)
+        if (parts := _paired(a, b)) is not None:
+            for _, x, y in parts:
+                mask |= self._unequal(x, y, size)
+        elif _is_numeric(a) and _is_numeric(b) and a.shape == b.shape:
+            if not np.array_equal(a, b):
+                mask |= ~self._close(a, b).all(axis=tuple(range(1, a.ndim)))
+        elif (state := _pickled(a)) is None or state != _pickled(b):
+            mask[:] = True
+        return mask
+
+    def _close(self, a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
+        if a.dtype.kind not in "fc" and b.dtype.kind not in "fc":
+            return np.asarray(a == b)
+        wide = np.result_type(a, b, np.float64)  # Small floats would round the tolerance away.
+        with np.errstate(all="ignore"):
+            return np.isclose(a.astype(wide), b.astype(wide), self.rtol, self.atol, equal_nan=True)
+
+
+def _block(column: Column, rows: NDArray[np.intp]) -> Any:
+    if isinstance(column, Rows):
+        return np.fromiter(map(column.__getitem__, rows.tolist()), object, len(rows))
+    return column.take(rows)
+
+
+def _pickled(value: Any) -> bytes | None:
+    """Equal bytes prove equal values far sooner than a walk through text and infos would."""
+    try:
+        return pickle.dumps(value, protocol=5)
+    except Exception:  # A foreign __reduce__ can raise anything.
+        return None
+
+
+def _paired(a: Any, b: Any) -> list[tuple[Any, Any, Any]] | None:
+    """The matching parts of two containers, or None if they are to be compared whole."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return [(key, a.get(key, ABSENT), b.get(key, ABSENT)) for key in {**a, **b}]
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list) and len(a) == len(b):
+        names = getattr(a, "_fields", range(len(a)))
+        return list(zip(names, a, b, strict=True))
+    return None
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in leaves.NUMERIC_KINDS
+
+
+def _as_numbers(value: Any) -> NDArray[Any] | None:
+    if isinstance(value, int | float | complex | np.generic | list | tuple):
+        try:
+            value = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors on a device.
+            return None
+    return value if _is_numeric(value) else None
