@@ -24,6 +24,11 @@ d"""
 # In this mission, two agents wait at step 7, and one of them has been paid meanwhile.
 CUT = "d.episode = 2; d.cursor = ('scout', 7); d.cut()"
 OBSERVES_AT = 9
+CAPTURE = """\
+from tests.widgets.test_files import captured
+d.views = None
+d.chunks = captured("run")
+d.cursor = ("o", 1)"""
 VIEWS = """\
 d.views = {
     "obs/hp": epviz.ViewRequirement(),
@@ -64,6 +69,11 @@ def main() -> None:
         view.tab("Model input")
         expect(view.panel).to_contain_text("no longer holds")
         shoot(view, "model-input")
+        notebook.run(CAPTURE)
+        view.button("1 finding").click()
+        expect(view.panel).to_contain_text("lost-transition", timeout=90_000)
+        view.page.mouse.move(0, 0)
+        shoot(view, "findings")
         notebook.close()
 
 

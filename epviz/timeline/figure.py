@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from epviz.engine.window import Window
-from epviz.timeline.lanes import Lane, Lanes
+from epviz.timeline.lanes import Flag, Lane, Lanes
 from epviz.timeline.layout import (
     PILL_GAP_PX,
     RIGHT_MARGIN_PX,
@@ -36,10 +36,10 @@ class Lit(NamedTuple):
     missing: bool = False
 
 
-def figure_of(lanes: Lanes, layout: Layout) -> Spec:
+def figure_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Spec:
     """The whole picture but the cursor and the selection, which `overlay_of` adds."""
     colours, view = palette(layout.view.dark), layout.view
-    marks = marks_of(lanes, layout)
+    marks = marks_of(lanes, layout, flags)
     legend = _legend(lanes, layout, marks, colours)
     below = 10 + LEGEND_LINE_PX * len(legend)
     annotations = [
@@ -104,8 +104,12 @@ def overlay_of(
     env_t: int,
     selection: tuple[int, int] | None,
     lit: Sequence[Lit] = (),
+    twins: bool = False,
 ) -> list[Spec]:
-    """Shapes for the selection, for `lit` cells, and for the cursor at `env_t` in `lane`."""
+    """Shapes for the selection, for `lit` cells, and for the cursor at `env_t` in `lane`.
+
+    With `twins`, the cursor also rings the same cell in the agent's other lanes.
+    """
     colours, view = palette(layout.view.dark), layout.view
     tall = {"y0": 0, "y1": layout.height}
     shapes = []
@@ -126,10 +130,13 @@ def overlay_of(
     line = {"color": colours.muted, "width": 1}
     at = {"x0": env_t, "x1": env_t, "layer": "above" if layout.bin_steps else "between"}
     shapes.append({"type": "line", "name": "now", "line": line, "opacity": 0.6, **at, **tall})
-    if lane in heights:
-        ring = _around(env_t, heights[lane], max(layout.radius + 3, 7))
-        line = {"color": colours.text, "width": 2}
-        shapes.append({"type": "circle", "name": "cursor", "line": line, **ring})
+    for other, y in heights.items():
+        if other is lane or (
+            twins and other.agent == lane.agent and other.first <= env_t <= other.last
+        ):
+            ring = _around(env_t, y, max(layout.radius + 3, 7))
+            line = {"color": colours.text, "width": 2 if other is lane else 1}
+            shapes.append({"type": "circle", "name": "cursor", "line": line, **ring})
     return shapes
 
 
@@ -185,9 +192,10 @@ def _block_labels(lanes: Lanes, block: Block, layout: Layout, colours: Palette) 
     title = f"{lanes.title(block.chunk)} · steps {window.start:,}–{window.stop:,}"
     if lanes.repeats(block.chunk):
         title += " · a repeat"
-    if chunk.id_ != lanes.chunks[0].id_ or chunk.id_ != lanes.chunks[-1].id_:
+    if lanes.beneath.is_another or lanes.own[0].id_ != lanes.own[-1].id_:
         title += f" of {shorten(str(chunk.id_), 12)}"
-    labels = [_label(f"<b>{for_plotly(title)}</b>", layout, 2, block.top - 13, colours.text, 13)]
+    heading = _label(f"<b>{for_plotly(title)}</b>", layout, 2, block.top - 13, colours.text, 13)
+    labels = [heading | {"bgcolor": colours.page}]
     first = window.start - window.lookback
     if window.lookback and first <= view.stop and window.start >= view.start:
         text = _lookback_text(window)
@@ -285,6 +293,10 @@ def _legend(lanes: Lanes, layout: Layout, marks: Marks, colours: Palette) -> lis
         ("ended", "|", colours.text, "ended, cause unknown"),
         ("odd", "✕", colours.red, "reward not finite"),
         ("violation", "◆", colours.red, "! protocol violation"),
+        ("error", "●", colours.red, "! error"),
+        ("warning", "■", colours.amber, "? warning"),
+        ("info", "●", colours.muted, "i note"),
+        ("difference", "⬢", colours.violet, "≠ differs"),
     ):
         if marks.points[kind]:
             items.append(([(glyph, colour)], meaning))

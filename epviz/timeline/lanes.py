@@ -94,6 +94,18 @@ class Beneath(NamedTuple):
     chunks: Sequence[MultiAgentEpisode] = ()
     name: str = "RLlib's chunk"
     name_above: str = "true episode"
+    is_another: bool = False  # Another episode, rather than what RLlib made of this one.
+    findings: Sequence[Any] | None = None  # Those of the replay that made these chunks.
+
+
+class Flag(NamedTuple):
+    """A finding or a difference at a cell. `kind` is a severity, or "difference"."""
+
+    agent: Hashable
+    env_t: int
+    kind: str
+    title: str
+    text: str
 
 
 class Lanes:
@@ -126,11 +138,12 @@ class Lanes:
     def title(self, chunk: int) -> str:
         group = self.group(chunk)
         number = chunk - group.start + 1
-        if group.start:
+        if group.start and not self.beneath.is_another:
             return f"{self.beneath.name} {number}"
         if not self.beneath.chunks:
             return f"chunk {number}"
-        return self.beneath.name_above + (f", chunk {number}" if len(group) > 1 else "")
+        name = self.beneath.name if group.start else self.beneath.name_above
+        return name + (f", chunk {number}" if len(group) > 1 else "")
 
     def repeats(self, chunk: int) -> bool:
         """Whether a chunk has the id and the steps of the one before it."""

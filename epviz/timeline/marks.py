@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from epviz.engine import stamps
 from epviz.engine.errors import Violation
-from epviz.timeline.lanes import Lane, Lanes
+from epviz.timeline.lanes import Flag, Lane, Lanes
 from epviz.timeline.layout import PILL_GAP_PX, Layout, Row
 from epviz.timeline.text import brief, number, shorten
 
@@ -49,7 +50,7 @@ class Marks:
     densities: list[Density] = field(default_factory=list)
 
 
-def marks_of(lanes: Lanes, layout: Layout) -> Marks:
+def marks_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Marks:
     """Read the visible part of each lane. The cost does not grow with the episode."""
     marks, view = Marks(), layout.view
     if steps := layout.bin_steps:
@@ -78,6 +79,7 @@ def marks_of(lanes: Lanes, layout: Layout) -> Marks:
             reach = pill.x + PILL_GAP_PX / layout.step_px
             marks.lines["hanging"].append(Line(pill.x, reach, pill.row.y))
     _violations(marks, lanes, layout)
+    _flags(marks, lanes, layout, flags)
     return marks
 
 
@@ -176,3 +178,32 @@ def _violations(marks: Marks, lanes: Lanes, layout: Layout) -> None:
         for (y, _), (first, *others) in groups.items():
             message = shorten(first.message, 300) + (f" (and {len(others)} more)" if others else "")
             marks.points["violation"].append(Point(first.env_t, y, "!", (first.code, message)))
+
+
+def _flags(marks: Marks, lanes: Lanes, layout: Layout, flags: Sequence[Flag]) -> None:
+    """One mark of each kind for a cell or a bin, unless a violation's mark is there already."""
+    view, steps = layout.view, layout.bin_steps or 1
+    taken = {(point.y, point.x // steps) for point in marks.points["violation"]}
+    rows: dict[Any, list[Row]] = defaultdict(list)
+    for row in layout.rows:
+        rows[row.lane.agent].append(row)
+    groups: dict[tuple[str, int, int], list[Flag]] = {}
+    for flag in flags:
+        if not view.start <= flag.env_t <= view.stop:
+            continue
+        if flag.agent in lanes.names:
+            # The findings are those of the own chunks, and say nothing about another episode.
+            apart = lanes.beneath.is_another and flag.kind != "difference"
+            found = (r for r in rows[flag.agent] if not (apart and r.lane.chunk >= len(lanes.own)))
+            windows = ((row.y, row.lane.window) for row in found)
+        else:
+            windows = ((b.top - 12, lanes.chunks[b.chunk]._window) for b in layout.blocks)
+        for y, window in windows:
+            place = y, flag.env_t // steps
+            if window.start <= flag.env_t <= window.stop and (
+                flag.kind == "difference" or place not in taken
+            ):
+                groups.setdefault((flag.kind, *place), []).append(flag)
+    for (kind, y, _), (first, *others) in groups.items():
+        text = shorten(first.text, 300) + (f" (and {len(others):,} more)" if others else "")
+        marks.points[kind].append(Point(first.env_t, y, "", (first.title, text)))

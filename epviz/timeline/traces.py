@@ -34,7 +34,7 @@ def traces_of(lanes: Lanes, layout: Layout, marks: Marks, colours: Palette) -> l
         *_observations(layout, marks, colours),
         *_rewards(layout, marks, colours),
         *_ends(layout, marks, colours),
-        _violations(layout, marks.points["violation"], colours),
+        *_flags(layout, marks, colours),
     ]
     return [trace for trace in traces if trace["x"]]
 
@@ -198,16 +198,24 @@ def _ends(layout: Layout, marks: Marks, colours: Palette) -> list[Trace]:
     return traces
 
 
-def _violations(layout: Layout, points: list[Point], colours: Palette) -> Trace:
-    dx = -(layout.radius + 1) / layout.step_px
-    trace = _points("violation", points, "<b>%{customdata[0]}</b><br>%{customdata[1]}", dx, dy=10)
-    trace["customdata"] = [
-        [for_plotly(code), "<br>".join(map(for_plotly, textwrap.wrap(message, 60)))]
-        for code, message in (point.facts for point in points)
-    ]
-    return trace | {
-        "mode": "markers+text",
-        "text": "!",
-        "marker": {"symbol": "diamond", "size": 13, "color": colours.red, "line": {"width": 0}},
-        "textfont": {"size": 10, "color": colours.page, "weight": "bold"},
-    }
+def _flags(layout: Layout, marks: Marks, colours: Palette) -> list[Trace]:
+    """Small badges at a cell's lower corners, each kind with a shape and a sign of its own."""
+    traces = []
+    for kind, side, symbol, sign, colour in (
+        ("info", 1, "circle", "i", colours.muted),
+        ("warning", 1, "square", "?", colours.amber),
+        ("error", 1, "octagon", "!", colours.red),
+        ("difference", -1, "hexagon2", "≠", colours.violet),
+        ("violation", -1, "diamond", "!", colours.red),
+    ):
+        points, dx = marks.points[kind], side * (layout.radius + 1) / layout.step_px
+        trace = _points(kind, points, "<b>%{customdata[0]}</b><br>%{customdata[1]}", dx, dy=10)
+        trace["customdata"] = [
+            [for_plotly(title), "<br>".join(map(for_plotly, textwrap.wrap(message, 60)))]
+            for title, message in (point.facts for point in points)
+        ]
+        size = {"warning": 12, "difference": 16}.get(kind, 14)
+        trace["marker"] = {"symbol": symbol, "size": size, "color": colour, "line": {"width": 0}}
+        trace["textfont"] = {"size": 10, "color": colours.page, "weight": "bold"}
+        traces.append(trace | {"mode": "markers+text", "text": sign})
+    return traces

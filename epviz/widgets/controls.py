@@ -14,6 +14,7 @@ from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import Layout
 from epviz.timeline.text import count, number, shorten
 from epviz.widgets import gestures
+from epviz.widgets.diagnosis import Diagnosis
 from epviz.widgets.panels import Act
 from epviz.widgets.state import State
 
@@ -54,18 +55,19 @@ class EpisodePicker:
         _on_value(self.menu, act, State.open)
         _on_value(self.number, act, lambda state, number: state.open(number - 1))
         self.widget = _group(self.back, self.menu, self.forward, self.number)
-        self._listed: tuple[object, range] | None = None
+        self._listed: tuple[object, tuple[int, ...]] | None = None
 
     def refresh(self, state: State) -> None:
         total = len(state.episodes)
-        first = state.episode - state.episode % EPISODES_LISTED
-        page = range(max(first - 1, 0), min(first + EPISODES_LISTED + 1, total))
+        position = state.position
+        first = position - position % EPISODES_LISTED
+        page = (*state.order[max(first - 1, 0) : first + EPISODES_LISTED + 1], state.counts is None)
         if self._listed != (state.episodes, page):
             self._listed = (state.episodes, page)
-            self.menu.options = [(self._label(state, i), i) for i in page]
+            self.menu.options = [(self._label(state, i), i) for i in page[:-1]]
         self.menu.value = state.episode
         self.number.max, self.number.value = total, state.episode + 1
-        self.back.disabled, self.forward.disabled = state.episode == 0, state.episode == total - 1
+        self.back.disabled, self.forward.disabled = position == 0, position == total - 1
         set_visible(self.number, total > EPISODES_LISTED)
         for button in (self.back, self.forward):
             set_visible(button, total > 1)
@@ -80,7 +82,11 @@ class EpisodePicker:
         id_ = summary.id[:6] if len(summary.id) == 32 else shorten(summary.id, 20)
         label = f"{head} · {id_} · {count(summary.steps, 'step')}"
         repeats = f" · {count(summary.repeats, 'repeat')}" if summary.repeats else ""
-        return f"{label} · return {number(summary.total_reward)}{repeats}"
+        label += f" · return {number(summary.total_reward)}{repeats}"
+        if state.counts is not None:
+            errors, others = state.counts[index]
+            label += f" · {count(errors, 'error') if errors else count(others, 'finding')}"
+        return label
 
 
 class AgentFilter:
@@ -127,16 +133,59 @@ def _problems(problems: list[LoadError]) -> str:
     return f'<details class="epviz-error"><summary>{title}</summary>{lines}{more}</details>'
 
 
+class FindingControls:
+    """A badge that counts the open episode's findings, and a switch that sorts by them."""
+
+    def __init__(self, act: Act, diagnosis: Diagnosis, open_panel: Callable[[], object]) -> None:
+        self._diagnosis = diagnosis
+        self.badge = w.Button(tooltip="Open the Findings panel").add_class("epviz-badge")
+        self.badge.on_click(lambda _: open_panel())
+        self.sort = w.ToggleButton(
+            description="Sort by findings", tooltip="Check every episode, and list the worst first"
+        )
+        self.progress = w.IntProgress(layout={"width": "120px", "display": "none"})
+        _on_value(self.sort, act, self._sort)
+
+    def _sort(self, state: State, wanted: bool) -> None:
+        if not wanted:
+            state.sort(None)
+            return
+        total = self.progress.max = len(state.episodes)
+
+        def advance(done: int) -> None:
+            if done % (total // 100 + 1) == 0:
+                self.progress.value = done
+
+        set_visible(self.progress, True)
+        try:
+            state.sort(self._diagnosis.counts(state.episodes, advance))
+        finally:
+            set_visible(self.progress, False)
+
+    def refresh(self, state: State) -> None:
+        findings = self._diagnosis.findings or []
+        self.badge.description = count(len(findings), "finding")
+        errors = any(finding.severity == "error" for finding in findings)
+        (self.badge.add_class if errors else self.badge.remove_class)("epviz-errors")
+        set_visible(self.badge, bool(findings))
+        self.sort.value = state.counts is not None
+        set_visible(self.sort, len(state.episodes) > 1)
+
+
 class Controls:
     def __init__(
-        self, act: Act, play: Callable[[State], object], reload: Callable[[State], object]
+        self,
+        act: Act,
+        play: Callable[[State], object],
+        reload: Callable[[State], object],
+        findings: FindingControls,
     ) -> None:
         def key(label: str, tooltip: str, name: str) -> w.Button:
             return _button(act, label, tooltip, gestures.KEYS[name])
 
         self.picker, self.agents = EpisodePicker(act), AgentFilter(act)
         self.reload = _button(act, "↻ Refresh", "Read the files again, for new episodes", reload)
-        self.problems = w.HTML()
+        self.problems, self.findings = w.HTML(), findings
         self.lanes = w.Label()
         self.up = _button(act, "▲", "Earlier lanes", lambda state: state.turn_page(-1))
         self.down = _button(act, "▼", "Later lanes", lambda state: state.turn_page(1))
@@ -171,12 +220,14 @@ class Controls:
             w.Label("lookback"),
             self.lookback,
         )
+        self.sorting = _group(findings.sort, findings.progress, self.reload)
         browsing = (
             self.picker.widget,
-            self.reload,
+            self.sorting,
             self.agents.widget,
             self.pager,
             zoom,
+            findings.badge,
             self.help,
         )
         history = _group(self.undo, self.redo)
@@ -189,9 +240,11 @@ class Controls:
     def refresh(self, state: State, layout: Layout, playing: bool, files: bool) -> None:
         view = state.view
         set_visible(self.reload, files)
+        set_visible(self.sorting, files or len(state.episodes) > 1)
         self.problems.value = _problems(state.episodes.problems)
         set_visible(self.problems, bool(self.problems.value))
         self.picker.refresh(state)
+        self.findings.refresh(state)
         self.agents.refresh(state)
         first = layout.page * view.page_size
         last = first + len(layout.rows)

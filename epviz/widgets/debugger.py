@@ -15,22 +15,27 @@ from typing import Any
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
+from epviz.checks import Finding
 from epviz.engine import MultiAgentEpisode
 from epviz.sources import is_path
 from epviz.timeline.figure import figure_of, overlay_of
-from epviz.timeline.lanes import Lanes
+from epviz.timeline.lanes import Flag, Lanes
 from epviz.timeline.layout import Layout, View, lay_out
 from epviz.timeline.text import count
 from epviz.views import ViewRequirement, merge_view_requirements
 from epviz.widgets import gestures
 from epviz.widgets.batch_panel import BatchPanel
-from epviz.widgets.controls import MAX_LOOKBACK, Controls, set_visible
+from epviz.widgets.controls import MAX_LOOKBACK, Controls, FindingControls, set_visible
+from epviz.widgets.diagnosis import Diagnosis
+from epviz.widgets.finding_panels import DiffPanel, FindingsPanel
 from epviz.widgets.host import PlotlyHost, Sheet, static
 from epviz.widgets.input_panel import InputPanel
 from epviz.widgets.models import Models
 from epviz.widgets.panels import CodePanel, Tabs, failure
+from epviz.widgets.rewards_panel import RewardsPanel
 from epviz.widgets.state import State
 from epviz.widgets.step_panel import StepPanel
+from epviz.widgets.what_if_panel import WhatIfPanel
 
 
 class Debugger(ipywidgets.VBox):
@@ -41,25 +46,26 @@ class Debugger(ipywidgets.VBox):
     Python. It has then changed nothing.
     """
 
-    def __init__(self, source: Any, models: Models | None = None) -> None:
+    def __init__(
+        self, source: Any, models: Models | None = None, other: Any = None, **tolerance: float
+    ) -> None:
         self._models = models or Models()
-        self._source, self._state = source, State(source)
+        self._diagnosis = Diagnosis(self._models, **tolerance)
+        self._source, self._state = source, State(source, other)
         # JupyterLab delivers widget events on another thread than the one that runs cells.
         self._lock = threading.RLock()
         self._refreshing = False
-        self._drawn: tuple[Lanes, View] | None = None
+        self._drawn: tuple[Lanes, View, tuple[Flag, ...]] | None = None
         self._layout: Layout | None = None
         self._host = PlotlyHost(self._on_event)
-        self._controls = Controls(self._act, self._toggle_play, lambda s: s.reload(self._source))
-        self._tabs = Tabs(
-            [
-                StepPanel(),
-                InputPanel(self._models),
-                BatchPanel(self._models),
-                CodePanel(lambda: self.code),
-            ],
-            self._act,
+        models, diagnosis = self._models, self._diagnosis
+        badge = FindingControls(self._act, diagnosis, lambda: self._tabs.show("Findings"))
+        self._controls = Controls(
+            self._act, self._toggle_play, lambda s: s.reload(self._source), badge
         )
+        panels = [StepPanel(), InputPanel(models), BatchPanel(models), RewardsPanel()]
+        panels += [FindingsPanel(diagnosis), *([DiffPanel(diagnosis)] if other is not None else [])]
+        self._tabs = Tabs([*panels, WhatIfPanel(models), CodePanel(lambda: self.code)], self._act)
         self._message, self._help = Sheet(), Sheet().add_class("epviz-help")
         self._help.html = static("help.html")
         set_visible(self._help, False)
@@ -82,7 +88,7 @@ class Debugger(ipywidgets.VBox):
     @chunks.setter
     def chunks(self, source: Any) -> None:
         def replace_source(old: State) -> None:
-            new = State(source)
+            new = State(source, old.others)
             new.lookback = old.lookback
             new.view = replace(new.view, width=old.view.width, dark=old.view.dark)
             self._source, self._state = source, new
@@ -150,6 +156,14 @@ class Debugger(ipywidgets.VBox):
     @views.setter
     def views(self, views: Any) -> None:
         self._run(lambda _: self._models.use(views))
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The findings of the chunks that are shown."""
+        self._run(lambda state: self._diagnosis.update(state.lanes, asked=True))
+        if self._diagnosis.error is not None:
+            raise self._diagnosis.error
+        return list(self._diagnosis.findings or ())
 
     @property
     def code(self) -> str:
@@ -230,6 +244,7 @@ class Debugger(ipywidgets.VBox):
 
     def _refresh(self, message: str) -> None:
         state, self._refreshing = self._state, True
+        self._diagnosis.update(state.lanes)
         self._tabs.refresh(state)
         try:
             with self._host.hold_sync():
@@ -248,13 +263,19 @@ class Debugger(ipywidgets.VBox):
             self._refreshing = False
 
     def _draw(self, state: State) -> None:
-        if self._layout is None or self._drawn != (state.lanes, state.view):
+        flags = self._diagnosis.flags
+        if self._layout is None or self._drawn != (state.lanes, state.view, flags):
             self._layout = lay_out(state.lanes, state.view)
-            self._host.draw(figure_of(state.lanes, self._layout))
-            self._drawn = (state.lanes, state.view)
+            self._host.draw(figure_of(state.lanes, self._layout, flags))
+            self._drawn = (state.lanes, state.view, flags)
         lane, env_t = state.cursor or (None, 0)
         self._host.overlay = overlay_of(
-            self._layout, lane, env_t, state.selection, self._tabs.open.lit
+            self._layout,
+            lane,
+            env_t,
+            state.selection,
+            self._tabs.open.lit,
+            state.lanes.beneath.is_another,
         )
 
 
@@ -268,6 +289,9 @@ def show(
     source: Any,
     views: Any = None,
     *,
+    compare: Any = None,
+    rtol: float = 1e-6,
+    atol: float = 1e-9,
     max_seq_len: Any = None,
     connectors: Any = None,
     rl_module: Any = None,
@@ -280,9 +304,14 @@ def show(
     Args:
         source: What to show.
         views: For the Model input and Train batch panels; as for `epviz.input_dict`.
+        compare: Another episode to draw under the same cursor, with the differences marked. Of
+            several, each goes with the episode at the same position in `source`.
+        rtol: The relative tolerance of that comparison, as for `epviz.diff`.
+        atol: Its absolute tolerance.
         max_seq_len: As for `epviz.train_batch`.
         connectors: RLlib's env-to-module pipeline, its learner pipeline, or a list of both, which
             the panels can run piece by piece on copies.
         rl_module: The module that those pipelines are run with. By default a stateless stand-in.
     """
-    return Debugger(source, Models(views, max_seq_len, connectors, rl_module))
+    models = Models(views, max_seq_len, connectors, rl_module)
+    return Debugger(source, models, compare, rtol=rtol, atol=atol)

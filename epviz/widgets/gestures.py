@@ -22,8 +22,8 @@ def zoom_in(state: State) -> None:
 
 
 def turn_episode(state: State, by: int) -> None:
-    if 0 <= state.episode + by < len(state.episodes):
-        state.open(state.episode + by)
+    if 0 <= state.position + by < len(state.episodes):
+        state.open(state.order[state.position + by])
 
 
 def _everything(state: State) -> int:

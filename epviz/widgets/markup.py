@@ -15,6 +15,33 @@ MAX_INLINE = 44
 _ROUNDED: Any = {"float_kind": "{:.3g}".format, "int_kind": str}
 
 
+class Pager:
+    """Pages of a long list. It shows the page of the cursor, until the user turns to another."""
+
+    def __init__(self, size: int = 12) -> None:
+        self._size = size
+        self._turned: tuple[Any, int] | None = None
+
+    def turn(self, page: int, cursor: Any) -> None:
+        self._turned = cursor, page
+
+    def lines(self, total: int, at_cursor: int, cursor: Any) -> range:
+        page = (
+            self._turned[1]
+            if self._turned and self._turned[0] == cursor
+            else at_cursor // self._size
+        )
+        start = max(min(page, (total - 1) // self._size), 0) * self._size
+        return range(start, min(start + self._size, total))
+
+    def buttons(self, shown: range, total: int) -> str:
+        if total <= self._size:
+            return ""
+        page = shown.start // self._size
+        turns = button("‹ earlier", f"page={page - 1}") + button("later ›", f"page={page + 1}")
+        return turns + muted(f"{shown.start + 1:,} to {shown.stop:,} of {total:,}")
+
+
 def muted(text: str) -> str:
     return f'<span class="epviz-muted">{escape(text)}</span>'
 

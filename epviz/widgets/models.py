@@ -34,9 +34,23 @@ class Models:
             views = dict(views.items())
         for module_id in views if is_by_module(views) else [None]:
             views_for(views, module_id)
-        self._given = views
+        self._given, self._edited = views, False
         self._by_module: dict[Any, ViewSet] = {}
         self.version += 1
+
+    def named_views(self) -> Any:
+        """The views that the user gave or edited, for checks. The defaults are left out."""
+        edited = {
+            module_id: ViewSet(
+                {k: v for k, v in views.items() if self._given is not None or v._asked_by == "you"}
+            )
+            for module_id, views in self._by_module.items()
+        }
+        if not self._edited:
+            return self._given
+        if is_by_module(self._given):
+            return {**self._given, **edited}
+        return edited
 
     def views_of(self, module_id: Any) -> ViewSet:
         if module_id not in self._by_module:
@@ -52,10 +66,12 @@ class Models:
         items = [(key, view) if name == old_key else (name, v) for name, v in views.items()]
         views.clear()
         views.update([*items, (key, view)])
+        self._edited = True
         self.version += 1
 
     def remove(self, module_id: Any, key: str) -> None:
         del self.views_of(module_id)[key]
+        self._edited = True
         self.version += 1
 
     def sequence_length(self, module_id: Any) -> int | None:

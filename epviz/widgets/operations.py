@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from epviz.engine import MultiAgentEpisode, concat
+from epviz.timeline.lanes import Beneath
 
 Chunks: TypeAlias = list[MultiAgentEpisode]
 
@@ -118,4 +119,31 @@ class Concat:
         return f"# Concat chunks {self.first + 1} to {self.stop}.\n{part} = [epviz.concat({part})]"
 
 
-Operation: TypeAlias = Slice | Cut | Concat
+@dataclass(frozen=True)
+class Replay:
+    """Cut the episode as a runner should, with what RLlib made of it `beneath`."""
+
+    steps: int
+    fragment_length: int
+    lookback: int
+    num_learners: int
+    beneath: Beneath
+
+    @property
+    def _cuts(self) -> range:
+        return range(self.fragment_length, self.steps, self.fragment_length)
+
+    def apply(self, chunks: Chunks) -> Chunks:
+        return list(concat(chunks).split(self._cuts, len_lookback_buffer=self.lookback))
+
+    def code(self, name: str) -> str:
+        settings = f"fragment_length={self.fragment_length}, lookback={self.lookback}"
+        return (
+            "# Replay through RLlib. `replayed` has its .chunks and .findings.\n"
+            f"whole = epviz.concat({name})\n"
+            f"replayed = epviz.rllib.what_if(whole, {settings}, num_learners={self.num_learners})\n"
+            f"{name} = whole.split({self._cuts!r}, len_lookback_buffer={self.lookback})"
+        )
+
+
+Operation: TypeAlias = Slice | Cut | Concat | Replay

@@ -22,6 +22,10 @@ class Panel(ABC):
     title: str
     lit: Sequence[Lit] = ()  # The cells that the last `render` wants ringed on the timeline.
 
+    def label(self, state: State) -> str:
+        """The text on its tab."""
+        return self.title
+
     @abstractmethod
     def render(self, state: State) -> str: ...
 
@@ -69,8 +73,12 @@ class Tabs:
     def open(self) -> Panel:
         return self.panels[self.widget.selected_index or 0]
 
+    def show(self, title: str) -> None:
+        self.widget.selected_index = [panel.title for panel in self.panels].index(title)
+
     def refresh(self, state: State) -> None:
         index, panel = self.widget.selected_index or 0, self.open
+        self.widget.titles = [each.label(state) for each in self.panels]
         self.sheets[index].html = guarded(f"The {panel.title} panel", lambda: panel.render(state))
 
 

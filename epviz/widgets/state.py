@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ from epviz.sources import episodes_of
 from epviz.timeline.lanes import Beneath, Lane, Lanes
 from epviz.timeline.layout import View, listed
 from epviz.widgets.accounting import Account, account, describe
-from epviz.widgets.operations import Chunks, Concat, Cut, Operation, Slice
+from epviz.widgets.operations import Chunks, Concat, Cut, Operation, Replay, Slice
 
 MIN_SPAN = 4
+JUMP_SPAN = 30
 
 
 class Cursor(NamedTuple):
@@ -34,8 +35,11 @@ class History:
 class State:
     """All env steps are absolute. A method that raises has changed nothing."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, other: Any = None) -> None:
         self.episodes = episodes_of(source)
+        self.others = None if other is None else episodes_of(other)
+        self.counts: list[tuple[int, int]] | None = None  # Errors and other findings, if sorted.
+        self.order: Sequence[int] = range(len(self.episodes))
         if not len(self.episodes):
             raise ValueError("Expected at least one episode to show, got none.")
         self.lanes: Lanes
@@ -62,14 +66,14 @@ class State:
             raise IndexError(f"Expected an episode from 0 to {count - 1}, got {episode}.")
         episode = operator.index(episode) % count
         history = self._histories.get(episode, History())
-        self._replay(episode, history.done, Beneath(self.episodes.handed_on(episode)))
+        self._replay(episode, history.done)
         self.episode, self._histories[episode] = episode, history
         self.cursor = None
         self._settle(refit=True)
 
     def reload(self, source: Any) -> None:
         """Read the source again, and stay on the same episode and cell with the same history."""
-        fresh = State(source)
+        fresh = State(source, self.others)
         positions = {id_: index for index, id_ in enumerate(fresh.episodes.ids)}
         old_ids, cursor, all_shown = self.episodes.ids, self.cursor, self._shows_all()
         fresh._histories = {
@@ -79,11 +83,30 @@ class State:
         }
         fresh.open(positions.get(old_ids[self.episode], 0))
         self.episodes, self.episode = fresh.episodes, fresh.episode
+        self.sort(None)
         self.lanes, self.account, self._histories = fresh.lanes, fresh.account, fresh._histories
         self.cursor = cursor
         self._settle(refit=all_shown)
 
+    def sort(self, counts: list[tuple[int, int]] | None) -> None:
+        """List the episodes with the most errors first and open the first; None undoes that."""
+        self.counts, self.order = counts, range(len(self.episodes))
+        if counts is not None:
+            self.order = sorted(self.order, key=lambda index: counts[index], reverse=True)
+            self.open(self.order[0])
+
+    @property
+    def position(self) -> int:
+        """Of the open episode, in `order`."""
+        return self.order.index(self.episode)
+
     # Operations
+
+    def replay(self, operation: Replay) -> None:
+        """A replay takes the place of the one before it."""
+        if self.history.done and isinstance(self.history.done[-1], Replay):
+            self.undo()
+        self._do(operation)
 
     def slice(self) -> None:
         if self.selection is None:
@@ -104,7 +127,7 @@ class State:
         if not history.done:
             raise ValueError("Nothing to undo.")
         refit = self._shows_all() or isinstance(history.done[-1], Slice)
-        self._replay(self.episode, history.done[:-1], self.lanes.beneath)
+        self._replay(self.episode, history.done[:-1])
         history.undone.append(history.done.pop())
         self._settle(refit)
 
@@ -119,7 +142,7 @@ class State:
         """Python that rebuilds `chunks` from the expression `source`."""
         name = "edited" if source == "chunks" else "chunks"
         done = self.history.done
-        head = ["import epviz"] if any(isinstance(step, Concat) for step in done) else []
+        head = ["import epviz"] if any(isinstance(step, Concat | Replay) for step in done) else []
         head += [
             "from epviz.sources import episodes_of",
             "",
@@ -132,17 +155,27 @@ class State:
         refit = self._shows_all() or isinstance(operation, Slice)
         chunks = operation.apply(self.chunks)
         line = account(self.chunks, chunks, operation)
-        self.lanes, self.account = Lanes(chunks, self.lanes.beneath), line
+        self.lanes, self.account = Lanes(chunks, self._beneath(self.episode, [operation])), line
         self.history.done.append(operation)
         self.history.undone = []
         self._settle(refit)
 
-    def _replay(self, episode: int, operations: list[Operation], beneath: Beneath) -> None:
+    def _replay(self, episode: int, operations: list[Operation]) -> None:
         before = chunks = self.episodes[episode]
         for operation in operations:
             before, chunks = chunks, operation.apply(chunks)
         line = account(before, chunks, operations[-1]) if operations else describe(chunks)
-        self.lanes, self.account = Lanes(chunks, beneath), line
+        self.lanes, self.account = Lanes(chunks, self._beneath(episode, operations)), line
+
+    def _beneath(self, episode: int, operations: list[Operation]) -> Beneath:
+        if operations and isinstance(operations[-1], Replay):
+            return operations[-1].beneath
+        if self.others is None:
+            return Beneath(self.episodes.handed_on(episode))
+        index = 0 if len(self.others) == 1 else episode
+        return (
+            Beneath(self.others[index], "b", "a", True) if index < len(self.others) else Beneath()
+        )
 
     def _shows_all(self) -> bool:
         return (self.view.start, self.view.stop) == (self.lanes.start, self.lanes.stop)
@@ -173,6 +206,17 @@ class State:
         if self.view.agents is not None and agent not in self.view.agents:
             self.view = replace(self.view, agents=(*self.view.agents, agent))
         self.point(lane, env_t)
+
+    def jump(self, agent: Hashable, env_t: int) -> None:
+        """Go to a cell or the nearest one, and zoom in until single steps can be seen."""
+        lanes = [group[agent] for group in self.lanes.by_chunk if agent in group]
+        own = [lane for lane in lanes if lane.chunk < len(self.chunks)]
+        if (lane := _nearest(own or lanes, env_t)) is not None:
+            self.place(agent, max(lane.first, min(env_t, lane.last)))
+        elif self.cursor is not None:
+            return self.jump(self.cursor.lane.agent, env_t)
+        if self.cursor is not None and self.view.stop - self.view.start > 2 * JUMP_SPAN:
+            self.look(self.cursor.env_t - JUMP_SPAN // 2, self.cursor.env_t + JUMP_SPAN // 2)
 
     def point(self, lane: Lane, env_t: int) -> None:
         """Put the cursor on the lane's nearest cell, and bring it into view."""

@@ -1,0 +1,93 @@
+"""The What if panel: replay the episode through the installed RLlib, with other settings."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+from html import escape
+
+from epviz.engine import concat
+from epviz.io.captures import NOTES
+from epviz.rllib import what_if
+from epviz.timeline.lanes import Beneath
+from epviz.widgets import markup
+from epviz.widgets.finding_panels import finding_list, go_to_finding
+from epviz.widgets.models import Models
+from epviz.widgets.operations import Replay
+from epviz.widgets.panels import Panel
+from epviz.widgets.state import State
+
+# Each field's name in `what_if`, its label, its least value, and the capture's setting for it.
+_FIELDS = (
+    ("fragment_length", "fragment length", 1, "rollout_fragment_length"),
+    ("lookback", "lookback", 0, "episode_lookback_horizon"),
+    ("num_learners", "Learners", 1, "num_learners"),
+)
+
+
+class WhatIfPanel(Panel):
+    title = "What if"
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._typed: dict[str, str] = {}
+        self._error = ""
+
+    def react(self, action: str, state: State) -> None:
+        name, _, value = action.partition("=")
+        if name == "go":
+            go_to_finding(state, state.lanes.beneath.findings or (), value)
+        elif name == "close":
+            state.undo()
+        else:
+            self._typed, self._error = json.loads(value), ""
+            try:
+                self._run(state)
+            except (ValueError, ImportError) as error:
+                self._error = str(error)
+
+    def _run(self, state: State) -> None:
+        settings = {}
+        for name, label, least, _ in _FIELDS:
+            text = self._typed.get(name, "").strip()
+            if not text.isdecimal() or int(text) < least:
+                raise ValueError(
+                    f"Expected a whole number from {least} on for {label}, got {text!r}."
+                )
+            settings[name] = int(text)
+        whole = concat(state.chunks)
+        result = what_if(whole, views=self._models.named_views(), **settings)
+        beneath = Beneath(
+            result.chunks, "RLlib's chunk", "as it should be", findings=result.findings
+        )
+        state.replay(Replay(len(whole), **settings, beneath=beneath))
+
+    def render(self, state: State) -> str:
+        if importlib.util.find_spec("ray") is None:
+            return (
+                "<p>This panel replays the episode through RLlib, which is not installed. Run "
+                f"""{markup.code('pip install "ray[rllib]" torch')} and restart the kernel.</p>"""
+            )
+        captured = state.chunks[0].custom_data.get(NOTES) or {}
+        inputs = []
+        for name, label, least, setting in _FIELDS:
+            usual = max(captured.get(setting, 1), least)
+            if name == "fragment_length":
+                usual = min(captured.get(setting, 10**9), max(sum(map(len, state.chunks)) - 1, 1))
+            value = escape(self._typed.get(name, str(usual)))
+            field = f'<input name="{name}" size="5" value="{value}">'
+            inputs.append(f"<label>{markup.muted(label)} {field}</label>")
+        findings = state.lanes.beneath.findings
+        inputs.append('<button class="epviz-button">Replay through RLlib</button>')
+        inputs.append("" if findings is None else markup.button("Back to the episode", "close"))
+        html = f'<form data-submit="run">{markup.bar(*inputs)}</form>'
+        html += markup.error_line(self._error) if self._error else ""
+        if findings is None:
+            about = (
+                "Cuts the episode as the installed RLlib's runners and Learners would, and draws "
+                "its chunks beneath the right ones. No cluster is started."
+            )
+            return html + f"<p>{markup.muted(about)}</p>"
+        if not findings:
+            return html + '<p class="epviz-good">✓ RLlib loses nothing with these settings.</p>'
+        return html + finding_list(state, findings)
