@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import Annotated, NoReturn
 from urllib.parse import quote
 
-import nbformat
 import typer
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from epviz.cli.checking import check
 from epviz.io.errors import LoadError
@@ -91,6 +89,9 @@ def show(
     folder: _NotebookFolder = None,
 ) -> None:
     """Open a capture, an .epv file or RLlib's files in the debugger, in JupyterLab."""
+    import nbformat  # It is slow to import, which the other commands need not wait for.
+    from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
     source = str(Path(path).expanduser().absolute())
     try:
         with warnings.catch_warnings(action="ignore"):  # The debugger lists the unreadable files.

@@ -1,0 +1,111 @@
+"""`epviz check --ray`, on a cluster that these tests start and that stays on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import ray
+
+import epviz
+from epviz.rllib import cluster
+from tests.checks.test_scanning import LOST, SAMPLES, broken, spread
+from tests.io.test_loading import write, zipped
+from tests.io.test_offline import lines, rows
+from tests.test_cli_check import check
+
+# A driver that can neither check nor parse, so its report must be the work of the cluster.
+HELPLESS = """
+from epviz.checks import scanning
+from epviz.io import offline, pickle_files
+scanning.check_episode = offline.contents = pickle_files.chunks_of = None
+"""
+
+
+@pytest.fixture(scope="module")
+def address(ray_home):
+    context = ray.init(
+        address="local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20
+    )
+    try:
+        address = context.address_info["gcs_address"]
+        assert address.startswith("127.0.0.1:")
+        yield address
+    finally:
+        ray.shutdown()
+
+
+@pytest.fixture
+def closed():
+    """A port that is ours, and on which nothing listens."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{unused.getsockname()[1]}"
+
+
+def driver(*arguments, before="", cwd=None):
+    script = f"{before}\nfrom epviz.checks import scanning\nscanning.BATCH_EPISODES = 3\n"
+    command = [sys.executable, "-c", f"{script}import epviz.cli; epviz.cli.main()", "check"]
+    return subprocess.run([*command, *arguments], capture_output=True, cwd=cwd, timeout=120)
+
+
+def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    spread(run, 40)
+    for sample in SAMPLES:
+        (shutil.copytree if sample.is_dir() else shutil.copy)(sample, run / sample.name)
+    write(run, {f"steps/{t}.json": lines(rows("x", 12)[t : t + 1]) for t in range(12)})
+    write(run, {"cut.pkl": LOST.read_bytes()[:500]})
+    epviz.save([broken(f"bad-{n}") for n in range(20)], run / "bad.epv")
+    data = bytearray((run / "bad.epv").read_bytes())
+    data[data.index(b"pages/1.safetensors") + 200] ^= 1
+    write(run, {"bad.epv": data, "views": b""})
+    write(tmp_path, {"views.json": b'{"frames": {"data_col": "obs", "shift": "-3:0"}}'})
+    monkeypatch.chdir(tmp_path)
+    arguments = "run", "--views", "views.json", "--json"
+    here, there = check(*arguments), driver(*arguments, "--ray", address, before=HELPLESS)
+    assert (there.returncode, there.stdout) == (2, here.stdout_bytes), there.stderr.decode()
+    report = json.loads(there.stdout)
+    assert (len(report["unreadable"]), report["episodes_skipped"]) == (3, 1)
+    codes = {group["code"] for group in report["findings"]}
+    assert codes >= {"lost-transition", "non-finite", "short-lookback"}
+
+
+def test_archives_too(address, tmp_path):
+    spread(tmp_path, 8)
+    members = {"a.epv": (tmp_path / "a.epv").read_bytes(), "lost": LOST.read_bytes()}
+    write(tmp_path, {"a.epv": zipped(members)})
+    there = driver(tmp_path, "--ray", address)
+    assert (there.returncode, there.stdout) == (1, check(tmp_path).stdout_bytes)
+
+
+def test_files_that_a_node_cannot_see_are_no_finding(address, tmp_path):
+    shutil.copy(LOST, tmp_path / "mine.pkl")
+    there = driver("/proc/self/cwd/mine.pkl", "--ray", address, cwd=tmp_path)
+    assert (there.returncode, there.stdout) == (2, b"")
+    assert b"on a shared file system" in there.stderr
+
+
+def test_a_cluster_that_cannot_be_reached(ray_home, closed):
+    there = driver(LOST, "--ray", closed)
+    assert (there.returncode, there.stdout) == (2, b"")
+    assert f"Cannot reach a Ray cluster at {closed}: Connection refused" in there.stderr.decode()
+
+
+def test_without_ray_and_with_usage_statistics_off_before_it_loads(closed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    result = check(LOST, "--ray", closed)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert 'pip install "ray[rllib]"' in result.stderr
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert check(LOST).exit_code == 1
+
+
+@pytest.mark.parametrize("text", ["", "local", "127.0.0.1", "127.0.0.1:0", "127.0.0.1:70000"])
+def test_only_a_running_clusters_address_is_parsed(text):
+    with pytest.raises(cluster.ClusterError, match="HOST:PORT"):
+        cluster._endpoint(text)
