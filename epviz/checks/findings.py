@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from epviz.engine.errors import AgentID
@@ -49,7 +49,9 @@ class Report:
 
     def __init__(self, episode_id: Any) -> None:
         self.episode_id = episode_id
-        self._groups: dict[Any, Finding] = {}
+        self._firsts: dict[Any, tuple[str, str]] = {}
+        self._places: dict[Any, dict[int, None]] = {}
+        self._seen: set[tuple[str, AgentID]] = set()
 
     def add(
         self,
@@ -64,23 +66,35 @@ class Report:
         """Adds one occurrence or several. Those that differ only in their env steps are grouped."""
         places = [int(t) for t in env_ts] if isinstance(env_ts, Iterable) else [int(env_ts)]
         key = code, severity, agent, topic
-        if (old := self._groups.get(key)) is None:
-            where = self.episode_id, agent, places[0]
-            self._groups[key] = Finding(
-                code, severity, *where, message, fix, len(places), (*places[:MAX_PLACES],), topic
-            )
-        elif new := [t for t in places if t not in old.env_ts]:
-            env_ts = (*old.env_ts, *new)[:MAX_PLACES]
-            self._groups[key] = replace(old, count=old.count + len(new), env_ts=env_ts)
+        if places:
+            self._firsts.setdefault(key, (message, fix))
+            self._places.setdefault(key, {}).update(dict.fromkeys(places))
+            self._seen.add((code, agent))
 
     def has(self, code: str, agent: AgentID) -> bool:
-        return any(key[0] == code and key[2] == agent for key in self._groups)
+        return (code, agent) in self._seen
 
     def findings(self) -> list[Finding]:
         """The worst first, then the earliest."""
-        return sorted(self._groups.values(), key=lambda f: (SEVERITIES.index(f.severity), f.env_t))
+        found = []
+        for key, (message, fix) in self._firsts.items():
+            code, severity, agent, topic = key
+            places = tuple(self._places[key])
+            where = self.episode_id, agent, places[0]
+            repeats = len(places), places[:MAX_PLACES]
+            found.append(Finding(code, severity, *where, message, fix, *repeats, topic))
+        return sorted(found, key=lambda f: (SEVERITIES.index(f.severity), f.env_t))
 
 
 def amount(reward: Any) -> str:
     """A reward in a sentence."""
     return f"{float(reward):+.6g}" if reward else "0"
+
+
+def named(agent: AgentID) -> str:
+    """An agent in the middle of a sentence. That of a single-agent episode is called "agent"."""
+    return "the agent" if agent in (None, "agent") else f"agent {agent!r}"
+
+
+def sentence(text: str) -> str:
+    return text[0].upper() + text[1:]

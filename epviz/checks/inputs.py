@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from epviz.checks.findings import Report
+from epviz.checks.findings import Report, Severity, named, sentence
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.leaves import to_host
 from epviz.engine.track import Track
@@ -24,6 +24,7 @@ _RESULTS = ("actions", "rewards")
 def check(report: Report, chunks: Chunks, truth: Chunks, views: Any) -> None:
     lost: dict[tuple[Any, str], list[MissingHistory]] = {}
     by_module: dict[Any, ViewSet] = {}
+    from_rllib = bool(truth)
     for position, chunk in enumerate(chunks):
         settings = chunk.custom_data.get(NOTES) or {}
         for agent in agents_of(chunk):
@@ -33,13 +34,14 @@ def check(report: Report, chunks: Chunks, truth: Chunks, views: Any) -> None:
                     None if unknown else views_for(views, module_id)
                 ) or ViewSet()
                 _views_differ(report, agent, by_module[module_id], views)
-            was_cut = position > 0 or chunk._window.inferred
+            from_rllib |= chunk._window.inferred or "weights_seq_no" in agent.track.extras
+            was_cut = position > 0 or from_rllib
             needs = {**(_implied(agent, settings) if was_cut else {}), **by_module[module_id]}
             for missing in _missing(agent, needs):
                 lost.setdefault((agent.agent_id, missing.key), []).append(missing)
             _recorded_differs(report, agent, truth or [chunk], settings)
     for found in lost.values():
-        _short_lookback(report, found, chunks[0]._window.inferred)
+        _short_lookback(report, found, from_rllib)
 
 
 def _implied(agent: Agent, settings: Mapping[str, Any]) -> dict[str, ViewRequirement]:
@@ -85,7 +87,7 @@ def _short_lookback(report: Report, found: list[MissingHistory], from_rllib: boo
     if first.key == "the recurrent state":
         effect = "starts from a wrong state, or RLlib's learner raises IndexError"
     message = (
-        f"{what[0].upper()}{what[1:]} needs step {first.agent_t} of agent {first.agent_id!r}, "
+        f"{sentence(what)} needs step {first.agent_t} of {named(first.agent_id)}, "
         f"which the chunk from env step {first.env_t_started} no longer holds, so the model "
         f"{effect}. Lookback counts env steps, but history counts the agent's own."
     )
@@ -106,7 +108,7 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
         comes_later = column in _RESULTS or column in agent.track.extras
         if comes_later and key != column and 0 in view._offsets:
             message = (
-                f"The view {key!r} of agent {agent.agent_id!r} includes offset 0 of {column!r}. "
+                f"The view {key!r} of {named(agent.agent_id)} includes offset 0 of {column!r}. "
                 "That is not known yet when acting, but is there in training."
             )
             fix = "End the shift at -1, or give the view used_for_compute_actions=False."
@@ -127,8 +129,13 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
                 f"{agent.agent_id!r} a {key!r} that is one step stale when acting, but not in "
                 "training."
             )
-            column = key.removeprefix("prev_")
-            fix = f"Remove {key!r}, and read the column {column!r} through a view of another name."
+            offsets = [offset + 1 for offset in both[key]._offsets]
+            fix = (
+                f"Give {key!r} used_for_compute_actions=False. When acting, read a view of another "
+                f"name instead: ViewRequirement({key.removeprefix('prev_')!r}, "
+                f"shift={offsets[0] if len(offsets) == 1 else offsets}, used_for_training=False). "
+                "There RLlib's offset 0 is the last completed step."
+            )
             report.add("input-mismatch", "error", agent.agent_id, env_t, message, fix, key)
 
 
@@ -141,20 +148,23 @@ def _recorded_differs(
     track = agent.track
     for row in range(track.first, track.first + track.steps) if recorded else ():
         env_t = track.obs_t[row]
-        inputs = next((found[env_t] for found in recorded if env_t in found), {})
+        inputs: Any = next((found[env_t] for found in recorded if env_t in found), {})
         for key, stored in _stored(track, row).items():
             stacked = key == "obs" and (settings.get("num_frames") or 1) > 1
             path = _first_difference(key, inputs[key], stored, stacked) if key in inputs else None
             if path is not None:
                 message = (
-                    f"At env step {env_t} the model of agent {agent.agent_id!r} acted on another "
+                    f"At env step {env_t} the model of {named(agent.agent_id)} acted on another "
                     f"{path} than the episode holds for training."
                 )
                 fix = (
                     "Have the env-to-module piece write its result into the episode, with "
                     "set_observations, or add the same piece to the learner pipeline."
                 )
-                severity: Any = "warning" if settings.get("learner_connector") else "error"
+                severity: Severity = "error"
+                if settings.get("learner_connector"):
+                    severity = "info"
+                    message += " That is fine if your learner pieces make the same change."
                 report.add("input-mismatch", severity, agent.agent_id, env_t, message, fix, path)
 
 
@@ -177,12 +187,15 @@ def _first_difference(path: str, got: Any, stored: Any, stacked: bool) -> str | 
     if isinstance(got, dict | tuple):
         return path
     got, stored = np.asarray(to_host(got)), np.asarray(to_host(stored))
-    if stacked and got.ndim > stored.ndim > 0:
-        got = got[..., -stored.shape[-1] :]  # The newest frame. Lost ones are "short-lookback".
+    if stacked and stored.ndim and stored.size and not got.size % stored.size:
+        # The newest frame. Lost ones are "short-lookback".
+        got = got.reshape(*stored.shape[:-1], -1)[..., -stored.shape[-1] :]
     if got.size != stored.size:
         return path
+    if np.array_equal(got.ravel(), stored.ravel()):
+        return None
     if got.dtype.kind not in "biuf" or stored.dtype.kind not in "biuf":
-        return None if np.array_equal(got.ravel(), stored.ravel()) else path
+        return path
     close = np.allclose(got.ravel(), stored.ravel(), rtol=1e-5, atol=1e-7, equal_nan=True)
     return None if close else path
 

@@ -7,12 +7,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from epviz.checks.findings import Report, Severity
+from epviz.checks.findings import Report, Severity, named, sentence
 from epviz.checks.rewards import WHOLE_EPISODES
 from epviz.engine import MultiAgentEpisode, Violation
 from epviz.engine.joining import mismatch
 
 Chunks = Sequence[MultiAgentEpisode]
+
+_REJOIN = (
+    "Join and slice RLlib's chunks after epviz.from_rllib, not with RLlib's own methods. Its "
+    f"replay buffers join chunks too, unless they get whole episodes: {WHOLE_EPISODES}."
+)
+_ONE_COPY = "Keep one copy of these steps, since training on all of them counts them again."
 
 # What a violation becomes: its finding's code, severity and fix.
 _VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
@@ -27,21 +33,23 @@ _VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
         "error",
         "Have the env give every waiting agent an observation in the step that truncates it.",
     ),
-    "time-map": (
-        "time-map",
-        "error",
-        "Join and slice RLlib's chunks after epviz.from_rllib, not with RLlib's own methods.",
-    ),
-    "stale-hanging": (
-        "stale-hanging",
-        "error",
-        "Join RLlib's chunks with epviz.concat(epviz.from_rllib(chunks)), or leave "
-        "include_hanging_rewards off.",
-    ),
+    "time-map": ("time-map", "error", _REJOIN),
+    "stale-hanging": ("stale-hanging", "error", _REJOIN),
     "reused-buffer": (
         "reused-buffer",
+        "warning",
+        "Have the env return a new array or dict each time, with .copy() for instance.",
+    ),
+    "observation-mismatch": (
+        "chunk-gap",
         "error",
-        "Have the env return a new array each time, with .copy() for instance.",
+        "Pass all files of the recording, and keep its rows in the order in which they were made.",
+    ),
+    "repeated-steps": ("duplicate-chunk", "warning", _ONE_COPY),
+    "module-changed": (
+        "module-changed",
+        "warning",
+        "Map each agent to one policy for a whole episode, and give each episode an id of its own.",
     ),
     "extra-outputs-changed": (
         "ragged-columns",
@@ -52,6 +60,12 @@ _VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
         "ragged-columns",
         "error",
         "Give each column one value for each step.",
+    ),
+    "mixed-storage": (
+        "ragged-columns",
+        "warning",
+        "Keep lists with config.env_runners(episodes_to_numpy=False), or slice after "
+        "epviz.from_rllib.",
     ),
     "bad-action-mask": ("protocol", "warning", "Give one 0 or 1 for each action, and allow one."),
     "no-seed": ("protocol", "info", "Let the env's reset take `seed` and `options`."),
@@ -67,22 +81,31 @@ def violations(report: Report, chunks: Chunks) -> None:
     for chunk in chunks:
         for violation in chunk._window.violations:
             code, severity, fix = _VIOLATIONS.get(violation.code, _OTHER)
-            severity, fix = _softened(violation) or (severity, fix)
-            topic = violation.message if code == "reused-buffer" else violation.code
+            severity, fix = _special(violation) or (severity, fix)
+            topic = violation.data["leaf"] if code == "reused-buffer" else violation.code
             where = violation.agent_id, violation.env_t
             report.add(code, severity, *where, violation.message, fix, topic)
 
 
-def _softened(violation: Violation) -> tuple[Severity, str] | None:
-    """Contradictions in RLlib's bookkeeping that leave the data itself right."""
-    data = violation.data if isinstance(violation.data, dict) else {}
-    if violation.code == "time-map" and data.get("understood"):
+def _special(violation: Violation) -> tuple[Severity, str] | None:
+    """The severity and fix, where they depend on more than the violation's code."""
+    code, data = violation.code, violation.data if isinstance(violation.data, dict) else {}
+    if code == "time-map" and data.get("understood"):
         return "warning", (
-            "Read such chunks by agent steps, or after epviz.from_rllib. A final observation for "
-            f"every agent and {WHOLE_EPISODES} keep the map right."
+            "Read such chunks with env_steps=False, or after epviz.from_rllib. A final observation "
+            f"for every agent and {WHOLE_EPISODES} keep the map right."
         )
-    if violation.code == "stale-hanging" and not np.any(data.get("reward") or 0):
-        return "warning", _VIOLATIONS["stale-hanging"][2]
+    if code == "stale-hanging" and (data.get("reward") is None or not np.any(data["reward"])):
+        return "warning", _REJOIN
+    if code == "reused-buffer" and data.get("whole"):
+        return "error", _VIOLATIONS[code][2]
+    offline = ": the file has " in violation.message  # No env is to blame.
+    if offline and code == "no-final-observation":
+        return "warning", "Record the column `new_obs` too."
+    if offline and code == "missing-reward":
+        return "error", "Record the column `rewards` for every step."
+    if offline and code == "after-done":
+        return "error", "Give each episode an id of its own, and flag only its last step as done."
     return None
 
 
@@ -91,8 +114,8 @@ def endings(report: Report, chunks: Chunks) -> None:
         for agent, track in chunk._window.tracks.items():
             if (end := track.end) is not None and end.terminated and end.truncated:
                 message = (
-                    f"Agent {agent!r} is both terminated and truncated at env step {end.env_t}. It "
-                    "counts as terminated, so its last value is not bootstrapped."
+                    f"{sentence(named(agent))} is both terminated and truncated at env step "
+                    f"{end.env_t}. It counts as terminated, so its last value is not bootstrapped."
                 )
                 fix = "Set `truncated` only at a limit, and only if `terminated` is not set."
                 report.add("terminated-and-truncated", "warning", agent, end.env_t, message, fix)
@@ -110,15 +133,14 @@ def edges(report: Report, chunks: Chunks) -> None:
         elif right.start < reached:
             until = min(reached, right.stop)
             message = f"The env steps from {right.start} to {until} are there more than once."
-            fix = "Keep one copy of each chunk, since training on all counts these steps again."
-            report.add("duplicate-chunk", "warning", None, right.start, message, fix)
+            report.add("duplicate-chunk", "warning", None, right.start, message, _ONE_COPY)
         elif left.stop == right.start:
             for agent in {**left.tracks, **right.tracks}:
                 pair = left.tracks.get(agent), right.tracks.get(agent)
                 problem = mismatch(*pair, left.stop, left.inferred or right.inferred)
                 if problem is not None and not report.has("lost-transition", agent):
                     message = (
-                        f"The chunks disagree about agent {agent!r} where they meet: {problem}."
+                        f"The chunks disagree about {named(agent)} where they meet: {problem}."
                     )
                     fix = "Edit an episode before it is cut, or edit both chunks alike."
                     report.add("chunk-gap", "warning", agent, left.stop, message, fix)

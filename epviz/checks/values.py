@@ -5,18 +5,20 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from epviz.checks.findings import Report
+from epviz.checks.findings import Report, named
 from epviz.engine import MultiAgentEpisode, leaves, stamps
 from epviz.engine.columns import Column, Packed
 from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
 from epviz.engine.values import map_leaves
+from epviz.io.captures import MODEL_ACTIONS
 
 BLOCK_ELEMENTS = 1 << 24
 """Columns are scanned in blocks of about this many numbers, so that images take little memory."""
@@ -42,10 +44,20 @@ class _Scan:
     agent: AgentID
     layouts: dict[tuple[AgentID, str], Any]  # The first shape or nesting that each path had.
     imported: bool
+    unclipped: bool = False
+
+    def subject(self, path: str) -> str:
+        return f"The leaf {path!r} of {named(self.agent)}"
 
     def track(self, track: Track) -> None:
         times, first = stamps.to_array(track.obs_t), track.row0
-        self.column("obs", track.observations, times, first, track.observation_space)
+        space = track.observation_space
+        if self.imported and isinstance(space, spaces.Dict) and self.agent in space.spaces:
+            space = None  # RLlib's FlattenObservations leaves the space of all agents here.
+        self.column("obs", track.observations, times, first, space)
+        # RLlib stores a model's actions before it rescales or clips them. A capture has both.
+        sampled = self.imported or "action_dist_inputs" in track.extras
+        self.unclipped = sampled and MODEL_ACTIONS not in track.extras
         self.column("actions", track.actions, times, first, track.action_space)
         self.column("rewards", track.rewards, stamps.to_array(track.reward_t), 0, None)
         for key, column in track.extras.items():
@@ -56,7 +68,7 @@ class _Scan:
         if first >= len(column):
             return
         sizes: list[int] = []
-        map_leaves(lambda leaf: sizes.append(int(np.prod(np.shape(leaf)))), column.item(first))
+        map_leaves(lambda leaf: sizes.append(prod(getattr(leaf, "shape", ()))), column.item(first))
         block = max(BLOCK_ELEMENTS // max(sum(sizes), 1), 1)
         for start in range(first, len(column), block):
             part = copy.copy(column.window(start, min(start + block, len(column)))).pack(None)
@@ -93,8 +105,10 @@ class _Scan:
     def layout(self, path: str, layout: Any, times: Times, space: Any) -> None:
         first = self.layouts.setdefault((self.agent, path), layout)
         if layout != first:
+            if "NoneType" in (layout, first) and self.report.has("ragged-columns", self.agent):
+                return  # None stands in for an extra output that is missing.
             message = (
-                f"{path} of agent {self.agent!r} is {_words(layout)} at env step {times[0]}, but "
+                f"{self.subject(path)} is {_words(layout)} at env step {times[0]}, but "
                 f"was {_words(first)} before, so its steps cannot be batched."
             )
             fix = "Pad it to one shape, or declare a Sequence space for it."
@@ -102,8 +116,7 @@ class _Scan:
             self.report.add("shape-drift", severity, self.agent, times, message, fix, path)
         elif (expected := _declared(space)) not in (None, layout):
             message = (
-                f"{path} of agent {self.agent!r} is {_words(layout)}, but its space says "
-                f"{_words(expected)}."
+                f"{self.subject(path)} is {_words(layout)}, but its space says {_words(expected)}."
             )
             fix = "Declare the space that the values really have."
             self.report.add("out-of-space", "warning", self.agent, times, message, fix, path)
@@ -115,23 +128,23 @@ class _Scan:
             bad = ~np.isfinite(leaf) if column in ("obs", "actions", "rewards") else np.isnan(leaf)
             if (rows := _rows_with(bad)).size:
                 message = (
-                    f"{path} of agent {self.agent!r} is {leaf[bad].flat[0]} at env step "
+                    f"{self.subject(path)} is {leaf[bad].flat[0]} at env step "
                     f"{times[rows[0]]}, which spoils every loss that it enters."
                 )
                 fix = (
                     "Find the division, log or overflow behind it, or bound it with np.nan_to_num."
                 )
                 self.report.add("non-finite", "error", self.agent, times[rows], message, fix, path)
-        if _declared(space) != leaf.shape[1:]:
+        if _declared(space) != leaf.shape[1:] or leaf.dtype.kind not in "biuf":
             return
         if isinstance(space, spaces.Box):
-            if not (column == "actions" and self.imported):  # RLlib stores them before clipping.
+            if not (column == "actions" and self.unclipped):
                 fitted = leaf.astype(space.dtype) if space.dtype.kind == "f" else leaf  # type: ignore[union-attr]
                 self.outside(path, leaf, (fitted < space.low) | (fitted > space.high), times, space)
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-            start = getattr(space, "start", 0)
-            size = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
-            stop = start + (space.n if size is None else size)  # type: ignore[union-attr]
+            start: Any = getattr(space, "start", 0)
+            size: Any = space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n
+            stop = start + (2 if isinstance(space, spaces.MultiBinary) else size)
             with np.errstate(invalid="ignore"):
                 outside = (leaf < start) | (leaf >= stop) | (leaf % 1 > 0)
             self.outside(path, leaf, outside, times, space)
@@ -140,7 +153,7 @@ class _Scan:
         if (rows := _rows_with(bad)).size:
             declared = " ".join(str(space).split())
             message = (
-                f"{path} of agent {self.agent!r} has the value {leaf[bad].flat[0]} at env step "
+                f"{self.subject(path)} has the value {leaf[bad].flat[0]} at env step "
                 f"{times[rows[0]]}, which is outside {declared[:120]}."
             )
             fix = "Clip the values, or widen the space."
@@ -148,7 +161,7 @@ class _Scan:
 
 
 def _rows_with(bad: NDArray[Any]) -> NDArray[np.intp]:
-    return np.flatnonzero(bad.any(axis=tuple(range(1, bad.ndim))))
+    return np.nonzero(bad.any(axis=tuple(range(1, bad.ndim))) if bad.ndim > 1 else bad)[0]
 
 
 def _layout(value: Any, batch_axes: int) -> Any:

@@ -8,7 +8,7 @@ hanging begin says which part was paid before it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -87,11 +87,19 @@ def multi_agent_window(state: Mapping[str, Any]) -> Window:
         if track.obs_t or track.reward_t:
             window.tracks[agent] = track
         window.violations += _violations(agent, window.stop, importer.problems)
+    window.violations += _mixed_storage(window, episodes)
     window.is_reset = bool(window.tracks) or window.stop > 0
     if not any(track.obs_t and track.obs_t[0] < 0 for track in window.tracks.values()):
         window.lookback = min(lookback, start)  # RLlib pads a lookback to before the reset.
     settle(window, any(t.observations.packed for t in window.tracks.values()), devices)
     return window
+
+
+def _mixed_storage(window: Window, episodes: Mapping[AgentID, Any]) -> list[Violation]:
+    held = {a: not isinstance(_unwrap(part["rewards"])[0], list) for a, part in episodes.items()}
+    text = "RLlib holds its data in lists, but that of other agents in arrays, so is_numpy raises."
+    listed = [agent for agent, packed in held.items() if not packed] if any(held.values()) else []
+    return [Violation("mixed-storage", a, window.stop, about(a, window.stop, text)) for a in listed]
 
 
 def _violations(
@@ -135,6 +143,7 @@ def _unstamped_track(
             problems.append(("column-length", text, {name: column.rows()[past + size :]}))
         return column.window(max(past - track.first, 0), past + size)
 
+    problems += _one_array(_unwrap(state["observations"])[0], bool(state["is_terminated"]))
     seen = steps + bool(own["observations"])
     track.observations = crop("observations", *loaded["observations"], seen)
     track.actions = crop("actions", *loaded["actions"], steps)
@@ -149,6 +158,33 @@ def _unstamped_track(
             text = f"RLlib holds {len(column) - past} values of {key!r} for {steps} steps."
             problems.append(("column-length", text, {key: column.rows()}))
     return track
+
+
+def _one_array(rows: Any, terminated: bool) -> list[tuple[str, str, Any]]:
+    """The leaves for which a list of observations holds the very same array at every step."""
+    # RLlib itself repeats the last observation of an agent that is terminated while it waits.
+    if not isinstance(rows, list) or len(rows) < 2 + terminated:
+        return []
+    first = dict(_leaves("observations", rows[0]))
+    shared = {p: a for p, a in first.items() if isinstance(a, np.ndarray) and a.flags.writeable}
+    for row in rows:
+        if not shared:
+            break
+        shared = {path: a for path, a in _leaves("observations", row) if shared.get(path, ...) is a}
+    text = "RLlib holds one and the same array for {} at all {} steps, so each has the last values."
+    whole = len(shared) == len(first)
+    return [
+        ("reused-buffer", text.format(path, len(rows)), {"leaf": path, "whole": whole})
+        for path in shared
+    ]
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | tuple):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(f"{path}/{key}", child)
+    else:
+        yield path, value
 
 
 class _AgentImport:

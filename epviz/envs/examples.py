@@ -164,6 +164,9 @@ class Rescue:
         rewards = {name: paid for name, paid in rewards.items() if paid or name in observers}
         terminateds = {**dict.fromkeys(fallen, True), "__all__": not self._team}
         truncateds = {"__all__": time_is_up and bool(self._team)}
+        if fallen and time_is_up:  # "__all__" would truncate the fallen too.
+            truncateds = dict.fromkeys(self._team, True)
+            del terminateds["__all__"]
         return observations, rewards, terminateds, truncateds, infos
 
     def _pay(self) -> dict[str, float]:

@@ -12,6 +12,7 @@ from epviz.engine.track import Track
 from epviz.engine.values import freeze
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
+from epviz.envs.buffers import BufferWatch
 from epviz.envs.driver import Driver, Step, describe, env_attribute
 from epviz.envs.policies import Choice
 from epviz.envs.stepwise import GymnasiumDriver, ParallelDriver, RllibDriver
@@ -100,6 +101,7 @@ class _Run:
         self._driver, self._chooser, self._seed = driver, chooser, seed
         self._latest: dict[Hashable, tuple[Any, Any]] = {}  # each agent's observation and info
         self._indices: dict[Hashable, int] = {}
+        self._buffers = BufferWatch()
         self.doing = "resetting the env"
         self.episode: Any
         if driver.multi_agent:
@@ -156,6 +158,7 @@ class _Run:
             self.episode.add_env_reset(observations=step.observations, infos=step.infos)
         else:
             self.episode.add_env_reset(step.observations[None], step.infos[None])
+        self._watch_buffers(step)
 
     def _add_step(self, step: Step, choices: dict[Hashable, Choice]) -> None:
         self._meet(step)
@@ -176,6 +179,12 @@ class _Run:
                 truncated=step.truncateds[None],
                 extra_model_outputs=outputs[None],
             )
+        self._watch_buffers(step)
+
+    def _watch_buffers(self, step: Step) -> None:
+        window = self.episode._window
+        for field, returned in (("observations", step.observations), ("infos", step.infos)):
+            window.violations += self._buffers.see(field, returned, freeze(returned), window.stop)
 
     def _meet(self, step: Step) -> None:
         """Ask for spaces as agents appear, since some envs make up their agents as they go."""

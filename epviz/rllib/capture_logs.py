@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from epviz.engine.errors import AgentID, about
+from epviz.engine.errors import AgentID
 from epviz.engine.rllib_states import state_of
 from epviz.engine.spaces import space_for
 from epviz.engine.stepping import is_reward
-from epviz.engine.values import same
+from epviz.envs.buffers import BufferWatch
 from epviz.io.captures import CHUNK, STEPS, ByAgent, Open, Step, pack
+
+_SPACES = ("observation_space", "action_space")
 
 Entry = tuple[dict[str, Any], Any]
 """A record's `about` and value."""
@@ -29,41 +28,14 @@ class EpisodeLog:
         self.abandoned = False  # RLlib reset the env midway, and no record says so yet.
         self._open: dict[AgentID, Open] = {}
         self._violations: list[tuple[Any, ...]] = []
-        self._last: dict[tuple[Any, ...], tuple[Any, Any]] = {}
-        self._reused: set[tuple[Any, ...]] = set()
+        self._buffers = BufferWatch()
+        # The env's own: connectors that rewrite observations replace the episode's spaces later.
+        self._spaces = {name: getattr(episode, name) for name in _SPACES}
 
     def watch(self, field: str, returned: ByAgent, copies: ByAgent) -> None:
         """Notes what the env returns again after changing it in place."""
-        for agent, kept in copies.items():
-            value = returned.get(agent)
-            if type(value) is np.ndarray:
-                self._watch_leaf((agent, field), value, kept)
-                continue
-            if field == "infos" and type(value) is dict:  # RLlib keeps this very dict.
-                self._watch_leaf((agent, field), value, kept)
-            for path, leaf, copy in _arrays((agent, field), value, kept):
-                self._watch_leaf(path, leaf, copy)
-
-    def _watch_leaf(self, path: tuple[Any, ...], leaf: Any, kept: Any) -> None:
-        before, was = self._last.get(path, (None, None))
-        self._last[path] = leaf, kept
-        if type(before) is not type(leaf) or path in self._reused:
-            return
-        if type(leaf) is dict:
-            changed = leaf is before and not same(kept, was)
-        else:
-            shared = leaf is before or np.may_share_memory(leaf, before)
-            changed = shared and not same(before.astype(was.dtype).ravel(), was.ravel())
-        if changed:
-            self._reused.add(path)
-            agent, name = path[0], "/".join(map(str, path[1:]))
-            kind = "dict" if type(leaf) is dict else "array"
-            text = (
-                f"the env returned the same {kind} for {name} again, changed in place. Whatever "
-                "keeps the earlier one without a copy now holds the new values. Return a copy."
-            )
-            message = about(agent, self.stop, text)
-            self._violations.append(("reused-buffer", agent, self.stop, message, {"leaf": name}))
+        for v in self._buffers.see(field, returned, copies, self.stop):
+            self._violations.append((v.code, v.agent_id, v.env_t, v.message, v.data))
 
     def take(self) -> list[Entry]:
         """The record of the steps since the last call, if there is anything to say."""
@@ -99,30 +71,13 @@ class EpisodeLog:
             ids = {agent: part.id_ for agent, part in episode.agent_episodes.items()}
         else:
             modules, ids = {None: episode.module_id}, {None: episode.id_}
-        names = ("observation_space", "action_space")
         spaces = {
             f"{name}s": {
-                agent: space_for(getattr(episode, name), agent)
-                if multi_agent
-                else getattr(episode, name)
-                for agent in modules
+                agent: space_for(space, agent) if multi_agent else space for agent in modules
             }
-            for name in names
+            for name, space in self._spaces.items()
         }
         return {"multi_agent": multi_agent, "modules": modules, "agent_episode_ids": ids, **spaces}
-
-
-def _arrays(path: tuple[Any, ...], value: Any, kept: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """The arrays in a nested value, with their paths and their copies in `kept`."""
-    if isinstance(value, np.ndarray):
-        if isinstance(kept, np.ndarray | np.generic):
-            yield path, value, kept
-    elif isinstance(value, dict) and isinstance(kept, dict):
-        for key, child in kept.items():
-            yield from _arrays((*path, key), value.get(key), child)
-    elif isinstance(value, tuple | list) and isinstance(kept, tuple | list):
-        for at, pair in enumerate(zip(value, kept, strict=False)):
-            yield from _arrays((*path, at), *pair)
 
 
 def _paid(steps: list[Step]) -> float | None:

@@ -1,0 +1,67 @@
+"""Notices an env that returns one array again and again, changed in place."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from epviz.engine.errors import Violation, about
+from epviz.engine.values import same
+from epviz.envs.driver import ByAgent
+
+
+class BufferWatch:
+    """Watches one episode, and reports each agent's leaf once."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._reused: set[tuple[Any, ...]] = set()
+
+    def see(self, field: str, returned: ByAgent, copies: ByAgent, env_t: int) -> list[Violation]:
+        """Takes the env's own "observations" or "infos", and copies of them that never change."""
+        found = []
+        for agent, kept in copies.items():
+            value = returned.get(agent)
+            leaves = list(_arrays((agent, field), value, kept))
+            if field == "infos" and type(value) is dict:  # RLlib keeps this very dict.
+                leaves.insert(0, ((agent, field), value, kept))
+            for path, leaf, copy in leaves:
+                if self._is_reused(path, leaf, copy):
+                    found.append(_violation(path, leaf, env_t))
+        return found
+
+    def _is_reused(self, path: tuple[Any, ...], leaf: Any, kept: Any) -> bool:
+        before, was = self._last.get(path, (None, None))
+        self._last[path] = leaf, kept
+        if type(before) is not type(leaf) or path in self._reused:
+            return False
+        if type(leaf) is dict:
+            changed = leaf is before and not same(kept, was)
+        else:
+            shared = leaf is before or np.may_share_memory(leaf, before)
+            changed = shared and not same(before.astype(was.dtype).ravel(), was.ravel())
+        if changed:
+            self._reused.add(path)
+        return changed
+
+
+def _violation(path: tuple[Any, ...], leaf: Any, env_t: int) -> Violation:
+    agent, name = path[0], "/".join(map(str, path[1:]))
+    text = (
+        f"the env returned the same {'dict' if type(leaf) is dict else 'array'} for {name} again, "
+        "changed in place. Whatever keeps the earlier one without a copy now holds the new values."
+    )
+    return Violation("reused-buffer", agent, env_t, about(agent, env_t, text), {"leaf": name})
+
+
+def _arrays(path: tuple[Any, ...], value: Any, kept: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """The arrays in a nested value, with their paths and their copies in `kept`."""
+    if isinstance(value, np.ndarray):
+        if isinstance(kept, np.ndarray | np.generic):
+            yield path, value, kept
+    elif isinstance(value, dict) and isinstance(kept, dict):
+        for key, child in kept.items():
+            yield from _arrays((*path, key), value.get(key), child)
+    elif isinstance(value, tuple | list) and isinstance(kept, tuple | list):
+        for at, pair in enumerate(zip(value, kept, strict=False)):
+            yield from _arrays((*path, at), *pair)
