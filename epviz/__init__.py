@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from epviz import testing as testing
 from epviz.checks import Finding, check, diff
 from epviz.engine import (
     EpisodeError,

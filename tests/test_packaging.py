@@ -22,6 +22,7 @@ LAYERS = [
     "sources",
     "checks",
     "rllib",
+    "testing",
     "timeline",
     "widgets",
     "cli",

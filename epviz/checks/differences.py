@@ -186,6 +186,8 @@ class _Side:
 
 
 def _series_of(window: Window, track: Track, summed: bool) -> dict[str, _Series]:
+    if summed and not track.t0 and len(track.obs_t) == 1 and track.ended_by(track.obs_t[0]):
+        return {}  # RLlib has no place for an agent whose first observation is its last.
     crossing = track.crossing_row(window.start)
     first = crossing if crossing >= 0 else min(track.first, len(track.obs_t))
     times, acted = stamps.to_array(track.obs_t), max(len(track.act_t), first)
@@ -208,7 +210,8 @@ def _series_of(window: Window, track: Track, summed: bool) -> dict[str, _Series]
         found["acted_at"] = _Series(times[first:acted], when)
     end = track.end
     if end is not None and len(times) and end.env_t >= window.start and _ending(end) is not ABSENT:
-        found["end"] = _Series(np.array([end.env_t]), Rows([_ending(end)]))
+        ended = times[-1:] if summed else np.array([end.env_t])  # RLlib keeps no time for an end.
+        found["end"] = _Series(ended, Rows([_ending(end)]))
     return found
 
 

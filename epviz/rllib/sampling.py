@@ -25,6 +25,8 @@ class MultiAgentSampler:
         self.recording = recording
         self.env_t, self.doing = recording.origin, "adding the reset"
         self._import()
+        pieces = require("ray.rllib.connectors.env_to_module", "rllib")
+        self._add_observations = pieces.AddObservationsFromEpisodesToBatch()
 
     def chunks(self, fragment_length: int, lookback: int) -> Iterator[Any]:
         """RLlib's chunks. What the recording has as lookback comes first, as a chunk of its own."""
@@ -36,6 +38,10 @@ class MultiAgentSampler:
         for self.env_t in range(origin + 1, stop + 1):
             self.doing = "adding the env step"
             self._step(episode, recording.step(self.env_t))
+            if episode.is_done:
+                self._prune(episode)
+            self.doing = "reading the observations for the model"
+            self._add_observations(rl_module=None, batch={}, episodes=[episode])
             if episode.is_done:
                 yield self._hand_on(episode)
                 return
@@ -76,8 +82,11 @@ class MultiAgentSampler:
 
     def _hand_on(self, episode: Any) -> Any:
         self.doing = "stacking the chunk into arrays"
-        self._runner._prune_zero_len_sa_episodes(episode)
+        self._prune(episode)
         return episode.to_numpy()
+
+    def _prune(self, episode: Any) -> None:
+        self._runner._prune_zero_len_sa_episodes(episode)
 
 
 class SingleAgentSampler(MultiAgentSampler):
@@ -108,9 +117,8 @@ class SingleAgentSampler(MultiAgentSampler):
             extra_model_outputs=step.extra_model_outputs.get(agent),
         )
 
-    def _hand_on(self, episode: Any) -> Any:
-        self.doing = "stacking the chunk into arrays"
-        return episode.to_numpy()
+    def _prune(self, episode: Any) -> None:
+        """There are no agents to leave out."""
 
 
 def shards(chunks: list[Any], num_learners: int, lookback: int) -> list[Any]:

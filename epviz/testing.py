@@ -1,0 +1,215 @@
+"""Assertions for your own test suite. They raise AssertionError, and need no test framework."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from epviz.checks.checking import check_episode
+from epviz.checks.differences import diff_chunks
+from epviz.checks.findings import SEVERITIES, Finding, Severity
+from epviz.engine import MultiAgentEpisode
+from epviz.envs import record
+from epviz.io.errors import LoadError
+from epviz.rllib.replaying import Replay
+from epviz.sources import Episodes, episodes_of
+
+__all__ = ["assert_clean", "assert_episodes_equal", "assert_keeps_protocol"]
+
+_CODES = frozenset(
+    {
+        *("lost-transition", "stale-hanging", "time-map", "chunk-gap", "duplicate-chunk"),
+        *("orphan-reward", "after-done", "no-final-observation", "terminated-and-truncated"),
+        *("short-lookback", "input-mismatch", "ragged-columns", "non-finite", "out-of-space"),
+        *("shape-drift", "reused-buffer", "protocol", "rllib-exception"),
+        *("changed-reward", "module-changed"),
+    }
+)
+_MAX_ITEMS = 10
+_MAX_LINE = 600
+
+
+def assert_keeps_protocol(
+    env: Any,
+    policy: Any = None,
+    *,
+    episodes: int = 5,
+    max_steps: int | None = 1000,
+    seed: int | None = 0,
+    ignore: Iterable[str] = (),
+    severity: Severity = "warning",
+) -> None:
+    """Plays an env, and fails if it raises or if `epviz.check` objects to what it gave.
+
+    Args:
+        env: Any env that `epviz.record` takes.
+        policy: As for `epviz.record`. None plays at random, within any action mask.
+        episodes: How many episodes to play.
+        max_steps: The most env steps of each. An episode that is cut short there is no fault.
+        seed: Episode `i` is played with `seed + i`.
+        ignore: Codes of findings that are accepted.
+        severity: The mildest severity that fails. Warnings do by default, since an observation
+            outside its space is one.
+    """
+    __tracebackhide__ = True
+    tally = _Tally(ignore, severity)
+    try:
+        played = record(env, policy, episodes=episodes, max_steps=max_steps, seed=seed)
+    except Exception as error:
+        if not hasattr(error, "epviz_episodes"):
+            raise  # An argument is wrong, which says nothing about the env.
+        where = [note for note in error.__notes__ if note.startswith("epviz.record was")]
+        lines = [f"Playing the env raised {type(error).__name__}: {error}", *where]
+        raise AssertionError(_text(lines)) from error
+    for index, chunks in enumerate(episodes_of(played)):
+        name = f"episode {index}" if seed is None else f"episode {index} (seed {seed + index})"
+        tally.add(check_episode(chunks), chunks, name)
+    tally.conclude("The env breaks the protocol")
+
+
+def assert_clean(
+    source: Any, views: Any = None, *, ignore: Iterable[str] = (), severity: Severity = "error"
+) -> None:
+    """Fails if `epviz.check` finds an error, if a file is unreadable, or if there is no step.
+
+    Args:
+        source: Anything that `epviz.check` takes, or the result of `epviz.rllib.what_if`.
+        views: As for `epviz.check`.
+        ignore: Codes of findings that are accepted.
+        severity: The mildest severity that fails: "error", "warning" or "info".
+    """
+    __tracebackhide__ = True
+    tally = _Tally(ignore, severity)
+    if isinstance(source, Replay):
+        if views is not None:
+            raise ValueError("A replay has been checked already. Pass `views` to `what_if`.")
+        tally.add(source.findings, source.chunks)
+    else:
+        episodes = _readable(source)
+        for index in range(len(episodes)):
+            try:
+                own, handed_on = episodes[index], episodes.handed_on(index)
+            except LoadError as error:
+                raise AssertionError(_unreadable([error])) from None
+            tally.add(check_episode(own, handed_on, views), own)
+    tally.conclude("The run is not clean")
+
+
+def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1e-9) -> None:
+    """Fails if `epviz.diff` finds a difference, or if there is nothing to compare.
+
+    Args:
+        a: One episode or several: anything that `epviz.show` takes. Several are paired in order.
+        b: Likewise.
+        rtol: As for `epviz.diff`.
+        atol: As for `epviz.diff`.
+    """
+    __tracebackhide__ = True
+    left, right = _readable(a), _readable(b)
+    if len(left) != len(right):
+        raise AssertionError(f"a has {_count(len(left), 'episode')}, but b has {len(right):,}.")
+    observed = False
+    for index in range(len(left)):
+        try:
+            ours, theirs = left[index], right[index]
+        except LoadError as error:
+            raise AssertionError(_unreadable([error])) from None
+        if found := diff_chunks(ours, theirs, rtol, atol, _MAX_ITEMS + 1):
+            which = "The episodes" if len(left) == 1 else f"The episodes at index {index}"
+            lines = [f"{which} differ (a != b, with {rtol=} and {atol=}):"]
+            lines += (f"  {difference}" for difference in found[:_MAX_ITEMS])
+            more = ["  ... and more, which epviz.diff lists."] if found[_MAX_ITEMS:] else []
+            raise AssertionError(_text(lines + more))
+        observed |= any(track.obs_t for chunk in ours for track in chunk._window.tracks.values())
+    if not observed:
+        raise AssertionError("Nothing was compared: neither side holds an observation.")
+
+
+class _Tally:
+    """The findings that count: the first of each kind, and how many episodes have that kind."""
+
+    def __init__(self, ignore: Iterable[str], severity: Severity) -> None:
+        self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
+        if unknown := self.ignore - _CODES:
+            raise ValueError(
+                f"Expected codes of findings in `ignore`, got {sorted(unknown, key=repr)}. The "
+                f"codes are {', '.join(sorted(_CODES))}."
+            )
+        if severity not in SEVERITIES:
+            raise ValueError(f"Expected one of {SEVERITIES} as `severity`, got {severity!r}.")
+        self.failing = SEVERITIES[: SEVERITIES.index(severity) + 1]
+        self.episodes = self.faulty = self.steps = 0
+        self.firsts: dict[Any, tuple[Finding, str]] = {}
+        self.counts: dict[Any, int] = {}
+
+    def add(self, findings: list[Finding], chunks: list[MultiAgentEpisode], name: str = "") -> None:
+        kinds = set()
+        for finding in findings:
+            if finding.severity in self.failing and finding.code not in self.ignore:
+                topic = finding._topic if isinstance(finding._topic, str) else None
+                kinds.add(kind := (finding.severity, finding.code, topic))
+                self.firsts.setdefault(kind, (finding, name or f"episode {finding.episode_id}"))
+        for kind in kinds:
+            self.counts[kind] = self.counts.get(kind, 0) + 1
+        self.episodes += 1
+        self.faulty += bool(kinds)
+        self.steps += sum(map(len, chunks))
+
+    def conclude(self, verdict: str) -> None:
+        __tracebackhide__ = True
+        if self.firsts:
+            raise AssertionError(self.report(verdict))
+        if not self.steps:
+            raise AssertionError(
+                f"Nothing was checked: there is no env step in {_count(self.episodes, 'episode')}."
+            )
+
+    def report(self, verdict: str) -> str:
+        lines = [f"{verdict}: findings in {self.faulty:,} of {_count(self.episodes, 'episode')}."]
+        kinds = sorted(self.firsts, key=lambda kind: SEVERITIES.index(kind[0]))
+        for kind in kinds[:_MAX_ITEMS]:
+            finding, name = self.firsts[kind]
+            lines += (
+                f"  {finding.severity} {finding.code} in {_count(self.counts[kind], 'episode')}, "
+                f"first at env step {finding.env_t} of {name}",
+                f"    {finding.message}",
+                f"    Fix: {finding.fix}",
+            )
+        if rest := kinds[_MAX_ITEMS:]:
+            codes = ", ".join(dict.fromkeys(code for _, code, _ in rest))
+            lines.append(f"  ... and {len(rest):,} more ({codes}), which epviz.check lists.")
+        return _text(lines)
+
+
+def _readable(source: Any) -> Episodes:
+    __tracebackhide__ = True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* files could not be read")  # It fails instead.
+            episodes = episodes_of(source)
+    except LoadError as error:
+        raise AssertionError(_unreadable([error])) from None
+    except FileNotFoundError as error:
+        raise AssertionError(_text([f"There is nothing to read: {error}"])) from None
+    if episodes.problems:
+        raise AssertionError(_unreadable(episodes.problems))
+    return episodes
+
+
+def _unreadable(problems: list[LoadError]) -> str:
+    lines = [f"{_count(len(problems), 'path')} could not be read:"]
+    lines += (f"  {problem.path}: {problem.cause}" for problem in problems[:_MAX_ITEMS])
+    if rest := len(problems[_MAX_ITEMS:]):
+        lines.append(f"  ... and {rest:,} more.")
+    return _text(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _text(lines: Iterable[str]) -> str:
+    """Lines of bounded length, in which no control character from the data reaches a terminal."""
+    short = (line if len(line) <= _MAX_LINE else f"{line[:_MAX_LINE]}..." for line in lines)
+    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in s) for s in short)
