@@ -143,6 +143,8 @@ def edges(report: Report, chunks: Chunks) -> None:
                         f"The chunks disagree about {named(agent)} where they meet: {problem}."
                     )
                     fix = "Edit an episode before it is cut, or edit both chunks alike."
+                    if left.inferred or right.inferred:
+                        fix += " Slice RLlib's chunks only after epviz.from_rllib."
                     report.add("chunk-gap", "warning", agent, left.stop, message, fix)
         reached = max(reached, right.stop)
 

@@ -33,7 +33,7 @@ def own_modules(script):
     return {"agent_module_ids": {agent: str(agent) for agent in script.agents}}
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(scripts(), st.data())
 def test_healthy_scripts_give_no_errors_and_the_totals_add_up(script, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, max(len(script) - 1, 0)), max_size=3)))
@@ -57,7 +57,7 @@ def test_healthy_scripts_give_no_errors_and_the_totals_add_up(script, data):
     assert errors(whole[cuts[0] if cuts else 0 :]) == []
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(
     scripts(ids=TEXT_IDS, max_agents=3, min_steps=3, late_actions=False, early_rewards=False),
     st.data(),

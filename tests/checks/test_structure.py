@@ -11,7 +11,7 @@ import epviz
 from epviz import checks
 from tests.checks.support import SCENARIOS, edited, found, places, recorded, sampled
 from tests.engine.support import scenario
-from tests.rllib.games import RLlibEpisode, play
+from tests.rllib.games import RLlibEpisode, game, play
 from tests.rllib.runners import ScriptedEnv
 
 
@@ -75,10 +75,18 @@ def test_a_time_map_of_an_agent_that_joins_after_a_cut_and_its_fix():
 
 
 def test_a_time_map_after_rllibs_concat_and_its_fix():
-    left, right = play(RLlibEpisode, SCENARIOS["turns"], (3,))
-    assert found(epviz.concat(epviz.from_rllib([left, right]))) == []
-    left.concat_episode(right)
-    assert "error" in {f.severity for f in found(left, "time-map")}
+    (whole,) = play(RLlibEpisode, SCENARIOS["turns"])
+    ours, theirs = epviz.from_rllib(whole), whole[:4]
+    theirs.concat_episode(whole[4:])
+    assert places(theirs, "time-map") == [("time-map", "error", "o", 5)]
+    assert found(epviz.concat([ours[:4], ours[4:]])) == []
+
+
+def test_rllibs_slice_ends_agents_too_early_and_its_fix():
+    first, second = play(RLlibEpisode, game("simultaneous", 0), (4,))
+    findings = found([first, second[:1], second[1:]], "chunk-gap")
+    assert [f.env_t for f in findings if "from_rllib" in f.fix] == [5] * 3
+    assert found([first, *epviz.from_rllib(second).split([1])]) == []
 
 
 def test_rllibs_slices_of_a_cut_chunk_and_their_fix():
