@@ -186,7 +186,7 @@ class _Side:
 
 
 def _series_of(window: Window, track: Track, summed: bool) -> dict[str, _Series]:
-    if summed and not track.t0 and len(track.obs_t) == 1 and track.ended_by(track.obs_t[0]):
+    if summed and not track.t0 and len(track.obs_t) == 1 and track.end is not None:
         return {}  # RLlib has no place for an agent whose first observation is its last.
     crossing = track.crossing_row(window.start)
     first = crossing if crossing >= 0 else min(track.first, len(track.obs_t))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -16,21 +16,14 @@ from epviz.extras import require
 STATE = "state_out"
 
 
-class Zeroed(NamedTuple):
-    """How many real frames became zeros in an agent's stacks, and the agent step of the oldest."""
-
-    frames: int
-    agent_t: int
-
-
 def agent_episodes(chunk: Any) -> Iterator[tuple[AgentID, Any]]:
     """The agents of one of RLlib's chunks that have something to train on."""
     parts = getattr(chunk, "agent_episodes", {None: chunk})
     return ((agent, part) for agent, part in parts.items() if len(part))
 
 
-def zeroed_frames(episode: Any, num_frames: int, birth: int) -> Zeroed | None:
-    """Runs `FrameStackingLearner` on one agent's part of a chunk.
+def zeroed_frames(episode: Any, num_frames: int, birth: int) -> int:
+    """How many real frames `FrameStackingLearner` makes zeros in one agent's part of a chunk.
 
     That piece takes only images, and a black one would look like a lost one. So each observation
     is replaced by a picture of one pixel that holds its number. Steps before `birth` never existed.
@@ -44,8 +37,7 @@ def zeroed_frames(episode: Any, num_frames: int, birth: int) -> Zeroed | None:
     (items,) = batch["obs"].values()
     stacks = np.concatenate(items).reshape(len(episode), num_frames)
     steps = episode.t_started + np.arange(len(episode))[:, None] + np.arange(1 - num_frames, 1)
-    lost = steps[(stacks == 0) & (steps >= birth)]
-    return Zeroed(lost.size, int(lost.min())) if lost.size else None
+    return int(np.sum((stacks == 0) & (steps >= birth)))
 
 
 def add_states(episode: Any) -> None:

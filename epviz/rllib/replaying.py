@@ -107,7 +107,7 @@ class _Run:
         self.recording, self.single, self.settings = recording, single, settings
         self.lookback: int = settings["episode_lookback_horizon"]
         self.report = Report(recording.truth[0].id_)
-        self.zeroed: dict[AgentID, list[tuple[int, learner_pieces.Zeroed]]] = {}
+        self.zeroed: dict[AgentID, dict[int, int]] = {}  # Lost frames, by their chunk's start.
 
     def replay(self, views: Any) -> Replay:
         recording = self.recording
@@ -208,7 +208,7 @@ class _Run:
             try:
                 doing = "stacking frames in the learner pipeline"
                 if frames > 1 and (lost := learner_pieces.zeroed_frames(episode, frames, birth)):
-                    self.zeroed.setdefault(agent, []).append((env_t, lost))
+                    self.zeroed.setdefault(agent, {})[env_t] = lost
                 doing = "looking up the recurrent state in the learner pipeline"
                 if learner_pieces.STATE in episode.extra_model_outputs and (
                     episode.t_started > birth
@@ -233,23 +233,27 @@ class _Run:
         )
 
     def confirm(self, findings: list[Finding]) -> list[Finding]:
-        """Adds what RLlib's frame stacking gave to the findings that foresaw it."""
-        frames, findings = self.settings.get("num_frames"), list(findings)
-        for agent, found in self.zeroed.items():
-            cuts, total = [env_t for env_t, _ in found], sum(lost.frames for _, lost in found)
+        """Of the findings about the frame stack, keeps what running RLlib's own has shown."""
+        frames = self.settings.get("num_frames") or 1
+        foreseen: dict[AgentID, Finding] = {}
+        kept = []
+        for finding in findings:
+            if finding.code == "short-lookback" and f"stack of {frames} frames" in finding.message:
+                foreseen[finding.agent_id] = finding
+            else:
+                kept.append(finding)
+        for agent, zeroed in self.zeroed.items():
+            total = sum(zeroed.values())
             seen = (
                 f"RLlib's FrameStackingLearner put zeros in place of {total:,} real "
                 f"frame{'s' * (total > 1)} of agent {agent!r}."
             )
-            for index, finding in enumerate(findings):
-                same = (finding.code, finding.agent_id) == ("short-lookback", agent)
-                if same and f"{frames} frames" in finding.message:
-                    findings[index] = replace(finding, message=f"{finding.message} {seen}")
-                    break
+            if agent in foreseen:
+                kept.append(replace(foreseen[agent], message=f"{foreseen[agent].message} {seen}"))
             else:
-                fix = self.history_fix(agent, (frames or 2) - 1)
-                self.report.add("short-lookback", "error", agent, cuts, seen, fix)
-        return findings
+                fix = self.history_fix(agent, frames - 1)
+                self.report.add("short-lookback", "error", agent, zeroed, seen, fix)
+        return kept
 
     def name_stand_ins(self) -> None:
         for agent, env_ts in self.recording.unknown.items():

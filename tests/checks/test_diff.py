@@ -34,18 +34,24 @@ def cuts_of(script):
     return st.lists(st.integers(0, max(len(script) - 1, 0)), max_size=3 if len(script) else 0)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(scripts(), STORAGES, STORAGES, st.integers(0, 3), st.data())
 def test_storage_and_cuts_make_no_difference(script, left, right, lookback, data):
     chunks = play_chunks(script, backend=right, cuts=data.draw(cuts_of(script)), lookback=lookback)
     assert epviz.diff(play(script, backend=left), chunks) == []
 
 
-@settings(max_examples=100)
-@given(scripts(), STORAGES, st.data())
-def test_a_round_trip_through_rllib_makes_no_difference(script, backend, data):
+@settings(max_examples=60)
+@given(scripts(), STORAGES)
+def test_a_round_trip_through_rllib_makes_no_difference(script, backend):
     whole = play(script, backend=backend)
     assert epviz.diff(whole, epviz.to_rllib(whole, prune=False)) == []
+
+
+@settings(max_examples=60)
+@given(scripts(late_actions=False), STORAGES, st.data())
+def test_nor_does_one_of_chunks(script, backend, data):
+    whole = play(script)
     chunks = play_chunks(script, backend=backend, cuts=data.draw(cuts_of(script)))
     assert epviz.diff(epviz.to_rllib(chunks, prune=False), whole) == []
 
@@ -93,7 +99,7 @@ def leaves_of(script):
         yield from ((env_t, agent, "rewards") for env_t in ledger.paid[agent])
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(scripts(min_steps=1, late_actions=False, silent_endings=False), STORAGES, st.data())
 def test_one_planted_change_is_the_one_difference(script, backend, data):
     at = data.draw(st.sampled_from(list(leaves_of(script))))

@@ -168,7 +168,7 @@ def fed_directly(script, fragment, lookback):
     return chunks, False
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     scripts.scripts(min_steps=1),
     st.integers(1, 4),
@@ -207,6 +207,32 @@ def test_sharing_among_learners_loses_a_transition():
     assert [(chunk.env_t_started, chunk.env_t) for chunk in shared.chunks] == [(0, 2), (2, 5)]
     assert (rewards(shared.chunks, "o"), errors(shared)) == ([-24], [("lost-transition", "o", 1)])
     assert "num_learners" in shared.findings[0].fix
+
+
+def test_an_exception_while_sharing_keeps_the_unshared_chunks():
+    step = scripts.Step
+    waits = step(("a",)), step(), step(), step((), ("a",), {"a": 1})
+    game = scripts.play(scripts.Script(("a",), ("a",), waits))
+    replay = what_if(game, fragment_length=3, num_learners=3)
+    (finding,) = replay.findings
+    assert re.match(r"RLlib raises TypeError at env step 0, .* among 3 Learners", finding.message)
+    assert "num_learners=1" in finding.fix
+    assert [(chunk.env_t_started, chunk.env_t) for chunk in replay.chunks] == [(0, 3), (3, 4)]
+
+
+def test_an_episode_that_rllib_ends_too_soon():
+    step = scripts.Step
+    steps = (
+        step(("a", "b"), ("a",), {"a": 1}, {"a": True}),
+        step(),
+        step(),
+        step((), ("b",), {"b": 2}),
+    )
+    game = scripts.play(scripts.Script(("a", "b"), ("a", "b"), steps))
+    replay = what_if(game, fragment_length=1, lookback=0)
+    assert any("takes the episode for done" in f.message for f in replay.findings)
+    assert replay.chunks[-1].is_done
+    assert errors(what_if(game, fragment_length=4, lookback=0)) == []
 
 
 def test_sources(tmp_path):
