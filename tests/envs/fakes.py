@@ -53,7 +53,7 @@ class ScriptedParallel(Scripted):
 class ScriptedAec(AECEnv):
     """A correct AEC env. A move is (rewards, agents that it terminates, the next live mover).
 
-    The observation is [env step, agent's index], always in the same buffer.
+    The observation is [env step, agent's index].
     """
 
     possible_agents = ("a", "b", "c")
@@ -69,7 +69,7 @@ class ScriptedAec(AECEnv):
 
     def observe(self, agent):
         self.buffer[:] = self.t, self.possible_agents.index(agent)
-        return self.buffer
+        return self.buffer.copy()
 
     def reset(self, seed=None, options=None):
         self.t, self.agents, self.agent_selection = 0, list(self.possible_agents), "a"

@@ -209,3 +209,15 @@ def test_a_crash_says_where_and_hands_over_what_was_recorded(error):
     assert caught.value is error
     assert "taking env step 2 in episode 0" in error.__notes__[0]
     assert [episode.get_return() for episode in error.epviz_episodes] == [4]
+
+
+def test_an_aec_env_that_reuses_its_buffer_is_recorded_whole_and_noted():
+    class Reuses(ScriptedAec):
+        def observe(self, agent):
+            super().observe(agent)
+            return self.buffer
+
+    env = Reuses(({}, [], "b"), ({}, [], "a"), ({}, [], "b"))
+    (episode,) = record(env, max_steps=3)
+    assert [seen.tolist() for seen in episode.get_observations()["a"]] == [[0, 0], [2, 0]]
+    assert {violation.code for violation in episode.violations} == {"reused-buffer"}
