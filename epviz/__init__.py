@@ -11,12 +11,14 @@ from epviz.engine import (
     SingleAgentEpisode,
     concat,
 )
+from epviz.engine.episode import Episode as _Episode
 from epviz.envs import record
 from epviz.io.epv import save
 from epviz.io.errors import LoadError
 from epviz.io.loading import load
 from epviz.rllib.convert import from_rllib, to_rllib
 from epviz.timeline import timeline
+from epviz.timeline.stills import episode_html as _episode_html
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 
 if TYPE_CHECKING:
@@ -44,6 +46,8 @@ __all__ = [
     "to_rllib",
     "train_batch",
 ]
+
+_Episode._draw = _episode_html
 
 
 def __getattr__(name: str) -> Any:

@@ -137,7 +137,7 @@ def test_show_opens_a_notebook_on_the_path(tmp_path, monkeypatch, own_jupyter):
     assert (result.exit_code, launched[0][-1]) == (0, "--port=0")
     notebook = nbformat.read(launched[0][0], as_version=4)
     NotebookClient(notebook, resources={"metadata": {"path": str(DEMO.parents[1])}}).execute()
-    assert "episode 1 of 3" in notebook.cells[-1].outputs[-1]["data"]["text/plain"]
+    assert "Episode 1 of 3" in notebook.cells[-1].outputs[-1]["data"]["text/plain"]
 
 
 def test_show_refuses_what_it_cannot_read_and_writes_nothing(tmp_path, monkeypatch):

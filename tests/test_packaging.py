@@ -24,6 +24,7 @@ LAYERS = [
     "rllib",
     "testing",
     "timeline",
+    "sharing",
     "widgets",
     "cli",
 ]

@@ -15,6 +15,7 @@ from urllib.parse import quote
 import typer
 
 from epviz.cli.checking import check
+from epviz.cli.exporting import export
 from epviz.io.errors import LoadError
 from epviz.io.loading import catalog
 from epviz.timeline.text import printable
@@ -110,6 +111,7 @@ def show(
 
 
 app.command()(check)
+app.command()(export)
 
 
 def _demo_notebook() -> Path:

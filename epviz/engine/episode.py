@@ -6,8 +6,9 @@ import builtins
 import copy
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from epviz.engine import indexing, leaves
 from epviz.engine.errors import Violation
@@ -22,6 +23,7 @@ class Episode(ABC):
     _window: Window
     _start_time: float | None = None
     _last_step_time: float | None = None
+    _draw: ClassVar[Callable[[Any], str | None]] = lambda _: None  # `epviz` sets the timeline's.
 
     @property
     @abstractmethod
@@ -153,6 +155,9 @@ class Episode(ABC):
 
     def __getitem__(self, item: builtins.slice) -> Self:
         return self._slice(item, None, False)
+
+    def _repr_html_(self) -> str | None:
+        return Episode._draw(self)
 
     def __copy__(self) -> Self:
         """An independent episode that shares the payloads."""

@@ -53,7 +53,7 @@ def timeline(
             f"Expected start <= stop, within env steps {lanes.start} to {lanes.stop}, "
             f"got start={start} and stop={stop}."
         )
-    view = View(first, last, page_size=_MAX_LANES, width=width, dark=dark)
+    view = View(first, last, page_size=_MAX_LANES, width=width, dark=dark, observations=True)
     if agents is not None:
         view = replace(view, agents=lanes.chosen(agents))
     layout = lay_out(lanes, view)

@@ -36,6 +36,7 @@ class View:
     page_size: int = LANES_PER_PAGE
     width: int = 1100
     dark: bool = False
+    observations: bool = False  # Whether hovers spell them out, for lack of a Step panel.
 
 
 class Row(NamedTuple):

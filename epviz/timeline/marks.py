@@ -66,7 +66,7 @@ def marks_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Marks:
         if layout.bin_steps:
             _bins(marks, row, start, stop)
         else:
-            _cells(marks, row, start, stop)
+            _cells(marks, row, start, stop, view.observations)
             _transitions(marks, row, start, stop, layout)
             _rewards(marks, row, start, stop)
         end = row.lane.track.end
@@ -83,7 +83,7 @@ def marks_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Marks:
     return marks
 
 
-def _cells(marks: Marks, row: Row, start: int, stop: int) -> None:
+def _cells(marks: Marks, row: Row, start: int, stop: int, observations: bool) -> None:
     track = row.lane.track
     for env_t in range(start, stop + 1):
         at = track.last_row_by(env_t)
@@ -95,7 +95,10 @@ def _cells(marks: Marks, row: Row, start: int, stop: int) -> None:
             continue
         kind = "lookback" if env_t < row.lane.window.start and at < track.first else "observation"
         agent_t = track.t0 + at
-        facts = (row.name, agent_t, _next(row.lane, at))
+        then = _next(row.lane, at)
+        if observations and not track.pruned:
+            then = f"sees {brief(track.observations.item(at), 120)}; {then}"
+        facts = (row.name, agent_t, then)
         marks.points[kind].append(Point(env_t, row.y, str(agent_t), facts))
 
 

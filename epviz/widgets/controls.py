@@ -186,6 +186,7 @@ class Controls:
         self.picker, self.agents = EpisodePicker(act), AgentFilter(act)
         self.reload = _button(act, "↻ Refresh", "Read the files again, for new episodes", reload)
         self.problems, self.findings = w.HTML(), findings
+        self.export = w.Button(description="Export", tooltip="Write an offline HTML report of this")
         self.lanes = w.Label()
         self.up = _button(act, "▲", "Earlier lanes", lambda state: state.turn_page(-1))
         self.down = _button(act, "▼", "Later lanes", lambda state: state.turn_page(1))
@@ -227,8 +228,7 @@ class Controls:
             self.agents.widget,
             self.pager,
             zoom,
-            findings.badge,
-            self.help,
+            _group(findings.badge, self.export, self.help),
         )
         history = _group(self.undo, self.redo)
         self.rows = [

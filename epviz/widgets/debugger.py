@@ -10,10 +10,12 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import ipywidgets
 from IPython.core.getipython import get_ipython
+from IPython.display import display
 
 from epviz.checks import Finding
 from epviz.engine import MultiAgentEpisode
@@ -23,7 +25,7 @@ from epviz.timeline.lanes import Flag, Lanes
 from epviz.timeline.layout import Layout, View, lay_out
 from epviz.timeline.text import count
 from epviz.views import ViewRequirement, merge_view_requirements
-from epviz.widgets import gestures
+from epviz.widgets import gestures, keepsakes
 from epviz.widgets.batch_panel import BatchPanel
 from epviz.widgets.controls import MAX_LOOKBACK, Controls, FindingControls, set_visible
 from epviz.widgets.diagnosis import Diagnosis
@@ -70,6 +72,8 @@ class Debugger(ipywidgets.VBox):
         self._help.html = static("help.html")
         set_visible(self._help, False)
         self._controls.help.observe(lambda event: set_visible(self._help, event["new"]), "value")
+        self._controls.export.on_click(lambda _: self._act(self._export_with_notice))
+        self._picture, self._notice = keepsakes.Still(), ""
         rows = [*self._controls.rows, self._help, self._message, self._host, self._tabs.widget]
         super().__init__(rows)
         self.add_class("epviz")
@@ -79,6 +83,11 @@ class Debugger(ipywidgets.VBox):
         state = self._state
         episode = f"episode {state.episode + 1} of {len(state.episodes)}"
         return f"<epviz Debugger: {episode}, {count(len(state.chunks), 'chunk')}>"
+
+    def _ipython_display_(self) -> None:
+        with self._lock:
+            display(self._repr_mimebundle_(), raw=True)
+            self._picture.show(self._state, self._diagnosis)
 
     @property
     def chunks(self) -> list[MultiAgentEpisode]:
@@ -179,6 +188,15 @@ class Debugger(ipywidgets.VBox):
         names = (name for name, value in variables if value is self._source and name[0] != "_")
         return self._state.code(next(names, "source"))
 
+    def export(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write an offline HTML report of what is shown. By default it gets a free name here."""
+        with self._lock:
+            return keepsakes.export(self._state, self._diagnosis, path)
+
+    def _export_with_notice(self, state: State) -> None:
+        text = f"Wrote {self.export()}. It is in JupyterLab's file browser, to download or attach."
+        self._notice = f'<div class="epviz-note" role="status">{escape(text)}</div>'
+
     def refresh(self) -> None:
         """Read the source again, for the files that a running capture has added since."""
         self._run(lambda state: state.reload(self._source))
@@ -215,7 +233,8 @@ class Debugger(ipywidgets.VBox):
                 message = failure("That failed", error)
                 raise
             finally:
-                self._refresh(message)
+                notice, self._notice = self._notice, ""
+                self._refresh(message + notice)
 
     def _act(self, change: Callable[[State], object], message: str = "") -> None:
         """`_run` for events from the page, where nobody could catch the error that is shown."""
@@ -249,6 +268,7 @@ class Debugger(ipywidgets.VBox):
         try:
             with self._host.hold_sync():
                 self._draw(state)
+            self._picture.renew(state, self._diagnosis)
         except Exception as error:
             message += failure("The timeline could not be drawn", error)
         try:

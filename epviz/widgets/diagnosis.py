@@ -8,13 +8,14 @@ from typing import Any
 from epviz.checks.checking import check_episode
 from epviz.checks.differences import Difference, diff_chunks
 from epviz.checks.findings import Finding
+from epviz.sharing import flags_of
 from epviz.sources import Episodes
 from epviz.timeline.lanes import Flag, Lanes
 from epviz.widgets.models import Models
 
 MAX_UNASKED = 200_000
 """Beyond so many transitions an episode is checked only on request, so that it opens at once."""
-MAX_FLAGS = 20_000
+MAX_DIFFERENCES = 5000
 
 
 class Diagnosis:
@@ -38,7 +39,9 @@ class Diagnosis:
             if self._key is None or self._key[0] is not lanes:
                 self.differences = []
                 if beneath.is_another:
-                    self.differences = diff_chunks(lanes.own, beneath.chunks, *self._tolerance)
+                    self.differences = diff_chunks(
+                        lanes.own, beneath.chunks, *self._tolerance, limit=MAX_DIFFERENCES
+                    )
             if beneath.findings is not None:
                 self.findings = list(beneath.findings)
             elif asked or sum(chunk.agent_steps() for chunk in lanes.own) <= MAX_UNASKED:
@@ -49,14 +52,10 @@ class Diagnosis:
         self._key, self.flags = key, self._flags()
 
     def _flags(self) -> tuple[Flag, ...]:
-        flags = [
-            Flag(f.agent_id, env_t, f.severity, f.code, f.message if env_t == f.env_t else "again")
-            for f in self.findings or ()
-            for env_t in f.env_ts or (f.env_t,)
-        ]
-        # Evenly thinned, so that the marks still reach to the end.
-        differences = self.differences[:: len(self.differences) // MAX_FLAGS + 1]
-        flags += (Flag(d.agent_id, d.env_t, "difference", d.leaf, "differs") for d in differences)
+        flags = flags_of(self.findings or ())
+        flags += (
+            Flag(d.agent_id, d.env_t, "difference", d.leaf, "differs") for d in self.differences
+        )
         return tuple(flags)
 
     def counts(self, episodes: Episodes, advance: Callable[[int], Any]) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from epviz.checks.differences import ABSENT
 from epviz.checks.findings import Finding
 from epviz.timeline.text import count, shorten
 from epviz.widgets import markup
-from epviz.widgets.diagnosis import Diagnosis
+from epviz.widgets.diagnosis import MAX_DIFFERENCES, Diagnosis
 from epviz.widgets.panels import Panel, failure
 from epviz.widgets.state import State
 
@@ -123,6 +123,7 @@ class DiffPanel(Panel):
             kind = "epviz-here" if (agent, env_t) == here else ""
             rows.append(markup.row(cells, action=f"go={index}", kind=kind))
         text = count(len(differences), "difference")
+        text += " or more" if len(differences) == MAX_DIFFERENCES else ""
         text += f", the first at env step {differences[0].env_t:,}"
         table = markup.table(["env step", "agent", "leaf", "a", "b"], rows)
         return table + markup.bar(self._pager.buttons(shown, len(differences)), markup.muted(text))
