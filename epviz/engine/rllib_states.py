@@ -170,7 +170,8 @@ def _one_array(rows: Any, terminated: bool) -> list[tuple[str, str, Any]]:
     for row in rows:
         if not shared:
             break
-        shared = {path: a for path, a in _leaves("observations", row) if shared.get(path, ...) is a}
+        found = dict(_leaves("observations", row))
+        shared = {path: array for path, array in shared.items() if found.get(path) is array}
     text = "RLlib holds one and the same array for {} at all {} steps, so each has the last values."
     whole = len(shared) == len(first)
     return [
