@@ -10,7 +10,12 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from epviz.timeline.figure import figure_of
+from epviz.timeline.lanes import Lanes
+from epviz.timeline.layout import View, lay_out
+from epviz.timeline.svg import svg_of
 from tests.browser.lab import DebuggerView, jupyterlab
+from tests.engine.support import scenario
 
 CELL = """\
 import epviz
@@ -49,7 +54,16 @@ def shoot(view: DebuggerView, name: str) -> None:
     view.page.screenshot(path=Path(__file__).parent / f"{name}.png", clip=clip)
 
 
+def draw_concepts() -> None:
+    nap = scenario("nap")
+    for name, chunks in (("clocks", [nap]), ("slice", [nap[1:3]]), ("cut", nap.split([2]))):
+        lanes = Lanes(chunks)
+        figure = figure_of(lanes, lay_out(lanes, View(lanes.start, lanes.stop, width=900)))
+        (Path(__file__).parent / f"concept-{name}.svg").write_text(svg_of(figure), "utf-8")
+
+
 def main() -> None:
+    draw_concepts()
     with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab:
         notebook = lab.open(CELL, width=1400, height=1300, scale=1.5)
         view = notebook.debugger()
