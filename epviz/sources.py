@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, overload
 
-from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine import MultiAgentEpisode
+from epviz.engine.adopting import as_ours, is_episode, is_replay_buffer
 from epviz.engine.joining import pass_on_times
 from epviz.engine.multi_agent import as_multi_agent
-from epviz.engine.rllib_states import is_rllib_episode
 from epviz.io.catalog import Entry, Loaded
 from epviz.io.errors import LoadError
 from epviz.io.loading import catalog
-from epviz.views.inputs import as_ours
 
 
 class Summary(NamedTuple):
@@ -98,10 +97,10 @@ def _entries(source: Any, problems: list[LoadError]) -> Iterator[Entry]:
     if isinstance(source, Loaded):
         problems += source.problems
         yield from source._entries
-    elif isinstance(source, MultiAgentEpisode | SingleAgentEpisode) or is_rllib_episode(source):
+    elif is_episode(source):
         yield Entry.of(copy.copy(as_ours(source)))
-    elif hasattr(source, "episodes") and hasattr(source, "capacity"):
-        yield from _entries(source.episodes, problems)  # One of RLlib's episode replay buffers.
+    elif is_replay_buffer(source):
+        yield from _entries(source.episodes, problems)
     elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
         for part in source:
             yield from _entries(part, problems)

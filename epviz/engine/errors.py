@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,3 +36,10 @@ def about(agent_id: AgentID, env_t: int, problem: str) -> str:
     """Opens a message with the agent and env step that it concerns."""
     who = "The agent" if agent_id is None else f"Agent {agent_id!r}"
     return f"{who}, env step {env_t}: {problem}"
+
+
+def require_int(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")

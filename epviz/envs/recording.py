@@ -1,12 +1,12 @@
 """`record`: run an env, and keep what happened as episodes."""
 
-import numbers
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import gymnasium
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.errors import require_int
 from epviz.engine.leaves import resolve_device
 from epviz.engine.track import Track
 from epviz.engine.values import freeze
@@ -64,11 +64,11 @@ def record(
         {'o': [np.int64(1), np.int64(3), np.int64(5)]}
     """
     driver_class = _driver_class(env)
-    _require_int("episodes", episodes, least=1)
+    require_int("episodes", episodes, least=1)
     if max_steps is not None:
-        _require_int("max_steps", max_steps, least=0)
+        require_int("max_steps", max_steps, least=0)
     if seed is not None:
-        _require_int("seed", seed, least=0)
+        require_int("seed", seed, least=0)
     if agent_to_module_mapping_fn is not None and not driver_class.multi_agent:
         raise ValueError(
             f"agent_to_module_mapping_fn needs a multi-agent env, but {type(env).__name__} was "
@@ -234,13 +234,6 @@ def _driver_class(env: Any) -> type[Driver]:
     if isinstance(env, gymnasium.Env) or not (action_space is None or hasattr(env, "agents")):
         return GymnasiumDriver
     return RllibDriver
-
-
-def _require_int(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, got {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
 
 
 def _explain(error: BaseException, doing: str, episodes: list[Any]) -> None:

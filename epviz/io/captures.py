@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from gymnasium import spaces
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.adopting import from_rllib_state
 from epviz.engine.columns import Rows
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.stepping import add_reset, add_step
@@ -164,8 +165,7 @@ def _true_entries(pieces: list[_Piece]) -> Iterator[Entry]:
 
 
 def _chunk(settings: dict[str, Any], state: dict[str, Any]) -> Chunk:
-    kind: Any = MultiAgentEpisode if "agent_episodes" in state else SingleAgentEpisode
-    chunk: Chunk = kind.from_state(state)
+    chunk = from_rllib_state(state)
     chunk.custom_data[NOTES] = {**copy.deepcopy(settings), "handed_on": True}
     return chunk
 

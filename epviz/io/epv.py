@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.adopting import as_ours, is_replay_buffer
 from epviz.io.catalog import Chunk, Entry
 from epviz.io.codec import Encoder, UnstorableError
 from epviz.io.container import Record, Writer, atomic
 from epviz.io.errors import LoadError
-from epviz.views.inputs import as_ours
 
 KINDS: dict[str, Any] = {"multi-agent": MultiAgentEpisode, "single-agent": SingleAgentEpisode}
 
@@ -43,7 +43,7 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
 
 
 def _chunks(episodes: Any) -> Iterator[Chunk]:
-    if hasattr(episodes, "episodes") and hasattr(episodes, "capacity"):  # A replay buffer.
+    if is_replay_buffer(episodes):
         episodes = episodes.episodes
     several = isinstance(episodes, Iterable) and not isinstance(episodes, str | bytes | Mapping)
     if several:

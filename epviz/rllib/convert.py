@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import InfiniteLookbackBuffer, MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.adopting import as_ours
 from epviz.engine.leaves import to_host
 from epviz.engine.multi_agent import default_module_for
-from epviz.engine.rllib_states import is_rllib_episode, state_of
 from epviz.engine.values import map_leaves
 from epviz.extras import require
 
@@ -24,13 +24,8 @@ def from_rllib(episode: Any) -> Any:
     """
     if isinstance(episode, list | tuple):
         return [from_rllib(one) for one in episode]
-    if isinstance(episode, MultiAgentEpisode | SingleAgentEpisode):
-        return copy.copy(episode)
-    if not is_rllib_episode(episode):
-        raise TypeError(f"Expected one of RLlib's episodes, got {type(episode).__name__}.")
-    state = state_of(episode)
-    kind = MultiAgentEpisode if "agent_episodes" in state else SingleAgentEpisode
-    return kind.from_state(state)
+    ours = as_ours(episode)
+    return copy.copy(ours) if ours is episode else ours
 
 
 def to_rllib(episode: Any, *, prune: bool | None = None) -> Any:

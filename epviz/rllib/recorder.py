@@ -19,6 +19,7 @@ from epviz.io.captures import ByAgent, Step
 from epviz.rllib import capture_files
 from epviz.rllib.capture_logs import EpisodeLog, chunk_entry
 from epviz.rllib.capture_steps import NOTHING, MultiAgentSteps, SingleAgentSteps, host_copy
+from epviz.rllib.connectors import pieces_of
 
 if TYPE_CHECKING:
     from epviz.rllib.capturing import Capture
@@ -204,7 +205,7 @@ class Recorder:
     def _settings(self) -> dict[str, Any]:
         """What checks need to know about the run, as plain JSON."""
         runner, config = self._runner, self._runner.config
-        pieces = list(_pieces(runner._env_to_module))
+        pieces = pieces_of(runner._env_to_module)
         frames = [int(piece.num_frames) for piece in pieces if hasattr(piece, "num_frames")]
         modules = {} if runner.module is None else {"default_policy": runner.module}
         if hasattr(runner.module, "foreach_module"):
@@ -225,14 +226,6 @@ class Recorder:
             "model_inputs": self._options.model_inputs,
             "ray_version": sys.modules["ray"].__version__,
         }
-
-
-def _pieces(connector: Any) -> Iterator[Any]:
-    if hasattr(connector, "connectors"):
-        for part in connector.connectors:
-            yield from _pieces(part)
-    else:
-        yield connector
 
 
 class _Tap:

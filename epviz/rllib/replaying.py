@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import traceback
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from epviz.checks.checking import check_episode
 from epviz.checks.findings import SEVERITIES, Finding, Report
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.errors import AgentID
+from epviz.engine.errors import AgentID, require_int
 from epviz.engine.joining import pass_on_times
 from epviz.engine.multi_agent import as_multi_agent, default_module_for
 from epviz.io.captures import NOTES
@@ -65,11 +64,11 @@ def what_if(
     Raises:
         ModuleNotFoundError: RLlib is not installed.
     """
-    _require_int("fragment_length", fragment_length, 1)
-    _require_int("lookback", lookback, 0)
-    _require_int("num_learners", num_learners, 0)
+    require_int("fragment_length", fragment_length, 1)
+    require_int("lookback", lookback, 0)
+    require_int("num_learners", num_learners, 0)
     if num_frames is not None:
-        _require_int("num_frames", num_frames, 1)
+        require_int("num_frames", num_frames, 1)
     episodes = episodes_of(episode)
     if len(episodes) != 1:
         raise ValueError(f"Expected one episode to replay, got {len(episodes)}. Pick one.")
@@ -89,13 +88,6 @@ def what_if(
     stored = episodes._groups[0][0][0].read()
     single = stored if isinstance(stored, SingleAgentEpisode) else None
     return _Run(Recording(own), single, settings).replay(views)
-
-
-def _require_int(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"Expected an int as `{name}`, got {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"Expected `{name}` to be at least {least}, got {value}.")
 
 
 class _Run:

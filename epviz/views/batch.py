@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
-from epviz.engine.rllib_states import is_rllib_episode
+from epviz.engine import leaves
+from epviz.engine.adopting import as_ours, is_episode
 from epviz.views.draft import Block, Draft, TrainBatch
-from epviz.views.inputs import agents_of, as_ours, module_of
+from epviz.views.inputs import agents_of, module_of
 from epviz.views.stages import STAGES
 from epviz.views.view_sets import ViewSet, views_for
 
@@ -50,10 +50,7 @@ def train_batch(
 
 
 def new_draft(episodes: Any, views: Any, max_seq_len: Any, device: Any) -> Draft:
-    single = isinstance(episodes, MultiAgentEpisode | SingleAgentEpisode)
-    chunks = [
-        as_ours(e) for e in ([episodes] if single or is_rllib_episode(episodes) else episodes)
-    ]
+    chunks = [as_ours(e) for e in ([episodes] if is_episode(episodes) else episodes)]
     devices = {chunk.device for chunk in chunks} - {None}
     if len(devices) > 1:
         raise ValueError(

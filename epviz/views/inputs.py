@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
+from epviz.engine.adopting import as_ours
 from epviz.engine.errors import AgentID
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.engine.rllib_states import is_rllib_episode, state_of
 from epviz.engine.values import map_leaves
 from epviz.views.series import Agent, Origin, Series, apply_view
 from epviz.views.view_sets import ViewSet, default_views, views_for
@@ -146,17 +146,6 @@ def _element(series: Series, row: int, offset: int) -> Element:
         known = max(source, series.birth) if series.repeats else source
         env_t = track.time_of(track.t0 + known) if known >= series.birth else None
     return Element(offset, track.t0 + source, env_t, origin)
-
-
-def as_ours(episode: Any) -> MultiAgentEpisode | SingleAgentEpisode:
-    if isinstance(episode, MultiAgentEpisode | SingleAgentEpisode):
-        return episode
-    if not is_rllib_episode(episode):
-        raise TypeError(f"Expected an episode, ours or RLlib's, got {type(episode).__name__}.")
-    state = state_of(episode)
-    return (MultiAgentEpisode if "agent_episodes" in state else SingleAgentEpisode).from_state(
-        state
-    )
 
 
 def agents_of(episode: MultiAgentEpisode | SingleAgentEpisode) -> list[Agent]:

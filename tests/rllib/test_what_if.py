@@ -349,11 +349,11 @@ def test_a_recurrent_turn_based_run_raises_as_rllibs_learner_pipeline_does(tmp_p
 @pytest.mark.parametrize(
     ("source", "options", "error", "says"),
     [
-        (scenario("nap"), {"fragment_length": 0}, ValueError, "`fragment_length` to be at least 1"),
-        (scenario("nap"), {"fragment_length": "auto"}, TypeError, "int as `fragment_length`"),
-        (scenario("nap"), {"lookback": -1}, ValueError, "`lookback` to be at least 0"),
-        (scenario("nap"), {"num_learners": 1.5}, TypeError, "int as `num_learners`"),
-        (scenario("nap"), {"num_frames": 0}, ValueError, "`num_frames` to be at least 1"),
+        (scenario("nap"), {"fragment_length": 0}, ValueError, "fragment_length must be at least 1"),
+        (scenario("nap"), {"fragment_length": "auto"}, TypeError, "fragment_length must be an int"),
+        (scenario("nap"), {"lookback": -1}, ValueError, "lookback must be at least 0"),
+        (scenario("nap"), {"num_learners": 1.5}, TypeError, "num_learners must be an int"),
+        (scenario("nap"), {"num_frames": 0}, ValueError, "num_frames must be at least 1"),
         ([scenario("nap"), scenario("turns")], {}, ValueError, "one episode to replay, got 2"),
         (scenario_chunks("nap", cuts=[1, 3])[::2], {}, ValueError, "env steps from 1 to 3"),
         (epviz.MultiAgentEpisode(), {}, ValueError, "nothing to replay"),
