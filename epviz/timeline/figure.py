@@ -209,6 +209,11 @@ def _block_labels(lanes: Lanes, block: Block, layout: Layout, colours: Palette) 
         if row.name != lane.name:
             name["hovertext"] = for_plotly(shorten(lane.name, 200))
         labels.append(name)
+        if row.heading:
+            y = row.y - int(layout.lane_px * 0.62) - 8
+            labels.append(
+                _label(f"<b>{for_plotly(row.heading)}</b>", layout, 6, y, colours.muted, 12)
+            )
         if row.module:
             module = for_plotly(row.module)
             labels.append(_label(module, layout, layout.module_px, row.y, colours.muted, 11))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from epviz.engine import MultiAgentEpisode, stamps
 from epviz.engine.errors import Violation
 from epviz.engine.track import Hanging, Track
 from epviz.engine.window import Window, amounts
-from epviz.timeline.text import agent_names
+from epviz.timeline.text import agent_names, in_order
 
 
 class Payments(NamedTuple):
@@ -49,7 +50,7 @@ class Lane:
         end = self.track.end
         return self.window.stop if end is None else end.env_t
 
-    @property
+    @cached_property
     def module(self) -> str:
         """The module id as text, or "" for RLlib's default, which says nothing."""
         module = self.episode._agent_to_module_mapping.get(self.agent, self.track.module_id)
@@ -86,6 +87,21 @@ class Lane:
             for chosen in (finite & (amounts > 0), finite & (amounts < 0))
         )
         return gains, losses, env_t[~finite]
+
+    @property
+    def reward_times(self) -> tuple[np.ndarray, ...]:
+        """The env steps of all rewards other than 0, as several sorted arrays."""
+        gains, losses, odd = self.payments
+        return gains.env_t, losses.env_t, odd
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        """The env steps at which a run of skipped steps begins."""
+        seen = stamps.to_array(self.track.obs_t)
+        if not len(seen) or seen[0] > self.first:
+            seen = np.concatenate([[self.first - 1], seen])
+        starts: np.ndarray = seen[np.diff(seen, append=self.last + 1) > 1] + 1
+        return starts[starts >= self.first]
 
 
 class Beneath(NamedTuple):
@@ -129,6 +145,36 @@ class Lanes:
             self.by_chunk.append({lane.agent: lane for lane in lanes if lane.last >= lane.first})
         self.start = min(chunk._window.start - chunk._window.lookback for chunk in chunks)
         self.stop = max(chunk._window.stop for chunk in chunks)
+        self._matched: tuple[object, list[list[Lane]]] | None = None
+
+    @cached_property
+    def modules(self) -> Counter[str]:
+        """The number of agents of each module."""
+        pairs = {(lane.module, agent) for group in self.by_chunk for agent, lane in group.items()}
+        return Counter(module for module, _ in pairs)
+
+    def matching(
+        self, agents: tuple[Hashable, ...] | None, search: str, grouped: bool
+    ) -> list[list[Lane]]:
+        """For each chunk, the lanes of `agents` whose name or module contains `search`.
+
+        The last answer is kept, because every redraw asks again. Do not change it.
+        """
+        if self._matched is None or self._matched[0] != (agents, search, grouped):
+            groups = [
+                list(group.values()) if agents is None else [group[a] for a in agents if a in group]
+                for group in self.by_chunk
+            ]
+            if text := search.strip().casefold():
+                groups = [
+                    [ln for ln in group if text in f"{ln.name}\n{ln.module}".casefold()]
+                    for group in groups
+                ]
+            if grouped:
+                order = {module: rank for rank, module in enumerate(in_order(self.modules))}
+                groups = [sorted(group, key=lambda lane: order[lane.module]) for group in groups]
+            self._matched = (agents, search, grouped), groups
+        return self._matched[1]
 
     def group(self, chunk: int) -> range:
         """The chunks that belong with this one: the own ones, or those beneath."""

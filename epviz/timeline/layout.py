@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from epviz.engine.track import Hanging
 from epviz.timeline.lanes import Lane, Lanes
-from epviz.timeline.text import brief, shorten, text_width
+from epviz.timeline.text import brief, count, shorten, text_width
 
 LANES_PER_PAGE = 20
 MAX_CELLS = 900
@@ -20,6 +20,7 @@ ROOMY_STEP_PX = 40  # Pills are shortened only if they squeeze the steps below t
 MAX_STEP_PX = 110
 TITLE_PX = 26
 NOTE_PX = 14
+HEADING_PX = 20
 EDGE_PX = 26
 PILL_GAP_PX = 18
 RIGHT_MARGIN_PX = 4
@@ -37,6 +38,8 @@ class View:
     width: int = 1100
     dark: bool = False
     observations: bool = False  # Whether hovers spell them out, for lack of a Step panel.
+    search: str = ""  # Only lanes whose name or module contains it.
+    grouped: bool = False  # Whether each chunk's lanes are sorted under a heading for each module.
 
 
 class Row(NamedTuple):
@@ -44,6 +47,7 @@ class Row(NamedTuple):
     y: int
     name: str
     module: str
+    heading: str = ""  # Written above the first lane of a group.
 
 
 class Block(NamedTuple):
@@ -96,12 +100,7 @@ class Layout:
 
 def listed(lanes: Lanes, view: View) -> list[Lane]:
     """The lanes of all pages. If one page cannot hold them, chunks out of sight are left out."""
-    groups = [
-        list(group.values())
-        if view.agents is None
-        else [group[agent] for agent in view.agents if agent in group]
-        for group in lanes.by_chunk
-    ]
+    groups = lanes.matching(view.agents, view.search, view.grouped)
     if sum(map(len, groups)) > view.page_size:
         groups = [
             group
@@ -116,7 +115,7 @@ def lay_out(lanes: Lanes, view: View) -> Layout:
     page = max(0, min(view.page, (len(everything) - 1) // view.page_size))
     shown = everything[page * view.page_size : (page + 1) * view.page_size]
     lane_px = 50 if len(shown) <= 9 else 38
-    blocks, height = _stack(lanes, shown, lane_px, narrow=view.width < 760)
+    blocks, height = _stack(lanes, shown, lane_px, view)
     rows = [row for block in blocks for row in block.rows]
 
     module_px = 24 + int(max((text_width(row.name, 13) for row in rows), default=0))
@@ -155,7 +154,8 @@ def has_orphans(lane: Lane) -> bool:
     return lane.unseen_at_start and lane.hanging_begin is not None
 
 
-def _stack(lanes: Lanes, shown: list[Lane], lane_px: int, narrow: bool) -> tuple[list[Block], int]:
+def _stack(lanes: Lanes, shown: list[Lane], lane_px: int, view: View) -> tuple[list[Block], int]:
+    narrow = view.width < 760
     chunks: dict[int, list[Lane]] = {}
     if len(lanes.chunks) <= LANES_PER_PAGE:  # A chunk with no agent at all still gets its box.
         chunks = {index: [] for index, group in enumerate(lanes.by_chunk) if not group}
@@ -164,11 +164,16 @@ def _stack(lanes: Lanes, shown: list[Lane], lane_px: int, narrow: bool) -> tuple
     blocks, y = [], 0
     for chunk in sorted(chunks):
         top = y = y + TITLE_PX + 6
-        rows = []
+        rows: list[Row] = []
         for lane in chunks[chunk]:
             name = shorten(lane.name, 12 if narrow else 22)
-            module = "" if narrow else shorten(lane.module, 14)
-            rows.append(Row(lane, y + int(lane_px * 0.62), name, module))
+            module = "" if narrow or view.grouped else shorten(lane.module, 14)
+            heading = ""
+            if view.grouped and (not rows or rows[-1].lane.module != lane.module):
+                agents = count(lanes.modules[lane.module], "agent")
+                heading = f"{shorten(lane.module or 'default module', 40)} · {agents}"
+                y += HEADING_PX
+            rows.append(Row(lane, y + int(lane_px * 0.62), name, module, heading))
             y += lane_px + (NOTE_PX if has_orphans(lane) else 0)
         y = max(y, top + 20)
         blocks.append(Block(chunk, top, y, rows))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from html import escape
@@ -42,6 +43,11 @@ def agent_names(agents: Iterable[Hashable]) -> dict[Hashable, str]:
     names = {agent: str(agent) for agent in agents}
     uses = Counter(names.values())
     return {a: name if uses[name] == 1 and name.strip() else repr(a) for a, name in names.items()}
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorted as people count: "team_2" comes before "team_10"."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
 
 
 def count(n: int, noun: str) -> str:

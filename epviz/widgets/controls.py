@@ -4,57 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from html import escape
-from typing import Any
 
 import ipywidgets as w
 
 from epviz.io.errors import LoadError
 from epviz.sources import Summary
 from epviz.timeline.lanes import Lanes
-from epviz.timeline.layout import Layout
 from epviz.timeline.text import count, number, shorten
 from epviz.widgets import gestures
 from epviz.widgets.diagnosis import Diagnosis
 from epviz.widgets.panels import Act
+from epviz.widgets.parts import bar, button, group, on_value, set_visible
 from epviz.widgets.state import State
 
 EPISODES_LISTED = 50
 MAX_LOOKBACK = 10**9
 
 
-def _box(kind: Any, style: str, *children: w.Widget) -> Any:
-    return kind(children).add_class(style)
-
-
-def _group(*children: w.Widget) -> Any:
-    return _box(w.HBox, "epviz-group", *children)
-
-
-def set_visible(widget: w.DOMWidget, visible: bool) -> None:
-    widget.layout.display = None if visible else "none"
-
-
-def _button(act: Act, label: str, tooltip: str, change: Callable[[State], object]) -> w.Button:
-    button = w.Button(description=label, tooltip=tooltip)
-    button.on_click(lambda _: act(change))
-    return button
-
-
-def _on_value(widget: w.Widget, act: Act, change: Callable[[State, Any], object]) -> None:
-    widget.observe(lambda event: act(lambda state: change(state, event["new"])), "value")
-
-
 class EpisodePicker:
     """Lists only the episodes around the open one, so that the others need not be read."""
 
     def __init__(self, act: Act) -> None:
-        self.back = _button(act, "◀", "Previous episode ([)", gestures.KEYS["["])
-        self.forward = _button(act, "▶", "Next episode (])", gestures.KEYS["]"])
+        self.back = button(act, "◀", "Previous episode ([)", gestures.KEYS["["])
+        self.forward = button(act, "▶", "Next episode (])", gestures.KEYS["]"])
         self.menu = w.Dropdown()
         self.number = w.BoundedIntText(1, min=1, max=1, tooltip="Go to an episode by its number")
-        _on_value(self.menu, act, State.open)
-        _on_value(self.number, act, lambda state, number: state.open(number - 1))
-        self.widget = _group(self.back, self.menu, self.forward, self.number)
+        on_value(self.menu, act, State.open)
+        on_value(self.number, act, lambda state, number: state.open(number - 1))
+        self.widget = group(self.back, self.menu, self.forward, self.number)
         self._listed: tuple[object, tuple[int, ...]] | None = None
 
     def refresh(self, state: State) -> None:
@@ -69,8 +46,8 @@ class EpisodePicker:
         self.number.max, self.number.value = total, state.episode + 1
         self.back.disabled, self.forward.disabled = position == 0, position == total - 1
         set_visible(self.number, total > EPISODES_LISTED)
-        for button in (self.back, self.forward):
-            set_visible(button, total > 1)
+        for arrow in (self.back, self.forward):
+            set_visible(arrow, total > 1)
 
     @staticmethod
     def _label(state: State, index: int) -> str:
@@ -95,13 +72,13 @@ class AgentFilter:
     def __init__(self, act: Act) -> None:
         self.toggle = w.ToggleButton(tooltip="Choose the agents to show")
         self.menu = w.SelectMultiple()
-        self.everyone = _button(act, "Show all", "Show every agent", self._show_all)
+        self.everyone = button(act, "Show all", "Show every agent", self._show_all)
         hint = w.Label("Ctrl or Shift picks several.")
-        popover = _box(w.VBox, "epviz-popover", self.menu, hint, self.everyone)
+        popover = w.VBox([self.menu, hint, self.everyone]).add_class("epviz-popover")
         set_visible(popover, False)
         self.toggle.observe(lambda event: set_visible(popover, event["new"]), "value")
-        _on_value(self.menu, act, self._choose)
-        self.widget = _group(self.toggle, popover)
+        on_value(self.menu, act, self._choose)
+        self.widget = group(self.toggle, popover)
         self._lanes: Lanes | None = None
 
     def _show_all(self, state: State) -> None:
@@ -144,7 +121,7 @@ class FindingControls:
             description="Sort by findings", tooltip="Check every episode, and list the worst first"
         )
         self.progress = w.IntProgress(layout={"width": "120px", "display": "none"})
-        _on_value(self.sort, act, self._sort)
+        on_value(self.sort, act, self._sort)
 
     def _sort(self, state: State, wanted: bool) -> None:
         if not wanted:
@@ -181,63 +158,63 @@ class Controls:
         findings: FindingControls,
     ) -> None:
         def key(label: str, tooltip: str, name: str) -> w.Button:
-            return _button(act, label, tooltip, gestures.KEYS[name])
+            return button(act, label, tooltip, gestures.KEYS[name])
 
         self.picker, self.agents = EpisodePicker(act), AgentFilter(act)
-        self.reload = _button(act, "↻ Refresh", "Read the files again, for new episodes", reload)
+        self.reload = button(act, "↻ Refresh", "Read the files again, for new episodes", reload)
         self.problems, self.findings = w.HTML(), findings
         self.export = w.Button(description="Export", tooltip="Write an offline HTML report of this")
-        self.lanes = w.Label()
-        self.up = _button(act, "▲", "Earlier lanes", lambda state: state.turn_page(-1))
-        self.down = _button(act, "▼", "Later lanes", lambda state: state.turn_page(1))
-        self.pager = _group(self.up, self.lanes, self.down)
         self.earlier = key("«", "Earlier steps (Page Up)", "PageUp")
         self.later = key("»", "Later steps (Page Down)", "PageDown")
         self.zoom_out = key("−", "Zoom out (-)", "-")
         self.zoom_in = key("+", "Zoom in, to the selection if there is one (+)", "+")
         self.fit = key("Fit", "Show all steps (0)", "0")
         self.help = w.ToggleButton(description="?", tooltip="Marks, mouse and keys (?)")
-        zoom = _group(
-            w.Label("zoom"), self.zoom_out, self.zoom_in, self.fit, self.earlier, self.later
+        zoom = group(
+            w.Label("zoom").add_class("epviz-roomy"),
+            self.zoom_out,
+            self.zoom_in,
+            self.fit,
+            self.earlier,
+            self.later,
         ).add_class("epviz-right")
 
-        self.play = _button(act, "▶ Play", "Play or pause (Space)", play)
+        self.play = button(act, "▶ Play", "Play or pause (Space)", play)
         self.play.layout.min_width = "76px"
         self.lookback = w.BoundedIntText(
             1, min=0, max=MAX_LOOKBACK, tooltip="Env steps of lookback for slices and cuts"
         )
-        _on_value(self.lookback, act, lambda state, steps: setattr(state, "lookback", steps))
+        on_value(self.lookback, act, lambda state, steps: setattr(state, "lookback", steps))
         self.undo, self.redo = key("Undo", "Undo (U)", "u"), key("Redo", "Redo (R)", "r")
         self.account = w.HTML().add_class("epviz-right").add_class("epviz-account")
-        stepping = _group(
+        stepping = group(
             key("‹ step", "One env step back (←)", "ArrowLeft"),
             self.play,
             key("step ›", "One env step on (→)", "ArrowRight"),
         )
-        editing = _group(
+        editing = group(
             key("Slice selection", "Keep only the selected steps (S)", "s"),
             key("Cut at cursor", "Split the chunk as an env runner would (C)", "c"),
             key("Concat", "Join the selected chunks, or all of them (J)", "j"),
             w.Label("lookback"),
             self.lookback,
         )
-        self.sorting = _group(findings.sort, findings.progress, self.reload)
+        self.sorting = group(findings.sort, findings.progress, self.reload)
         browsing = (
             self.picker.widget,
             self.sorting,
             self.agents.widget,
-            self.pager,
             zoom,
-            _group(findings.badge, self.export, self.help),
+            group(findings.badge, self.export, self.help),
         )
-        history = _group(self.undo, self.redo)
+        history = group(self.undo, self.redo)
         self.rows = [
-            _box(w.HBox, "epviz-bar", *browsing),
-            _box(w.HBox, "epviz-bar", stepping, editing, history, self.account),
+            bar(*browsing),
+            bar(stepping, editing, history, self.account),
             self.problems,
         ]
 
-    def refresh(self, state: State, layout: Layout, playing: bool, files: bool) -> None:
+    def refresh(self, state: State, playing: bool, files: bool) -> None:
         view = state.view
         set_visible(self.reload, files)
         set_visible(self.sorting, files or len(state.episodes) > 1)
@@ -246,11 +223,6 @@ class Controls:
         self.picker.refresh(state)
         self.findings.refresh(state)
         self.agents.refresh(state)
-        first = layout.page * view.page_size
-        last = first + len(layout.rows)
-        self.lanes.value = f"lanes {first + 1:,}–{last:,} of {layout.lane_count:,}"
-        self.up.disabled, self.down.disabled = first == 0, last >= layout.lane_count
-        set_visible(self.pager, layout.lane_count > view.page_size)
         self.earlier.disabled = view.start <= state.lanes.start
         self.later.disabled = view.stop >= state.lanes.stop
         self.zoom_out.disabled = self.fit.disabled = self.earlier.disabled and self.later.disabled

@@ -20,20 +20,23 @@ from IPython.display import display
 from epviz.checks import Finding
 from epviz.engine import MultiAgentEpisode
 from epviz.sources import is_path
+from epviz.timeline import overview
 from epviz.timeline.figure import figure_of, overlay_of
 from epviz.timeline.lanes import Flag, Lanes
 from epviz.timeline.layout import Layout, View, lay_out
 from epviz.timeline.text import count
 from epviz.views import ViewRequirement, merge_view_requirements
-from epviz.widgets import gestures, keepsakes
+from epviz.widgets import gestures, jumps, keepsakes
 from epviz.widgets.batch_panel import BatchPanel
-from epviz.widgets.controls import MAX_LOOKBACK, Controls, FindingControls, set_visible
+from epviz.widgets.controls import MAX_LOOKBACK, Controls, FindingControls
 from epviz.widgets.diagnosis import Diagnosis
 from epviz.widgets.finding_panels import DiffPanel, FindingsPanel
 from epviz.widgets.host import PlotlyHost, Sheet, static
 from epviz.widgets.input_panel import InputPanel
 from epviz.widgets.models import Models
+from epviz.widgets.navigation import Navigation
 from epviz.widgets.panels import CodePanel, Tabs, failure
+from epviz.widgets.parts import set_visible
 from epviz.widgets.rewards_panel import RewardsPanel
 from epviz.widgets.state import State
 from epviz.widgets.step_panel import StepPanel
@@ -59,12 +62,14 @@ class Debugger(ipywidgets.VBox):
         self._refreshing = False
         self._drawn: tuple[Lanes, View, tuple[Flag, ...]] | None = None
         self._layout: Layout | None = None
+        self._overview: overview.Overview | None = None
         self._host = PlotlyHost(self._on_event)
         models, diagnosis = self._models, self._diagnosis
         badge = FindingControls(self._act, diagnosis, lambda: self._tabs.show("Findings"))
         self._controls = Controls(
             self._act, self._toggle_play, lambda s: s.reload(self._source), badge
         )
+        self._navigation = Navigation(self._act, self._to_finding)
         panels = [StepPanel(), InputPanel(models), BatchPanel(models), RewardsPanel()]
         panels += [FindingsPanel(diagnosis), *([DiffPanel(diagnosis)] if other is not None else [])]
         self._tabs = Tabs([*panels, WhatIfPanel(models), CodePanel(lambda: self.code)], self._act)
@@ -74,8 +79,8 @@ class Debugger(ipywidgets.VBox):
         self._controls.help.observe(lambda event: set_visible(self._help, event["new"]), "value")
         self._controls.export.on_click(lambda _: self._act(self._export_with_notice))
         self._picture, self._notice = keepsakes.Still(), ""
-        rows = [*self._controls.rows, self._help, self._message, self._host, self._tabs.widget]
-        super().__init__(rows)
+        rows = [*self._controls.rows, self._navigation.widget, self._help, self._message]
+        super().__init__([*rows, self._host, self._tabs.widget])
         self.add_class("epviz")
         self._refresh("")
 
@@ -194,7 +199,11 @@ class Debugger(ipywidgets.VBox):
             return keepsakes.export(self._state, self._diagnosis, path)
 
     def _export_with_notice(self, state: State) -> None:
-        text = f"Wrote {self.export()}. It is in JupyterLab's file browser, to download or attach."
+        self._tell(
+            f"Wrote {self.export()}. It is in JupyterLab's file browser, to download or attach."
+        )
+
+    def _tell(self, text: str) -> None:
         self._notice = f'<div class="epviz-note" role="status">{escape(text)}</div>'
 
     def refresh(self) -> None:
@@ -226,6 +235,8 @@ class Debugger(ipywidgets.VBox):
                 return
             try:
                 change(self._state)
+            except jumps.NothingThereError as nothing:
+                self._tell(str(nothing))
             except ValueError as refusal:
                 message = f'<div class="epviz-error" role="alert">{escape(str(refusal))}</div>'
                 raise
@@ -253,8 +264,18 @@ class Debugger(ipywidgets.VBox):
             self._toggle_play(state)
         elif event.get("key") == "?":
             self._controls.help.value = not self._controls.help.value
+        elif event.get("key") in ("f", "F"):
+            self._to_finding(state, 1 if event["key"] == "f" else -1)
+        elif event["type"] == "seek" and self._overview is not None:
+            jumps.seek(state, self._overview, event["x"], event["reach"])
         elif self._layout is not None:
             gestures.apply(state, self._layout, event)
+
+    def _to_finding(self, state: State, by: int) -> None:
+        self._diagnosis.update(state.lanes, asked=True)
+        if self._diagnosis.error is not None:
+            raise self._diagnosis.error
+        jumps.to_finding(state, self._diagnosis.flags, by)
 
     def _toggle_play(self, state: State) -> None:
         if not self._host.playing and not state.step(1):
@@ -273,9 +294,8 @@ class Debugger(ipywidgets.VBox):
             message += failure("The timeline could not be drawn", error)
         try:
             if self._layout is not None:
-                self._controls.refresh(
-                    state, self._layout, self._host.playing, is_path(self._source)
-                )
+                self._controls.refresh(state, self._host.playing, is_path(self._source))
+                self._navigation.refresh(state, self._layout)
             self._message.html = message
             set_visible(self._message, bool(message))
             (self.add_class if state.view.dark else self.remove_class)("epviz-dark")
@@ -287,6 +307,12 @@ class Debugger(ipywidgets.VBox):
         if self._layout is None or self._drawn != (state.lanes, state.view, flags):
             self._layout = lay_out(state.lanes, state.view)
             self._host.draw(figure_of(state.lanes, self._layout, flags))
+            if self._drawn is None or self._drawn[::2] != (state.lanes, flags):
+                # This also indexes every lane's rewards, so that no later window has to.
+                self._overview = overview.Overview(state.lanes, flags)
+                self._host.overview = self._overview.drawing()
+            needed = overview.is_needed(state.lanes, self._layout)
+            self._host.window = [state.view.start, state.view.stop] if needed else []
             self._drawn = (state.lanes, state.view, flags)
         lane, env_t = state.cursor or (None, 0)
         self._host.overlay = overlay_of(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from epviz.timeline.layout import Layout
+from epviz.widgets import jumps
 from epviz.widgets.state import State
 
 _CELLS_AFTER_ZOOM = 30
@@ -37,6 +38,12 @@ KEYS: dict[str, Callable[[State], object]] = {
     "Shift+ArrowRight": lambda state: state.extend_selection(1),
     "ArrowUp": lambda state: state.change_lane(-1),
     "ArrowDown": lambda state: state.change_lane(1),
+    "Shift+ArrowUp": lambda state: state.turn_page(-1),
+    "Shift+ArrowDown": lambda state: state.turn_page(1),
+    "w": lambda state: jumps.to_reward(state, 1),
+    "W": lambda state: jumps.to_reward(state, -1),
+    "g": lambda state: jumps.to_gap(state, 1),
+    "G": lambda state: jumps.to_gap(state, -1),
     "Home": lambda state: state.step(-_everything(state)),
     "End": lambda state: state.step(_everything(state)),
     "PageUp": lambda state: state.pan(-0.8),

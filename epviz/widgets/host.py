@@ -21,14 +21,17 @@ class PlotlyHost(anywidget.AnyWidget):
 
     The figure is widget state, so it comes back after a reload. plotly.js is not: the first host
     on a page asks the kernel for it, and the others share it. The overlay (cursor and selection)
-    travels apart from the figure, so that a step of the cursor sends a few hundred bytes.
+    travels apart from the figure, so that a step of the cursor sends a few hundred bytes. So does
+    the `window` on the overview strip, which is hidden while that is empty.
     """
 
-    _esm = static("host.js")
+    _esm = static("overview.js") + static("host.js")
     _css = static("debugger.css")
 
     figure = traitlets.Unicode().tag(sync=True)
     overlay: traitlets.List[dict[str, Any]] = traitlets.List().tag(sync=True)
+    overview: traitlets.Dict[str, Any] = traitlets.Dict().tag(sync=True)
+    window: traitlets.List[int] = traitlets.List().tag(sync=True)
     playing = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, on_event: Callable[[dict[str, Any]], None]) -> None:
@@ -46,6 +49,8 @@ class PlotlyHost(anywidget.AnyWidget):
         self._on_event(event)
         if event["type"] == "tick":
             self.send({"type": "tock"})
+        elif event["type"] == "seek":
+            self.send({"type": "sought"})
 
 
 class Sheet(anywidget.AnyWidget):

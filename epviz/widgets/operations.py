@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from epviz.engine import MultiAgentEpisode, concat
+from epviz.rllib import what_if
 from epviz.timeline.lanes import Beneath
 
 Chunks: TypeAlias = list[MultiAgentEpisode]
@@ -121,17 +122,28 @@ class Concat:
 
 @dataclass(frozen=True)
 class Replay:
-    """Cut the episode as a runner should, with what RLlib made of it `beneath`."""
+    """Cut the episode as a runner should, to be drawn above what RLlib makes of it."""
 
     steps: int
     fragment_length: int
     lookback: int
     num_learners: int
-    beneath: Beneath
+    views: Any = None
 
     @property
     def _cuts(self) -> range:
         return range(self.fragment_length, self.steps, self.fragment_length)
+
+    def beneath(self, chunks: Chunks) -> Beneath:
+        """Run RLlib. The result is not kept, or the history would grow with the episode."""
+        result = what_if(
+            concat(chunks),
+            fragment_length=self.fragment_length,
+            lookback=self.lookback,
+            num_learners=self.num_learners,
+            views=self.views,
+        )
+        return Beneath(result.chunks, "RLlib's chunk", "as it should be", findings=result.findings)
 
     def apply(self, chunks: Chunks) -> Chunks:
         return list(concat(chunks).split(self._cuts, len_lookback_buffer=self.lookback))

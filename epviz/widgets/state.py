@@ -75,7 +75,7 @@ class State:
         """Read the source again, and stay on the same episode and cell with the same history."""
         fresh = State(source, self.others)
         positions = {id_: index for index, id_ in enumerate(fresh.episodes.ids)}
-        old_ids, cursor, all_shown = self.episodes.ids, self.cursor, self._shows_all()
+        old_ids, cursor, all_shown = self.episodes.ids, self.cursor, self.shows_all()
         fresh._histories = {
             positions[old_ids[index]]: history
             for index, history in self._histories.items()
@@ -104,9 +104,13 @@ class State:
 
     def replay(self, operation: Replay) -> None:
         """A replay takes the place of the one before it."""
-        if self.history.done and isinstance(self.history.done[-1], Replay):
-            self.undo()
-        self._do(operation)
+        done = self.history.done
+        if not done or not isinstance(done[-1], Replay):
+            return self._do(operation)
+        refit = self.shows_all()
+        self._replay(self.episode, [*done[:-1], operation])
+        done[-1], self.history.undone = operation, []
+        self._settle(refit)
 
     def slice(self) -> None:
         if self.selection is None:
@@ -126,7 +130,7 @@ class State:
         history = self.history
         if not history.done:
             raise ValueError("Nothing to undo.")
-        refit = self._shows_all() or isinstance(history.done[-1], Slice)
+        refit = self.shows_all() or isinstance(history.done[-1], Slice)
         self._replay(self.episode, history.done[:-1])
         history.undone.append(history.done.pop())
         self._settle(refit)
@@ -152,10 +156,11 @@ class State:
         return "\n".join([*head, *(step.code(name) for step in done)]) + "\n"
 
     def _do(self, operation: Operation) -> None:
-        refit = self._shows_all() or isinstance(operation, Slice)
+        refit = self.shows_all() or isinstance(operation, Slice)
         chunks = operation.apply(self.chunks)
         line = account(self.chunks, chunks, operation)
-        self.lanes, self.account = Lanes(chunks, self._beneath(self.episode, [operation])), line
+        beneath = self._beneath(self.episode, [operation], self.chunks)
+        self.lanes, self.account = Lanes(chunks, beneath), line
         self.history.done.append(operation)
         self.history.undone = []
         self._settle(refit)
@@ -165,11 +170,12 @@ class State:
         for operation in operations:
             before, chunks = chunks, operation.apply(chunks)
         line = account(before, chunks, operations[-1]) if operations else describe(chunks)
-        self.lanes, self.account = Lanes(chunks, self._beneath(episode, operations)), line
+        self.lanes, self.account = Lanes(chunks, self._beneath(episode, operations, before)), line
 
-    def _beneath(self, episode: int, operations: list[Operation]) -> Beneath:
+    def _beneath(self, episode: int, operations: list[Operation], before: Chunks) -> Beneath:
+        """`before` is what the last of the operations was applied to."""
         if operations and isinstance(operations[-1], Replay):
-            return operations[-1].beneath
+            return operations[-1].beneath(before)
         if self.others is None:
             return Beneath(self.episodes.handed_on(episode))
         index = 0 if len(self.others) == 1 else episode
@@ -177,7 +183,7 @@ class State:
             Beneath(self.others[index], "b", "a", True) if index < len(self.others) else Beneath()
         )
 
-    def _shows_all(self) -> bool:
+    def shows_all(self) -> bool:
         return (self.view.start, self.view.stop) == (self.lanes.start, self.lanes.stop)
 
     def _settle(self, refit: bool) -> None:
@@ -205,18 +211,28 @@ class State:
             raise ValueError(f"Expected an env step of agent {agent!r} ({held}), got {env_t}.")
         if self.view.agents is not None and agent not in self.view.agents:
             self.view = replace(self.view, agents=(*self.view.agents, agent))
+        if lane not in self._shown():
+            self.view = replace(self.view, search="")
         self.point(lane, env_t)
 
     def jump(self, agent: Hashable, env_t: int) -> None:
         """Go to a cell or the nearest one, and zoom in until single steps can be seen."""
+        self.approach(agent, env_t)
+        self.zoom_to_cursor()
+
+    def approach(self, agent: Hashable, env_t: int) -> None:
+        """Go to the agent's nearest cell. If it has no lane, stay with the cursor's agent."""
         lanes = [group[agent] for group in self.lanes.by_chunk if agent in group]
         own = [lane for lane in lanes if lane.chunk < len(self.chunks)]
         if (lane := _nearest(own or lanes, env_t)) is not None:
             self.place(agent, max(lane.first, min(env_t, lane.last)))
         elif self.cursor is not None:
-            return self.jump(self.cursor.lane.agent, env_t)
+            self.approach(self.cursor.lane.agent, env_t)
+
+    def zoom_to_cursor(self) -> None:
         if self.cursor is not None and self.view.stop - self.view.start > 2 * JUMP_SPAN:
             self.look(self.cursor.env_t - JUMP_SPAN // 2, self.cursor.env_t + JUMP_SPAN // 2)
+            self._turn_to_cursor()
 
     def point(self, lane: Lane, env_t: int) -> None:
         """Put the cursor on the lane's nearest cell, and bring it into view."""
@@ -276,14 +292,14 @@ class State:
         start, stop = sorted((anchor, self.cursor.env_t))
         self.selection = (start, stop) if start < stop else None
 
+    def _shown(self) -> list[Lane]:
+        groups = self.lanes.matching(self.view.agents, self.view.search, self.view.grouped)
+        return [lane for group in groups for lane in group]
+
     def _recover_cursor(self) -> None:
-        old, agents = self.cursor, self.view.agents
-        lanes = [
-            lane
-            for group in self.lanes.by_chunk
-            for lane in group.values()
-            if agents is None or lane.agent in agents
-        ]
+        old, lanes = self.cursor, self._shown()
+        if not lanes and self.view.search:  # A mistyped search must not lose the place.
+            lanes = [lane for group in self.lanes.by_chunk for lane in group.values()]
         if not lanes:
             self.cursor = None
             return
@@ -330,6 +346,15 @@ class State:
         chosen = None if agents is None else self.lanes.chosen(agents) or None
         self.view = replace(self.view, agents=chosen, page=0)
         self._recover_cursor()
+
+    def search(self, text: str) -> None:
+        """Show only the lanes whose name or module contains `text`, in any case."""
+        self.view = replace(self.view, search=text, page=0)
+        self._recover_cursor()
+
+    def group(self, by_module: bool) -> None:
+        self.view = replace(self.view, grouped=by_module)
+        self._turn_to_cursor()
 
     def turn_page(self, by: int) -> None:
         last = max(len(listed(self.lanes, self.view)) - 1, 0) // self.view.page_size

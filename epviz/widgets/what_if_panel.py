@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import json
 from html import escape
 
-from epviz.engine import concat
 from epviz.io.captures import NOTES
-from epviz.rllib import what_if
-from epviz.timeline.lanes import Beneath
 from epviz.widgets import markup
 from epviz.widgets.finding_panels import finding_list, go_to_finding
 from epviz.widgets.models import Models
@@ -55,12 +53,8 @@ class WhatIfPanel(Panel):
                     f"Expected a whole number from {least} on for {label}, got {text!r}."
                 )
             settings[name] = int(text)
-        whole = concat(state.chunks)
-        result = what_if(whole, views=self._models.named_views(), **settings)
-        beneath = Beneath(
-            result.chunks, "RLlib's chunk", "as it should be", findings=result.findings
-        )
-        state.replay(Replay(len(whole), **settings, beneath=beneath))
+        steps, views = sum(map(len, state.chunks)), copy.deepcopy(self._models.named_views())
+        state.replay(Replay(steps, **settings, views=views))
 
     def render(self, state: State) -> str:
         if importlib.util.find_spec("ray") is None:

@@ -3,6 +3,7 @@
 const KEYS = new Set([
   "ArrowLeft", "ArrowRight", "ArrowUp", "ArrowDown", "Home", "End", "PageUp", "PageDown",
   " ", "Escape", "+", "=", "-", "0", "s", "c", "j", "u", "r", "[", "]", "?",
+  "w", "W", "g", "G", "f", "F",
 ]);
 const DRAG_PX = 5;
 const PLAY_MS = 400;
@@ -143,6 +144,7 @@ function initialize({ model }) {
 }
 
 function render({ model, el }) {
+  const unmountOverview = mountOverview(model, el, () => root.focus({ preventScroll: true }));
   const root = element(el, "epviz-timeline");
   root.tabIndex = 0;
   root.setAttribute("role", "application");
@@ -220,6 +222,7 @@ function render({ model, el }) {
 
   return () => {
     life.abort();
+    unmountOverview();
     sizes.disconnect();
     themes.disconnect();
     clearTimeout(reportTimer);
