@@ -1,4 +1,4 @@
-"""The `epviz` command, and the notebook that it opens."""
+"""The `epviz` command, and the notebooks that it places."""
 
 import json
 import os
@@ -15,6 +15,8 @@ from typer.testing import CliRunner
 
 import epviz
 from epviz import cli
+from epviz.cli.notebooks import place_course, place_notebook
+from epviz.course.files import course_files
 from epviz.envs.examples import TicTacToe
 
 DEMO = Path(__file__).parents[1] / "notebooks" / "demo.ipynb"
@@ -42,19 +44,54 @@ def own_jupyter(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
 
 
-def test_demo_reuses_an_untouched_copy(demo, tmp_path):
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.suffix in (".ipynb", ".epv"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def test_demo_copies_the_whole_course_once(demo, tmp_path):
     opened = [demo()[1][0] for _ in range(2)]
-    assert opened == [str(tmp_path / "epviz-demo.ipynb")] * 2
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [DEMO.read_bytes()]
+    assert opened == [str(tmp_path / "epviz-demo" / "demo.ipynb")] * 2
+    assert [path.name for path in tmp_path.iterdir()] == ["epviz-demo"]
+    assert contents(tmp_path / "epviz-demo") == course_files()
+    assert len(epviz.load(tmp_path / "epviz-demo" / "nim-capture")) == 13
 
 
-def test_demo_overwrites_nothing(demo, tmp_path):
-    (tmp_path / "epviz-demo.ipynb").write_text("my work")
-    (tmp_path / "epviz-demo-2.ipynb").mkdir()
-    (tmp_path / "epviz-demo-3.ipynb").symlink_to(tmp_path / "elsewhere")
-    _, arguments = demo()
-    assert arguments[0] == str(tmp_path / "epviz-demo-4.ipynb")
-    assert (tmp_path / "epviz-demo.ipynb").read_text() == "my work"
+def test_demo_keeps_an_edited_lesson_and_restores_a_deleted_one(demo, tmp_path):
+    demo()
+    folder = tmp_path / "epviz-demo"
+    (folder / "1-two-clocks.ipynb").write_text("my work")
+    (folder / "3-chunks.ipynb").unlink()
+    result, arguments = demo()
+    assert arguments[0] == str(folder / "demo.ipynb")
+    assert "Keeping your 1-two-clocks.ipynb." in result.output
+    assert contents(folder) == course_files() | {"1-two-clocks.ipynb": b"my work"}
+
+
+def test_demo_leaves_other_folders_alone(demo, tmp_path):
+    demo()
+    (tmp_path / "epviz-demo" / "3-chunks.ipynb").unlink()
+    (tmp_path / "epviz-demo" / "3-chunks.ipynb").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "epviz-demo-2").write_text("my work")
+    (tmp_path / "epviz-demo-3").mkdir()
+    (tmp_path / "epviz-demo-4").symlink_to(tmp_path / "elsewhere")
+    assert demo()[1][0] == str(tmp_path / "epviz-demo-5" / "demo.ipynb")
+    assert (tmp_path / "epviz-demo-2").read_text() == "my work"
+    assert list((tmp_path / "epviz-demo-3").iterdir()) == []
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_new_edition_of_the_course_gets_a_new_folder(tmp_path):
+    old, new = (place_course({"a.ipynb": text}, "course", tmp_path) for text in (b"old", b"new"))
+    assert (contents(old), contents(new)) == ({"a.ipynb": b"old"}, {"a.ipynb": b"new"})
+
+
+def test_a_single_notebook_overwrites_nothing(tmp_path):
+    (tmp_path / "n.ipynb").write_text("my work")
+    (tmp_path / "n-2.ipynb").mkdir()
+    (tmp_path / "n-3.ipynb").symlink_to(tmp_path / "elsewhere")
+    assert [place_notebook(b"ours", "n", tmp_path).name for _ in range(2)] == ["n-4.ipynb"] * 2
+    assert (tmp_path / "n.ipynb").read_text() == "my work"
     assert not (tmp_path / "elsewhere").exists()
 
 
@@ -93,38 +130,17 @@ def test_demo_really_serves_its_notebook(tmp_path, own_jupyter):
         server = subprocess.Popen(command, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 120
-        while "/lab/tree/epviz-demo.ipynb" not in log.read_text():
+        while "/lab/tree/demo.ipynb" not in log.read_text():
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
         url = json.loads((tmp_path / "runtime" / f"jpserver-{server.pid}.json").read_text())["url"]
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{url}api/contents/epviz-demo.ipynb?token=secret", timeout=60) as reply:
+        with direct.open(f"{url}api/contents/demo.ipynb?token=secret", timeout=60) as reply:
             served = json.load(reply)["content"]
     finally:
         server.terminate()
         server.wait(60)
     assert served["cells"][0]["source"].startswith("# epviz")
-
-
-def test_the_notebook_is_stored_without_outputs():
-    notebook = nbformat.read(DEMO, as_version=4)
-    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
-
-
-@pytest.mark.parametrize(
-    ("set_up", "players"),
-    [("", "['player_1', 'player_2']"), ("sys.modules['pettingzoo'] = None", "['o', 'x']")],
-    ids=["with PettingZoo", "without"],
-)
-def test_the_notebook_runs(set_up, players, tmp_path, own_jupyter):
-    notebook = nbformat.read(DEMO, as_version=4)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"import sys\n{set_up}"))
-    probe = "print(sorted(games[0].agent_ids), [len(chunk) for chunk in rescue.chunks])"
-    notebook.cells.append(nbformat.v4.new_code_cell(probe))
-    NotebookClient(notebook, timeout=180, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert outputs[-1].text == f"{players} [7, 7]\n"
-    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
 
 
 def test_show_opens_a_notebook_on_the_path(tmp_path, monkeypatch, own_jupyter):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from epviz.course.files import course_files
 from epviz.extras import require
 
 ROOT = Path(__file__).parents[1]
@@ -26,6 +27,7 @@ LAYERS = [
     "timeline",
     "sharing",
     "widgets",
+    "course",
     "cli",
 ]
 
@@ -102,10 +104,11 @@ def test_the_wheel_is_complete(tmp_path):
         if path.suffix in (".py", ".js", ".css", ".typed")
     }
     assert {Path(name).suffix for name in sources} >= {".js", ".css", ".typed"}
-    assert shipped >= sources | {"epviz/notebooks/demo.ipynb"}
+    assert shipped >= sources | {f"epviz/notebooks/{name}" for name in course_files()}
     assert all(name.startswith("epviz/") for name in shipped)
-    found = python("-c", "import epviz.cli as c; print(c._demo_notebook())", cwd=tmp_path / "site")
-    assert Path(found.strip()) == tmp_path / "site" / "epviz" / "notebooks" / "demo.ipynb"
+    probe = "from epviz.course.files import course_folder; print(course_folder())"
+    found = python("-c", probe, cwd=tmp_path / "site")
+    assert Path(found.strip()) == tmp_path / "site" / "epviz" / "notebooks"
 
 
 def test_require_gives_the_module():

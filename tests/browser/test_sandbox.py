@@ -1,0 +1,35 @@
+"""The sandbox in JupyterLab, under the real mouse."""
+
+from playwright.sync_api import expect
+
+CELL = """
+from epviz import course
+box = course.sandbox({"a": "o o o o o", "b": "o . . . o"}, cuts=[1])
+box
+"""
+
+
+def test_an_episode_is_written_by_clicking(lab):
+    notebook = lab.open(CELL)
+    box = notebook.page.locator(".epviz-sandbox")
+
+    def click(name):
+        box.get_by_role("button", name=name, exact=True).click()
+
+    click("b is paid at 2")
+    expect(box.get_by_label("b is paid at 2")).to_have_text("+1")
+    click("Cut at 3")
+    expect(box.locator("[data-cache=begin]").last).to_have_text("action 100 · reward 1")
+    expect(box.locator("[data-cache=end]").nth(1)).to_have_text("action 100 · reward 1")
+    click("b observes at 3")
+    expect(box.locator("[data-cache=begin]").last).to_have_text("–")
+    expect(box.locator(".sb-result").nth(1).locator(".sb-map")).to_have_text(["0", "S", "S", "1"])
+
+    click("a ends at 3")
+    expect(box.get_by_role("alert")).to_contain_text("env step 4: got another observation")
+    click("Undo")
+    expect(box.get_by_role("alert")).to_have_count(0)
+    assert notebook.value("box.episode.env_t_to_agent_t['b'].data") == [0, "S", "S", 1, 2]
+    assert notebook.value("[len(chunk) for chunk in box.chunks]") == [3, 1]
+    assert notebook.errors == []
+    notebook.close()
