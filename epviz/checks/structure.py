@@ -144,7 +144,11 @@ def edges(report: Report, chunks: Chunks) -> None:
                     )
                     fix = "Edit an episode before it is cut, or edit both chunks alike."
                     if left.inferred or right.inferred:
-                        fix += " Slice RLlib's chunks only after epviz.from_rllib."
+                        fix = (
+                            "RLlib's own slices cause this, as when it shares a batch among "
+                            "Learners: use config.learners(num_learners=1), and slice its chunks "
+                            "only after epviz.from_rllib."
+                        )
                     report.add("chunk-gap", "warning", agent, left.stop, message, fix)
         reached = max(reached, right.stop)
 

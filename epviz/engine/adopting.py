@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from epviz.engine.multi_agent import MultiAgentEpisode
@@ -20,6 +21,17 @@ def is_replay_buffer(value: Any) -> bool:
     return hasattr(value, "episodes") and hasattr(value, "capacity")
 
 
+def each_episode(episodes: Any) -> Iterator[Any]:
+    """The items of a replay buffer or of nested lists; anything else is one item."""
+    if is_replay_buffer(episodes):
+        episodes = episodes.episodes
+    if isinstance(episodes, Iterable) and not isinstance(episodes, str | bytes | Mapping):
+        for part in episodes:
+            yield from each_episode(part)
+    else:
+        yield episodes
+
+
 def from_rllib_state(state: Mapping[str, Any]) -> AnyEpisode:
     kind = MultiAgentEpisode if "agent_episodes" in state else SingleAgentEpisode
     return kind.from_state(state)
@@ -30,5 +42,9 @@ def as_ours(episode: Any) -> AnyEpisode:
     if isinstance(episode, AnyEpisode):
         return episode
     if not is_rllib_episode(episode):
-        raise TypeError(f"Expected an episode, ours or RLlib's, got {type(episode).__name__}.")
+        is_path = isinstance(episode, str | os.PathLike)
+        hint = " Read files with `epviz.load(path)` first." if is_path else ""
+        raise TypeError(
+            f"Expected an episode, ours or RLlib's, got {type(episode).__name__}.{hint}"
+        )
     return from_rllib_state(state_of(episode))

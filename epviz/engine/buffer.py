@@ -48,7 +48,7 @@ class InfiniteLookbackBuffer:
     def data(self) -> Any:
         """All entries, lookback included: a new list, or read-only arrays."""
         source, first, size = self._rows()
-        return source.read(first, first + size)
+        return reading.protected(source.read(first, first + size), source.packed)
 
     @data.setter
     def data(self, data: Any) -> None:

@@ -23,6 +23,8 @@ from epviz.engine.track import Hanging, Track
 from epviz.engine.window import Window, total
 
 DEFAULT_MODULE_ID = "default_policy"
+LONE_AGENT = "agent"
+"""What the debugger and the findings call the agent of a single-agent episode that has no id."""
 
 
 def default_module_for(agent_id: AgentID, episode: Any = None, **kwargs: Any) -> str:
@@ -451,11 +453,11 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
 
 
 def as_multi_agent(episode: SingleAgentEpisode | MultiAgentEpisode) -> MultiAgentEpisode:
-    """An independent multi-agent episode. A lone agent with no id is called "agent"."""
+    """An independent multi-agent episode."""
     if isinstance(episode, MultiAgentEpisode):
         return episode.__copy__()
     window = episode._readable().copy()
-    agent = "agent" if episode.agent_id is None else episode.agent_id
+    agent = LONE_AGENT if episode.agent_id is None else episode.agent_id
     track = window.tracks.pop(None)
     track.module_id = DEFAULT_MODULE_ID if track.module_id is None else track.module_id
     window.tracks[agent] = track

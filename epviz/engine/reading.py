@@ -50,7 +50,7 @@ def read(source: Source, rows: Positions, space: Any, fill: Any, one_hot: bool) 
         value = source.item(rows)
         return map_with_space(_one_hot, value, space) if one_hot else value
     if isinstance(rows, range):
-        values, present = source.read(rows.start, rows.stop), None
+        values, present = protected(source.read(rows.start, rows.stop), source.packed), None
     else:
         present = np.flatnonzero(rows != OUTSIDE)
         values = source.take(rows[present])
@@ -75,6 +75,13 @@ def read(source: Source, rows: Positions, space: Any, fill: Any, one_hot: bool) 
     return [
         _fill_value(source, space, fill, one_hot) if row == OUTSIDE else next(found) for row in rows
     ]
+
+
+def protected(values: Any, packed: bool) -> Any:
+    """Rows that are safe to hand out. A view of an array is read-only, but a tensor's cannot be."""
+    if not packed or type(values) is np.ndarray:
+        return values
+    return map_leaves(lambda leaf: leaf.clone() if leaves.is_tensor(leaf) else leaf, values)
 
 
 def map_space(function: Callable[[Any], Any], space: Any) -> Any:

@@ -39,12 +39,23 @@ class Loaded(Sequence[Any]):
         problems: A `LoadError` for each file of a folder that could not be read.
     """
 
-    def __init__(self, entries: Iterable[Entry], problems: Iterable[LoadError] = ()) -> None:
-        self._entries = list(entries)
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        problems: Iterable[LoadError] = (),
+        beside: Iterable[Entry] = (),
+    ) -> None:
+        self._listed, self._beside = list(entries), list(beside)
         self.problems = list(problems)
 
+    @property
+    def _entries(self) -> list[Entry]:
+        """What `check` and `show` get: with a capture's true episodes, RLlib's chunks of them."""
+        ids = {entry.episode_id for entry in self._listed} if self._beside else ()
+        return self._listed + [entry for entry in self._beside if entry.episode_id in ids]
+
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._listed)
 
     @overload
     def __getitem__(self, index: int) -> Any: ...
@@ -52,13 +63,13 @@ class Loaded(Sequence[Any]):
     def __getitem__(self, index: slice) -> Loaded: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Loaded(self._entries[index], self.problems)
-        return self._entries[index].read()
+            return Loaded(self._listed[index], self.problems, self._beside)
+        return self._listed[index].read()
 
     def __iter__(self) -> Any:
-        return (entry.read() for entry in self._entries)
+        return (entry.read() for entry in self._listed)
 
     def __repr__(self) -> str:
-        episodes = len({entry.episode_id for entry in self._entries})
+        episodes = len({entry.episode_id for entry in self._listed})
         unread = f"; {len(self.problems):,} files are in .problems" if self.problems else ""
         return f"<{len(self):,} chunks of {episodes:,} episodes{unread}>"

@@ -6,6 +6,7 @@ Decoding builds only the types that are named here. It imports and calls nothing
 from __future__ import annotations
 
 import collections
+import enum
 import importlib.util
 import math
 import sys
@@ -27,6 +28,7 @@ MAX_DEPTH = 100
 _POOLED = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _POOL_OF = {np.dtype(f"<{code}"): np.dtype(code).name for code in _POOLED}
 _PLAIN = frozenset({type(None), bool, int, str})
+_NAMESPACES = (type(sys), type)
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     "list": list,
     "tuple": tuple,
@@ -149,9 +151,11 @@ class Encoder:
             return ["bytes", *self._pool(np.frombuffer(value, np.uint8))]
         if isinstance(value, complex):
             return ["complex", repr(value)]
+        if isinstance(value, enum.Enum) and type(value).__members__.get(value.name) is value:
+            return ["enum", type(value).__module__, type(value).__qualname__, value.name]
         if isinstance(value, uuid.UUID):
             return ["uuid", value.hex]
-        if isinstance(value, str):  # An enum of text or of numbers is stored as what it equals.
+        if isinstance(value, str):  # A subclass of text or of a number is stored as what it equals.
             return str.__str__(value)
         if isinstance(value, int | float):
             return self.encode(int(value) if isinstance(value, int) else float(value))
@@ -242,6 +246,8 @@ class Decoder:
                 return _named_tuple(name, tuple(fields))(*self._each(items, depth))
             case ["tensor", str(name), *where]:
                 return _tensor(name, self._array(*where))
+            case ["enum", str(module), str(kind), str(member)]:
+                return _enum_member(module, kind, member)
             case ["bytes", *where]:
                 return self._array(*where).tobytes()
             case ["float" | "complex" | "uuid" | "unstored" as tag, str(text)]:
@@ -299,6 +305,17 @@ class _Named(tuple[Any, ...]):
 
 def _rebuild_named(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
     return _named_tuple(name, fields)(*items)
+
+
+def _enum_member(module: str, kind: str, member: str) -> Any:
+    """The member if its enum is already defined, and else its name. Only dicts are looked into."""
+    holder: Any = sys.modules.get(module)
+    for name in kind.split("."):
+        holder = vars(holder).get(name) if type(holder) in _NAMESPACES else None
+    members = (
+        vars(holder).get("_member_map_", {}) if issubclass(type(holder), enum.EnumType) else {}
+    )
+    return members.get(member, f"{kind}.{member}")
 
 
 def _tensor(name: str, bits: NDArray[Any]) -> Any:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.adopting import as_ours, is_replay_buffer
+from epviz.engine.adopting import as_ours, each_episode
 from epviz.io.catalog import Chunk, Entry
 from epviz.io.codec import Encoder, UnstorableError
 from epviz.io.container import Record, Writer, atomic
@@ -35,22 +34,11 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
     with atomic(target.resolve()) as file:
         writer = Writer(file, Encoder())
         try:
-            for chunk in _chunks(episodes):
-                _add(writer, chunk)
+            for episode in each_episode(episodes):
+                _add(writer, as_ours(episode))
             writer.close()
         finally:
             writer.abandon()
-
-
-def _chunks(episodes: Any) -> Iterator[Chunk]:
-    if is_replay_buffer(episodes):
-        episodes = episodes.episodes
-    several = isinstance(episodes, Iterable) and not isinstance(episodes, str | bytes | Mapping)
-    if several:
-        for part in episodes:
-            yield from _chunks(part)
-    else:
-        yield as_ours(episodes)
 
 
 def _add(writer: Writer, chunk: Chunk) -> None:
@@ -84,6 +72,8 @@ def _where(state: dict[str, Any], path: list[Any]) -> str:
         if path[0] in ("observations", "infos", "actions") and type(track[path[0]]) is list:
             owner = f"at env step {track['obs_t'][path[1]]}, {owner}"
             path = [path[0], *path[2:]]
+    elif path[0] == "_agent_to_module_mapping":
+        return f"the id of agent {path[1]!r}, or its module id,"
     elif path[0] == "window":
         path = path[1:]
     return f"{owner} {path[0]}" + "".join(f"[{key!r}]" for key in path[1:6])

@@ -65,7 +65,7 @@ def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
             reader.add(Source(file, str(file), archives.Allowance(size), done, size))
             done += size
             bar.reach(done)
-        entries = reader.finish(handed_on)
+        entries = reader.finish(handed_on or None)
     if not reader.files_read:
         if len(problems) == 1 and Path(problems[0].path) == Path(paths[0]).expanduser():
             raise problems[0]
@@ -76,6 +76,9 @@ def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
         count = f"{len(problems):,} of {len(problems) + reader.files_read:,}"
         text = f"{count} files could not be read, and are in `.problems`.{_listed(problems)}"
         warnings.warn(text, stacklevel=3)
+    if handed_on is False:
+        own, beside = ([e for e in entries if e.handed_on is side] for side in (False, True))
+        return Loaded(own, problems, beside)
     return Loaded(entries, problems)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def from_rllib(episode: Any) -> Any:
     Nothing is refused or silently repaired: contradictions are listed in `violations`. RLlib has
     already summed each transition's rewards, so their timing is inferred.
     """
-    if isinstance(episode, list | tuple):
+    if isinstance(episode, Sequence) and not isinstance(episode, str | bytes):
         return [from_rllib(one) for one in episode]
     ours = as_ours(episode)
     return copy.copy(ours) if ours is episode else ours
@@ -40,7 +41,7 @@ def to_rllib(episode: Any, *, prune: bool | None = None) -> Any:
             runners do, because its learner connectors fail on them. By default this is done unless
             the episode is still running and in lists, which is the form that RLlib acts on.
     """
-    if isinstance(episode, list | tuple):
+    if isinstance(episode, Sequence) and not isinstance(episode, str | bytes):
         return [to_rllib(one, prune=prune) for one in episode]
     if isinstance(episode, SingleAgentEpisode):
         return _single_agent(episode)

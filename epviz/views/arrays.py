@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from math import prod
 from typing import Any
 
@@ -32,6 +33,17 @@ def rewards_of(track: Track, start: int, stop: int, device: Any) -> Any:
     """Transition rewards, as float32 whatever they were paid in."""
     column = track.transition_rewards(start, stop)
     rewards: Any = (column if column.packed else column.pack(device)).read(0, stop - start)
+    if leaves.is_object(rewards):  # Such as 1.0 beside array([1.0]).
+        if len(sizes := {math.prod(np.shape(reward)) for reward in rewards}) > 1:
+            raise ValueError(
+                f"Expected rewards of one size from env step {track.obs_t[start]} on, got the "
+                f"sizes {sorted(sizes)}. `epviz.check` names the agent and the step."
+            )
+        flat = (
+            reward.reshape(-1) if leaves.is_array(reward) else np.ravel(reward)
+            for reward in rewards
+        )
+        rewards = leaves.stack(list(flat), device).squeeze(-1 if sizes == {1} else ())
     return rewards.astype(np.float32, copy=False) if device is None else rewards.float()
 
 

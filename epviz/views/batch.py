@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from epviz.engine import leaves
-from epviz.engine.adopting import as_ours, is_episode
+from epviz.engine.adopting import as_ours, each_episode
 from epviz.views.draft import Block, Draft, TrainBatch
 from epviz.views.inputs import agents_of, module_of
 from epviz.views.stages import STAGES
@@ -32,7 +32,7 @@ def train_batch(
     `module_mapping`, `batching` and `device`. The episodes are not changed.
 
     Args:
-        episodes: An episode or a list of them, ours or RLlib's.
+        episodes: An episode or a list of them, ours or RLlib's, or a replay buffer.
         views: A dict of `ViewRequirement`s, a policy, or a dict of either by module id. A view
             replaces the built-in column of the same name.
         max_seq_len: Adds a time axis of this length, with `seq_lens`, `loss_mask` and `state_in`.
@@ -46,11 +46,11 @@ def train_batch(
     draft = new_draft(episodes, views, max_seq_len, device)
     for _ in run_stages(draft, before, after, skip):
         pass
-    return TrainBatch(draft)
+    return TrainBatch._of(draft)
 
 
 def new_draft(episodes: Any, views: Any, max_seq_len: Any, device: Any) -> Draft:
-    chunks = [as_ours(e) for e in ([episodes] if is_episode(episodes) else episodes)]
+    chunks = list(map(as_ours, each_episode(episodes)))
     devices = {chunk.device for chunk in chunks} - {None}
     if len(devices) > 1:
         raise ValueError(

@@ -135,12 +135,17 @@ class TrainBatch(dict[Any, dict[str, Any]]):
         missing: Where views got zeros in place of history, and the lookback that each needs.
     """
 
-    def __init__(self, draft: Draft) -> None:
-        super().__init__(draft.modules)
-        self.missing = draft.missing
-        self._groups = draft._groups
+    missing: list[MissingHistory]
+    _groups: dict[Any, list[Block]]
+
+    @staticmethod
+    def _of(draft: Draft) -> TrainBatch:
+        """The constructor stays that of a dict, since dm-tree and the like call it."""
+        batch = TrainBatch(draft.modules)
+        batch.missing, batch._groups = draft.missing, draft._groups
         for block in draft.blocks:
             block.columns = {}  # Only the joined arrays stay alive.
+        return batch
 
     def cell(self, module_id: Any, row: int, t: int = 0) -> Cell | None:
         """Where a row, or step `t` of a row with a time axis, came from. None for padding."""

@@ -9,7 +9,7 @@ import numpy as np
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
 from epviz.engine.adopting import as_ours
 from epviz.engine.errors import AgentID
-from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID, LONE_AGENT
 from epviz.engine.values import map_leaves
 from epviz.views.series import Agent, Origin, Series, apply_view
 from epviz.views.view_sets import ViewSet, default_views, views_for
@@ -179,7 +179,7 @@ def _choose(agents: list[Agent], agent_id: AgentID, env_t: int | None) -> Agent:
             )
         return found[0]
     for agent in agents:
-        if agent_id is None or agent.agent_id == agent_id:
+        if agent_id in (None, LONE_AGENT if agent.agent_id is None else agent.agent_id):
             return agent
     raise ValueError(
         f"Agent {agent_id!r} has no observation in this chunk. There are "

@@ -152,8 +152,19 @@ def test_rllibs_episodes_are_saved_as_imports(path):
     assert loaded.get_rewards() == {"x": [1, 4, 16], "o": [2, -24]}
 
 
-class Colour(enum.Enum):
+class Team(enum.Enum):
     RED = 1
+
+
+class Colour:
+    def __repr__(self):
+        return "red"
+
+
+def test_enum_ids_come_back_as_members_if_their_class_is_there_and_else_as_text(path):
+    unreachable = enum.Enum("Side", "BLUE").BLUE
+    epviz.save(epviz.MultiAgentEpisode(observations=[{Team.RED: 0, unreachable: 1}]), path)
+    assert epviz.load(path)[0].get_observations(0) == {Team.RED: 0, "Side.BLUE": 1}
 
 
 def inside_itself():
@@ -177,7 +188,7 @@ def with_info(info):
             lambda: with_info({"env": {"lock": threading.Lock()}}),
             r"'E': at env step 1, agent 'a''s infos\['env'\]\['lock'\] is a _thread.lock",
         ),
-        (lambda: single([Colour.RED]), r"observations is a tests.io.test_epv.Colour"),
+        (lambda: single([Colour()]), r"observations is a tests.io.test_epv.Colour"),
         (lambda: single([0], observation_space=spaces.Space()), "observation_space is a gymnasium"),
         (lambda: single([torch.zeros(1)]).to("meta"), "meta tensors have no values"),
         (inside_itself, r"custom_data\['loop'\].*inside itself"),
@@ -195,10 +206,8 @@ def test_what_cannot_be_stored_is_refused_by_name_and_the_old_file_stays(path, m
 def test_a_lenient_encoder_stores_the_repr_and_says_so():
     told = []
     encoder = Encoder(told.append)
-    data = encoder.encode({"colour": Colour.RED})
-    assert (
-        repr(Decoder(*encoder.take()).decode(data)) == "{'colour': <not stored: <Colour.RED: 1>>}"
-    )
+    data = encoder.encode({"colour": Colour()})
+    assert repr(Decoder(*encoder.take()).decode(data)) == "{'colour': <not stored: red>}"
     assert told == ["a tests.io.test_epv.Colour"]
 
 

@@ -1,0 +1,68 @@
+"""What one part of epviz returns, the others take."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import tree
+from ray.rllib.utils.replay_buffers import MultiAgentEpisodeReplayBuffer
+
+import epviz
+from tests.engine.support import scenario, single
+from tests.widgets.test_files import captured
+
+SAMPLES = Path(__file__).parent / "data" / "rllib"
+
+
+def test_a_loaded_capture_is_checked_like_its_folder(tmp_path):
+    loaded = epviz.load(captured(tmp_path, steps=6))
+    assert len(loaded) == 2
+    assert [f.code for f in epviz.check(loaded)].count("lost-transition") == 2
+    assert epviz.check(loaded) == epviz.check(tmp_path)
+    assert {f.episode_id for f in epviz.check(loaded[1:])} == {loaded[1].id_}
+    assert epviz.show(loaded).findings[0].code == "lost-transition"
+
+
+def test_loaded_chunks_convert_to_rllib():
+    loaded = epviz.load(SAMPLES / "ma_tictactoe_chunks.pkl")
+    assert [len(chunk) for chunk in epviz.to_rllib(loaded)] == [len(chunk) for chunk in loaded]
+
+
+def test_a_train_batch_comes_from_a_replay_buffer_and_maps_like_a_dict():
+    buffer = MultiAgentEpisodeReplayBuffer(capacity=100)
+    buffer.add(epviz.to_rllib([scenario("turns")]))
+    shapes = tree.map_structure(len, epviz.train_batch(buffer))
+    assert shapes["default_policy"]["rewards"] == 5
+    with pytest.raises(TypeError, match=r"epviz\.load"):
+        epviz.train_batch("run.epv")
+
+
+def test_the_debuggers_cursor_names_a_lone_agent_for_input_dict():
+    episode = single([5, 6])
+    agent, env_t = epviz.show(episode).cursor
+    assert epviz.input_dict(episode, None, agent_id=agent, env_t=env_t)["obs"] == [5]
+
+
+@pytest.mark.parametrize("read", [lambda e: e.get_observations(), lambda e: e.observations.data])
+def test_writing_to_tensors_from_a_getter_changes_no_episode(read):
+    episode = single([{"x": torch.zeros(2)}] * 3).to("cpu")
+    read(episode[:1])["x"].add_(100)
+    assert not episode.get_observations()["x"].any()
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_rewards_in_arrays_of_one_element_are_batched_and_other_mixes_are_named(device):
+    episode = single([0, 1])
+    episode.add_env_step(2, 0, np.array([0.5]))
+    episode = episode.to(device) if device else episode
+    assert epviz.train_batch(episode)["default_policy"]["rewards"].tolist() == [1, 0.5]
+    episode.add_env_step(3, 0, np.array([0.5, 0.5]))
+    with pytest.raises(ValueError, match=r"rewards of one size.*\[1, 2\]"):
+        epviz.train_batch(episode)
+
+
+def test_an_agent_id_that_cannot_be_stored_is_called_one(tmp_path):
+    red = range(3)
+    with pytest.raises(ValueError, match=r"the id of agent range\(0, 3\)"):
+        epviz.save(epviz.MultiAgentEpisode(observations=[{red: 0}]), tmp_path / "run.epv")
