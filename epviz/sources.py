@@ -67,7 +67,8 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
 
 def _read(entries: list[Entry]) -> list[MultiAgentEpisode]:
     ordered = sorted(entries, key=lambda entry: (entry.start, entry.stop))
-    chunks = [as_multi_agent(entry.read()) for entry in ordered]
+    read = (entry.read() for entry in ordered)  # Each is a copy already.
+    chunks = [c if isinstance(c, MultiAgentEpisode) else as_multi_agent(c) for c in read]
     for left, right in pairwise(chunks):
         pass_on_times(left._window, right._window)
     return chunks

@@ -170,8 +170,9 @@ def _stack(lanes: Lanes, shown: list[Lane], lane_px: int, view: View) -> tuple[l
             module = "" if narrow or view.grouped else shorten(lane.module, 14)
             heading = ""
             if view.grouped and (not rows or rows[-1].lane.module != lane.module):
-                agents = count(lanes.modules[lane.module], "agent")
-                heading = f"{shorten(lane.module or 'default module', 40)} · {agents}"
+                heading = shorten(lane.module or "default module", 40)
+                if view.agents is None and not view.search:
+                    heading += f" · {count(lanes.modules[lane.module], 'agent')}"
                 y += HEADING_PX
             rows.append(Row(lane, y + int(lane_px * 0.62), name, module, heading))
             y += lane_px + (NOTE_PX if has_orphans(lane) else 0)

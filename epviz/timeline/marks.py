@@ -64,7 +64,7 @@ def marks_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Marks:
         if start > stop:
             continue
         if layout.bin_steps:
-            _bins(marks, row, start, stop)
+            _bins(marks, row, start, stop, layout.bin_steps)
         else:
             _cells(marks, row, start, stop, view.observations)
             _transitions(marks, row, start, stop, layout)
@@ -152,10 +152,12 @@ def _rewards(marks: Marks, row: Row, start: int, stop: int) -> None:
             marks.points[kind].append(Point(env_t, row.y, label, (label,)))
 
 
-def _bins(marks: Marks, row: Row, start: int, stop: int) -> None:
+def _bins(marks: Marks, row: Row, start: int, stop: int, steps: int) -> None:
     edges = np.clip(marks.edges, start, stop + 1)
     observed = np.diff(stamps.search(row.lane.track.obs_t, edges))
     marks.densities.append(Density(row.y, observed.tolist(), np.diff(edges).tolist()))
+    # Rewards ignore the breaks at chunks' edges, where their triangles would overlap.
+    edges = np.clip(np.arange(start // steps, stop // steps + 2) * steps, start, stop + 1)
     middles = ((edges[:-1] + edges[1:] - 1) // 2).tolist()
     gains, losses, odd = row.lane.payments
     for kind, paid in (("gain", gains), ("loss", losses)):

@@ -208,11 +208,8 @@ class Controls:
             group(findings.badge, self.export, self.help),
         )
         history = group(self.undo, self.redo)
-        self.rows = [
-            bar(*browsing),
-            bar(stepping, editing, history, self.account),
-            self.problems,
-        ]
+        bars = bar(bar(*browsing), bar(stepping, editing, history, self.account))
+        self.rows = [bars, self.problems]
 
     def refresh(self, state: State, playing: bool, files: bool) -> None:
         view = state.view

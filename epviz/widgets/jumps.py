@@ -24,7 +24,15 @@ def to_reward(state: State, by: int) -> None:
 
 def to_gap(state: State, by: int) -> None:
     """Go to the first skipped step of the next or previous gap."""
-    _to_event(state, by, "gap", lambda lane: [lane.gaps])
+
+    def starts(lane: Lane) -> list[np.ndarray]:
+        # A gap that is open at a lane's first cell began in the chunk before, if that has the cell.
+        follows = lane.chunk - 1 in state.lanes.group(lane.chunk)
+        before = state.lanes.by_chunk[lane.chunk - 1].get(lane.agent) if follows else None
+        covered = before is not None and before.first <= lane.first <= before.last
+        return [lane.gaps[lane.gaps.searchsorted(lane.first + covered) :]]
+
+    _to_event(state, by, "gap", starts)
 
 
 def _to_event(
@@ -96,7 +104,9 @@ def seek(state: State, overview: Overview, x: float, reach: float) -> None:
     span = state.view.stop - state.view.start
     if state.shows_all() and span > 2 * JUMP_SPAN:  # It could not move.
         span = max(span // _SHARE_AFTER_SEEK, JUMP_SPAN)
+    start = env_t - span // 2
+    state.look(start, start + span)
     if state.cursor is not None:
         named = mark is not None and mark.agent in state.lanes.names
         state.approach(mark.agent if mark and named else state.cursor.lane.agent, env_t)
-    state.look(env_t - span // 2, env_t - span // 2 + span)
+        state.look(start, start + span)  # The window stays, even if that agent has no cell in it.

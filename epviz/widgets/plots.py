@@ -13,7 +13,7 @@ MAX_LINES = 6
 MAX_STRIP_ROWS = 128
 
 _WIDTH, _HEIGHT = 340, 146
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 298, 8, 124
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 276, 8, 124
 
 
 def finite_range(values: np.ndarray) -> tuple[float, float]:
@@ -134,7 +134,7 @@ def _strip(values: np.ndarray, low: float, high: float) -> str:
     pixels[..., 3] = np.nan_to_num(_unit(values.T, low, high)).clip(0, 1) * 235 + 20
     key = "".join(
         f'<rect x="{_RIGHT + 4}" y="{y - 8}" width="8" height="8" fill="#2f7fe0" opacity="{ink}"/>'
-        + _text(_RIGHT + 15, y, f"{value:.2g}", "start")
+        + _text(_RIGHT + 15, y, f"{value:.3g}", "start")
         for y, ink, value in ((_TOP + 8, 1, high), (_BOTTOM, 0.08, low))
     )
     return (
