@@ -24,7 +24,8 @@ _PARTS = {"observes": "observes", "reward": "is paid", "end": "ends"}
 _HELP = (
     "Click a cell to change it, and again for its next value. T is terminated, X truncated. An "
     f"observation is its env step, and the agent answers it at once with action {ACTION_BASE} + "
-    "that step. In the time maps, S is a step without an observation, and hatching is lookback."
+    "that step. In the time maps, S is a step without an observation, and hatching is lookback. "
+    "A dashed circle repeats the last observation of an agent that was terminated while waiting."
 )
 
 
@@ -115,7 +116,11 @@ def _agent_rows(
             cells.append(_td(script, t, button if t or first else "", "sb-bad" * (t in bad)))
         yield _row((escape(name) + remove) * first, verb, cells, kind="sb-first" * first)
     if own:
-        lines = "".join(f"<div>{escape(problem.message)}</div>" for problem in own)
+        lines = f"<div>{escape(own[0].message)}</div>"
+        if len(own) > 1:
+            rest = "".join(f"<div>{escape(problem.message)}</div>" for problem in own[1:])
+            summary = f"<summary>{len(own) - 1} more</summary>"
+            lines += f'<details data-fold="problems {index}">{summary}{rest}</details>'
         yield (
             f'<tr><td colspan="{script.steps + 4}"><div class="sb-problem" role="alert">'
             f"<b>This breaks the env protocol.</b>{lines}</div></td></tr>"
@@ -140,7 +145,8 @@ def _chunk_rows(script: Script, number: int, chunk: MultiAgentEpisode) -> Iterat
         cells = []
         for t in range(script.steps + 1):
             entry = by_step.get(t, "")
-            html = f'<span class="sb-step">{entry}</span>' if isinstance(entry, int) else entry
+            repeat = "" if script.rows[agent][t].observes else " sb-repeat"
+            html = f'<span class="sb-step{repeat}">{entry}</span>' if type(entry) is int else entry
             kind = "" if t not in by_step else "sb-map sb-lookback" if t < start else "sb-map"
             cells.append(_td(script, t, html, kind))
         begin = _cache(chunk.hanging_begin.get(agent), "begin")

@@ -86,6 +86,7 @@ def test_a_bad_step_is_explained_in_place(row, explanation, codes):
 def test_a_sound_episode_has_no_complaint():
     box = course.sandbox({"a": "o o+1 . oX", "b": ". +2 o -1T"})
     assert "sb-bad" not in box.html and "sb-problem" not in box.html
+    assert re.findall(r'sb-repeat">(\d)', box.html) == ["1"]
     assert box.episode.get_return(include_hanging_rewards=True) == 2
     assert box.episode.get_truncateds()["a"] and box.episode.get_terminateds()["b"]
 
