@@ -1,5 +1,6 @@
 """epviz: a visual debugger for multi-agent RL episodes, and the episode engine beneath it."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from epviz import testing as testing
@@ -55,6 +56,8 @@ def __getattr__(name: str) -> Any:
         from epviz.widgets import show
 
         return show
+    if name == "course":
+        return importlib.import_module("epviz.course")
     raise AttributeError(f"module 'epviz' has no attribute {name!r}")
 
 

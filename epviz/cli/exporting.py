@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from epviz import sharing
+from epviz.cli.exits import fail
 from epviz.sources import episodes_of
 from epviz.timeline.text import printable
 
@@ -34,8 +35,7 @@ def export(
         )
         summary = sharing.export(found, output, episodes, indices)
     except (ValueError, OSError, ImportError) as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
+        fail(str(error), 2)
     for problem in found.problems:
         typer.echo(printable(str(problem)), err=True)
     typer.echo(printable(f"Wrote {output}. {summary}"))
