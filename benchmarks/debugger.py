@@ -32,9 +32,11 @@ WINDOWS = 24
 ROUNDS = 3
 
 
-def crowd(agents: int, steps: int, shape: tuple[int, ...] = (16,), dtype: str = "f4") -> Any:
+def crowd(
+    agents: int, steps: int, shape: tuple[int, ...] = (16,), dtype: str = "f4", seed: int = 0
+) -> Any:
     """Agents of 4 modules that observe in 3 of 4 steps. A third of the actions are paid."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     env_t = {
         f"agent_{i}": np.flatnonzero(np.r_[True, rng.random(steps - 1) < 0.75, True])
         for i in range(agents)
@@ -51,15 +53,15 @@ def crowd(agents: int, steps: int, shape: tuple[int, ...] = (16,), dtype: str = 
 
 
 def many() -> list[Any]:
-    return [crowd(2, 20) for _ in range(10_000)]
+    return [crowd(2, 20, seed=3 + i) for i in range(10_000)]  # Unlike `plain`, so it is drawn.
 
 
 def images() -> list[Any]:
-    return [crowd(2, 1000, (84, 84, 4), "u1") for _ in range(3)]
+    return [crowd(2, 1000, (84, 84, 4), "u1", seed=i) for i in range(3)]
 
 
 def plain() -> list[Any]:
-    return [crowd(2, 20) for _ in range(3)]
+    return [crowd(2, 20, seed=i) for i in range(3)]
 
 
 SOURCES = {"3 short episodes": plain, "10,000 episodes": many, "84x84x4 images": images}
@@ -194,7 +196,10 @@ def history() -> None:
 # From the request to the kernel until a frame after plotly has drawn the answer.
 _TIMED = """async ([plot, code]) => {
     const kernel = window.jupyterapp.shell.currentWidget.sessionContext.session.kernel;
-    const drawn = new Promise((resolve) => plot.once("plotly_afterplot", resolve));
+    const drawn = new Promise((resolve, reject) => {
+        plot.once("plotly_afterplot", resolve);
+        setTimeout(() => reject(new Error(`Nothing was drawn after ${code}`)), 30000);
+    });
     const start = performance.now();
     await Promise.all([drawn, kernel.requestExecute({code, store_history: false}).done]);
     await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
@@ -207,7 +212,7 @@ def in_browser() -> None:
 
     frames: list[int] = []
     with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab:
-        notebook = lab.open("from benchmarks.debugger import *", "d = epviz.show(plain())\nd")
+        notebook = lab.open("from benchmarks.debugger import *", "d = epviz.show(crowd(2, 5))\nd")
         plot = notebook.debugger().plot.element_handle()
         notebook.page.expose_function("countBytes", frames.append)
         notebook.page.evaluate(
