@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, overload
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.adopting import as_ours, is_episode, is_replay_buffer
 from epviz.engine.joining import pass_on_times
-from epviz.engine.multi_agent import as_multi_agent
+from epviz.engine.wrapping import as_given, as_multi_agent
 from epviz.io.catalog import Entry, Loaded
 from epviz.io.errors import LoadError
 from epviz.io.loading import catalog
@@ -77,12 +77,20 @@ def _read(entries: list[Entry]) -> list[MultiAgentEpisode]:
 def episodes_of(source: Any) -> Episodes:
     """The episodes of anything that `epviz.show` takes, each as a list of its chunks.
 
-    The Code panel's scripts start with this. Files are read when an episode is asked for.
+    Files are read when an episode is asked for.
     """
     if isinstance(source, Episodes):
         return source
     problems: list[LoadError] = []
     return Episodes(list(_entries(source, problems)), problems)
+
+
+def chunks_of(source: Any, episode: int = 0) -> list[Any]:
+    """Copies of the chunks of one episode, in order, from anything that `epviz.show` takes.
+
+    The Code panel's scripts start with this.
+    """
+    return [as_given(chunk) for chunk in episodes_of(source)[episode]]
 
 
 def is_path(source: Any) -> bool:

@@ -66,3 +66,17 @@ def test_an_agent_id_that_cannot_be_stored_is_called_one(tmp_path):
     red = range(3)
     with pytest.raises(ValueError, match=r"the id of agent range\(0, 3\)"):
         epviz.save(epviz.MultiAgentEpisode(observations=[{red: 0}]), tmp_path / "run.epv")
+
+
+def test_the_debugger_and_its_code_hand_a_single_agent_episode_back_as_one():
+    source = single([0, 1, 2, 3])
+    d = epviz.show(source)
+    d.cursor = ("agent", 1)
+    d.cut()
+    namespace = {"source": source}
+    exec(d.code, namespace)
+    for chunks in (d.chunks, namespace["chunks"]):
+        assert [chunk.get_observations() for chunk in chunks] == [[0, 1], [1, 2, 3]]
+        whole = epviz.concat(chunks)
+        assert (type(whole), whole.id_, whole.agent_id) == (type(source), "one", None)
+        assert whole.get_state()["rewards"] == source.get_state()["rewards"]

@@ -6,7 +6,6 @@ import builtins
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 from epviz.engine import construction, rllib_states, states
@@ -23,8 +22,6 @@ from epviz.engine.track import Hanging, Track
 from epviz.engine.window import Window, total
 
 DEFAULT_MODULE_ID = "default_policy"
-LONE_AGENT = "agent"
-"""What the debugger and the findings call the agent of a single-agent episode that has no id."""
 
 
 def default_module_for(agent_id: AgentID, episode: Any = None, **kwargs: Any) -> str:
@@ -65,6 +62,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
     """
 
     SKIP_ENV_TS_TAG = SKIP
+    _lone: tuple[Any, Any, Any] | None = None  # The ids of a single-agent episode that it wraps.
 
     is_terminated = _window_attribute("terminated")
     is_truncated = _window_attribute("truncated")
@@ -183,7 +181,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         episode.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
         episode._agent_to_module_mapping = dict(self._agent_to_module_mapping)
         episode._given_episode_ids = self._given_episode_ids
-        episode._custom_data = dict(self._custom_data)
+        episode._custom_data, episode._lone = dict(self._custom_data), self._lone
         return episode
 
     def _introduce(self, agent: AgentID, track: Track) -> None:
@@ -450,24 +448,3 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
             f"MultiAgentEpisode(id_={self.id_!r}, env_steps={self.env_t_started}..{self.env_t}, "
             f"agents={len(self._window.tracks)}, return={return_text(self)}, done={self.is_done})"
         )
-
-
-def as_multi_agent(episode: SingleAgentEpisode | MultiAgentEpisode) -> MultiAgentEpisode:
-    """An independent multi-agent episode."""
-    if isinstance(episode, MultiAgentEpisode):
-        return episode.__copy__()
-    window = episode._readable().copy()
-    agent = LONE_AGENT if episode.agent_id is None else episode.agent_id
-    track = window.tracks.pop(None)
-    track.module_id = DEFAULT_MODULE_ID if track.module_id is None else track.module_id
-    window.tracks[agent] = track
-    window.violations = [replace(v, agent_id=agent) for v in window.violations]
-    whole = MultiAgentEpisode(
-        episode.id_,
-        observation_space={agent: track.observation_space},
-        action_space={agent: track.action_space},
-        agent_module_ids={agent: track.module_id},
-    )
-    whole._window = window
-    whole.custom_data.update(episode.custom_data)
-    return whole

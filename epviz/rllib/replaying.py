@@ -11,7 +11,8 @@ from epviz.checks.findings import SEVERITIES, Finding, Report
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.errors import AgentID, require_int
 from epviz.engine.joining import pass_on_times
-from epviz.engine.multi_agent import as_multi_agent, default_module_for
+from epviz.engine.multi_agent import default_module_for
+from epviz.engine.wrapping import as_multi_agent
 from epviz.io.captures import NOTES
 from epviz.rllib import learner_pieces, sampling
 from epviz.rllib.convert import from_rllib

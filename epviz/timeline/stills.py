@@ -8,7 +8,7 @@ from dataclasses import replace
 from html import escape
 from typing import Any
 
-from epviz.engine.multi_agent import as_multi_agent
+from epviz.engine.wrapping import as_multi_agent
 from epviz.timeline.figure import figure_of
 from epviz.timeline.lanes import Flag, Lanes
 from epviz.timeline.layout import View, lay_out

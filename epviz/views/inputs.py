@@ -9,8 +9,9 @@ import numpy as np
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
 from epviz.engine.adopting import as_ours
 from epviz.engine.errors import AgentID
-from epviz.engine.multi_agent import DEFAULT_MODULE_ID, LONE_AGENT
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import map_leaves
+from epviz.engine.wrapping import LONE_AGENT
 from epviz.views.series import Agent, Origin, Series, apply_view
 from epviz.views.view_sets import ViewSet, default_views, views_for
 

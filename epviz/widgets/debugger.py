@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import operator
 import os
 import threading
@@ -18,7 +17,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from epviz.checks import Finding
-from epviz.engine import MultiAgentEpisode
+from epviz.engine.wrapping import as_given
 from epviz.sources import is_path
 from epviz.timeline import overview
 from epviz.timeline.figure import figure_of, overlay_of
@@ -95,9 +94,9 @@ class Debugger(ipywidgets.VBox):
             self._picture.show(self._state, self._diagnosis)
 
     @property
-    def chunks(self) -> list[MultiAgentEpisode]:
+    def chunks(self) -> list[Any]:
         """Copies of the chunks that are shown. Setting it shows another source."""
-        return [copy.copy(chunk) for chunk in self._state.chunks]
+        return [as_given(chunk) for chunk in self._state.chunks]
 
     @chunks.setter
     def chunks(self, source: Any) -> None:

@@ -148,10 +148,10 @@ class State:
         done = self.history.done
         head = ["import epviz"] if any(isinstance(step, Concat | Replay) for step in done) else []
         head += [
-            "from epviz.sources import episodes_of",
+            "from epviz.sources import chunks_of",
             "",
             "# The argument is what you gave to epviz.show. This works on copies of its episodes.",
-            f"{name} = episodes_of({source})[{self.episode}]",
+            f"{name} = chunks_of({source}, episode={self.episode})",
         ]
         return "\n".join([*head, *(step.code(name) for step in done)]) + "\n"
 

@@ -81,7 +81,7 @@ def test_odd_data_breaks_only_its_own_part():
     assert "The infos could not be shown: RuntimeError" in text(d._tabs.sheets[0].html)
     assert "Observation 3 int" in text(d._tabs.sheets[0].html)
     d._tabs.widget.selected_index = len(d._tabs.panels) - 1
-    assert "episodes_of(source)[0]" in d._tabs.sheets[-1].html
+    assert "chunks_of(source, episode=0)" in d._tabs.sheets[-1].html
 
 
 def test_users_text_stays_text():

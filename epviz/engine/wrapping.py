@@ -1,0 +1,45 @@
+"""Single-agent episodes as multi-agent ones, which is what the debugger and the checks work on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
+from epviz.engine.single_agent import SingleAgentEpisode
+
+LONE_AGENT = "agent"
+"""What the debugger and the findings call the agent of a single-agent episode that has no id."""
+
+
+def as_multi_agent(episode: SingleAgentEpisode | MultiAgentEpisode) -> MultiAgentEpisode:
+    """An independent multi-agent episode."""
+    if isinstance(episode, MultiAgentEpisode):
+        return episode.__copy__()
+    window = episode._readable().copy()
+    agent = LONE_AGENT if episode.agent_id is None else episode.agent_id
+    track = window.tracks.pop(None)
+    track.module_id = DEFAULT_MODULE_ID if track.module_id is None else track.module_id
+    window.tracks[agent] = track
+    window.violations = [replace(v, agent_id=agent) for v in window.violations]
+    whole = MultiAgentEpisode(
+        episode.id_,
+        observation_space={agent: track.observation_space},
+        action_space={agent: track.action_space},
+        agent_module_ids={agent: track.module_id},
+    )
+    whole._window = window
+    whole._lone = episode.agent_id, episode.module_id, episode.multi_agent_episode_id
+    whole.custom_data.update(episode.custom_data)
+    return whole
+
+
+def as_given(episode: MultiAgentEpisode) -> SingleAgentEpisode | MultiAgentEpisode:
+    """An independent episode of the kind that `as_multi_agent` was given."""
+    if episode._lone is None or len(episode._window.tracks) != 1:
+        return episode.__copy__()
+    window = episode._window.copy()
+    (track,) = window.tracks.values()
+    agent_id, track.module_id, parent_id = episode._lone
+    window.tracks = {None: track}
+    window.violations = [replace(violation, agent_id=None) for violation in window.violations]
+    return SingleAgentEpisode._over(window, agent_id, parent_id)
