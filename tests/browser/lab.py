@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import nbformat
@@ -30,6 +30,14 @@ def chromium_path():
     """EPVIZ_CHROMIUM, else the one on PATH, else None for Playwright's own."""
     on_path = (shutil.which(name) for name in ("chromium", "chromium-browser", "google-chrome"))
     return os.environ.get("EPVIZ_CHROMIUM") or next(filter(None, on_path), None)
+
+
+def _port(env):
+    """The server's port, or None until it has written that down, which it does after it logs."""
+    for info in Path(env["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json"):
+        with suppress(json.JSONDecodeError):
+            return json.loads(info.read_text())["port"]
+    return None
 
 
 @contextmanager
@@ -66,12 +74,11 @@ def _server(folder):
         process = subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
     try:
         deadline = time.monotonic() + TIMEOUT_S
-        while "is running at" not in log.read_text():
+        while "is running at" not in log.read_text() or not (port := _port(env)):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
             time.sleep(0.1)
-        info = next(Path(env["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json"))
-        yield f"http://127.0.0.1:{json.loads(info.read_text())['port']}", token
+        yield f"http://127.0.0.1:{port}", token
     finally:
         process.terminate()
         try:
