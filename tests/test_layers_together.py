@@ -80,3 +80,15 @@ def test_the_debugger_and_its_code_hand_a_single_agent_episode_back_as_one():
         whole = epviz.concat(chunks)
         assert (type(whole), whole.id_, whole.agent_id) == (type(source), "one", None)
         assert whole.get_state()["rewards"] == source.get_state()["rewards"]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5])
+@pytest.mark.parametrize("frame", [lambda t: t, lambda t: np.full((2, 3), t / 2)])
+def test_stacked_frames_are_the_same_in_the_batch_and_when_acting(steps, frame):
+    episode = single([frame(t + 1) for t in range(steps + 1)])
+    views = {"obs": epviz.ViewRequirement(shift="-2:0", fill=0)}
+    acted = [epviz.input_dict(episode, views, env_t=t)["obs"] for t in range(steps)]
+    batch = epviz.train_batch(episode, views)["default_policy"]["obs"]
+    np.testing.assert_array_equal(batch, np.concatenate(acted), strict=True)
+    assert not batch[0, :2].any()
+    assert batch.flags.writeable

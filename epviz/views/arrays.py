@@ -61,11 +61,12 @@ def zeros(like: Any, size: int, infos: bool = False) -> Any:
     return map_leaves(blank, like)
 
 
-def after_zeros(rows: Any, size: int) -> Any:
-    """A numpy array with `size` rows of zeros before it."""
-    padded = np.empty((size + len(rows), *rows.shape[1:]), rows.dtype)
-    padded[:size], padded[size:] = 0, rows
-    return padded
+def stacked_frames(rows: Any, count: int) -> Any:
+    """Each row of a numpy array with the `count - 1` before it, and zeros before the first."""
+    padded = np.empty((count - 1 + len(rows), *rows.shape[1:]), rows.dtype)
+    padded[: count - 1], padded[count - 1 :] = 0, rows
+    shape, strides = (len(rows), count, *rows.shape[1:]), (padded.strides[0], *padded.strides)
+    return leaves.read_only(np.ndarray(shape, rows.dtype, padded, 0, strides))
 
 
 def repeat(row: Any, size: int) -> Any:

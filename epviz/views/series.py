@@ -22,7 +22,6 @@ from epviz.engine.track import Track
 from epviz.engine.values import map_leaves, zip_leaves
 from epviz.engine.window import Window
 from epviz.views.arrays import (
-    after_zeros,
     batch_of,
     cast,
     holding,
@@ -288,10 +287,7 @@ class Series:
         low, high = max(start, self.low), min(stop, self.high)
         data = self._fetch(low, high) if low < high else self._fetch(self.low, self.low)
         fill = self.view.fill
-        if type(fill) is int and fill == 0:
-            if type(data) is np.ndarray and start < low == self.birth < high == stop:
-                return after_zeros(data, low - start)  # Frame stacking, in one copy.
-        elif fill is not None:
+        if fill is not None:
             data = map_leaves(lambda leaf: holding(leaf, fill), data)
         if high - low == stop - start:
             return data
