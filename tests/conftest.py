@@ -32,8 +32,10 @@ def ray_home(tmp_path_factory):
 
     Ray asks the cloud metadata services who they are unless it finds this file in the home folder.
     It is not set for the whole run, because Playwright keeps its browsers in the real one.
+    All modules share the folder: Ray writes its token there once in the life of a process.
     """
-    home = tmp_path_factory.mktemp("ray-home")
+    home = tmp_path_factory.getbasetemp() / "ray-home"
+    home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
