@@ -18,6 +18,7 @@ from epviz import cli
 from epviz.cli.notebooks import place_course, place_notebook
 from epviz.course.files import course_files
 from epviz.envs.examples import TicTacToe
+from tests.browser.lab import listening_port
 
 DEMO = Path(__file__).parents[1] / "notebooks" / "demo.ipynb"
 
@@ -130,10 +131,12 @@ def test_demo_really_serves_its_notebook(tmp_path, own_jupyter):
         server = subprocess.Popen(command, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 120
-        while "/lab/tree/demo.ipynb" not in log.read_text():
+        while "/lab/tree/demo.ipynb" not in log.read_text() or not (
+            port := listening_port(tmp_path / "runtime")
+        ):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        url = json.loads((tmp_path / "runtime" / f"jpserver-{server.pid}.json").read_text())["url"]
+        url = f"http://127.0.0.1:{port}/"
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"{url}api/contents/demo.ipynb?token=secret", timeout=60) as reply:
             served = json.load(reply)["content"]

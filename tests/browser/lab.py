@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -32,11 +33,16 @@ def chromium_path():
     return os.environ.get("EPVIZ_CHROMIUM") or next(filter(None, on_path), None)
 
 
-def _port(env):
-    """The server's port, or None until it has written that down, which it does after it logs."""
-    for info in Path(env["JUPYTER_RUNTIME_DIR"]).glob("jpserver-*.json"):
-        with suppress(json.JSONDecodeError):
-            return json.loads(info.read_text())["port"]
+def listening_port(runtime_dir):
+    """The port of the server that uses this folder, or None until it takes connections.
+
+    Jupyter logs its address, and writes it to a file, before it listens.
+    """
+    for path in Path(runtime_dir).glob("jpserver-*.json"):
+        with suppress(ValueError, OSError):
+            port = json.loads(path.read_text())["port"]
+            socket.create_connection(("127.0.0.1", port), timeout=5).close()
+            return port
     return None
 
 
@@ -74,7 +80,7 @@ def _server(folder):
         process = subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
     try:
         deadline = time.monotonic() + TIMEOUT_S
-        while "is running at" not in log.read_text() or not (port := _port(env)):
+        while not (port := listening_port(env["JUPYTER_RUNTIME_DIR"])):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
             time.sleep(0.1)
