@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from math import prod
 from typing import Any
 
@@ -34,7 +33,7 @@ def rewards_of(track: Track, start: int, stop: int, device: Any) -> Any:
     column = track.transition_rewards(start, stop)
     rewards: Any = (column if column.packed else column.pack(device)).read(0, stop - start)
     if leaves.is_object(rewards):  # Such as 1.0 beside array([1.0]).
-        if len(sizes := {math.prod(np.shape(reward)) for reward in rewards}) > 1:
+        if len(sizes := {prod(np.shape(reward)) for reward in rewards}) > 1:
             raise ValueError(
                 f"Expected rewards of one size from env step {track.obs_t[start]} on, got the "
                 f"sizes {sorted(sizes)}. `epviz.check` names the agent and the step."
