@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from epviz.checks.checking import check_episode
 from epviz.checks.findings import Finding
+from epviz.engine.wording import count
 from epviz.io.container import atomic
 from epviz.io.errors import LoadError
 from epviz.sources import Episodes
 from epviz.timeline.figure import figure_of
 from epviz.timeline.lanes import Beneath, Flag, Lanes
 from epviz.timeline.layout import View, lay_out
-from epviz.timeline.text import count
 
 WIDTH = 1100
 MAX_LANES = 40

@@ -10,6 +10,7 @@ from epviz.checks.checking import check_episode
 from epviz.checks.differences import diff_chunks
 from epviz.checks.findings import SEVERITIES, Finding, Severity
 from epviz.engine import MultiAgentEpisode
+from epviz.engine.wording import count
 from epviz.envs import record
 from epviz.io.errors import LoadError
 from epviz.rllib.replaying import Replay
@@ -108,7 +109,7 @@ def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1
     __tracebackhide__ = True
     left, right = _readable(a), _readable(b)
     if len(left) != len(right):
-        raise AssertionError(f"a has {_count(len(left), 'episode')}, but b has {len(right):,}.")
+        raise AssertionError(f"a has {count(len(left), 'episode')}, but b has {len(right):,}.")
     observed = False
     for index in range(len(left)):
         try:
@@ -162,16 +163,16 @@ class _Tally:
             raise AssertionError(self.report(verdict))
         if not self.steps:
             raise AssertionError(
-                f"Nothing was checked: there is no env step in {_count(self.episodes, 'episode')}."
+                f"Nothing was checked: there is no env step in {count(self.episodes, 'episode')}."
             )
 
     def report(self, verdict: str) -> str:
-        lines = [f"{verdict}: findings in {self.faulty:,} of {_count(self.episodes, 'episode')}."]
+        lines = [f"{verdict}: findings in {self.faulty:,} of {count(self.episodes, 'episode')}."]
         kinds = sorted(self.firsts, key=lambda kind: SEVERITIES.index(kind[0]))
         for kind in kinds[:_MAX_ITEMS]:
             finding, name = self.firsts[kind]
             lines += (
-                f"  {finding.severity} {finding.code} in {_count(self.counts[kind], 'episode')}, "
+                f"  {finding.severity} {finding.code} in {count(self.counts[kind], 'episode')}, "
                 f"first at env step {finding.env_t} of {name}",
                 f"    {finding.message}",
                 f"    Fix: {finding.fix}",
@@ -198,15 +199,11 @@ def _readable(source: Any) -> Episodes:
 
 
 def _unreadable(problems: list[LoadError]) -> str:
-    lines = [f"{_count(len(problems), 'path')} could not be read:"]
+    lines = [f"{count(len(problems), 'path')} could not be read:"]
     lines += (f"  {problem.path}: {problem.cause}" for problem in problems[:_MAX_ITEMS])
     if rest := len(problems[_MAX_ITEMS:]):
         lines.append(f"  ... and {rest:,} more.")
     return _text(lines)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _text(lines: Iterable[str]) -> str:

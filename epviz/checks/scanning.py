@@ -10,6 +10,7 @@ from typing import Any
 
 from epviz.checks.checking import check_episode
 from epviz.checks.summary import Case, Outcome, Summary
+from epviz.engine.wording import count
 from epviz.io import streaming
 from epviz.io.errors import LoadError
 from epviz.io.progress import Progress
@@ -51,7 +52,7 @@ def scan(
         for problem in problems:
             summary.add_problem(problem.path, problem.cause)
         total = shelf.finish()
-        with Progress(0, total, progress, f"Checking {total:,} episode{'s' * (total != 1)}") as bar:
+        with Progress(0, total, progress, f"Checking {count(total, 'episode')}") as bar:
 
             def take(outcomes: list[Outcome]) -> None:
                 for outcome in outcomes:

@@ -5,7 +5,8 @@ from typing import Any
 
 import typer
 
-from epviz.timeline.text import count, printable, shorten
+from epviz.engine.wording import count
+from epviz.timeline.text import printable, shorten
 
 _WIDTH = 100
 _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}

@@ -11,7 +11,7 @@ from typing import Any
 from epviz.course.grid import render
 from epviz.course.script import Script, chunks_of, parse, play
 from epviz.engine import MultiAgentEpisode
-from epviz.timeline.text import count
+from epviz.engine.wording import count
 from epviz.widgets.host import Sheet
 
 _FIRST_ROWS = {"fast": "o o o+1 o o o o", "slow": "o . +1 . +2 o ."}

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from epviz.engine.wording import count
+
 DELAY_SECONDS = 2.0
 
 
@@ -21,7 +23,7 @@ class Progress:
 
     def __init__(self, files: int, total: int, shown: bool | None, label: str = "") -> None:
         self._in_bytes = not label
-        self._label = label or f"Loading {files:,} file{'s' * (files != 1)}"
+        self._label = label or f"Loading {count(files, 'file')}"
         self._total, self._shown = total, shown
         self._done = 0
         self._bar: Any = None

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from epviz.engine.track import Hanging
+from epviz.engine.wording import count
 from epviz.timeline.lanes import Lane, Lanes
-from epviz.timeline.text import brief, count, shorten, text_width
+from epviz.timeline.text import brief, shorten, text_width
 
 LANES_PER_PAGE = 20
 MAX_CELLS = 900

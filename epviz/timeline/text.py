@@ -50,10 +50,6 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
 
 
-def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"
-
-
 def number(value: float, signed: bool = False) -> str:
     """Four significant digits, or all of the whole part."""
     sign = "+" if signed and value > 0 else ""

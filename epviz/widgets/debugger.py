@@ -17,13 +17,13 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from epviz.checks import Finding
+from epviz.engine.wording import count
 from epviz.engine.wrapping import as_given
 from epviz.sources import is_path
 from epviz.timeline import overview
 from epviz.timeline.figure import figure_of, overlay_of
 from epviz.timeline.lanes import Flag, Lanes
 from epviz.timeline.layout import Layout, View, lay_out
-from epviz.timeline.text import count
 from epviz.views import ViewRequirement, merge_view_requirements
 from epviz.widgets import gestures, jumps, keepsakes
 from epviz.widgets.batch_panel import BatchPanel

@@ -9,9 +9,10 @@ import numpy as np
 
 from epviz.checks import ledger
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
+from epviz.engine.wording import count
 from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import listed
-from epviz.timeline.text import brief, count, number
+from epviz.timeline.text import brief, number
 from epviz.widgets import markup
 from epviz.widgets.panels import Panel
 from epviz.widgets.state import State
