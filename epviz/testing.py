@@ -10,7 +10,7 @@ from epviz.checks.checking import check_episode
 from epviz.checks.differences import diff_chunks
 from epviz.checks.findings import SEVERITIES, Finding, Severity
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.wording import count
+from epviz.engine.wording import count, printable, shorten
 from epviz.envs import record
 from epviz.io.errors import LoadError
 from epviz.rllib.replaying import Replay
@@ -208,5 +208,4 @@ def _unreadable(problems: list[LoadError]) -> str:
 
 def _text(lines: Iterable[str]) -> str:
     """Lines of bounded length, in which no control character from the data reaches a terminal."""
-    short = (line if len(line) <= _MAX_LINE else f"{line[:_MAX_LINE]}..." for line in lines)
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in s) for s in short)
+    return "\n".join(printable(shorten(line, _MAX_LINE)) for line in lines)

@@ -18,6 +18,7 @@ from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
 from epviz.engine.values import map_leaves
 from epviz.engine.window import Window
+from epviz.engine.wording import shorten
 from epviz.sources import episodes_of
 
 __all__ = ["ABSENT", "Difference", "diff", "diff_chunks", "one_episode"]
@@ -71,8 +72,7 @@ def _text(value: Any) -> str:
         return leaf.tolist() if small else leaf
 
     text = repr(map_leaves(plain, value))
-    text = " ".join(text.split()) if "\n" in text else text
-    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}..."
+    return shorten(" ".join(text.split()) if "\n" in text else text, _MAX_TEXT)
 
 
 def diff(

@@ -89,12 +89,3 @@ class Report:
 def amount(reward: Any) -> str:
     """A reward in a sentence."""
     return f"{float(reward):+.6g}" if reward else "0"
-
-
-def named(agent: AgentID) -> str:
-    """An agent in the middle of a sentence. That of a single-agent episode is called "agent"."""
-    return "the agent" if agent in (None, "agent") else f"agent {agent!r}"
-
-
-def sentence(text: str) -> str:
-    return text[0].upper() + text[1:]

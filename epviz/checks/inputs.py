@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from epviz.checks.findings import Report, Severity, named, sentence
+from epviz.checks.findings import Report, Severity
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.leaves import to_host
 from epviz.engine.track import Track
+from epviz.engine.wording import named, sentence
 from epviz.io.captures import NOTES
 from epviz.views.inputs import MissingHistory, agents_of, missing_history, module_of
 from epviz.views.requirement import ViewRequirement
@@ -108,7 +109,7 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
         comes_later = column in _RESULTS or column in agent.track.extras
         if comes_later and key != column and 0 in view._offsets:
             message = (
-                f"The view {key!r} of {named(agent.agent_id)} includes offset 0 of {column!r}. "
+                f"The view {key!r} of {agent.name} includes offset 0 of {column!r}. "
                 "That is not known yet when acting, but is there in training."
             )
             fix = "End the shift at -1, or give the view used_for_compute_actions=False."
@@ -125,8 +126,8 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
     for key in ("prev_actions", "prev_rewards"):
         if key in both and depth > 1:
             message = (
-                f"With a view that reaches {depth} steps back, RLlib's AgentCollector gives agent "
-                f"{agent.agent_id!r} a {key!r} that is one step stale when acting, but not in "
+                f"With a view that reaches {depth} steps back, RLlib's AgentCollector gives "
+                f"{agent.name} a {key!r} that is one step stale when acting, but not in "
                 "training."
             )
             offsets = [offset + 1 for offset in both[key]._offsets]
@@ -154,7 +155,7 @@ def _recorded_differs(
             path = _first_difference(key, inputs[key], stored, stacked) if key in inputs else None
             if path is not None:
                 message = (
-                    f"At env step {env_t} the model of {named(agent.agent_id)} acted on another "
+                    f"At env step {env_t} the model of {agent.name} acted on another "
                     f"{path} than the episode holds for training."
                 )
                 fix = (

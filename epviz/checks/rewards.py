@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from epviz.checks import ledger
-from epviz.checks.findings import Report, amount, named, sentence
+from epviz.checks.findings import Report, amount
 from epviz.checks.ledger import NO_ACTION, Fate
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
+from epviz.engine.wording import named, sentence
 from epviz.io.captures import NOTES
 
 Chunks = Sequence[MultiAgentEpisode]
@@ -242,7 +243,7 @@ def _counted_twice(report: Report, chunk: MultiAgentEpisode) -> None:
         begin = window.begin_of(track) if track.crossing_row(window.start) >= track.first else None
         if begin is not None and np.any(begin.reward):
             message = (
-                f"RLlib keeps the reward of {amount(np.sum(begin.reward))} that agent {agent!r} "
+                f"RLlib keeps the reward of {amount(np.sum(begin.reward))} that {named(agent)} "
                 f"had pending at the cut at env step {window.start} both in its transition and in "
                 "the hanging begin, so get_return(include_hanging_rewards=True) counts it twice. "
                 "Training is not affected."

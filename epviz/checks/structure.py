@@ -7,10 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from epviz.checks.findings import Report, Severity, named, sentence
+from epviz.checks.findings import Report, Severity
 from epviz.checks.rewards import WHOLE_EPISODES
 from epviz.engine import MultiAgentEpisode, Violation
 from epviz.engine.joining import mismatch
+from epviz.engine.wording import named, sentence
 
 Chunks = Sequence[MultiAgentEpisode]
 

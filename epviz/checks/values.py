@@ -12,12 +12,13 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from epviz.checks.findings import Report, named
+from epviz.checks.findings import Report, Severity
 from epviz.engine import MultiAgentEpisode, leaves, stamps
 from epviz.engine.columns import Column, Packed
 from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
-from epviz.engine.values import map_leaves
+from epviz.engine.values import leaves_of
+from epviz.engine.wording import named
 from epviz.io.captures import MODEL_ACTIONS
 
 BLOCK_ELEMENTS = 1 << 24
@@ -67,8 +68,7 @@ class _Scan:
     def column(self, name: str, column: Column, times: Times, first: int, space: Any) -> None:
         if first >= len(column):
             return
-        sizes: list[int] = []
-        map_leaves(lambda leaf: sizes.append(prod(getattr(leaf, "shape", ()))), column.item(first))
+        sizes = (prod(getattr(leaf, "shape", ())) for leaf in leaves_of(column.item(first)))
         block = max(BLOCK_ELEMENTS // max(sum(sizes), 1), 1)
         for start in range(first, len(column), block):
             part = copy.copy(column.window(start, min(start + block, len(column)))).pack(None)
@@ -112,7 +112,7 @@ class _Scan:
                 f"was {_words(first)} before, so its steps cannot be batched."
             )
             fix = "Pad it to one shape, or declare a Sequence space for it."
-            severity: Any = "warning" if space is None else "error"
+            severity: Severity = "warning" if space is None else "error"
             self.report.add("shape-drift", severity, self.agent, times, message, fix, path)
         elif (expected := _declared(space)) not in (None, layout):
             message = (

@@ -11,7 +11,8 @@ import typer
 
 from epviz.checks.scanning import scan
 from epviz.checks.summary import Summary
-from epviz.cli.report import one_line, text_of
+from epviz.cli.report import text_of
+from epviz.engine.wording import printable
 from epviz.io.container import DAMAGE
 from epviz.io.workers import Workers
 from epviz.rllib.cluster import ClusterError, connect
@@ -72,7 +73,7 @@ def check(
     if failure is None and not (report["episodes"] or report["unreadable"]):
         failure = f"There is no episode in {', '.join(paths)}."
     if failure is not None:
-        typer.echo(f"Error: {one_line(failure)}", err=True)
+        typer.echo(f"Error: {printable(failure)}", err=True)
     if as_json:
         typer.echo(json.dumps(report | {"failure": failure}, indent=2))
     elif failure is None:

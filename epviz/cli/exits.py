@@ -4,9 +4,10 @@ from typing import NoReturn
 
 import typer
 
-from epviz.timeline.text import printable
+from epviz.engine.wording import printable
 
 
 def fail(message: str, status: int = 1) -> NoReturn:
-    typer.echo(f"Error: {printable(message)}", err=True)
+    lines = "\n".join(map(printable, message.split("\n")))
+    typer.echo(f"Error: {lines}", err=True)
     raise typer.Exit(status)

@@ -12,8 +12,8 @@ from rich.progress import track
 
 from epviz import sharing
 from epviz.cli.exits import fail
+from epviz.engine.wording import printable
 from epviz.sources import episodes_of
-from epviz.timeline.text import printable
 
 
 def export(

@@ -14,7 +14,7 @@ from urllib.parse import quote
 import typer
 
 from epviz.cli.exits import fail
-from epviz.timeline.text import printable
+from epviz.engine.wording import printable
 
 # Tells our copy of this edition of the course from any other folder.
 _MARKER = ".epviz-course"

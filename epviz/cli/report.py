@@ -5,16 +5,10 @@ from typing import Any
 
 import typer
 
-from epviz.engine.wording import count
-from epviz.timeline.text import printable, shorten
+from epviz.engine.wording import count, printable, shorten
 
 _WIDTH = 100
 _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
-
-
-def one_line(text: str) -> str:
-    """Users' text, which can neither steer a terminal nor pass for a line of the report."""
-    return printable(text).replace("\n", "\\n")
 
 
 def text_of(report: dict[str, Any]) -> str:
@@ -28,7 +22,7 @@ def text_of(report: dict[str, Any]) -> str:
 
 def _finding(group: dict[str, Any], total: int) -> list[str]:
     severity, examples = group["severity"], group["examples"]
-    name = typer.style(f"{severity} {one_line(group['code'])}", fg=_COLOURS[severity], bold=True)
+    name = typer.style(f"{severity} {printable(group['code'])}", fg=_COLOURS[severity], bold=True)
     often = count(group["occurrences"], "time")
     lines = [
         f"{name}: {often} in {group['episodes']:,} of {count(total, 'episode')}",
@@ -41,7 +35,7 @@ def _finding(group: dict[str, Any], total: int) -> list[str]:
     for example in examples:
         agent = "" if example["agent_id"] is None else f", agent {_agent(example['agent_id'])}"
         where = f"episode {example['episode_id']}{agent}, env step {example['env_t']}"
-        lines.append(f"  - {one_line(where)}")
+        lines.append(f"  - {printable(where)}")
     if rest := group["episodes"] - len(examples):
         lines.append(f"  - and {rest:,} more")
     return lines
@@ -53,7 +47,7 @@ def _agent(agent_id: Any) -> str:
 
 def _item(text: str) -> str:
     return textwrap.fill(
-        one_line(text),
+        printable(text),
         _WIDTH,
         initial_indent="  ",
         subsequent_indent="    ",

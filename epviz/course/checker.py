@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from epviz.course.exercises import EXERCISES, Question
-from epviz.timeline.text import shorten
+from epviz.engine.wording import shorten
 
 _STYLES = {"right": ("✓", "#1f9d73"), "wrong": ("✗", "#e0524d"), "open": ("○", "#8b929c")}
 

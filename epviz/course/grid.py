@@ -18,7 +18,7 @@ from epviz.course.script import (
     play,
 )
 from epviz.engine import MultiAgentEpisode
-from epviz.timeline.text import shorten
+from epviz.engine.wording import shorten
 
 _PARTS = {"observes": "observes", "reward": "is paid", "end": "ends"}
 _HELP = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from epviz.engine.indexing import Indices
 from epviz.engine.leaves import Device
 from epviz.engine.reading import Source
 from epviz.engine.spaces import space_from_dict, space_to_dict
-from epviz.engine.values import device_in, freeze, map_leaves, same
+from epviz.engine.values import device_in, freeze, leaves_of, map_leaves, same
 
 
 class InfiniteLookbackBuffer:
@@ -41,7 +42,7 @@ class InfiniteLookbackBuffer:
         """The column, for changes of its length."""
         return self._column
 
-    def _accept(self, values: list[Any], devices: Any) -> None:
+    def _accept(self, values: list[Any], devices: set[Device]) -> None:
         """Raises if these values may not be written."""
 
     @property
@@ -97,7 +98,7 @@ class InfiniteLookbackBuffer:
         self._write(rows, values)
 
     def _plan_set(
-        self, new_data: Any, at_indices: Indices, as_lookback: bool, devices: Any
+        self, new_data: Any, at_indices: Indices, as_lookback: bool, devices: builtins.set[Device]
     ) -> tuple[list[int], list[Any]]:
         source, first, size = self._rows()
         at = indexing.resolve(at_indices, size, self.lookback, as_lookback, padded=False)
@@ -225,7 +226,6 @@ def _as_sequence(data: Any, packed: bool) -> Any:
     if isinstance(data, list | dict) or leaves.is_array(data):
         return data
     if isinstance(data, tuple):
-        found: list[bool] = []
-        map_leaves(lambda leaf: found.append(leaves.is_array(leaf) and leaf.ndim > 0), data)
+        found = [leaves.is_array(leaf) and leaf.ndim > 0 for leaf in leaves_of(data)]
         return data if packed and found and all(found) else list(data)
     return list(data) if isinstance(data, Iterable) and not isinstance(data, str) else data

@@ -7,6 +7,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from epviz.engine.values import freeze
+from epviz.engine.wording import about
+
 AgentID = Hashable
 
 
@@ -32,10 +35,11 @@ class Violation:
     data: Any = field(default=None, compare=False)
 
 
-def about(agent_id: AgentID, env_t: int, problem: str) -> str:
-    """Opens a message with the agent and env step that it concerns."""
-    who = "The agent" if agent_id is None else f"Agent {agent_id!r}"
-    return f"{who}, env step {env_t}: {problem}"
+def violation(
+    code: str, agent_id: AgentID, env_t: int, problem: str, data: Any = None
+) -> Violation:
+    """A violation whose message opens with its agent and env step. It keeps a copy of `data`."""
+    return Violation(code, agent_id, env_t, about(agent_id, env_t, problem), freeze(data))
 
 
 def require_int(name: str, value: Any, least: int) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import leaves
-from epviz.engine.errors import AgentID, EpisodeError, about
+from epviz.engine.errors import AgentID, EpisodeError
 from epviz.engine.track import Hanging, Track
 from epviz.engine.values import on_host, same
 from epviz.engine.window import Window
+from epviz.engine.wording import about
 
 _REMEDY = "Concat neighbouring chunks of one episode, unedited at their shared edge."
 

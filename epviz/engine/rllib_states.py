@@ -8,8 +8,8 @@ hanging begin says which part was paid before it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from epviz.engine import stamps
 from epviz.engine.buffer import column_from
 from epviz.engine.columns import Column, Rows
 from epviz.engine.construction import infos_column, own_clock_window, settle
-from epviz.engine.errors import AgentID, Violation, about
+from epviz.engine.errors import AgentID, Violation, violation
 from epviz.engine.getters import SKIP
 from epviz.engine.leaves import Device
 from epviz.engine.spaces import space_for, space_from_dict
 from epviz.engine.track import NO_INFO, End, Track
-from epviz.engine.values import freeze, same
+from epviz.engine.values import freeze, leaves_by_path, same
 from epviz.engine.window import Window
 
 _BUFFERS = ("observations", "infos", "actions", "rewards")
@@ -36,6 +36,17 @@ _MULTI_AGENT = (
     *("_hanging_actions_end", "_hanging_extra_model_outputs_end", "_hanging_rewards_end"),
     *("_hanging_rewards_begin", "_start_time", "_last_step_time"),
 )
+
+
+class _Problem(NamedTuple):
+    """A contradiction, found before it is known at which env step the agent's data stops."""
+
+    code: str
+    text: str
+    data: Any
+
+    def at(self, agent: AgentID, env_t: int) -> Violation:
+        return violation(self.code, agent, env_t, self.text, self.data)
 
 
 def is_rllib_episode(value: Any) -> bool:
@@ -62,12 +73,12 @@ def state_of(episode: Any) -> dict[str, Any]:
 
 
 def single_agent_window(state: Mapping[str, Any]) -> Window:
-    problems: list[tuple[str, str, Any]] = []
+    problems: list[_Problem] = []
     devices: set[Device] = set()
     track = _unstamped_track(state, devices, problems)
     flags = bool(state["is_terminated"]), bool(state["is_truncated"])
     window = own_clock_window(track, track.first, int(state["t_started"]), *flags)
-    window.violations = _violations(None, window.stop, problems)
+    window.violations = [problem.at(None, window.stop) for problem in problems]
     settle(window, track.observations.packed, devices)
     return window
 
@@ -86,7 +97,7 @@ def multi_agent_window(state: Mapping[str, Any]) -> Window:
         track = importer.build(episodes.get(agent), *maps.get(agent, ([], lookback)))
         if track.obs_t or track.reward_t:
             window.tracks[agent] = track
-        window.violations += _violations(agent, window.stop, importer.problems)
+        window.violations += [problem.at(agent, window.stop) for problem in importer.problems]
     window.violations += _mixed_storage(window, episodes)
     window.is_reset = bool(window.tracks) or window.stop > 0
     if not any(track.obs_t and track.obs_t[0] < 0 for track in window.tracks.values()):
@@ -99,16 +110,7 @@ def _mixed_storage(window: Window, episodes: Mapping[AgentID, Any]) -> list[Viol
     held = {a: not isinstance(_unwrap(part["rewards"])[0], list) for a, part in episodes.items()}
     text = "RLlib holds its data in lists, but that of other agents in arrays, so is_numpy raises."
     listed = [agent for agent, packed in held.items() if not packed] if any(held.values()) else []
-    return [Violation("mixed-storage", a, window.stop, about(a, window.stop, text)) for a in listed]
-
-
-def _violations(
-    agent: AgentID, env_t: int, problems: list[tuple[str, str, Any]]
-) -> list[Violation]:
-    return [
-        Violation(code, agent, env_t, about(agent, env_t, text), freeze(data))
-        for code, text, data in problems
-    ]
+    return [violation("mixed-storage", agent, window.stop, text) for agent in listed]
 
 
 def _unwrap(buffer: Any) -> tuple[Any, int]:
@@ -119,7 +121,7 @@ def _unwrap(buffer: Any) -> tuple[Any, int]:
 
 
 def _unstamped_track(
-    state: Mapping[str, Any], devices: set[Device], problems: list[tuple[str, str, Any]]
+    state: Mapping[str, Any], devices: set[Device], problems: list[_Problem]
 ) -> Track:
     """The columns of a single-agent state, cropped to fit each other; `first` is the lookback."""
     given = (state.get(f"_{name}_space") for name in ("observation", "action"))
@@ -140,7 +142,7 @@ def _unstamped_track(
     def crop(name: str, column: Column, past: int, size: int) -> Column:
         if len(column) - past > size:
             text = f"RLlib holds {len(column) - past} {name} for {steps} complete steps."
-            problems.append(("column-length", text, {name: column.rows()[past + size :]}))
+            problems.append(_Problem("column-length", text, {name: column.rows()[past + size :]}))
         return column.window(max(past - track.first, 0), past + size)
 
     problems += _one_array(_unwrap(state["observations"])[0], bool(state["is_terminated"]))
@@ -156,36 +158,28 @@ def _unstamped_track(
             track.extras[key] = crop(f"values of {key!r}", column, past, steps)
         else:
             text = f"RLlib holds {len(column) - past} values of {key!r} for {steps} steps."
-            problems.append(("column-length", text, {key: column.rows()}))
+            problems.append(_Problem("column-length", text, {key: column.rows()}))
     return track
 
 
-def _one_array(rows: Any, terminated: bool) -> list[tuple[str, str, Any]]:
+def _one_array(rows: Any, terminated: bool) -> list[_Problem]:
     """The leaves for which a list of observations holds the very same array at every step."""
     # RLlib itself repeats the last observation of an agent that is terminated while it waits.
     if not isinstance(rows, list) or len(rows) < 2 + terminated:
         return []
-    first = dict(_leaves("observations", rows[0]))
+    first = dict(leaves_by_path(rows[0], "observations"))
     shared = {p: a for p, a in first.items() if isinstance(a, np.ndarray) and a.flags.writeable}
     for row in rows:
         if not shared:
             break
-        found = dict(_leaves("observations", row))
+        found = dict(leaves_by_path(row, "observations"))
         shared = {path: array for path, array in shared.items() if found.get(path) is array}
     text = "RLlib holds one and the same array for {} at all {} steps, so each has the last values."
     whole = len(shared) == len(first)
     return [
-        ("reused-buffer", text.format(path, len(rows)), {"leaf": path, "whole": whole})
+        _Problem("reused-buffer", text.format(path, len(rows)), {"leaf": path, "whole": whole})
         for path in shared
     ]
-
-
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | tuple):
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(f"{path}/{key}", child)
-    else:
-        yield path, value
 
 
 class _AgentImport:
@@ -195,7 +189,7 @@ class _AgentImport:
         self, window: Window, state: Mapping[str, Any], agent: AgentID, devices: set[Device]
     ) -> None:
         self.window, self.state, self.agent, self.devices = window, state, agent, devices
-        self.problems: list[tuple[str, str, Any]] = []
+        self.problems: list[_Problem] = []
 
     def cached(self, name: str) -> Any:
         return freeze((self.state.get(f"_hanging_{name}") or {}).get(self.agent), self.devices)
@@ -275,7 +269,7 @@ class _AgentImport:
     def _time_map(self, problem: str, understood: bool) -> None:
         outcome = "Its times were corrected." if understood else "Its times are a guess."
         text = f"RLlib's env_t_to_agent_t {problem}. {outcome}"
-        self.problems.append(("time-map", text, {"understood": understood}))
+        self.problems.append(_Problem("time-map", text, {"understood": understood}))
 
     def _add_hanging_end(self, track: Track) -> None:
         action, reward = self.cached("actions_end"), self.cached("rewards_end")
@@ -288,7 +282,9 @@ class _AgentImport:
                     f"RLlib still hangs the action {action} and the reward {reward}, although the "
                     "agent is not waiting."
                 )
-                self.problems.append(("stale-hanging", text, {"action": action, "reward": reward}))
+                self.problems.append(
+                    _Problem("stale-hanging", text, {"action": action, "reward": reward})
+                )
             return
         if action is not None:
             if not track.act_t:
@@ -297,7 +293,7 @@ class _AgentImport:
                 column.append(outputs.get(key))
             if unknown := {k: v for k, v in outputs.items() if k not in track.extras}:
                 text = f"only its hanging action has the extra outputs {list(unknown)}."
-                self.problems.append(("column-length", text, unknown))
+                self.problems.append(_Problem("column-length", text, unknown))
             track.act_t.append(track.obs_t[-1])
             track.actions.append(action)
         if _is_paid(reward):
@@ -317,7 +313,7 @@ class _AgentImport:
                 text = (
                     f"RLlib hangs the reward {begin} at the begin, where the agent is not waiting."
                 )
-                self.problems.append(("stale-hanging", text, {"reward": begin}))
+                self.problems.append(_Problem("stale-hanging", text, {"reward": begin}))
 
     def _split_at_edge(self, track: Track, row: int, begin: Any) -> None:
         events, edge = track.events_of(row), self.window.start

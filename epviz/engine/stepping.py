@@ -9,7 +9,7 @@ import numpy as np
 
 from epviz.engine import leaves
 from epviz.engine.columns import Column
-from epviz.engine.errors import AgentID, EpisodeError, Violation, about
+from epviz.engine.errors import AgentID, EpisodeError, Violation, violation
 from epviz.engine.leaves import Device
 from epviz.engine.track import NO_INFO, End, Track
 from epviz.engine.values import ATOMS, NUMBERS, freeze
@@ -185,8 +185,9 @@ class _Plan:
         self.ends: dict[AgentID, End] = {}
 
     def report(self, code: str, agent: AgentID, data: Any = None, **parts: Any) -> None:
-        message = about(agent, self.now, _PROBLEMS[code].format(**parts))
-        self.problems.append(Violation(code, agent, self.now, message, freeze(data)))
+        self.problems.append(
+            violation(code, agent, self.now, _PROBLEMS[code].format(**parts), data)
+        )
 
     def track_for(self, agent: AgentID, what: str, value: Any) -> Track | None:
         """The track for an agent's data, or None if it has finished. One that is new will join."""

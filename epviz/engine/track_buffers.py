@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 
 from epviz.engine.buffer import InfiniteLookbackBuffer, column_from
 from epviz.engine.columns import Rows
-from epviz.engine.errors import AgentID, EpisodeError, about
+from epviz.engine.errors import AgentID, EpisodeError
 from epviz.engine.getters import EXTRAS, Field, agent_rows, field_of
 from epviz.engine.leaves import Device
 from epviz.engine.reading import Source
 from epviz.engine.stepping import is_reward
 from epviz.engine.window import Window
+from epviz.engine.wording import about
 
 
 class TrackBuffer(InfiniteLookbackBuffer):
@@ -47,7 +48,7 @@ class TrackBuffer(InfiniteLookbackBuffer):
             "step. Use `add_env_step`, or give RLlib's connectors a copy from `epviz.to_rllib`."
         )
 
-    def _accept(self, values: list[Any], devices: Any) -> None:
+    def _accept(self, values: list[Any], devices: set[Device]) -> None:
         if self._what == "rewards":
             for value in values:
                 if not is_reward(value):

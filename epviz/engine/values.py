@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,23 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return rebuild(value, [map_leaves(function, child) for child in value])
     return function(value)
+
+
+def leaves_by_path(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves that `map_leaves` visits, each with a path such as `obs/arm/0`."""
+    if isinstance(value, (dict, tuple, list)):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves_by_path(child, f"{path}/{key}")
+    else:
+        yield path, value
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """The leaves that `map_leaves` visits."""
+    if isinstance(value, (dict, tuple, list)):
+        children = value.values() if isinstance(value, dict) else value
+        return [leaf for child in children for leaf in leaves_of(child)]
+    return [value]
 
 
 def zip_leaves(function: Callable[[list[Any]], Any], values: Sequence[Any]) -> Any:
@@ -103,9 +120,7 @@ def thaw(value: Any) -> Any:
 
 def device_in(value: Any) -> Device:
     """The device of the first tensor in a nested value, or None."""
-    found: list[Device] = []
-    map_leaves(lambda leaf: found.append(leaf.device) if is_tensor(leaf) else None, value)
-    return found[0] if found else None
+    return next((leaf.device for leaf in leaves_of(value) if is_tensor(leaf)), None)
 
 
 def on_host(value: Any) -> bool:

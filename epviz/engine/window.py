@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.engine.columns import Column, Rows, add_up
-from epviz.engine.errors import AgentID, EpisodeError, Violation, about
+from epviz.engine.errors import AgentID, EpisodeError, Violation
 from epviz.engine.leaves import Device
 from epviz.engine.track import Hanging, Track
 from epviz.engine.values import map_leaves
+from epviz.engine.wording import about
 
 
 @dataclass(slots=True, eq=False)

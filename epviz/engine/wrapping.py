@@ -6,9 +6,7 @@ from dataclasses import replace
 
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
-
-LONE_AGENT = "agent"
-"""What the debugger and the findings call the agent of a single-agent episode that has no id."""
+from epviz.engine.wording import LONE_AGENT
 
 
 def as_multi_agent(episode: SingleAgentEpisode | MultiAgentEpisode) -> MultiAgentEpisode:

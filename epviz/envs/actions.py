@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from epviz.engine.wording import named
 from epviz.envs.driver import Driver, describe
 from epviz.envs.policies import Actor, Choice, Situation
 from epviz.views.inputs import module_of
@@ -73,7 +74,7 @@ class Chooser:
         try:
             mask = _fit_mask(sampler, mask)
         except (ValueError, TypeError) as error:
-            message = f"The action mask of agent {agent_id!r} was ignored: {error}."
+            message = f"The action mask of {named(agent_id)} was ignored: {error}."
             self._driver.report_once("bad-action-mask", agent_id, message)
             mask = None
         return sampler.sample() if mask is None else sampler.sample(mask)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from epviz.engine.errors import Violation, about
+from epviz.engine.errors import Violation, violation
 from epviz.engine.values import same
 from epviz.envs.driver import ByAgent
 
@@ -51,7 +51,7 @@ def _violation(path: tuple[Any, ...], leaf: Any, env_t: int) -> Violation:
         f"the env returned the same {'dict' if type(leaf) is dict else 'array'} for {name} again, "
         "changed in place. Whatever keeps the earlier one without a copy now holds the new values."
     )
-    return Violation("reused-buffer", agent, env_t, about(agent, env_t, text), {"leaf": name})
+    return violation("reused-buffer", agent, env_t, text, {"leaf": name})
 
 
 def _arrays(path: tuple[Any, ...], value: Any, kept: Any) -> Iterator[tuple[Any, Any, Any]]:

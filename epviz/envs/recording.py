@@ -10,6 +10,7 @@ from epviz.engine.errors import require_int
 from epviz.engine.leaves import resolve_device
 from epviz.engine.track import Track
 from epviz.engine.values import freeze
+from epviz.engine.wording import named
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
 from epviz.envs.buffers import BufferWatch
@@ -141,8 +142,7 @@ class _Run:
 
     def _choose(self, agent: Hashable) -> tuple[Choice, Choice]:
         """The choice, and a copy of it, since policies and envs reuse their buffers."""
-        whom = f"agent {agent!r}" if self._driver.multi_agent else "the agent"
-        self.doing = f"choosing the action of {whom} at env step {self._driver.env_t}"
+        self.doing = f"choosing the action of {named(agent)} at env step {self._driver.env_t}"
         window = self.episode._window
         track = window.tracks.get(agent) or Track(module_id=self.episode.module_for(agent))
         if len(self._indices) != len(window.tracks):

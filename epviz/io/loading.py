@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from epviz.engine.wording import printable
 from epviz.io import archives, container, epv, finding
 from epviz.io.catalog import Chunk, Entry, Loaded
 from epviz.io.errors import LoadError
@@ -86,7 +87,7 @@ def _listed(problems: list[LoadError], most: int = 5) -> str:
     lines = [f"{problem.path}: {problem.cause}" for problem in problems[:most]]
     if len(problems) > most:
         lines.append(f"... and {len(problems) - most:,} more")
-    return "".join(f"\n  {line if line.isprintable() else ascii(line)[1:-1]}" for line in lines)
+    return "".join(f"\n  {printable(line)}" for line in lines)
 
 
 class _Reader(Unpacker):

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.io.captures import ByAgent, Step
 from epviz.rllib import capture_files
 from epviz.rllib.capture_logs import EpisodeLog, chunk_entry
@@ -207,7 +208,7 @@ class Recorder:
         runner, config = self._runner, self._runner.config
         pieces = pieces_of(runner._env_to_module)
         frames = [int(piece.num_frames) for piece in pieces if hasattr(piece, "num_frames")]
-        modules = {} if runner.module is None else {"default_policy": runner.module}
+        modules = {} if runner.module is None else {DEFAULT_MODULE_ID: runner.module}
         if hasattr(runner.module, "foreach_module"):
             modules = dict(runner.module.items())
         fragment = config.get_rollout_fragment_length(runner.worker_index or 0)

@@ -12,6 +12,7 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.errors import AgentID, require_int
 from epviz.engine.joining import pass_on_times
 from epviz.engine.multi_agent import default_module_for
+from epviz.engine.wording import count, named, shorten
 from epviz.engine.wrapping import as_multi_agent
 from epviz.io.captures import NOTES
 from epviz.rllib import learner_pieces, sampling
@@ -152,17 +153,17 @@ class _Run:
 
     def share(self, chunks: list[Any]) -> list[Any]:
         """The chunks after RLlib has shared them among its Learners, in order."""
-        count = self.settings["num_learners"]
-        if count < 2 or not chunks:
+        learners = self.settings["num_learners"]
+        if learners < 2 or not chunks:
             return chunks
         try:
-            return sorted(sampling.shards(chunks, count, self.lookback), key=_start_of)
+            return sorted(sampling.shards(chunks, learners, self.lookback), key=_start_of)
         except Exception as error:
             frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
             sliced = (
                 names["self"] for names in frames if type(names.get("self")) is type(chunks[0])
             )
-            doing = f"slicing a chunk to share the batch among {count} Learners"
+            doing = f"slicing a chunk to share the batch among {learners} Learners"
             self.raised(error, doing, None, _start_of(next(sliced, chunks[0])), _ONE_LEARNER)
             return chunks
 
@@ -238,8 +239,8 @@ class _Run:
         for agent, zeroed in self.zeroed.items():
             total = sum(zeroed.values())
             seen = (
-                f"RLlib's FrameStackingLearner put zeros in place of {total:,} real "
-                f"frame{'s' * (total > 1)} of agent {agent!r}."
+                f"RLlib's FrameStackingLearner put zeros in place of {count(total, 'real frame')} "
+                f"of {named(agent)}."
             )
             if agent in foreseen:
                 kept.append(replace(foreseen[agent], message=f"{foreseen[agent].message} {seen}"))
@@ -251,16 +252,15 @@ class _Run:
     def name_stand_ins(self) -> None:
         for agent, env_ts in self.recording.unknown.items():
             message = (
-                f"RLlib had pruned the observation of agent {agent!r} at env step {env_ts[0]} from "
+                f"RLlib had pruned the observation of {named(agent)} at env step {env_ts[0]} from "
                 "the recorded chunks, so zeros stand in for it."
             )
             fix = "Replay an episode from epviz.rllib.capture or epviz.record, which is whole."
             self.report.add("chunk-gap", "info", agent, env_ts, message, fix)
 
     def raised(self, error: Exception, doing: str, agent: AgentID, env_t: int, fix: str) -> None:
-        text = " ".join(str(error).split())
-        text = text if len(text) <= 300 else f"{text[:300]}..."
-        whose = "" if agent is None else f" for agent {agent!r}"
+        text = shorten(" ".join(str(error).split()), 300)
+        whose = "" if agent is None else f" for {named(agent)}"
         message = f"RLlib raises {type(error).__name__} at env step {env_t}, while {doing}{whose}"
         message += f": {text}" if text else "."
         self.report.add("rllib-exception", "error", agent, env_t, message, fix, doing)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from epviz.engine import MultiAgentEpisode
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.stepping import ALL
 from epviz.extras import require
 from epviz.rllib.env_steps import EnvStep, Recording
@@ -72,7 +73,7 @@ class MultiAgentSampler:
             like.id_,
             observation_space={agent: track.observation_space for agent, track in tracks},
             action_space={agent: track.action_space for agent, track in tracks},
-            agent_to_module_mapping_fn=lambda agent, _: modules.get(agent, "default_policy"),
+            agent_to_module_mapping_fn=lambda agent, _: modules.get(agent, DEFAULT_MODULE_ID),
         )
         episode.add_env_reset(observations=step.observations, infos=step.infos)
         return episode

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from epviz.engine.window import Window
+from epviz.engine.wording import shorten
 from epviz.timeline.lanes import Flag, Lane, Lanes
 from epviz.timeline.layout import (
     PILL_GAP_PX,
@@ -18,9 +19,10 @@ from epviz.timeline.layout import (
     pill_width,
 )
 from epviz.timeline.marks import Marks, marks_of
-from epviz.timeline.text import agent_names, brief, for_plotly, shorten, text_width
+from epviz.timeline.text import agent_names, for_plotly, text_width
 from epviz.timeline.theme import CLEAR, FONT, Palette, palette
 from epviz.timeline.traces import traces_of
+from epviz.timeline.values import brief
 
 Spec = dict[str, Any]
 

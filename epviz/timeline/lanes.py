@@ -12,6 +12,7 @@ import numpy as np
 
 from epviz.engine import MultiAgentEpisode, stamps
 from epviz.engine.errors import Violation
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.track import Hanging, Track
 from epviz.engine.window import Window, amounts
 from epviz.timeline.text import agent_names, in_order
@@ -54,7 +55,7 @@ class Lane:
     def module(self) -> str:
         """The module id as text, or "" for RLlib's default, which says nothing."""
         module = self.episode._agent_to_module_mapping.get(self.agent, self.track.module_id)
-        return "" if module in (None, "default_policy") else str(module)
+        return "" if module in (None, DEFAULT_MODULE_ID) else str(module)
 
     @cached_property
     def hanging_begin(self) -> Hanging | None:

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from epviz.engine.track import Hanging
-from epviz.engine.wording import count
+from epviz.engine.wording import count, shorten
 from epviz.timeline.lanes import Lane, Lanes
-from epviz.timeline.text import brief, shorten, text_width
+from epviz.timeline.text import text_width
+from epviz.timeline.values import brief
 
 LANES_PER_PAGE = 20
 MAX_CELLS = 900

@@ -12,9 +12,10 @@ import numpy as np
 
 from epviz.engine import stamps
 from epviz.engine.errors import Violation
+from epviz.engine.wording import shorten
 from epviz.timeline.lanes import Flag, Lane, Lanes
 from epviz.timeline.layout import PILL_GAP_PX, Layout, Row
-from epviz.timeline.text import brief, number, shorten
+from epviz.timeline.values import brief, number
 
 
 class Point(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
 from epviz.engine.columns import Packed
 from epviz.engine.errors import AgentID
-from epviz.engine.values import device_in, map_leaves
+from epviz.engine.values import device_in, leaves_of
 from epviz.views.inputs import MissingHistory, module_of
 from epviz.views.series import Agent
 from epviz.views.view_sets import ViewSet, is_plain
@@ -88,8 +88,7 @@ class Block:
         return Cell(*ids, track.t0 + row, track.obs_t[row])
 
     def _expect_rows(self, key: str, *allowed: int) -> None:
-        found: set[int] = set()
-        map_leaves(lambda leaf: found.add(len(leaf) if np.ndim(leaf) else -1), self.columns[key])
+        found = {len(leaf) if np.ndim(leaf) else -1 for leaf in leaves_of(self.columns[key])}
         if len(found) != 1 or not found <= set(allowed):
             got = "a single value" if found == {-1} else f"{sorted(found)}"
             raise ValueError(

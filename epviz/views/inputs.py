@@ -11,7 +11,7 @@ from epviz.engine.adopting import as_ours
 from epviz.engine.errors import AgentID
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import map_leaves
-from epviz.engine.wrapping import LONE_AGENT
+from epviz.engine.wording import LONE_AGENT, named
 from epviz.views.series import Agent, Origin, Series, apply_view
 from epviz.views.view_sets import ViewSet, default_views, views_for
 
@@ -43,13 +43,12 @@ class MissingHistory(NamedTuple):
     custom: bool = False
 
     def __str__(self) -> str:
-        who = "the agent" if self.agent_id is None else f"agent {self.agent_id!r}"
         advice = f"A lookback of {self.lookback} would keep it."
         if self.custom:
             advice = "A custom column has no lookback: record it, or concat the chunks."
         return (
-            f"View {self.key!r} needs step {self.agent_t} of {who}, which the chunk from env step "
-            f"{self.env_t_started} no longer holds. {advice}"
+            f"View {self.key!r} needs step {self.agent_t} of {named(self.agent_id)}, which the "
+            f"chunk from env step {self.env_t_started} no longer holds. {advice}"
         )
 
 

@@ -21,6 +21,7 @@ from epviz.engine.reading import empty_batch
 from epviz.engine.track import Track
 from epviz.engine.values import map_leaves, zip_leaves
 from epviz.engine.window import Window
+from epviz.engine.wording import named
 from epviz.views.arrays import (
     batch_of,
     cast,
@@ -63,7 +64,7 @@ class Agent:
 
     @property
     def name(self) -> str:
-        return "the agent" if self.agent_id is None else f"agent {self.agent_id!r}"
+        return named(self.agent_id)
 
     def lookback_for(self, agent_t: int) -> tuple[int, bool]:
         """A lookback in env steps that would hold an agent step, and whether it is the least."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import leaves
-from epviz.engine.values import map_leaves, zip_leaves
+from epviz.engine.values import leaves_of, map_leaves, zip_leaves
 from epviz.views.arrays import batch_of, concatenate, restack, rewards_of, stacked_frames, zeros
 from epviz.views.draft import Block, Draft
 from epviz.views.inputs import missing_history
@@ -177,9 +177,7 @@ def _join(key: str, blocks: list[Block]) -> Any:
         return zip_leaves(concatenate, parts)
     except (ValueError, RuntimeError) as error:
         failure = error
-    ragged: list[bool] = []
-    map_leaves(lambda leaf: ragged.append(leaves.is_object(leaf)), parts)
-    if any(ragged) and not blocks[0]._sequenced:
+    if any(map(leaves.is_object, leaves_of(parts))) and not blocks[0]._sequenced:
         return restack(parts)
     shapes = [map_leaves(lambda leaf: list(leaf.shape[1:]), part) for part in parts]
     for block, shape in zip(blocks, shapes, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 
 from epviz.engine.track import Track
 from epviz.engine.window import Window, total
-from epviz.timeline.text import number
+from epviz.timeline.values import number
 from epviz.widgets.operations import Chunks, Concat, Operation, Slice
 
 _ByAgent = defaultdict[Hashable, float]

@@ -7,11 +7,11 @@ from html import escape
 
 import ipywidgets as w
 
-from epviz.engine.wording import count
+from epviz.engine.wording import count, shorten
 from epviz.io.errors import LoadError
 from epviz.sources import Summary
 from epviz.timeline.lanes import Lanes
-from epviz.timeline.text import number, shorten
+from epviz.timeline.values import number
 from epviz.widgets import gestures
 from epviz.widgets.diagnosis import Diagnosis
 from epviz.widgets.panels import Act

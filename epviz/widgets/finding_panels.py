@@ -8,8 +8,7 @@ from html import escape
 
 from epviz.checks.differences import ABSENT
 from epviz.checks.findings import Finding
-from epviz.engine.wording import count
-from epviz.timeline.text import shorten
+from epviz.engine.wording import count, shorten
 from epviz.widgets import markup
 from epviz.widgets.diagnosis import MAX_DIFFERENCES, Diagnosis
 from epviz.widgets.panels import Panel, failure

@@ -14,7 +14,7 @@ from epviz.rllib.collector import collector_inputs
 from epviz.rllib.connectors import step_through
 from epviz.timeline.figure import Lit
 from epviz.timeline.lanes import Lane
-from epviz.timeline.text import brief
+from epviz.timeline.values import brief
 from epviz.views.inputs import Element, InputDict, MissingHistory, agents_of, build
 from epviz.views.requirement import ViewRequirement
 from epviz.views.series import Agent, Origin

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from epviz.timeline.text import brief, children, host_array, shorten
+from epviz.engine.wording import shorten
+from epviz.timeline.values import brief, children, host_array
 from epviz.widgets.values import MAX_CHILDREN, MAX_DEPTH, exact
 
 MAX_INLINE = 44

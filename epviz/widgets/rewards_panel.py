@@ -12,7 +12,7 @@ from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
 from epviz.engine.wording import count
 from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import listed
-from epviz.timeline.text import brief, number
+from epviz.timeline.values import brief, number
 from epviz.widgets import markup
 from epviz.widgets.panels import Panel
 from epviz.widgets.state import State

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from epviz.engine.wording import count
+from epviz.engine.wording import count, shorten
 from epviz.timeline.lanes import Lane
-from epviz.timeline.text import host_array, shorten
+from epviz.timeline.values import host_array
 from epviz.widgets import plots, values
 from epviz.widgets.markup import muted
 from epviz.widgets.panels import Panel, guarded

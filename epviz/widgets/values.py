@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from epviz.timeline.text import children, host_array, shorten
+from epviz.engine.wording import shorten
+from epviz.timeline.values import children, host_array
 from epviz.widgets import plots
 
 Path = tuple[Any, ...]

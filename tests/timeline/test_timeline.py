@@ -13,7 +13,8 @@ from epviz.timeline.figure import figure_of
 from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import PILL_GAP_PX, View, lay_out, pill_width
 from epviz.timeline.marks import marks_of
-from epviz.timeline.text import agent_names, brief, number
+from epviz.timeline.text import agent_names
+from epviz.timeline.values import brief, number
 from tests import scripts
 from tests.timeline.games import mission, scenario, solo, turns
 
