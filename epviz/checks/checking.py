@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from epviz.checks import inputs, rewards, structure, values
 from epviz.checks.findings import Finding, Report
-from epviz.engine import MultiAgentEpisode
+from epviz.engine.chunks import Chunks
 from epviz.sources import episodes_of
 
 
@@ -32,9 +31,7 @@ def check(source: Any, views: Any = None) -> list[Finding]:
     ]
 
 
-def check_episode(
-    own: Sequence[MultiAgentEpisode], handed_on: Sequence[MultiAgentEpisode] = (), views: Any = None
-) -> list[Finding]:
+def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> list[Finding]:
     """The findings of one episode, from its chunks in order.
 
     With `handed_on`, the chunks that RLlib made of it, `own` is the truth to hold them against.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from epviz.checks.comparing import ABSENT, Comparer
 from epviz.engine import EpisodeError, MultiAgentEpisode, concat, leaves, stamps
+from epviz.engine.chunks import Chunks
 from epviz.engine.columns import Column, Packed, Rows
 from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
@@ -103,8 +104,8 @@ def one_episode(source: Any, name: str) -> list[MultiAgentEpisode]:
 
 
 def diff_chunks(
-    a: Sequence[MultiAgentEpisode],
-    b: Sequence[MultiAgentEpisode],
+    a: Chunks,
+    b: Chunks,
     rtol: float = 1e-6,
     atol: float = 1e-9,
     limit: int | None = None,
@@ -158,7 +159,7 @@ _NONE = _Series(np.zeros(0, np.int64), Rows())
 class _Side:
     """One episode. Chunks that cannot be joined are compared for the steps that they hold."""
 
-    def __init__(self, chunks: Sequence[MultiAgentEpisode]) -> None:
+    def __init__(self, chunks: Chunks) -> None:
         try:
             chunks = [concat(chunks)]
         except EpisodeError:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from epviz.checks.findings import Report, Severity
-from epviz.engine import MultiAgentEpisode
+from epviz.engine.chunks import Chunks, tracks_of
 from epviz.engine.leaves import to_host
 from epviz.engine.track import Track
 from epviz.engine.wording import named, sentence
@@ -18,7 +18,6 @@ from epviz.views.requirement import ViewRequirement
 from epviz.views.series import Agent, Series
 from epviz.views.view_sets import ViewSet, is_by_module, views_for
 
-Chunks = Sequence[MultiAgentEpisode]
 _RESULTS = ("actions", "rewards")
 
 
@@ -144,8 +143,7 @@ def _recorded_differs(
     report: Report, agent: Agent, sources: Chunks, settings: Mapping[str, Any]
 ) -> None:
     """Compares what a capture saw the model get with what the chunk gives the learner."""
-    tracks = (chunk._window.tracks.get(agent.agent_id) for chunk in sources)
-    recorded = [track.inputs for track in tracks if track is not None and track.inputs]
+    recorded = [track.inputs for track in tracks_of(agent.agent_id, sources) if track.inputs]
     track = agent.track
     for row in range(track.first, track.first + track.steps) if recorded else ():
         env_t = track.obs_t[row]

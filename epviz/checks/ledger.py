@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.engine import MultiAgentEpisode, stamps
+from epviz.engine import stamps
+from epviz.engine.chunks import Chunks, tracks_of
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
 from epviz.engine.stepping import is_reward
@@ -54,7 +54,7 @@ class Account(NamedTuple):
         return float(self.amount.sum() if fate is None else self.amount[self.fate == fate].sum())
 
 
-def distinct(chunks: Sequence[MultiAgentEpisode]) -> list[tuple[int, Window]]:
+def distinct(chunks: Chunks) -> list[tuple[int, Window]]:
     """The windows of the chunks with their positions, but for those that lie within another."""
     kept: list[tuple[int, Window]] = []
     for index, chunk in enumerate(chunks):
@@ -68,13 +68,7 @@ def distinct(chunks: Sequence[MultiAgentEpisode]) -> list[tuple[int, Window]]:
     return kept
 
 
-def agents_in(chunks: Sequence[MultiAgentEpisode]) -> list[AgentID]:
-    return list(dict.fromkeys(agent for chunk in chunks for agent in chunk._window.tracks))
-
-
-def transitions(
-    agent: AgentID, chunks: Sequence[MultiAgentEpisode], truth: Sequence[MultiAgentEpisode] = ()
-) -> Transitions:
+def transitions(agent: AgentID, chunks: Chunks, truth: Chunks = ()) -> Transitions:
     """What became of each action that the chunks know of, or that the true episode has.
 
     An action that no chunk trains on is lost if the chunks go on, with no gap, to where it should
@@ -127,9 +121,8 @@ def _unrecorded(agent: AgentID, windows: list[tuple[int, Window]]) -> list[int]:
     return cuts
 
 
-def _completes_by(agent: AgentID, truth: Sequence[MultiAgentEpisode], env_t: int, by: int) -> bool:
-    tracks = (chunk._window.tracks.get(agent) for chunk in truth)
-    return any(0 <= t.row_at(env_t) < t.last_row_by(by) for t in tracks if t is not None)
+def _completes_by(agent: AgentID, truth: Chunks, env_t: int, by: int) -> bool:
+    return any(0 <= t.row_at(env_t) < t.last_row_by(by) for t in tracks_of(agent, truth))
 
 
 def _follow(
@@ -157,14 +150,12 @@ def _follows_on(windows: list[tuple[int, Window]], position: int) -> bool:
     return position > 0 and windows[position - 1][1].stop == windows[position][1].start
 
 
-def account(
-    agent: AgentID, chunks: Sequence[MultiAgentEpisode], truth: Sequence[MultiAgentEpisode] = ()
-) -> Account:
+def account(agent: AgentID, chunks: Chunks, truth: Chunks = ()) -> Account:
     """The payments come from the true episode if there is one, and their fate from `chunks`."""
     return settle(agent, truth or chunks, transitions(agent, chunks, truth))
 
 
-def settle(agent: AgentID, paying: Sequence[MultiAgentEpisode], actions: Transitions) -> Account:
+def settle(agent: AgentID, paying: Chunks, actions: Transitions) -> Account:
     """Gives each of the payments in `paying` to its action."""
     env_t, paid, action_t = payments(agent, paying)
     chunk, fate = np.full(len(env_t), NO_CHUNK), np.full(len(env_t), _LOST)
@@ -182,7 +173,7 @@ def settle(agent: AgentID, paying: Sequence[MultiAgentEpisode], actions: Transit
     return Account(env_t, paid, np.where(carried, action_t, NO_ACTION), chunk, fate)
 
 
-def payments(agent: AgentID, chunks: Sequence[MultiAgentEpisode]) -> _Payments:
+def payments(agent: AgentID, chunks: Chunks) -> _Payments:
     """Each reward once: when it was paid, how much, and the env step of the observation before."""
     parts: list[_Payments] = []
     refused: list[_Payments] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +10,11 @@ from epviz.checks import ledger
 from epviz.checks.findings import Report, amount
 from epviz.checks.ledger import NO_ACTION, Fate
 from epviz.engine import MultiAgentEpisode
+from epviz.engine.chunks import Chunks, agents_in, tracks_of
 from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
 from epviz.engine.wording import named, sentence
 from epviz.io.captures import NOTES
-
-Chunks = Sequence[MultiAgentEpisode]
 
 WHOLE_EPISODES = 'config.env_runners(batch_mode="complete_episodes")'
 _KEEP_WHOLE = f"Keep episodes whole with {WHOLE_EPISODES}."
@@ -65,7 +63,7 @@ _DROPPED = _Cause("the chunk that starts at env step {cut} lacks the transition"
 
 
 def check(report: Report, chunks: Chunks, truth: Chunks) -> None:
-    for agent in ledger.agents_in([*truth, *chunks]):
+    for agent in agents_in([*truth, *chunks]):
         actions = ledger.transitions(agent, chunks, truth)
         account = ledger.settle(agent, truth or chunks, actions)
         _lost_transitions(report, agent, chunks, truth, actions, account)
@@ -89,8 +87,7 @@ def _lost_transitions(
         return
     starting_at = {window.start: chunks[at] for at, window in ledger.distinct(chunks)}
     ending_at = {chunk.env_t: chunk for chunk in chunks if len(chunk)}
-    tracks = (chunk._window.tracks.get(agent) for chunk in truth)
-    endings = [track for track in tracks if track is not None and track.end is not None]
+    endings = [track for track in tracks_of(agent, truth) if track.end is not None]
     rows_by_cause: dict[_Cause, list[int]] = {}
     for row in lost:
         env_t, cut = int(actions.env_t[row]), int(actions.cut[row])
@@ -173,7 +170,7 @@ def _cause(
 
 
 def _orphans(report: Report, agent: AgentID, chunks: Chunks, account: ledger.Account) -> None:
-    tracks = [t for chunk in chunks if (t := chunk._window.tracks.get(agent)) is not None]
+    tracks = tracks_of(agent, chunks)
     orphaned = (account.action_t == NO_ACTION) & (account.fate == Fate.LOST.value)
     if not (tracks and orphaned.any()):
         return

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from epviz.checks.findings import Report, Severity
 from epviz.checks.rewards import WHOLE_EPISODES
-from epviz.engine import MultiAgentEpisode, Violation
+from epviz.engine import Violation
+from epviz.engine.chunks import Chunks
 from epviz.engine.joining import mismatch
 from epviz.engine.wording import named, sentence
-
-Chunks = Sequence[MultiAgentEpisode]
 
 _REJOIN = (
     "Join and slice RLlib's chunks after epviz.from_rllib, not with RLlib's own methods. Its "

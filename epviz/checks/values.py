@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -13,7 +12,8 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from epviz.checks.findings import Report, Severity
-from epviz.engine import MultiAgentEpisode, leaves, stamps
+from epviz.engine import leaves, stamps
+from epviz.engine.chunks import Chunks
 from epviz.engine.columns import Column, Packed
 from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
@@ -28,7 +28,7 @@ _RAGGED = (spaces.Sequence, spaces.Graph, spaces.Text, spaces.OneOf)
 Times = NDArray[np.int64]
 
 
-def check(report: Report, chunks: Sequence[MultiAgentEpisode]) -> None:
+def check(report: Report, chunks: Chunks) -> None:
     layouts: dict[tuple[AgentID, str], Any] = {}
     for chunk in chunks:
         window = chunk._window

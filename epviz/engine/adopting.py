@@ -6,15 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from epviz.engine.chunks import Chunk
 from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.rllib_states import is_rllib_episode, state_of
 from epviz.engine.single_agent import SingleAgentEpisode
 
-AnyEpisode = MultiAgentEpisode | SingleAgentEpisode
-
 
 def is_episode(value: Any) -> bool:
-    return isinstance(value, AnyEpisode) or is_rllib_episode(value)
+    return isinstance(value, Chunk) or is_rllib_episode(value)
 
 
 def is_replay_buffer(value: Any) -> bool:
@@ -32,14 +31,14 @@ def each_episode(episodes: Any) -> Iterator[Any]:
         yield episodes
 
 
-def from_rllib_state(state: Mapping[str, Any]) -> AnyEpisode:
+def from_rllib_state(state: Mapping[str, Any]) -> Chunk:
     kind = MultiAgentEpisode if "agent_episodes" in state else SingleAgentEpisode
     return kind.from_state(state)
 
 
-def as_ours(episode: Any) -> AnyEpisode:
+def as_ours(episode: Any) -> Chunk:
     """One of our episodes as it is, or a copy of one of RLlib's."""
-    if isinstance(episode, AnyEpisode):
+    if isinstance(episode, Chunk):
         return episode
     if not is_rllib_episode(episode):
         is_path = isinstance(episode, str | os.PathLike)

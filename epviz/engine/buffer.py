@@ -58,6 +58,7 @@ class InfiniteLookbackBuffer:
 
     @property
     def finalized(self) -> bool:
+        """Whether the entries are stacked into arrays or tensors."""
         return self._rows()[0].packed
 
     @property
@@ -118,6 +119,7 @@ class InfiniteLookbackBuffer:
         self._rows()[0].assign(rows, values)
 
     def append(self, item: Any) -> None:
+        """Appends a copy of one entry."""
         self._own_column().append(freeze(item))
 
     def extend(self, items: Any) -> None:
@@ -145,9 +147,11 @@ class InfiniteLookbackBuffer:
             self._column = column.pack(device_in(column.rows()[:1]))
 
     def len_incl_lookback(self) -> int:
+        """The number of all entries. `len` leaves the lookback out."""
         return self._rows()[2]
 
     def get_state(self) -> dict[str, Any]:
+        """Plain data in RLlib's layout."""
         return {
             "data": self.data,
             "lookback": self.lookback,
@@ -157,6 +161,7 @@ class InfiniteLookbackBuffer:
 
     @staticmethod
     def from_state(state: Mapping[str, Any]) -> InfiniteLookbackBuffer:
+        """Rebuilds a buffer from `get_state`, ours or RLlib's."""
         buffer = InfiniteLookbackBuffer(
             _as_sequence(state["data"], state["finalized"]),
             state["lookback"],

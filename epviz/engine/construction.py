@@ -160,11 +160,8 @@ def settle(window: Window, packed: bool, devices: set[Device]) -> None:
     """Brings the columns of a window that was built by hand into one kind of storage."""
     device = window.device_with(devices, window.stop)
     window.packed, window.device = packed, device
-    for agent, track in window.tracks.items():
-        if packed:
-            window.adopt(agent, track)
-        else:
-            track.map_columns(lambda column: Rows(column.rows()) if column.packed else column)
+    for track in window.tracks.values():
+        track.map_columns(window.stored)
 
 
 def fill_from_arrays(

@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 from epviz.engine import indexing, leaves
-from epviz.engine.errors import Violation
-from epviz.engine.joining import check_ids, join
+from epviz.engine.errors import EpisodeError, Violation
+from epviz.engine.joining import join
 from epviz.engine.window import Window
 
 
@@ -125,7 +125,11 @@ class Episode(ABC):
                 f"Expected an epviz {type(self).__name__}, got {type(other).__module__}."
                 f"{type(other).__name__}. Convert RLlib's episodes with `epviz.from_rllib`."
             )
-        check_ids(self.id_, other.id_)
+        if other.id_ != self.id_:
+            raise EpisodeError(
+                f"Cannot concat: expected a chunk of episode {self.id_!r}, got one of "
+                f"{other.id_!r}. Group the chunks by `id_` first."
+            )
         join(self._writable("concat"), other._readable())
         self.custom_data.update(other.custom_data)
 

@@ -52,14 +52,6 @@ def pass_on_times(left: Window, right: Window) -> None:
                 track.past_t = earlier.times_before(row)
 
 
-def check_ids(left: Any, right: Any) -> None:
-    if left != right:
-        raise EpisodeError(
-            f"Cannot concat: expected a chunk of episode {left!r}, got one of {right!r}. "
-            "Group the chunks by `id_` first."
-        )
-
-
 def _check_edges(left: Window, right: Window) -> None:
     where = f"The left chunk stops at env step {left.stop}, the right one starts at {right.start}"
     if right.start > left.stop:

@@ -28,10 +28,11 @@ def default_module_for(agent_id: AgentID, episode: Any = None, **kwargs: Any) ->
     return DEFAULT_MODULE_ID
 
 
-def _window_attribute(name: str) -> Any:
+def _window_flag(name: str) -> Any:
     return property(
         lambda self: getattr(self._window, name),
         lambda self, value: setattr(self._window, name, bool(value)),
+        doc=f"Whether the whole episode is {name} at this chunk's right edge.",
     )
 
 
@@ -64,8 +65,8 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
     SKIP_ENV_TS_TAG = SKIP
     _lone: tuple[Any, Any, Any] | None = None  # The ids of a single-agent episode that it wraps.
 
-    is_terminated = _window_attribute("terminated")
-    is_truncated = _window_attribute("truncated")
+    is_terminated = _window_flag("terminated")
+    is_truncated = _window_flag("truncated")
 
     _hanging_actions_begin = _cache("begin", "action")
     _hanging_rewards_begin = _cache("begin", "reward", float)
@@ -193,6 +194,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
     # Recording
 
     def add_env_reset(self, *, observations: ByAgent, infos: ByAgent | None = None) -> None:
+        """Records the first observations and their infos, as copies."""
         add_reset(self._window, observations, infos, self._introduce)
         self._start_time = time.perf_counter()
 
@@ -238,10 +240,12 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
 
     @property
     def env_t_started(self) -> int:
+        """The absolute env step of the chunk's left edge."""
         return self._window.start
 
     @property
     def env_t(self) -> int:
+        """The absolute env step of the chunk's right edge."""
         return self._window.stop
 
     def __len__(self) -> int:
@@ -249,10 +253,12 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
 
     @property
     def is_reset(self) -> bool:
+        """Whether the episode has started."""
         return self._window.is_reset
 
     @property
     def is_done(self) -> bool:
+        """Whether the whole episode is terminated or truncated."""
         return self._window.is_done
 
     @property
@@ -279,14 +285,17 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
 
     @property
     def agent_ids(self) -> set[AgentID]:
+        """The agents in `agent_episodes`, as a new set."""
         return set(self._listed())
 
     @property
     def agent_episode_ids(self) -> dict[AgentID, str]:
+        """The id of each entry of `agent_episodes`, as a new dict."""
         return {agent: track.id_ for agent, track in self._listed().items()}
 
     @property
     def agent_t_started(self) -> dict[AgentID, int]:
+        """The absolute agent step of each agent's observation 0 in this chunk."""
         return Derived(((a, track.t0 + track.row0) for a, track in self._listed().items()), int)
 
     @property
@@ -315,10 +324,12 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         return sum(track.steps for track in self._window.tracks.values())
 
     def get_terminateds(self) -> dict[AgentID, bool]:
+        """Whether each agent is terminated, and under "__all__" the episode."""
         ended = {a: t.end is not None and t.end.terminated for a, t in self._listed().items()}
         return {**ended, ALL: self.is_terminated}
 
     def get_truncateds(self) -> dict[AgentID, bool]:
+        """Whether each agent is truncated, and under "__all__" the episode."""
         ended = {a: t.end is not None and t.end.truncated for a, t in self._listed().items()}
         return {**ended, ALL: self.is_truncated}
 

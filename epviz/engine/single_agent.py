@@ -21,10 +21,11 @@ from epviz.engine.track_buffers import ExtraBuffers, TrackBuffer
 from epviz.engine.window import Window, total
 
 
-def _track_attribute(name: str) -> Any:
+def _track_attribute(name: str, doc: str) -> Any:
     return property(
         lambda self: getattr(self._track, name),
         lambda self, value: setattr(self._track, name, value),
+        doc=doc,
     )
 
 
@@ -48,10 +49,10 @@ class SingleAgentEpisode(Episode):
     ([10, 11], 0.5)
     """
 
-    id_ = _track_attribute("id_")
-    module_id = _track_attribute("module_id")
-    observation_space = _track_attribute("observation_space")
-    action_space = _track_attribute("action_space")
+    id_ = _track_attribute("id_", "The id that all chunks of this episode share.")
+    module_id = _track_attribute("module_id", "The module that the agent is mapped to, or None.")
+    observation_space = _track_attribute("observation_space", "Shapes fills and one-hot vectors.")
+    action_space = _track_attribute("action_space", "Shapes fills and one-hot vectors.")
 
     _key: AgentID = None  # The track's key in the window.
     _is_view = False
@@ -134,22 +135,27 @@ class SingleAgentEpisode(Episode):
 
     @property
     def observations(self) -> InfiniteLookbackBuffer:
+        """A live view, indexed by agent step. Its entries can be set, but not added or removed."""
         return TrackBuffer(self._window, self._key, "observations")
 
     @property
     def infos(self) -> InfiniteLookbackBuffer:
+        """A live view, with an entry for each observation."""
         return TrackBuffer(self._window, self._key, "infos")
 
     @property
     def actions(self) -> InfiniteLookbackBuffer:
+        """A live view, with an entry for each complete transition."""
         return TrackBuffer(self._window, self._key, "actions")
 
     @property
     def rewards(self) -> InfiniteLookbackBuffer:
+        """A live view, with the summed reward of each complete transition."""
         return TrackBuffer(self._window, self._key, "rewards")
 
     @property
     def extra_model_outputs(self) -> ExtraBuffers:
+        """A live view of each extra output, by name."""
         return ExtraBuffers(self._window, self._key)
 
     @property
@@ -172,10 +178,12 @@ class SingleAgentEpisode(Episode):
 
     @property
     def is_reset(self) -> bool:
+        """Whether it has an observation."""
         return bool(self._track.obs_t)
 
     @property
     def is_terminated(self) -> bool:
+        """Whether the agent reached a terminal state within this chunk."""
         return (end := self._track.end) is not None and end.terminated
 
     @is_terminated.setter
@@ -184,6 +192,7 @@ class SingleAgentEpisode(Episode):
 
     @property
     def is_truncated(self) -> bool:
+        """Whether the agent was stopped at a limit within this chunk."""
         return (end := self._track.end) is not None and end.truncated
 
     @is_truncated.setter
@@ -192,6 +201,7 @@ class SingleAgentEpisode(Episode):
 
     @property
     def is_done(self) -> bool:
+        """Whether it is terminated or truncated."""
         return self.is_terminated or self.is_truncated
 
     def _set_end(self, terminated: bool, truncated: bool) -> None:
@@ -205,6 +215,7 @@ class SingleAgentEpisode(Episode):
         return self._track.steps
 
     def agent_steps(self) -> int:
+        """The number of complete transitions, without the lookback."""
         return len(self)
 
     def get_return(self) -> float:
@@ -215,6 +226,7 @@ class SingleAgentEpisode(Episode):
     # Recording
 
     def add_env_reset(self, observation: Any, infos: Any = None) -> None:
+        """Records the first observation and its info, as copies."""
         add_reset(self._writable("reset"), {None: observation}, {None: infos}, _known_already)
         self._start_time = time.perf_counter()
 
@@ -230,7 +242,7 @@ class SingleAgentEpisode(Episode):
         extra_model_outputs: Mapping[str, Any] | None = None,
     ) -> None:
         """Records a step, as copies. A bad one raises EpisodeError and changes nothing."""
-        self._step(
+        self._record_step(
             observation, action, reward, infos, terminated, truncated, extra_model_outputs, True
         )
 
@@ -240,27 +252,12 @@ class SingleAgentEpisode(Episode):
         action: Any,
         reward: Any,
         infos: Any = None,
-        *,
         terminated: bool = False,
         truncated: bool = False,
         extra_model_outputs: Mapping[str, Any] | None = None,
+        strict: bool = False,
     ) -> None:
-        """`add_env_step`, but what is bad about the step goes to `violations`."""
-        self._step(
-            observation, action, reward, infos, terminated, truncated, extra_model_outputs, False
-        )
-
-    def _step(
-        self,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        infos: Any,
-        terminated: bool,
-        truncated: bool,
-        outputs: Any,
-        strict: bool,
-    ) -> None:
+        """Unless `strict`, what is bad about the step goes to `violations`."""
         add_step(
             self._writable("step"),
             {None: observation},
@@ -269,13 +266,13 @@ class SingleAgentEpisode(Episode):
             {None: infos},
             {ALL: terminated},
             {ALL: truncated},
-            {None: outputs},
+            {None: extra_model_outputs},
             _known_already,
             strict,
         )
         self._clock_step()
 
-    # Getters and setters. See `InfiniteLookbackBuffer.get` for the indices.
+    # Getters and setters
 
     def get_observations(
         self,
@@ -285,6 +282,16 @@ class SingleAgentEpisode(Episode):
         fill: Any = None,
         one_hot_discrete: bool = False,
     ) -> Any:
+        """One observation for an int, and a list of them (a batch, once stacked) otherwise.
+
+        Arrays are read-only and may be views. Tensors are copies.
+
+        Args:
+            indices: Agent steps from the chunk's start: an int, a list or a slice; None for all.
+            neg_index_as_lookback: Negative indices count back from 0, not from the end.
+            fill: Stands in for indices beyond the data.
+            one_hot_discrete: Gives Discrete and MultiDiscrete leaves as one-hot vectors.
+        """
         return self.observations.get(
             indices,
             neg_index_as_lookback=neg_index_as_lookback,
@@ -295,6 +302,7 @@ class SingleAgentEpisode(Episode):
     def get_infos(
         self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None
     ) -> Any:
+        """Copies of the infos that came with the observations; see `get_observations`."""
         return self.infos.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
 
     def get_actions(
@@ -305,6 +313,7 @@ class SingleAgentEpisode(Episode):
         fill: Any = None,
         one_hot_discrete: bool = False,
     ) -> Any:
+        """Actions, each under the step of its observation; see `get_observations`."""
         return self.actions.get(
             indices,
             neg_index_as_lookback=neg_index_as_lookback,
@@ -315,6 +324,7 @@ class SingleAgentEpisode(Episode):
     def get_rewards(
         self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None
     ) -> Any:
+        """Each action's summed reward, under the action's step; see `get_observations`."""
         return self.rewards.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
 
     def get_extra_model_outputs(
@@ -325,12 +335,14 @@ class SingleAgentEpisode(Episode):
         neg_index_as_lookback: bool = False,
         fill: Any = None,
     ) -> Any:
+        """One extra output of each action; see `get_observations`."""
         buffer = self.extra_model_outputs[key]
         return buffer.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
 
     def set_observations(
         self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
     ) -> None:
+        """Overwrites what `get_observations` gives for the same indices, with copies."""
         self.observations.set(
             new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
         )
@@ -338,6 +350,7 @@ class SingleAgentEpisode(Episode):
     def set_actions(
         self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
     ) -> None:
+        """Overwrites actions; see `set_observations`."""
         self.actions.set(
             new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
         )

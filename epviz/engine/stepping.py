@@ -177,7 +177,8 @@ class _Plan:
     def __init__(self, window: Window) -> None:
         self.window = window
         self.now = window.stop + 1
-        self.writes: list[Any] = []  # A column, the value to append to it, a column, and so on.
+        # A column, the value to append to it, a column, and so on. Pairs would cost a tuple each.
+        self.writes: list[Any] = []
         self.devices: set[Device] = set()
         self.problems: list[Violation] = []
         self.joining: dict[AgentID, Track] = {}
@@ -194,8 +195,7 @@ class _Plan:
         track = self.window.tracks.get(agent) or self.joining.get(agent)
         if track is None:
             track = self.joining[agent] = Track()
-            if self.window.packed:
-                track.pack(self.window.device)
+            track.map_columns(self.window.stored)
         elif track.end is not None:
             self.report("after-done", agent, {what: value}, what=what, since=track.end.env_t)
             return None

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column, Packed, Rows, add_up
-from epviz.engine.leaves import Device
 from epviz.engine.values import freeze, on_host
 
 NO_INFO: dict[Any, Any] = {}
@@ -285,9 +284,6 @@ class Track:
         self.actions = function(self.actions)
         self.rewards = function(self.rewards)
         self.extras = {key: function(column) for key, column in self.extras.items()}
-
-    def pack(self, device: Device) -> None:
-        self.map_columns(lambda column: column.pack(device))
 
 
 class TransitionRewards:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any, NoReturn
 
 from epviz.engine.buffer import InfiniteLookbackBuffer, column_from
-from epviz.engine.columns import Rows
 from epviz.engine.errors import AgentID, EpisodeError
 from epviz.engine.getters import EXTRAS, Field, agent_rows, field_of
 from epviz.engine.leaves import Device
@@ -94,7 +93,7 @@ class ExtraBuffers(MutableMapping[str, InfiniteLookbackBuffer]):
             )
             raise EpisodeError(about(self._agent, window.stop, problem))
         window.device = window.device_with(devices, window.stop)
-        track.extras[key] = column.pack(window.device) if window.packed else Rows(column.rows())
+        track.extras[key] = window.stored(column)
 
     def __delitem__(self, key: str) -> None:
         del self._window.tracks[self._agent].extras[key]

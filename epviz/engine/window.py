@@ -59,15 +59,18 @@ class Window:
             self.terminated = any(end.terminated for end in ends)
             self.truncated = bool(ends) and not self.terminated
 
+    def stored(self, column: Column) -> Column:
+        """The column in this window's kind of storage."""
+        if self.packed:
+            return column.pack(self.device)
+        return Rows(column.rows()) if column.packed else column
+
     def new_column(self) -> Column:
-        return Rows().pack(self.device) if self.packed else Rows()
+        return self.stored(Rows())
 
     def adopt(self, agent: AgentID, track: Track) -> None:
         """Adds a track, and stores its columns the way that the others are stored."""
-        if self.packed:
-            track.pack(self.device)
-        elif track.observations.packed:
-            track.map_columns(lambda column: Rows(column.rows()))
+        track.map_columns(self.stored)
         self.tracks[agent] = track
 
     def pack(self, device: Device) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from epviz.engine.chunks import Chunk
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.wording import LONE_AGENT
 
 
-def as_multi_agent(episode: SingleAgentEpisode | MultiAgentEpisode) -> MultiAgentEpisode:
+def as_multi_agent(episode: Chunk) -> MultiAgentEpisode:
     """An independent multi-agent episode."""
     if isinstance(episode, MultiAgentEpisode):
         return episode.__copy__()
@@ -31,7 +32,7 @@ def as_multi_agent(episode: SingleAgentEpisode | MultiAgentEpisode) -> MultiAgen
     return whole
 
 
-def as_given(episode: MultiAgentEpisode) -> SingleAgentEpisode | MultiAgentEpisode:
+def as_given(episode: MultiAgentEpisode) -> Chunk:
     """An independent episode of the kind that `as_multi_agent` was given."""
     if episode._lone is None or len(episode._window.tracks) != 1:
         return episode.__copy__()

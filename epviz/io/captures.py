@@ -18,13 +18,14 @@ from gymnasium import spaces
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.adopting import from_rllib_state
+from epviz.engine.chunks import Chunk
 from epviz.engine.columns import Rows
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.stepping import add_reset, add_step
 from epviz.engine.track import NO_INFO, Track
 from epviz.engine.values import freeze, same
 from epviz.engine.window import Window
-from epviz.io.catalog import Chunk, Entry
+from epviz.io.catalog import Entry
 from epviz.io.container import DAMAGE, Record
 from epviz.io.errors import LoadError
 

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, overload
 
-from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.chunks import Chunk
 from epviz.io.errors import LoadError
-
-Chunk = MultiAgentEpisode | SingleAgentEpisode
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,8 @@ from typing import Any
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.adopting import as_ours, each_episode
-from epviz.io.catalog import Chunk, Entry
+from epviz.engine.chunks import Chunk
+from epviz.io.catalog import Entry
 from epviz.io.codec import Encoder, UnstorableError
 from epviz.io.container import Record, Writer, atomic
 from epviz.io.errors import LoadError

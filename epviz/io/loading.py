@@ -10,9 +10,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from epviz.engine.chunks import Chunk
 from epviz.engine.wording import printable
 from epviz.io import archives, container, epv, finding
-from epviz.io.catalog import Chunk, Entry, Loaded
+from epviz.io.catalog import Entry, Loaded
 from epviz.io.errors import LoadError
 from epviz.io.pickle_files import PickleFiles
 from epviz.io.progress import Progress, watched

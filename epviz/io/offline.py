@@ -10,8 +10,9 @@ from typing import IO, Any
 from gymnasium import spaces
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.chunks import Chunk
 from epviz.engine.columns import Rows
-from epviz.io.catalog import Chunk, Entry
+from epviz.io.catalog import Entry
 from epviz.io.cells import Cells, at, cause_of
 from epviz.io.errors import LoadError
 from epviz.io.json_lines import json_records

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from epviz.engine.chunks import Chunk
 from epviz.io import archives, pickles
-from epviz.io.catalog import Chunk, Entry
+from epviz.io.catalog import Entry
 from epviz.io.errors import LoadError
 from epviz.io.reporting import reporting
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
+from epviz.engine.chunks import Chunk
 from epviz.engine.values import ATOMS, rebuild
 from epviz.io import unpickle
-from epviz.io.catalog import Chunk
 from epviz.io.pickled_spaces import Spaces
 from epviz.io.unpickle import StandIn
 

@@ -6,6 +6,7 @@ from itertools import count, islice, pairwise
 from typing import Any
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, Violation, stamps
+from epviz.engine.chunks import Chunk
 from epviz.engine.columns import column_of
 from epviz.engine.construction import infos_column, own_clock_window
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
@@ -13,7 +14,6 @@ from epviz.engine.track import End, Track
 from epviz.engine.values import freeze
 from epviz.engine.window import Window
 from epviz.engine.wording import about
-from epviz.io.catalog import Chunk
 from epviz.io.runs import Run, follows
 from epviz.io.steps import ABSENT, Step
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import tree
 from gymnasium import spaces
 
 from epviz.engine import MultiAgentEpisode, leaves
+from epviz.engine.chunks import Chunks
 from epviz.engine.construction import settle
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import freeze
@@ -53,9 +54,7 @@ def is_for_learner(pipeline: Any) -> bool:
     )
 
 
-def step_through(
-    pipeline: Any, chunks: Sequence[MultiAgentEpisode], rl_module: Any = None
-) -> Iterator[Piece]:
+def step_through(pipeline: Any, chunks: Chunks, rl_module: Any = None) -> Iterator[Piece]:
     """Without `rl_module`, stateless modules with no weights stand in."""
     learner, pieces = is_for_learner(pipeline), pieces_of(copy.deepcopy(pipeline))
     multi = any(type(piece).__name__ == "AgentToModuleMapping" for piece in pieces)
@@ -95,7 +94,7 @@ def _for_rllib(chunk: MultiAgentEpisode, learner: bool, multi: bool) -> Any:
     return episode
 
 
-def _stand_in(chunks: Sequence[MultiAgentEpisode], multi: bool) -> Any:
+def _stand_in(chunks: Chunks, multi: bool) -> Any:
     core = "ray.rllib.core.rl_module"
     kind = require(f"{core}.torch", "rllib").TorchRLModule
     tracks = {t.module_id: t for chunk in chunks for t in chunk._window.tracks.values()}

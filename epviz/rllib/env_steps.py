@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from epviz.engine import MultiAgentEpisode, Violation
+from epviz.engine.chunks import Chunks
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
 from epviz.engine.stepping import ALL
@@ -89,7 +89,7 @@ class Recording:
             chunks. Zeros stand in for them.
     """
 
-    def __init__(self, chunks: Sequence[MultiAgentEpisode]) -> None:
+    def __init__(self, chunks: Chunks) -> None:
         self.start = self.stop = chunks[0].env_t_started
         lives: dict[AgentID, _Life] = {}
         for chunk in chunks:

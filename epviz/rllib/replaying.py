@@ -9,11 +9,12 @@ from typing import Any
 from epviz.checks.checking import check_episode
 from epviz.checks.findings import SEVERITIES, Finding, Report
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.chunks import tracks_of
 from epviz.engine.errors import AgentID, require_int
 from epviz.engine.joining import pass_on_times
 from epviz.engine.multi_agent import default_module_for
 from epviz.engine.wording import count, named, shorten
-from epviz.engine.wrapping import as_multi_agent
+from epviz.engine.wrapping import as_given, as_multi_agent
 from epviz.io.captures import NOTES
 from epviz.rllib import learner_pieces, sampling
 from epviz.rllib.convert import from_rllib
@@ -87,7 +88,7 @@ def what_if(
     }
     if num_frames is not None:
         settings["num_frames"] = int(num_frames)
-    stored = episodes._groups[0][0][0].read()
+    stored = as_given(own[0])
     single = stored if isinstance(stored, SingleAgentEpisode) else None
     return _Run(Recording(own), single, settings).replay(views)
 
@@ -213,8 +214,7 @@ class _Run:
 
     def history_fix(self, agent: AgentID, depth: int) -> str:
         """The lookback that keeps `depth` steps before the agent's open one, wherever the cut."""
-        tracks = (chunk._window.tracks.get(agent) for chunk in self.recording.truth)
-        times = sorted({t for track in tracks if track is not None for t in track.obs_t})
+        times = sorted({t for track in tracks_of(agent, self.recording.truth) for t in track.obs_t})
         spans = (t - 1 - times[max(row - 1 - depth, 0)] for row, t in enumerate(times))
         needed = max(spans, default=0)
         if needed <= self.lookback and self.settings["num_learners"] > 1:

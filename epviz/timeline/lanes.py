@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.engine import MultiAgentEpisode, stamps
+from epviz.engine.chunks import Chunks, agents_in
 from epviz.engine.errors import Violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.track import Hanging, Track
@@ -108,7 +109,7 @@ class Lane:
 class Beneath(NamedTuple):
     """Chunks that are drawn under the others for comparison, and what both groups are called."""
 
-    chunks: Sequence[MultiAgentEpisode] = ()
+    chunks: Chunks = ()
     name: str = "RLlib's chunk"
     name_above: str = "true episode"
     is_another: bool = False  # Another episode, rather than what RLlib made of this one.
@@ -131,12 +132,10 @@ class Lanes:
     `chunks` has the `own` chunks first, and then those `beneath`.
     """
 
-    def __init__(self, chunks: Sequence[MultiAgentEpisode], beneath: Beneath | None = None) -> None:
+    def __init__(self, chunks: Chunks, beneath: Beneath | None = None) -> None:
         self.own, self.beneath = list(chunks), beneath or Beneath()
         self.chunks = chunks = [*chunks, *self.beneath.chunks]
-        self.names = agent_names(
-            dict.fromkeys(agent for chunk in chunks for agent in chunk._window.tracks)
-        )
+        self.names = agent_names(agents_in(chunks))
         order = {agent: i for i, agent in enumerate(self.names)}
         self.by_chunk: list[dict[Hashable, Lane]] = []
         for index, chunk in enumerate(chunks):

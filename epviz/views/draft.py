@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
+from epviz.engine import SingleAgentEpisode, leaves
+from epviz.engine.chunks import Chunk
 from epviz.engine.columns import Packed
 from epviz.engine.errors import AgentID
 from epviz.engine.values import device_in, leaves_of
@@ -51,7 +52,7 @@ class Block:
 
     def __init__(
         self,
-        episode: MultiAgentEpisode | SingleAgentEpisode,
+        episode: Chunk,
         episode_index: int,
         agent: Agent,
         views: ViewSet,
@@ -67,6 +68,7 @@ class Block:
 
     @property
     def agent_episode(self) -> SingleAgentEpisode:
+        """The agent's part of the chunk, as a live view."""
         episode = self.episode
         if isinstance(episode, SingleAgentEpisode):
             return episode

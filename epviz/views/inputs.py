@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
+from epviz.engine import SingleAgentEpisode, leaves
 from epviz.engine.adopting import as_ours
+from epviz.engine.chunks import Chunk
 from epviz.engine.errors import AgentID
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import map_leaves
@@ -148,7 +149,7 @@ def _element(series: Series, row: int, offset: int) -> Element:
     return Element(offset, track.t0 + source, env_t, origin)
 
 
-def agents_of(episode: MultiAgentEpisode | SingleAgentEpisode) -> list[Agent]:
+def agents_of(episode: Chunk) -> list[Agent]:
     """The agents whose observations a chunk holds, in the order in which they first appeared."""
     window = episode._readable()
     if isinstance(episode, SingleAgentEpisode):

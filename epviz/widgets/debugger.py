@@ -222,9 +222,11 @@ class Debugger(ipywidgets.VBox):
         self._run(State.concat)
 
     def undo(self) -> None:
+        """Take back the last slice, cut, concat or replay."""
         self._run(State.undo)
 
     def redo(self) -> None:
+        """Do again what `undo` took back."""
         self._run(State.redo)
 
     def _run(self, change: Callable[[State], object], message: str = "") -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from epviz.engine import MultiAgentEpisode, concat
+from epviz.engine.wrapping import as_multi_agent
 from epviz.rllib import what_if
 from epviz.timeline.lanes import Beneath
 
@@ -143,7 +144,8 @@ class Replay:
             num_learners=self.num_learners,
             views=self.views,
         )
-        return Beneath(result.chunks, "RLlib's chunk", "as it should be", findings=result.findings)
+        theirs = list(map(as_multi_agent, result.chunks))
+        return Beneath(theirs, "RLlib's chunk", "as it should be", findings=result.findings)
 
     def apply(self, chunks: Chunks) -> Chunks:
         return list(concat(chunks).split(self._cuts, len_lookback_buffer=self.lookback))

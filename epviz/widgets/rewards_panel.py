@@ -9,6 +9,7 @@ import numpy as np
 
 from epviz.checks import ledger
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
+from epviz.engine.chunks import tracks_of
 from epviz.engine.wording import count
 from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import listed
@@ -125,8 +126,7 @@ def _trained_on(lanes: Lanes) -> range:
 def _action(lanes: Lanes, agent: Hashable, env_t: int) -> str:
     if env_t == NO_ACTION:
         return markup.muted("none")
-    for chunk in lanes.chunks:
-        track = chunk._window.tracks.get(agent)
-        if track is not None and 0 <= (row := track.row_at(env_t)) < len(track.act_t):
+    for track in tracks_of(agent, lanes.chunks):
+        if 0 <= (row := track.row_at(env_t)) < len(track.act_t):
             return f"{markup.code(brief(track.actions.item(row)))} at env step {env_t:,}"
     return f"at env step {env_t:,}"

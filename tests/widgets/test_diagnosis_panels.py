@@ -4,11 +4,13 @@ import copy
 import importlib.util
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import epviz
 from epviz import ViewRequirement
+from epviz.rllib import sampling
 from tests.engine.support import scenario, scenario_chunks, single
 from tests.widgets.test_files import captured
 from tests.widgets.test_model_panels import Page, counting
@@ -159,6 +161,16 @@ def test_what_if_shows_the_losers_reward_vanish_and_can_be_undone():
     assert "lost-transition" not in page.text
     page.act("close")
     assert len(d._state.lanes.chunks) == 1
+
+
+def test_what_if_gives_a_lone_agent_to_rllibs_single_agent_runner(monkeypatch):
+    monkeypatch.setattr(sampling, "MultiAgentSampler", None)
+    (source,) = epviz.record(gym.make("CartPole-v1"), seed=0, max_steps=5)
+    d = epviz.show(source)
+    replay(Page(d, "What if"), 2)
+    assert [len(chunk) for chunk in d._state.lanes.beneath.chunks] == [2, 2, 1]
+    assert "RLlib's chunk 3 · steps 4–5" in d._host.figure
+    assert d.findings == epviz.rllib.what_if(source, fragment_length=2).findings
 
 
 def test_what_if_explains_bad_settings_and_a_missing_rllib(monkeypatch):
