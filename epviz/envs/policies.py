@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,13 +100,11 @@ class Actor:
 
     def _explore(self, inputs: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         """Runs an RLModule as RLlib's runners do: with a time axis if it has a state."""
-        module, torch = self._policy, sys.modules["torch"]
+        module = self._policy
         timed = [key for key in inputs if key not in ("state_in", "seq_lens")]
         for key in timed if "state_in" in inputs else ():
             inputs[key] = map_leaves(lambda leaf: leaf[:, None], inputs[key])
-        gpus = [self._device] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):
-            torch.manual_seed(int(rng.integers(2**63)))
+        with _seeded(self._device, int(rng.integers(2**63))):
             outputs = dict(module.forward_exploration(dict(inputs)))
             for key in outputs.keys() - {"state_out"} if "state_in" in inputs else ():
                 outputs[key] = map_leaves(lambda leaf: leaf[:, 0], outputs[key])
@@ -116,6 +114,19 @@ class Actor:
                 outputs["actions"] = distribution.sample()
                 outputs["action_logp"] = distribution.logp(outputs["actions"])
         return outputs
+
+
+@contextmanager
+def _seeded(device: leaves.Device, seed: int) -> Iterator[None]:
+    """Seeds torch for a while. `torch.manual_seed` would reseed every other device for good."""
+    torch = sys.modules["torch"]
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        for other in others:
+            state = torch.Generator(other).manual_seed(seed).get_state()
+            getattr(torch, other.type).set_rng_state(state, other)
+        yield
 
 
 def _unsquashed(outputs: dict[str, Any], space: Any) -> dict[str, Any]:

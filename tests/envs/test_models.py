@@ -122,6 +122,19 @@ def test_an_rl_module_reproduces_its_outputs_from_the_batch(name, lstm):
         torch.testing.assert_close(batch["actions"][real], (2 * sampled).clamp(-2, 2))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_sampling_from_an_rl_module_leaves_torchs_generators_alone(device, monkeypatch):
+    env = gym.make("CartPole-v1")
+    module, reseeded = ppo_module(env).to(device), []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", reseeded.append)
+    state_of = torch.get_rng_state if device == "cpu" else torch.cuda.get_rng_state
+    before = state_of()
+    first, again = (record(env, module, seed=3, max_steps=9)[0] for _ in range(2))
+    assert plain(first.get_actions()) == plain(again.get_actions())
+    assert torch.equal(state_of(), before)
+    assert reseeded == []
+
+
 def test_a_multi_rl_module_acts_by_module_id():
     env, modules = gym.make("CartPole-v1"), MultiRLModule()
     modules.add_module("other", ppo_module(env))
