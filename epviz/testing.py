@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from epviz.checks.checking import check_episode
 from epviz.checks.differences import diff_chunks
-from epviz.checks.findings import SEVERITIES, Finding, Severity
+from epviz.checks.findings import (
+    CODES,
+    SEVERITIES,
+    Finding,
+    Severity,
+)
+from epviz.checks.summary import Case, Outcome, Summary
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.wording import count, printable, shorten
 from epviz.envs import record
@@ -18,15 +24,6 @@ from epviz.sources import Episodes, episodes_of
 
 __all__ = ["assert_clean", "assert_episodes_equal", "assert_keeps_protocol"]
 
-_CODES = frozenset(
-    {
-        *("lost-transition", "stale-hanging", "time-map", "chunk-gap", "duplicate-chunk"),
-        *("orphan-reward", "after-done", "no-final-observation", "terminated-and-truncated"),
-        *("short-lookback", "input-mismatch", "ragged-columns", "non-finite", "out-of-space"),
-        *("shape-drift", "reused-buffer", "protocol", "rllib-exception"),
-        *("changed-reward", "module-changed"),
-    }
-)
 _MAX_ITEMS = 10
 _MAX_LINE = 600
 
@@ -64,7 +61,7 @@ def assert_keeps_protocol(
         lines = [f"Playing the env raised {type(error).__name__}: {error}", *where]
         raise AssertionError(_text(lines)) from error
     for index, chunks in enumerate(episodes_of(played)):
-        name = f"episode {index}" if seed is None else f"episode {index} (seed {seed + index})"
+        name = str(index) if seed is None else f"{index} (seed {seed + index})"
         tally.add(check_episode(chunks), chunks, name)
     tally.conclude("The env breaks the protocol")
 
@@ -128,59 +125,49 @@ def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1
 
 
 class _Tally:
-    """The findings that count: the first of each kind, and how many episodes have that kind."""
+    """The findings that count, grouped across episodes as `epviz check` groups them."""
 
     def __init__(self, ignore: Iterable[str], severity: Severity) -> None:
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
-        if unknown := self.ignore - _CODES:
+        if unknown := self.ignore - CODES:
             raise ValueError(
                 f"Expected codes of findings in `ignore`, got {sorted(unknown, key=repr)}. The "
-                f"codes are {', '.join(sorted(_CODES))}."
+                f"codes are {', '.join(sorted(CODES))}."
             )
         if severity not in SEVERITIES:
             raise ValueError(f"Expected one of {SEVERITIES} as `severity`, got {severity!r}.")
         self.failing = SEVERITIES[: SEVERITIES.index(severity) + 1]
-        self.episodes = self.faulty = self.steps = 0
-        self.firsts: dict[Any, tuple[Finding, str]] = {}
-        self.counts: dict[Any, int] = {}
+        self.summary, self.faulty = Summary(), 0
 
     def add(self, findings: list[Finding], chunks: list[MultiAgentEpisode], name: str = "") -> None:
-        kinds = set()
-        for finding in findings:
-            if finding.severity in self.failing and finding.code not in self.ignore:
-                topic = finding._topic if isinstance(finding._topic, str) else None
-                kinds.add(kind := (finding.severity, finding.code, topic))
-                self.firsts.setdefault(kind, (finding, name or f"episode {finding.episode_id}"))
-        for kind in kinds:
-            self.counts[kind] = self.counts.get(kind, 0) + 1
-        self.episodes += 1
-        self.faulty += bool(kinds)
-        self.steps += sum(map(len, chunks))
+        counted = [f for f in findings if f.severity in self.failing and f.code not in self.ignore]
+        name = name or (str(counted[0].episode_id) if counted else "")
+        cases = tuple(map(Case.of, counted))
+        self.summary.add(Outcome(name, len(chunks), sum(map(len, chunks)), cases))
+        self.faulty += bool(counted)
 
     def conclude(self, verdict: str) -> None:
         __tracebackhide__ = True
-        if self.firsts:
-            raise AssertionError(self.report(verdict))
-        if not self.steps:
-            raise AssertionError(
-                f"Nothing was checked: there is no env step in {count(self.episodes, 'episode')}."
-            )
+        episodes = count(self.summary.episodes, "episode")
+        if self.faulty:
+            opening = f"{verdict}: findings in {self.faulty:,} of {episodes}."
+            raise AssertionError(_text([opening, *self.lines()]))
+        if not self.summary.env_steps:
+            raise AssertionError(f"Nothing was checked: there is no env step in {episodes}.")
 
-    def report(self, verdict: str) -> str:
-        lines = [f"{verdict}: findings in {self.faulty:,} of {count(self.episodes, 'episode')}."]
-        kinds = sorted(self.firsts, key=lambda kind: SEVERITIES.index(kind[0]))
-        for kind in kinds[:_MAX_ITEMS]:
-            finding, name = self.firsts[kind]
-            lines += (
-                f"  {finding.severity} {finding.code} in {count(self.counts[kind], 'episode')}, "
-                f"first at env step {finding.env_t} of {name}",
-                f"    {finding.message}",
-                f"    Fix: {finding.fix}",
+    def lines(self) -> Iterator[str]:
+        groups = self.summary.groups()
+        for group in groups[:_MAX_ITEMS]:
+            name, case = group.examples[0]
+            yield (
+                f"  {case.severity} {case.code} in {count(group.episodes, 'episode')}, "
+                f"as at env step {case.env_t} of episode {name}"
             )
-        if rest := kinds[_MAX_ITEMS:]:
-            codes = ", ".join(dict.fromkeys(code for _, code, _ in rest))
-            lines.append(f"  ... and {len(rest):,} more ({codes}), which epviz.check lists.")
-        return _text(lines)
+            yield f"    {case.message}"
+            yield f"    Fix: {case.fix}"
+        if rest := groups[_MAX_ITEMS:]:
+            codes = ", ".join(dict.fromkeys(group.first.code for group in rest))
+            yield f"  ... and more ({codes}), which epviz.check lists."
 
 
 def _readable(source: Any) -> Episodes:

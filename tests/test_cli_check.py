@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import epviz
 from epviz import cli
 from tests.checks.test_scanning import LOST, broken, nap, spread
+from tests.engine.support import scenario
 
 
 def check(*arguments, **options):
@@ -173,3 +174,13 @@ def test_a_terminal_gets_a_bar_while_a_pipe_gets_the_report(tmp_path):
     assert "Checking 1 episode" in shown
     assert "100%" in shown
     assert (done.returncode, done.stdout.decode("latin-1")) == (1, check(tmp_path).stdout)
+
+
+def test_a_misspelt_column_is_blamed_on_the_views_and_not_on_the_file(tmp_path):
+    epviz.save(scenario("turns"), tmp_path / "run.epv")
+    (tmp_path / "views.json").write_text('{"last": {"data_col": "rewads", "shift": -1}}')
+    result = check(tmp_path / "run.epv", "--views", tmp_path / "views.json", "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["exit_status"], report["unreadable"]) == (2, 2, [])
+    assert "The views do not fit episode turns" in report["failure"]
+    assert "the column 'rewads'" in result.stderr

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import epviz
+from epviz.checks.findings import CODES
 from epviz.envs.examples import TicTacToe
-from epviz.testing import _CODES, assert_clean, assert_episodes_equal, assert_keeps_protocol
+from epviz.testing import assert_clean, assert_episodes_equal, assert_keeps_protocol
 from tests.engine.support import scenario, scenario_chunks
 
 
@@ -72,7 +73,7 @@ def test_sound_envs_keep_the_protocol(make):
 def test_a_broken_env_is_named_with_its_seed(faults, says):
     text = failure(assert_keeps_protocol, Counter(faults, only_seed=12), seed=10)
     assert text.startswith("The env breaks the protocol: findings in 1 of 5 episodes.")
-    assert f"{says} in 1 episode, first at env step 2 of episode 2 (seed 12)" in text
+    assert f"{says} in 1 episode, as at env step 2 of episode 2 (seed 12)" in text
     assert "Fix: " in text
 
 
@@ -108,12 +109,14 @@ def test_wrong_arguments_are_errors_of_their_own():
         assert_clean(scenario("turns"), severity="fatal")
 
 
-def test_every_code_can_be_ignored():
+def test_every_code_is_listed_and_documented():
     package = Path(epviz.__file__).parent
     files = [*package.glob("checks/*.py"), *package.glob("rllib/*.py")]
     before_severity = re.compile(r'"([a-z-]+)",\s+(?:"error"|"warning"|"info"|severity)')
     used = {code for file in files for code in before_severity.findall(file.read_text())}
-    assert used - {"error", "warning", "info"} == _CODES
+    assert used - {"error", "warning", "info"} == CODES
+    manual = (package.parent / "docs" / "findings.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"### `(.+)`", manual)) == CODES
 
 
 def test_clean_runs_pass(tmp_path):
@@ -129,7 +132,7 @@ def test_a_run_with_an_error_fails():
     text = failure(assert_clean, [scenario("turns"), broken])
     assert text.splitlines()[:2] == [
         "The run is not clean: findings in 1 of 2 episodes.",
-        "  error after-done in 1 episode, first at env step 2 of episode paid_after_death",
+        "  error after-done in 1 episode, as at env step 2 of episode paid_after_death",
     ]
     assert_clean(broken, ignore=["after-done"])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from epviz.checks import inputs, rewards, structure, values
+from epviz.checks import history, inputs, rewards, structure, values
 from epviz.checks.findings import Finding, Report
 from epviz.engine.chunks import Chunks
 from epviz.sources import episodes_of
@@ -44,5 +44,6 @@ def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> lis
     structure.edges(report, chunks)
     structure.columns(report, chunks)
     values.check(report, own)
+    history.check(report, chunks, truth, views)
     inputs.check(report, chunks, truth, views)
     return report.findings()

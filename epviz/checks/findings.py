@@ -10,7 +10,18 @@ from epviz.engine.errors import AgentID
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+CODES = frozenset(
+    {
+        *("lost-transition", "orphan-reward", "changed-reward", "stale-hanging"),
+        *("time-map", "chunk-gap", "duplicate-chunk", "ragged-columns", "module-changed"),
+        *("after-done", "no-final-observation", "terminated-and-truncated", "reused-buffer"),
+        *("protocol", "rllib-exception", "short-lookback", "input-mismatch"),
+        *("non-finite", "out-of-space", "shape-drift"),
+    }
+)
 MAX_PLACES = 200
+WHOLE_EPISODES = 'config.env_runners(batch_mode="complete_episodes")'
+KEEP_WHOLE = f"Keep episodes whole with {WHOLE_EPISODES}."
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,6 @@ class Report:
         return (code, agent) in self._seen
 
     def findings(self) -> list[Finding]:
-        """The worst first, then the earliest."""
         found = []
         for key, (message, fix) in self._firsts.items():
             code, severity, agent, topic = key
@@ -83,7 +93,12 @@ class Report:
             where = self.episode_id, agent, places[0]
             repeats = len(places), places[:MAX_PLACES]
             found.append(Finding(code, severity, *where, message, fix, *repeats, topic))
-        return sorted(found, key=lambda f: (SEVERITIES.index(f.severity), f.env_t))
+        return worst_first(found)
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    """By severity, and then by env step."""
+    return sorted(findings, key=lambda f: (SEVERITIES.index(f.severity), f.env_t))
 
 
 def amount(reward: Any) -> str:

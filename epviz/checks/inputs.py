@@ -1,8 +1,8 @@
-"""Checks of what models get: lost history, and inputs that differ between acting and training."""
+"""The check for model inputs that differ between acting and training."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,96 +11,27 @@ from epviz.checks.findings import Report, Severity
 from epviz.engine.chunks import Chunks, tracks_of
 from epviz.engine.leaves import to_host
 from epviz.engine.track import Track
-from epviz.engine.wording import named, sentence
 from epviz.io.captures import NOTES
-from epviz.views.inputs import MissingHistory, agents_of, missing_history, module_of
-from epviz.views.requirement import ViewRequirement
-from epviz.views.series import Agent, Series
-from epviz.views.view_sets import ViewSet, is_by_module, views_for
+from epviz.views.inputs import agents_of, module_of
+from epviz.views.series import Agent
+from epviz.views.view_sets import ViewSet, is_by_module, views_if_given
 
 _RESULTS = ("actions", "rewards")
 
 
 def check(report: Report, chunks: Chunks, truth: Chunks, views: Any) -> None:
-    lost: dict[tuple[Any, str], list[MissingHistory]] = {}
-    by_module: dict[Any, ViewSet] = {}
-    from_rllib = bool(truth)
-    for position, chunk in enumerate(chunks):
-        settings = chunk.custom_data.get(NOTES) or {}
+    modules = set()
+    for chunk in chunks:
         for agent in agents_of(chunk):
-            if (module_id := module_of(agent)) not in by_module:
-                unknown = is_by_module(views) and module_id not in views
-                by_module[module_id] = (
-                    None if unknown else views_for(views, module_id)
-                ) or ViewSet()
-                _views_differ(report, agent, by_module[module_id], views)
-            from_rllib |= chunk._window.inferred or "weights_seq_no" in agent.track.extras
-            was_cut = position > 0 or from_rllib
-            needs = {**(_implied(agent, settings) if was_cut else {}), **by_module[module_id]}
-            for missing in _missing(agent, needs):
-                lost.setdefault((agent.agent_id, missing.key), []).append(missing)
-            _recorded_differs(report, agent, truth or [chunk], settings)
-    for found in lost.values():
-        _short_lookback(report, found, from_rllib)
+            if (module_id := module_of(agent)) not in modules:
+                modules.add(module_id)
+                _views_differ(report, agent, views)
+            _recorded_differs(report, agent, truth or [chunk], chunk.custom_data.get(NOTES) or {})
 
 
-def _implied(agent: Agent, settings: Mapping[str, Any]) -> dict[str, ViewRequirement]:
-    """The history that a run is known to need, although nobody named a view."""
-    needs = {}
-    if (frames := settings.get("num_frames") or 1) > 1:
-        needs[f"the stack of {frames} frames"] = ViewRequirement(
-            "obs", shift=f"{1 - frames}:0", fill=0
-        )
-    for key in map(str, agent.track.extras):
-        if key == "state_out" and "state_in" not in agent.track.extras:
-            needs["the recurrent state"] = ViewRequirement(key, shift=-1)
-    return needs
-
-
-def _missing(agent: Agent, views: Mapping[str, ViewRequirement]) -> Iterator[MissingHistory]:
-    track = agent.track
-    stop = len(track.obs_t) - (track.end is not None)  # Each observation that it acts on.
-    for key, view in views.items():
-        used = view.used_for_training or view.used_for_compute_actions
-        if (
-            used
-            and min(view._offsets) < 0
-            and track.first < stop
-            and (track.act_t or track.extras or track.t0)
-        ):
-            column = (view.data_col or key).partition("/")[0]
-            if not track.act_t and column.startswith("state_out"):
-                view = ViewRequirement(
-                    "rewards", shift=view.shift
-                )  # The same steps, and it exists.
-            missing = missing_history(
-                Series(agent, key, view, None, trusting=True), track.first, stop
-            )
-            if missing is not None:
-                yield missing
-
-
-def _short_lookback(report: Report, found: list[MissingHistory], from_rllib: bool) -> None:
-    first, needed = found[0], max(missing.lookback for missing in found)
-    what = first.key if " " in first.key else f"the view {first.key!r}"
-    effect = "gets zeros in its place"
-    if first.key == "the recurrent state":
-        effect = "starts from a wrong state, or RLlib's learner raises IndexError"
-    message = (
-        f"{sentence(what)} needs step {first.agent_t} of {named(first.agent_id)}, "
-        f"which the chunk from env step {first.env_t_started} no longer holds, so the model "
-        f"{effect}. Lookback counts env steps, but history counts the agent's own."
-    )
-    setting = f"len_lookback_buffer={needed}"
-    if from_rllib:
-        setting = f"config.env_runners(episode_lookback_horizon={needed})"
-    fix = f"Keep a lookback of {needed} env steps, which is enough for this episode: {setting}."
-    cuts = [missing.env_t_started for missing in found]
-    report.add("short-lookback", "error", first.agent_id, cuts, message, fix, first.key)
-
-
-def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> None:
+def _views_differ(report: Report, agent: Agent, given: Any) -> None:
     """Views that are used both for acting and for training, but not with the same values."""
+    views = views_if_given(given, module_of(agent)) or ViewSet()
     both = {k: v for k, v in views.items() if v.used_for_compute_actions and v.used_for_training}
     env_t = agent.track.obs_t[agent.track.row0]
     for key, view in both.items():
@@ -114,10 +45,7 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
             fix = "End the shift at -1, or give the view used_for_compute_actions=False."
             report.add("input-mismatch", "error", agent.agent_id, env_t, message, fix, key)
     given = given.get(module_of(agent)) if is_by_module(given) else given
-    originals = getattr(given, "view_requirements", given)
-    if not isinstance(originals, Mapping) or not any(
-        type(view).__module__.startswith("ray.") for view in originals.values()
-    ):
+    if not _is_old_stack(given):
         return
     depth = max(
         -min(v._offsets) + ((v.data_col or k) in ("obs", "infos")) for k, v in views.items()
@@ -137,6 +65,12 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
                 "There RLlib's offset 0 is the last completed step."
             )
             report.add("input-mismatch", "error", agent.agent_id, env_t, message, fix, key)
+
+
+def _is_old_stack(policy: Any) -> bool:
+    views = getattr(policy, "view_requirements", policy)
+    kinds = map(type, views.values()) if isinstance(views, Mapping) else ()
+    return any(kind.__module__.startswith("ray.") for kind in kinds)
 
 
 def _recorded_differs(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from epviz.checks import ledger
-from epviz.checks.findings import Report, amount
+from epviz.checks.findings import KEEP_WHOLE, WHOLE_EPISODES, Report, amount
 from epviz.checks.ledger import NO_ACTION, Fate
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.chunks import Chunks, agents_in, tracks_of
@@ -15,9 +15,6 @@ from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
 from epviz.engine.wording import named, sentence
 from epviz.io.captures import NOTES
-
-WHOLE_EPISODES = 'config.env_runners(batch_mode="complete_episodes")'
-_KEEP_WHOLE = f"Keep episodes whole with {WHOLE_EPISODES}."
 
 
 class _Cause(NamedTuple):
@@ -59,7 +56,7 @@ _NEVER_COMPLETED = _Cause(
     "the agent was still waiting for its next observation when it ended at env step {cut}",
     "Have the env give every waiting agent a final observation in the step that ends it.",
 )
-_DROPPED = _Cause("the chunk that starts at env step {cut} lacks the transition", _KEEP_WHOLE)
+_DROPPED = _Cause("the chunk that starts at env step {cut} lacks the transition", KEEP_WHOLE)
 
 
 def check(report: Report, chunks: Chunks, truth: Chunks) -> None:

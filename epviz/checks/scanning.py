@@ -38,7 +38,7 @@ def scan(
 
     Raises:
         FileNotFoundError: A path does not exist, or a glob matches nothing.
-        ValueError: A path is a URL.
+        ValueError: A path is a URL, or the views read a column that an episode lacks.
         sqlite3.Error: The temporary index cannot be written.
     """
     workers, summary = workers or Workers(), Summary()
@@ -56,6 +56,10 @@ def scan(
 
             def take(outcomes: list[Outcome]) -> None:
                 for outcome in outcomes:
+                    if outcome.misfit is not None:
+                        raise ValueError(
+                            f"The views do not fit episode {outcome.episode_id}. {outcome.misfit}"
+                        )
                     summary.add(outcome)
                 bar.reach(summary.episodes + summary.skipped)
 
@@ -94,7 +98,11 @@ def _outcome(parts: list[Part], views: Any) -> Outcome:
     try:
         episodes = Episodes(streaming.entries_of(parts, names))
         own, handed_on = episodes[0], episodes.handed_on(0)
-        cases = tuple(map(Case.of, check_episode(own, handed_on, views)))
+        try:
+            cases = tuple(map(Case.of, check_episode(own, handed_on, views)))
+        except ValueError as error:
+            check_episode(own, handed_on)  # This raises too, unless the views are to blame.
+            return Outcome(id_, misfit=str(error))
     except LoadError as error:
         return Outcome(id_, problem=(names.get(error.path, error.path), error.cause))
     except Exception as error:  # One odd episode must not cost the report on all the others.

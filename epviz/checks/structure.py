@@ -6,8 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from epviz.checks.findings import Report, Severity
-from epviz.checks.rewards import WHOLE_EPISODES
+from epviz.checks.findings import WHOLE_EPISODES, Report, Severity
 from epviz.engine import Violation
 from epviz.engine.chunks import Chunks
 from epviz.engine.joining import mismatch
@@ -44,6 +43,13 @@ _VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
         "error",
         "Pass all files of the recording, and keep its rows in the order in which they were made.",
     ),
+    "missing-new-obs": ("no-final-observation", "warning", "Record the column `new_obs` too."),
+    "missing-rewards": ("protocol", "error", "Record the column `rewards` for every step."),
+    "steps-after-end": (
+        "after-done",
+        "error",
+        "Give each episode an id of its own, and flag only its last step as done.",
+    ),
     "repeated-steps": ("duplicate-chunk", "warning", _ONE_COPY),
     "module-changed": (
         "module-changed",
@@ -55,11 +61,7 @@ _VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
         "error",
         "Have the policy give the same extra outputs at every step.",
     ),
-    "column-length": (
-        "ragged-columns",
-        "error",
-        "Give each column one value for each step.",
-    ),
+    "column-length": ("ragged-columns", "error", "Give each column one value for each step."),
     "mixed-storage": (
         "ragged-columns",
         "warning",
@@ -98,13 +100,6 @@ def _special(violation: Violation) -> tuple[Severity, str] | None:
         return "warning", _REJOIN
     if code == "reused-buffer" and data.get("whole"):
         return "error", _VIOLATIONS[code][2]
-    offline = ": the file has " in violation.message  # No env is to blame.
-    if offline and code == "no-final-observation":
-        return "warning", "Record the column `new_obs` too."
-    if offline and code == "missing-reward":
-        return "error", "Record the column `rewards` for every step."
-    if offline and code == "after-done":
-        return "error", "Give each episode an id of its own, and flag only its last step as done."
     return None
 
 

@@ -42,13 +42,14 @@ class Case(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What checking one episode gave: findings, or a file's name and why there are none."""
+    """What checking one episode gave: findings, or why there are none."""
 
     episode_id: str
     chunks: int = 0
     env_steps: int = 0
     cases: tuple[Case, ...] = ()
-    problem: tuple[str, str] | None = None
+    problem: tuple[str, str] | None = None  # A file's name, and what is wrong with it.
+    misfit: str | None = None  # Why the views cannot be read from an episode that is sound.
 
 
 @dataclass
@@ -139,10 +140,14 @@ class Summary:
             return 2
         return 1 if self._affected["error"] else 0
 
-    def to_dict(self) -> dict[str, Any]:
-        """The report, as docs/headless.md describes it."""
+    def groups(self) -> list[Group]:
+        """The worst first, then those in the most episodes."""
         groups = [group for kinds in self._groups.values() for group in kinds.values()]
         groups.sort(key=lambda g: (SEVERITIES.index(g.first.severity), -g.episodes, g.first.code))
+        return groups
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report, as docs/headless.md describes it."""
         return {
             "version": VERSION,
             "exit_status": self.exit_status,
@@ -151,7 +156,7 @@ class Summary:
             "chunks": self.chunks,
             "env_steps": self.env_steps,
             "episodes_with": {severity: self._affected[severity] for severity in SEVERITIES},
-            "findings": [group.to_dict() for group in groups],
+            "findings": [group.to_dict() for group in self.groups()],
             "unreadable": [{"path": p, "cause": c} for p, c in sorted(self._problems.items())],
             "episodes_skipped": self.skipped,
             "failure": None,

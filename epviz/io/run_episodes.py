@@ -9,11 +9,10 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, Violation, stamp
 from epviz.engine.chunks import Chunk
 from epviz.engine.columns import column_of
 from epviz.engine.construction import infos_column, own_clock_window
+from epviz.engine.errors import violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.track import End, Track
-from epviz.engine.values import freeze
 from epviz.engine.window import Window
-from epviz.engine.wording import about
 from epviz.io.runs import Run, follows
 from epviz.io.steps import ABSENT, Step
 
@@ -99,16 +98,16 @@ def _multi_agent(run: Run, times: Times) -> MultiAgentEpisode:
         if steps[-1].done:
             track.end = End(own[-1], steps[-1].terminated, steps[-1].truncated)
         if surplus := stored[len(steps) :]:
-            text = about(agent, own[-1], f"the file has {len(surplus)} more steps after its end.")
+            text = f"the file has {len(surplus)} more steps after its end."
             data = [_set_aside(step) for step in surplus]
-            window.violations.append(Violation("after-done", agent, own[-1], text, data))
+            window.violations.append(violation("steps-after-end", agent, own[-1], text, data))
         window.tracks[agent] = track
     ends = [track.end for track in window.tracks.values() if track.end]
     all_ended = len(ends) == len(window.tracks)
     if all_ended and run.original and window.stop < span(observation_times(run.original))[1]:
         for agent, own in times.items():
-            text = about(agent, own[0], "the file holds its steps again, after it had finished.")
-            window.violations.append(Violation("repeated-steps", agent, own[0], text))
+            text = "the file holds its steps again, after it had finished."
+            window.violations.append(violation("repeated-steps", agent, own[0], text))
     elif all_ended:
         last = [end for end in ends if end.env_t == window.stop]
         window.truncated = any(end.truncated for end in last)
@@ -130,7 +129,7 @@ def _until_done(steps: list[Step]) -> list[Step]:
 def _set_aside(step: Step) -> dict[str, Any]:
     stored = {"obs": step.obs, "action": step.action, "reward": step.reward, "t": step.t}
     stored |= {"new_obs": step.new_obs, **step.extras}
-    return {key: freeze(value) for key, value in stored.items() if value is not ABSENT}
+    return {key: value for key, value in stored.items() if value is not ABSENT}
 
 
 def _track(
@@ -139,8 +138,7 @@ def _track(
     """An agent's columns, not yet stamped."""
 
     def report(code: str, row: int, problem: str, data: Any = None) -> None:
-        text = about(agent, times[row], problem)
-        violations.append(Violation(code, agent, times[row], text, freeze(data)))
+        violations.append(violation(code, agent, times[row], problem, data))
 
     track, last = Track(id_, steps[0].module), steps[-1]
     for row, (before, step) in enumerate(pairwise(steps), 1):
@@ -155,10 +153,10 @@ def _track(
             report("module-changed", row, problem, {"module_id": step.module})
     if last.new_obs is ABSENT:
         problem = "the file has no `new_obs`, so the observation before stands in for the last."
-        report("no-final-observation", len(steps), problem)
+        report("missing-new-obs", len(steps), problem)
     if unpaid := [row for row, step in enumerate(steps) if step.reward is ABSENT]:
         problem = f"the file has no reward for {len(unpaid)} of its steps. They count as 0."
-        report("missing-reward", unpaid[0] + 1, problem)
+        report("missing-rewards", unpaid[0] + 1, problem)
 
     final = last.obs if last.new_obs is ABSENT else last.new_obs
     track.observations = column_of([*(step.obs for step in steps), final])

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from epviz.checks.checking import check_episode
-from epviz.checks.findings import SEVERITIES, Finding, Report
+from epviz.checks.findings import (
+    KEEP_WHOLE,
+    WHOLE_EPISODES,
+    Finding,
+    Report,
+    worst_first,
+)
+from epviz.checks.history import FRAME_STACK, lookback_fix
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import tracks_of
 from epviz.engine.errors import AgentID, require_int
@@ -21,7 +28,6 @@ from epviz.rllib.convert import from_rllib
 from epviz.rllib.env_steps import Recording
 from epviz.sources import episodes_of
 
-_WHOLE_EPISODES = 'config.env_runners(batch_mode="complete_episodes")'
 _ONE_LEARNER = "Use config.learners(num_learners=1), or 0, so that no chunk is sliced."
 
 
@@ -115,8 +121,7 @@ class _Run:
             self.learn(chunk)
         self.name_stand_ins()
         findings = self.confirm(check_episode(recording.truth, checked, views))
-        findings += self.report.findings()
-        findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.env_t))
+        findings = worst_first(findings + self.report.findings())
         if self.single is None:
             for chunk in chunks:
                 for agent, track in chunk._window.tracks.items():
@@ -138,8 +143,9 @@ class _Run:
                     f"RLlib takes the episode for done at env step {sampler.env_t}, so the "
                     f"{stop - sampler.env_t:,} env steps that follow are not part of it."
                 )
-                fix = f"Keep episodes whole with {_WHOLE_EPISODES}."
-                self.report.add("lost-transition", "error", None, sampler.env_t, message, fix)
+                self.report.add(
+                    "lost-transition", "error", None, sampler.env_t, message, KEEP_WHOLE
+                )
         return chunks
 
     def fix_at(self, env_t: int) -> str:
@@ -150,7 +156,7 @@ class _Run:
         if env_t - self.recording.start < self.settings["rollout_fragment_length"]:
             return "No cut came before it, so change the values that the env or the policy gives."
         longer = "" if self.lookback else ", or keep a lookback of 1"
-        return f"Keep episodes whole with {_WHOLE_EPISODES}{longer}."
+        return f"Keep episodes whole with {WHOLE_EPISODES}{longer}."
 
     def share(self, chunks: list[Any]) -> list[Any]:
         """The chunks after RLlib has shared them among its Learners, in order."""
@@ -205,9 +211,8 @@ class _Run:
                 if frames > 1 and (lost := learner_pieces.zeroed_frames(episode, frames, birth)):
                     self.zeroed.setdefault(agent, {})[env_t] = lost
                 doing = "looking up the recurrent state in the learner pipeline"
-                if learner_pieces.STATE in episode.extra_model_outputs and (
-                    episode.t_started > birth
-                ):
+                recurrent = learner_pieces.STATE in episode.extra_model_outputs
+                if recurrent and episode.t_started > birth:
                     learner_pieces.add_states(episode)
             except Exception as error:
                 self.raised(error, doing, agent, env_t, self.history_fix(agent, frames - 1 or 1))
@@ -220,11 +225,8 @@ class _Run:
         if needed <= self.lookback and self.settings["num_learners"] > 1:
             return _ONE_LEARNER
         if needed <= self.lookback:
-            return f"Keep episodes whole with {_WHOLE_EPISODES}."
-        return (
-            f"Keep a lookback of {needed} env steps, which is enough for this episode: "
-            f"config.env_runners(episode_lookback_horizon={needed})."
-        )
+            return KEEP_WHOLE
+        return lookback_fix(needed, from_rllib=True)
 
     def confirm(self, findings: list[Finding]) -> list[Finding]:
         """Of the findings about the frame stack, keeps what running RLlib's own has shown."""
@@ -232,7 +234,7 @@ class _Run:
         foreseen: dict[AgentID, Finding] = {}
         kept = []
         for finding in findings:
-            if finding.code == "short-lookback" and f"stack of {frames} frames" in finding.message:
+            if finding.code == "short-lookback" and finding._topic == FRAME_STACK:
                 foreseen[finding.agent_id] = finding
             else:
                 kept.append(finding)

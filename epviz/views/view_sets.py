@@ -75,6 +75,11 @@ def views_for(views: Any, module_id: Any) -> ViewSet | None:
     return None if views is None else merge_view_requirements(views)
 
 
+def views_if_given(views: Any, module_id: Any) -> ViewSet | None:
+    """Like `views_for`, but a module that the views leave out just has none."""
+    return None if is_by_module(views) and module_id not in views else views_for(views, module_id)
+
+
 def is_by_module(views: Any) -> bool:
     """Whether `views` is a dict by module id, rather than one policy's views."""
     if not isinstance(views, Mapping) or not views:

@@ -7,7 +7,7 @@ from typing import Any
 
 from epviz.rllib.connectors import is_for_learner
 from epviz.views.requirement import ViewRequirement
-from epviz.views.view_sets import ViewSet, default_views, is_by_module, views_for
+from epviz.views.view_sets import ViewSet, default_views, is_by_module, views_for, views_if_given
 
 
 class Models:
@@ -54,8 +54,7 @@ class Models:
 
     def views_of(self, module_id: Any) -> ViewSet:
         if module_id not in self._by_module:
-            unknown = is_by_module(self._given) and module_id not in self._given
-            found = None if unknown else views_for(self._given, module_id)
+            found = views_if_given(self._given, module_id)
             self._by_module[module_id] = default_views() if found is None else found
         return self._by_module[module_id]
 

@@ -11,6 +11,7 @@ import epviz
 from epviz import checks
 from tests.checks.support import SCENARIOS, edited, found, places, recorded, sampled
 from tests.engine.support import scenario
+from tests.io import test_offline as offline
 from tests.rllib.games import RLlibEpisode, game, play
 from tests.rllib.runners import ScriptedEnv
 
@@ -157,6 +158,7 @@ def without(column):
         ([under("p", batch([0, 1], False)), under("q", batch([1, 2]))], "module-changed", "policy"),
         ([batch([0, 1, 2])] * 2, "duplicate-chunk", "one copy"),
         ([without("new_obs")], "no-final-observation", "`new_obs`"),
+        ([without("rewards")], "protocol", "`rewards`"),
     ],
 )
 def test_offline_data_and_its_fixes(tmp_path, lines, code, says):
@@ -181,3 +183,16 @@ def test_a_finding_reads_as_one_line():
     (finding,) = found(episode)
     assert str(finding).startswith("error non-finite in episode E, env step 1 (300 times): The ")
     assert len(finding.env_ts) == 200
+
+
+def test_offline_steps_after_an_agents_end_and_their_fix(tmp_path):
+    def findings(steps):
+        (tmp_path / "steps.json").write_bytes(offline.lines(steps))
+        return found(tmp_path / "steps.json")
+
+    game = offline.agent_rows(0, [0, 2, 4]) + offline.agent_rows(1, [1, 3, 4])
+    later = offline.agent_rows(0, [4, 6])
+    (finding,) = findings(game + later)
+    assert (finding.code, finding.agent_id, finding.env_t) == ("after-done", 0, 4)
+    assert "an id of its own" in finding.fix
+    assert findings(game + [{**step, "eps_id": 8} for step in later]) == []

@@ -227,7 +227,7 @@ def test_missing_steps_show_as_a_gap_or_as_a_violation():
 def test_missing_columns():
     (episode,) = read(lines(without(rows("a", 2), "new_obs", "rewards")))
     assert (episode.get_observations(), episode.get_rewards()) == ([0, 1, 1], [0, 0])
-    assert codes(episode) == [("no-final-observation", 2), ("missing-reward", 1)]
+    assert codes(episode) == [("missing-new-obs", 2), ("missing-rewards", 1)]
     nameless = without(rows("a", 2) + rows("b", 3), "eps_id", "t")
     assert spans(read(lines(nameless))) == [("file-0#1", 0, 2, True), ("file-0#3", 0, 3, True)]
     (episode,) = read(lines(rows("a", 1, done=False) + rows("a", 2, 1, value=0.5)))
@@ -316,7 +316,7 @@ def test_agents_that_share_a_policy_repeat_and_contradict_themselves():
     assert spans([first, again]) == [("7", 0, 4, True)] * 2
     assert first.get_return() == again.get_return() == 13
     (episode,) = read(lines(steps + agent_rows(0, [4, 6])))
-    assert (episode.get_return(), codes(episode)) == (13, [("after-done", 4)])
+    assert (episode.get_return(), codes(episode)) == (13, [("steps-after-end", 4)])
     assert episode.violations[0].data[0]["reward"] == 6
 
 
