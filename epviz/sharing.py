@@ -12,7 +12,7 @@ from typing import NamedTuple
 from epviz.checks.checking import check_episode
 from epviz.checks.findings import Finding
 from epviz.engine.wording import count
-from epviz.io.container import atomic
+from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
 from epviz.sources import Episodes
 from epviz.timeline.figure import figure_of

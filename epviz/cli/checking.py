@@ -13,7 +13,7 @@ from epviz.checks.scanning import scan
 from epviz.checks.summary import Summary
 from epviz.cli.report import text_of
 from epviz.engine.wording import printable
-from epviz.io.container import DAMAGE
+from epviz.io.errors import DAMAGE
 from epviz.io.workers import Workers
 from epviz.rllib.cluster import ClusterError, connect
 from epviz.views.view_sets import is_by_module, views_for

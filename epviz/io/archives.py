@@ -11,7 +11,7 @@ import zipfile
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from epviz.io import finding, limits
+from epviz.io import discovery, limits
 
 
 class Scratch:
@@ -25,8 +25,8 @@ class Scratch:
 
     def unpack(self, stream: IO[bytes], name: str, allowance: Allowance) -> Path:
         """Writes a stream to a new file, unless its start shows that it is of no known kind."""
-        head = stream.read(finding.HEAD_BYTES)
-        finding.kind_of(head)
+        head = stream.read(discovery.HEAD_BYTES)
+        discovery.kind_of(head)
         path = self._folder / str(next(self._numbers))
         try:
             with path.open("xb") as file:
@@ -66,9 +66,9 @@ def members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
         member
         for member in archive.infolist()
         if not member.filename.endswith("/")
-        and not any(map(finding.is_skipped, PurePosixPath(member.filename).parts))
+        and not any(map(discovery.is_skipped, PurePosixPath(member.filename).parts))
     ]
-    return sorted(wanted, key=lambda member: finding.natural_order(member.filename))
+    return sorted(wanted, key=lambda member: discovery.natural_order(member.filename))
 
 
 def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

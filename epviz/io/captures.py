@@ -26,8 +26,8 @@ from epviz.engine.track import NO_INFO, Track
 from epviz.engine.values import freeze, same
 from epviz.engine.window import Window
 from epviz.io.catalog import Entry
-from epviz.io.container import DAMAGE, Record
-from epviz.io.errors import LoadError
+from epviz.io.container import Record
+from epviz.io.errors import DAMAGE, LoadError
 
 RUN, STEPS, CHUNK = "capture-run", "capture-steps", "capture-chunk"
 NOTES = "epviz_capture"

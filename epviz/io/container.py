@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import secrets
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,10 +14,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError
 
 from epviz.io.codec import Decoder, Encoder
-from epviz.io.errors import LoadError
+from epviz.io.disk import FileVersion
+from epviz.io.errors import LoadError, reporting
 
 VERSION = 1
 INDEX = "epviz.json"
@@ -27,32 +25,10 @@ MAGIC = "epviz-format"
 """The name of the zip's first member, which is empty. It marks even a file that is cut short."""
 PAGE_BYTES = 1 << 20
 
-DAMAGE = (
-    *(zipfile.BadZipFile, SafetensorError, EOFError, RecursionError, OverflowError),
-    *(ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError),
-)
-"""What reading damaged data raises, here or in the libraries."""
-
 
 def is_epv(head: bytes) -> bool:
     """Whether a file that starts with these bytes, of which 64 are enough, is an `.epv` file."""
     return head[:4] == b"PK\x03\x04" and head[30:].startswith(MAGIC.encode())
-
-
-@contextlib.contextmanager
-def atomic(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` once it is complete. Until then its name starts with a dot."""
-    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 class Writer:
@@ -95,25 +71,11 @@ class Writer:
         self._lines, self._pages = [], self._pages + 1
 
     def _put(self, name: str, data: bytes) -> None:
-        self._zip.writestr(
-            zipfile.ZipInfo(name), data
-        )  # With no date, equal data gives equal files.
+        undated = zipfile.ZipInfo(name)  # So that equal data gives equal files.
+        self._zip.writestr(undated, data)
 
 
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-
-
-@dataclass(frozen=True)
-class _File:
-    """One version of a file on disk."""
-
-    path: Path
-    stamp: tuple[int, int, int]
-
-    @staticmethod
-    def at(path: Path) -> _File:
-        status = path.stat()
-        return _File(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 class Place(NamedTuple):
@@ -129,7 +91,7 @@ class Record:
     """An entry of a file's index. Only `read` touches its page."""
 
     about: dict[str, Any]
-    file: _File
+    file: FileVersion
     place: Place | None = None  # Its page's. With it, the zip's list of members is not needed.
 
     @property
@@ -142,15 +104,15 @@ class Record:
 
     def read(self, build: Callable[[Any], Any] = lambda value: value) -> Any:
         """`build` of the stored value, whose arrays are shared and must not be changed."""
-        with _reporting(self.path):
+        with reporting(self.path, explained=False):
             decoder, lines = _page(self.file, self.about["page"], self.place)
             return build(decoder.decode(json.loads(lines[self.about["line"]])))
 
 
 def read_records(path: Path) -> list[Record]:
     """The records of an `.epv` file, from its index alone."""
-    with _reporting(path):
-        file = _File.at(path)
+    with reporting(path, explained=False):
+        file = FileVersion.at(path)
         index = json.loads(_member(file, INDEX))
         if index["version"] > VERSION:
             raise LoadError(
@@ -161,36 +123,22 @@ def read_records(path: Path) -> list[Record]:
         return [Record(dict(about), file) for about in index["records"]]
 
 
-@contextlib.contextmanager
-def _reporting(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except LoadError:
-        raise
-    except OSError as error:
-        raise LoadError(path, f"{error.strerror or error}.") from error
-    except DAMAGE as error:
-        cause = f"it is cut short or damaged ({type(error).__name__}: {str(error)[:200]})."
-        raise LoadError(path, cause) from error
-
-
 @lru_cache(maxsize=8)
-def _opened(file: _File, process: int) -> zipfile.ZipFile:
+def _opened(file: FileVersion, process: int) -> zipfile.ZipFile:
     """Kept open, since opening lists all members. A forked process must not share the handle."""
-    if _File.at(file.path) != file:
-        raise LoadError(file.path, "it has changed since it was loaded. Load it again.")
+    file.require_unchanged()
     return zipfile.ZipFile(file.path)
 
 
-def _member(file: _File, name: str) -> bytes:
+def _member(file: FileVersion, name: str) -> bytes:
     archive = _opened(file, os.getpid())
     member = archive.getinfo(name)
-    if member.compress_type != zipfile.ZIP_STORED or member.compress_size > file.stamp[1]:
+    if member.compress_type != zipfile.ZIP_STORED or member.compress_size > file.size:
         raise ValueError(f"its member {name} is compressed, or larger than the file")
     return archive.read(member)
 
 
-def _bytes_at(file: _File, place: Place) -> bytes:
+def _bytes_at(file: FileVersion, place: Place) -> bytes:
     with file.path.open("rb") as stream:
         stream.seek(place.offset)
         data = stream.read(place.size)
@@ -204,7 +152,7 @@ def page_name(number: int) -> str:
 
 
 @lru_cache(maxsize=4)
-def _page(file: _File, number: int, place: Place | None) -> tuple[Decoder, list[bytes]]:
+def _page(file: FileVersion, number: int, place: Place | None) -> tuple[Decoder, list[bytes]]:
     data = _member(file, page_name(number)) if place is None else _bytes_at(file, place)
     pools = safetensors.numpy.load(data)
     lines = pools.pop("json").tobytes().split(b"\n")

@@ -13,7 +13,8 @@ from epviz.engine.adopting import as_ours, each_episode
 from epviz.engine.chunks import Chunk
 from epviz.io.catalog import Entry
 from epviz.io.codec import Encoder, UnstorableError
-from epviz.io.container import Record, Writer, atomic
+from epviz.io.container import Record, Writer
+from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
 
 KINDS: dict[str, Any] = {"multi-agent": MultiAgentEpisode, "single-agent": SingleAgentEpisode}

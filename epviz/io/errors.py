@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import gzip
 import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+from safetensors import SafetensorError
+
+DAMAGE = (
+    *(zipfile.BadZipFile, SafetensorError, EOFError, RecursionError, OverflowError),
+    *(ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError),
+)
+"""What reading damaged data raises, here or in the libraries."""
 
 
 class LoadError(ValueError):
@@ -14,3 +27,28 @@ class LoadError(ValueError):
 
     def __str__(self) -> str:
         return f"Cannot read {self.path}: {self.cause}"
+
+
+@contextlib.contextmanager
+def reporting(name: str | os.PathLike[str], explained: bool = True) -> Iterator[None]:
+    """Turns what reading a file raises into a LoadError.
+
+    Args:
+        explained: The text of a plain ValueError is the cause. Otherwise it is a sign of damage.
+    """
+    try:
+        yield
+    except LoadError:
+        raise
+    except (*DAMAGE, OSError, zlib.error, MemoryError, ModuleNotFoundError) as error:
+        raise LoadError(name, _cause(error, explained).rstrip(".") + ".") from error
+
+
+def _cause(error: BaseException, explained: bool) -> str:
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for it"
+    if isinstance(error, OSError) and not isinstance(error, gzip.BadGzipFile):
+        return str(error.strerror or error)
+    if type(error) is ModuleNotFoundError or (explained and type(error) is ValueError):
+        return str(error)
+    return f"it is cut short or damaged ({type(error).__name__}: {str(error)[:200]})"

@@ -6,19 +6,20 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from epviz.engine.chunks import Chunk
 from epviz.engine.wording import printable
-from epviz.io import archives, container, epv, finding
+from epviz.io import archives, captures, container, discovery, epv
 from epviz.io.catalog import Entry, Loaded
-from epviz.io.errors import LoadError
-from epviz.io.pickle_files import PickleFiles
+from epviz.io.disk import size_of
+from epviz.io.errors import LoadError, reporting
+from epviz.io.offline.reader import OfflineReader
+from epviz.io.pickles.files import PickleFiles
 from epviz.io.progress import Progress, watched
-from epviz.io.reporting import reporting
-from epviz.io.unpacking import Source, Unpacker, renamed, size_of
+from epviz.io.unpacking import Source, Unpacker, renamed
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -59,14 +60,11 @@ def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
     if not paths:
         raise ValueError("Expected at least one path to load, got none.")
     problems: list[LoadError] = []
-    files = [file for each in paths for file in finding.files_of(each, problems)]
+    files = [file for each in paths for file in discovery.files_of(each, problems)]
     sizes = [size_of(file) for file in files]
     with Progress(len(files), sum(sizes), progress) as bar:
-        reader, done = _Reader(bar, problems), 0
-        for file, size in zip(files, sizes, strict=True):
-            reader.add(Source(file, str(file), archives.Allowance(size), done, size))
-            done += size
-            bar.reach(done)
+        reader = _Reader(bar, problems)
+        reader.read(zip(files, sizes, strict=True))
         entries = reader.finish(handed_on or None)
     if not reader.files_read:
         if len(problems) == 1 and Path(problems[0].path) == Path(paths[0]).expanduser():
@@ -96,40 +94,26 @@ class _Reader(Unpacker):
 
     def __init__(self, progress: Progress, problems: list[LoadError]) -> None:
         super().__init__(progress, problems)
-        self.files_read = 0
         self._entries: list[Entry] = []
         self._captured: list[container.Record] = []
         self._captures_at = 0
         self._pickles = PickleFiles()
-        self._has_offline = False
+        self._offline = OfflineReader()
 
-    @cached_property
-    def _offline(self) -> Any:
-        from epviz.io.offline import OfflineReader
-
-        self._has_offline = True
-        return OfflineReader()
-
-    def _take(self, source: Source, kind: finding.Kind, torch_folder: str | None = None) -> None:
-        if torch_folder is None:
-            self._entries += self._entries_of(source, kind)
-        else:
-            self._entries += self._pickles.add(
-                source.path, source.name, lambda _: None, torch_folder
-            )
+    def _take(self, source: Source, kind: discovery.Kind) -> None:
+        self._entries += self._entries_of(source, kind)
         self.files_read += 1
 
     def finish(self, handed_on: bool | None) -> list[Entry]:
         """All entries; of a capture's, those with this `handed_on`, or all if it is None."""
         entries, at = self._entries, self._captures_at
         entries[at:at] = [e for e in self._capture_entries() if handed_on in (None, e.handed_on)]
-        if self._has_offline:
-            entries += self._offline.finish()
+        entries += self._offline.finish()
         if self._scratch is None:
             return entries
         return [replace(e, read=partial(_read_unpacked, self._scratch, e.read)) for e in entries]
 
-    def _entries_of(self, source: Source, kind: finding.Kind) -> list[Entry]:
+    def _entries_of(self, source: Source, kind: discovery.Kind) -> list[Entry]:
         if kind == "epv":
             records = container.read_records(source.path)
             entries = [epv.entry_of(record) for record in records if not record.is_captured]
@@ -152,8 +136,6 @@ class _Reader(Unpacker):
         """A capture's episodes span files, so a file that fails is left out of the next try."""
         records = self._captured
         while records:
-            from epviz.io import captures
-
             try:
                 with reporting(str(records[0].path.parent)):
                     return captures.entries_of(records)

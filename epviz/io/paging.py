@@ -14,7 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from epviz.io.container import DAMAGE, INDEX, VERSION, Place, Record, _File, page_name
+from epviz.io.container import INDEX, VERSION, Place, Record, page_name
+from epviz.io.disk import FileVersion
+from epviz.io.errors import DAMAGE
 
 _HEADER = struct.Struct("<4s2xHH4xLLLHH")  # What a zip puts before each member.
 _OPENING, _CLOSING = f'{{"version":{VERSION},"records":[', "]}"
@@ -27,13 +29,13 @@ class OtherLayoutError(Exception):
 
 def records_of(path: Path) -> Iterator[Record]:
     """What `container.read_records` gives. They are valid only if the iteration ends well."""
-    version = _File.at(path)
+    version = FileVersion.at(path)
     with path.open("rb") as file:
         try:
             if not zipfile.is_zipfile(file):
                 raise OtherLayoutError
-            index = _find(_members(file, version.stamp[1]), INDEX)
-            pages, number, place = _members(file, version.stamp[1]), None, None
+            index = _find(_members(file, version.size), INDEX)
+            pages, number, place = _members(file, version.size), None, None
             for about in _items(_blocks(file, index)):
                 if about["page"] != number:
                     number = about["page"]

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from epviz.io.finding import natural_order
-from epviz.io.runs import Run, Runs
-from epviz.io.steps import Step
+from epviz.io.discovery import natural_order
+from epviz.io.offline.runs import Run, Runs
+from epviz.io.offline.steps import Step
 
 _SCHEMA = """
 PRAGMA temp_store = FILE;
@@ -60,7 +60,7 @@ class Shelf:
             yield
 
     def sorted(self, names: Iterable[str]) -> Iterator[str]:
-        """A `finding.Sorter`."""
+        """A `discovery.Sorter`."""
         listing = next(self._listings)
         rows = ((listing, natural_order(name), os.fsencode(name)) for name in names)
         self._db.executemany("INSERT OR IGNORE INTO names VALUES (?, ?, ?)", rows)

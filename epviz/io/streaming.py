@@ -13,47 +13,40 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from epviz.io import archives, captures, container, epv, finding, offline, paging, pickle_files
+from epviz.io import captures, container, discovery, epv, paging
 from epviz.io.catalog import Entry
 from epviz.io.container import Record
-from epviz.io.errors import LoadError
-from epviz.io.json_lines import json_records
-from epviz.io.parquet import parquet_rows
+from epviz.io.disk import size_of
+from epviz.io.errors import LoadError, reporting
+from epviz.io.offline import reader as offline
+from epviz.io.offline.json_lines import json_records
+from epviz.io.offline.parquet import parquet_rows
+from epviz.io.offline.runs import Run
+from epviz.io.offline.steps import Step
+from epviz.io.pickles import files as pickle_files
 from epviz.io.progress import Progress
-from epviz.io.reporting import reporting
-from epviz.io.runs import Run
 from epviz.io.shelf import Part, Shelf, packed
-from epviz.io.steps import Step
-from epviz.io.unpacking import Source, Unpacker, size_of
+from epviz.io.unpacking import Source, Unpacker
 from epviz.io.workers import InOrder, Workers
 
 _Contents = tuple[list[Part], list[Step]] | LoadError
 
 
 class Stream(Unpacker):
-    """Fills a shelf. Files out of archives last as long as this object.
-
-    Attributes:
-        files_read: Those inside archives count one by one.
-    """
+    """Fills a shelf. Files out of archives last as long as this object."""
 
     def __init__(
         self, shelf: Shelf, workers: Workers, progress: Progress, problems: list[LoadError]
     ) -> None:
         super().__init__(progress, problems)
         self._shelf, self._queue = shelf, InOrder(workers)
-        self.files_read = 0
 
     def fill(self) -> None:
         """Reads the shelf's files."""
-        done = 0
-        for path, size in self._shelf.files():
-            self.add(Source(path, str(path), archives.Allowance(size), done, size))
-            done += size
-            self._progress.reach(done)
+        self.read(self._shelf.files())
         self._queue.drain()
 
-    def _take(self, source: Source, kind: finding.Kind, torch_folder: str | None = None) -> None:
+    def _take(self, source: Source, kind: discovery.Kind) -> None:
         if kind == "epv":
             self._queue.drain()
             try:
@@ -62,12 +55,12 @@ class Stream(Unpacker):
                 self._add_records(source, _listed_records(source))
             return
         path = source.path.absolute()
-        call = partial(_contents, path, source.name, kind, torch_folder)
-        self._queue.put(call, [str(path)], partial(self._add, source.name), source.depth > 0)
+        call = partial(_contents, path, source.name, kind)
+        self._queue.put(call, [str(path)], partial(self._shelve, source.name), source.depth > 0)
         if source.depth:
             self._queue.drain()
 
-    def _add(self, name: str, contents: _Contents) -> None:
+    def _shelve(self, name: str, contents: _Contents) -> None:
         if isinstance(contents, LoadError):
             self._problems.append(contents)
             return
@@ -88,10 +81,8 @@ class Stream(Unpacker):
                 if about["kind"] == captures.RUN:
                     settings = [record]
                 elif about["kind"] in (captures.STEPS, captures.CHUNK, *epv.KINDS):
-                    steps, data = (
-                        int(about["stop"]) - int(about["start"]),
-                        packed(source.name, held),
-                    )
+                    steps = int(about["stop"]) - int(about["start"])
+                    data = packed(source.name, held)
                     self._shelf.add(Part(str(about["id"]), steps, data, file, source.depth > 0))
         self.files_read += 1
 
@@ -101,7 +92,7 @@ def list_files(
 ) -> None:
     """Notes on the shelf which files some paths stand for. It raises as `load` does."""
     for path in paths:
-        for file in finding.walk(path, problems, shelf.sorted):
+        for file in discovery.walk(path, problems, shelf.sorted):
             shelf.add_file(file, size_of(file))
 
 
@@ -112,13 +103,13 @@ def _listed_records(source: Source) -> list[Record]:
         raise LoadError(source.name, error.cause) from error
 
 
-def _contents(path: Path, name: str, kind: finding.Kind, torch_folder: str | None) -> _Contents:
+def _contents(path: Path, name: str, kind: discovery.Kind) -> _Contents:
     """All that a pickle, Parquet or JSON file holds, or why it cannot be read."""
     steps: list[Step] = []
     try:
         with reporting(name):
             if kind == "pickle":
-                chunks = pickle_files.chunks_of(path, name, torch_folder)
+                chunks = pickle_files.chunks_of(path)
             else:
                 with path.open("rb") as file:
                     records = parquet_rows if kind == "parquet" else json_records

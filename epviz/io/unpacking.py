@@ -7,15 +7,14 @@ import contextlib
 import gzip
 import stat
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from epviz.io import archives, finding, limits
-from epviz.io.errors import LoadError
+from epviz.io import archives, discovery, limits
+from epviz.io.errors import LoadError, reporting
 from epviz.io.progress import Progress
-from epviz.io.reporting import reporting
 
 
 @dataclass(frozen=True)
@@ -31,26 +30,39 @@ class Source:
 
 
 class Unpacker(abc.ABC):
-    """Hands each file that is no archive to `_take`. What fails is noted in `problems`."""
+    """Hands each file that is no archive to `_take`. What fails is noted in `problems`.
+
+    Attributes:
+        files_read: Those inside archives count one by one.
+    """
 
     def __init__(self, progress: Progress, problems: list[LoadError]) -> None:
         self._progress, self._problems = progress, problems
+        self.files_read = 0
         self._scratch: archives.Scratch | None = None
 
     @abc.abstractmethod
-    def _take(self, source: Source, kind: finding.Kind, torch_folder: str | None = None) -> None:
+    def _take(self, source: Source, kind: discovery.Kind) -> None:
         """Reads one file. If it is JSON out of an archive, it is deleted afterwards."""
 
-    def add(self, source: Source) -> None:
+    def read(self, files: Iterable[tuple[Path, int]]) -> None:
+        """Takes files with their sizes, which add up to the progress bar's total."""
+        done = 0
+        for path, size in files:
+            self._add(Source(path, str(path), archives.Allowance(size), done, size))
+            done += size
+            self._progress.reach(done)
+
+    def _add(self, source: Source) -> None:
         with self._noting(source.name):
             if not stat.S_ISREG(source.path.stat().st_mode):
                 raise ValueError("it is a pipe or a device, not a file")
             with source.path.open("rb") as file:
-                kind = finding.kind_of(file.read(finding.HEAD_BYTES))
+                kind = discovery.kind_of(file.read(discovery.HEAD_BYTES))
             if kind == "gzip":
                 with gzip.open(source.path) as stream:
                     inner = self._unpack(stream, source)
-                self.add(inner)
+                self._add(inner)
             elif kind == "zip":
                 self._add_zip(source)
             else:
@@ -68,8 +80,8 @@ class Unpacker(abc.ABC):
 
     def _add_zip(self, source: Source) -> None:
         with zipfile.ZipFile(source.path) as archive:
-            if (folder := archives.torch_folder(archive)) is not None:
-                self._take(source, "pickle", folder)
+            if archives.torch_folder(archive) is not None:
+                self._take(source, "pickle")
                 return
             members = archives.members(archive)
             if not members:
@@ -80,7 +92,7 @@ class Unpacker(abc.ABC):
                 name, done = f"{source.name}/{member.filename}", source.done + number * share
                 with self._noting(name), archives.open_member(archive, member) as stream:
                     part = replace(source, name=name, done=done, share=share)
-                    self.add(self._unpack(stream, part))
+                    self._add(self._unpack(stream, part))
                 self._progress.reach(done + share)
 
     def _unpack(self, stream: Any, source: Source) -> Source:
@@ -98,10 +110,3 @@ def renamed(error: LoadError, scratch: archives.Scratch | None) -> LoadError:
     if scratch is None or error.path not in scratch.names:
         return error
     return LoadError(scratch.names[error.path], error.cause)
-
-
-def size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:  # Reading it will report the cause.
-        return 0

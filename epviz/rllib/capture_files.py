@@ -14,7 +14,8 @@ from typing import Any
 
 from epviz.io.captures import RUN
 from epviz.io.codec import Encoder
-from epviz.io.container import Writer, atomic
+from epviz.io.container import Writer
+from epviz.io.disk import atomic
 
 INTERVAL = 2.0
 """The seconds that a step may stay in memory, and between files once the burst is spent."""

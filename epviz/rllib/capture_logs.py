@@ -41,13 +41,8 @@ class EpisodeLog:
         """The record of the steps since the last call, if there is anything to say."""
         if self.stop == self.start and not (self.abandoned and self.stop):
             return []
-        episode, steps, start, self.steps, self.start = (
-            self.episode,
-            self.steps,
-            self.start,
-            [],
-            self.stop,
-        )
+        episode, steps, start = self.episode, self.steps, self.start
+        self.steps, self.start = [], self.stop
         told = {"kind": STEPS, "id": str(episode.id_), "key": self.key, "paid": _paid(steps)}
         told.update(start=start, stop=self.stop)
         log = {

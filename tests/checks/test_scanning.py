@@ -18,7 +18,7 @@ import epviz
 from epviz.checks import scanning, summary
 from epviz.checks.scanning import scan
 from epviz.io import container, paging
-from epviz.io.finding import natural_order
+from epviz.io.discovery import natural_order
 from epviz.sources import episodes_of
 from tests.engine.support import scenario_chunks, snapshot
 from tests.io.test_loading import write, zipped

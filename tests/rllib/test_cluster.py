@@ -20,8 +20,9 @@ from tests.test_cli_check import check
 # A driver that can neither check nor parse, so its report must be the work of the cluster.
 HELPLESS = """
 from epviz.checks import scanning
-from epviz.io import offline, pickle_files
-scanning.check_episode = offline.contents = pickle_files.chunks_of = None
+from epviz.io.offline import reader
+from epviz.io.pickles import files
+scanning.check_episode = reader.contents = files.chunks_of = None
 """
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.io import opcodes
+from epviz.io.pickles import opcodes
 
 Spend = Callable[[int], None]
 """Is told of bytes before they are allocated, and raises if they are too many."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epviz.engine.values import same
-from epviz.io.steps import ABSENT, Step
+from epviz.io.offline.steps import ABSENT, Step
 
 
 @dataclass(slots=True, eq=False)

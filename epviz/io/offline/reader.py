@@ -13,13 +13,13 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import Chunk
 from epviz.engine.columns import Rows
 from epviz.io.catalog import Entry
-from epviz.io.cells import Cells, at, cause_of
 from epviz.io.errors import LoadError
-from epviz.io.json_lines import json_records
-from epviz.io.parquet import parquet_rows
-from epviz.io.run_episodes import episode_of, observation_times, span
-from epviz.io.runs import Run, Runs
-from epviz.io.steps import Step, StepReader
+from epviz.io.offline.cells import Cells, at, cause_of
+from epviz.io.offline.episodes import episode_of, observation_times, span
+from epviz.io.offline.json_lines import json_records
+from epviz.io.offline.parquet import parquet_rows
+from epviz.io.offline.runs import Run, Runs
+from epviz.io.offline.steps import Step, StepReader
 
 _Records = Callable[[IO[bytes], Cells], Iterator[tuple[str, Any]]]
 

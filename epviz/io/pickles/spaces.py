@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from epviz.engine.spaces import space_from_dict
-from epviz.io.unpickle import StandIn
+from epviz.io.pickles.unpickle import StandIn
 
 
 class Spaces:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from epviz.io import limits
-from epviz.io.cells import Cells, at
+from epviz.io.offline.cells import Cells, at
 
 _BLANK = re.compile(r"[\s\ufeff]*")
 _LONG_WHOLE = re.compile(rb"\.0(?<=\d{16}\.0)(?!\d)")  # An id that a float would round.

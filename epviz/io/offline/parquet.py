@@ -18,8 +18,9 @@ from typing import IO, Any
 import numpy as np
 
 from epviz.extras import require
-from epviz.io import limits, unpickle
-from epviz.io.cells import Cells, at, stacked
+from epviz.io import limits
+from epviz.io.offline.cells import Cells, at, stacked
+from epviz.io.pickles import unpickle
 
 _MAGIC = b"PAR1"
 _BATCH_ROWS = 4096

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
-from epviz.io import limits, opcodes
-from epviz.io import pickled_arrays as arrays
-from epviz.io.opcodes import Name, Node
-from epviz.io.pickled_arrays import OBJECT_BYTES
+from epviz.io import limits
+from epviz.io.pickles import arrays, opcodes
+from epviz.io.pickles.arrays import OBJECT_BYTES
+from epviz.io.pickles.opcodes import Name, Node
 
 _NUMBERS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes, bytearray})

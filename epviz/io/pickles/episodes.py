@@ -11,9 +11,9 @@ import numpy as np
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
 from epviz.engine.chunks import Chunk
 from epviz.engine.values import ATOMS, rebuild
-from epviz.io import unpickle
-from epviz.io.pickled_spaces import Spaces
-from epviz.io.unpickle import StandIn
+from epviz.io.pickles import unpickle
+from epviz.io.pickles.spaces import Spaces
+from epviz.io.pickles.unpickle import StandIn
 
 _COLUMNS = ("observations", "actions", "rewards")
 _SHARED = ("id_", "is_terminated", "is_truncated", "_start_time", "_last_step_time")

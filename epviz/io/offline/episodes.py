@@ -13,8 +13,8 @@ from epviz.engine.errors import violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.track import End, Track
 from epviz.engine.window import Window
-from epviz.io.runs import Run, follows
-from epviz.io.steps import ABSENT, Step
+from epviz.io.offline.runs import Run, follows
+from epviz.io.offline.steps import ABSENT, Step
 
 Times = dict[Any, list[int]]
 """The env steps at which each agent observed."""

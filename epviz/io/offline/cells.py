@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from epviz.extras import require
-from epviz.io import limits, unpickle
+from epviz.io import limits
+from epviz.io.pickles import unpickle
 
 _LZ4_MAGIC = ("BCJNG", b"BCJNG")  # How an lz4 frame begins in base64.
 _OBJECT_BYTES = 64  # About what the smallest Python container takes.

@@ -11,7 +11,7 @@ import numpy as np
 
 from epviz.engine.stepping import is_reward
 from epviz.io import limits
-from epviz.io.cells import Cells, at, is_compressed
+from epviz.io.offline.cells import Cells, at, is_compressed
 
 
 class _Mark(enum.Enum):  # A member is still itself after pickling.

@@ -1,0 +1,1 @@
+"""RLlib's offline Parquet and JSON: records -> steps -> runs of steps -> episodes."""
