@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 from html import escape
 from typing import Any
 
@@ -19,8 +20,10 @@ from epviz.course.script import (
 )
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.wording import shorten
+from epviz.widgets import markup
 
 _PARTS = {"observes": "observes", "reward": "is paid", "end": "ends"}
+_button = partial(markup.button, kind="")
 _HELP = (
     "Click a cell to change it, and again for its next value. T is terminated, X truncated. An "
     f"observation is its env step, and the agent answers it at once with action {ACTION_BASE} + "
@@ -42,27 +45,22 @@ def render(script: Script, can_undo: bool) -> str:
     )
 
 
-def _button(text: str, action: str, label: str = "", kind: str = "", on: bool = True) -> str:
-    named = f' aria-label="{escape(label)}" title="{escape(label)}"' if label else ""
-    return (
-        f'<button type="button" class="{kind}" data-action="{action}"{named}'
-        f"{'' if on else ' disabled'}>{escape(text)}</button>"
-    )
-
-
 def _toolbar(script: Script, played: int, can_undo: bool) -> str:
     steps, lookback = script.steps, script.lookback
     free = set(range(1, played)) - set(script.cuts)
     groups = [
-        _button("+ step", f"steps {steps + 1}", on=steps < MAX_STEPS)
-        + _button("− step", f"steps {steps - 1}", on=steps > 1),
-        _button("+ agent", "add-agent", on=len(script.rows) < MAX_AGENTS)
-        + _button("+ cut", "add-cut", on=bool(free)),
+        _button("+ step", f"steps {steps + 1}", enabled=steps < MAX_STEPS)
+        + _button("− step", f"steps {steps - 1}", enabled=steps > 1),
+        _button("+ agent", "add-agent", enabled=len(script.rows) < MAX_AGENTS)
+        + _button("+ cut", "add-cut", enabled=bool(free)),
         "lookback"
-        + _button("−", f"lookback {lookback - 1}", "Less lookback", on=lookback > 0)
+        + _button("−", f"lookback {lookback - 1}", label="Less lookback", enabled=lookback > 0)
         + f"<b>{lookback}</b>"
-        + _button("+", f"lookback {lookback + 1}", "More lookback", on=lookback < MAX_STEPS),
-        _button("Undo", "undo", on=can_undo) + _button("Start over", "reset", on=can_undo),
+        + _button(
+            "+", f"lookback {lookback + 1}", label="More lookback", enabled=lookback < MAX_STEPS
+        ),
+        _button("Undo", "undo", enabled=can_undo)
+        + _button("Start over", "reset", enabled=can_undo),
     ]
     return f'<div class="sb-bar">{"".join(f"<span>{group}</span>" for group in groups)}</div>'
 
@@ -85,8 +83,8 @@ def _head(script: Script) -> str:
 def _cut_row(script: Script, played: int) -> str:
     def scissors(t: int) -> str:
         if t in script.cuts:
-            return _button("✂", f"cut {t}", f"Remove the cut at {t}", "sb-scissors")
-        return _button("", f"cut {t}", f"Cut at {t}") if 0 < t < played else ""
+            return _button("✂", f"cut {t}", kind="sb-scissors", label=f"Remove the cut at {t}")
+        return _button("", f"cut {t}", label=f"Cut at {t}") if 0 < t < played else ""
 
     return _row("", "cut", (_td(script, t, scissors(t)) for t in range(script.steps + 1)))
 
@@ -107,20 +105,25 @@ def _agent_rows(
 ) -> Iterator[str]:
     own = [problem for problem in problems if problem.agent == agent]
     bad, name = {problem.env_t for problem in own}, shorten(str(agent), 24)
-    remove = _button("×", f"remove {index}", f"Remove {name}", "sb-remove", len(script.rows) > 1)
+    remove = _button(
+        "×",
+        f"remove {index}",
+        kind="sb-remove",
+        label=f"Remove {name}",
+        enabled=len(script.rows) > 1,
+    )
     for part, verb in _PARTS.items():
         cells, first = [], part == "observes"
         for t, cell in enumerate(script.rows[agent]):
             text, kind = _mark(cell, part)
-            button = _button(text, f"{part} {index} {t}", f"{name} {verb} at {t}", kind)
+            button = _button(text, f"{part} {index} {t}", kind=kind, label=f"{name} {verb} at {t}")
             cells.append(_td(script, t, button if t or first else "", "sb-bad" * (t in bad)))
         yield _row((escape(name) + remove) * first, verb, cells, kind="sb-first" * first)
     if own:
         lines = f"<div>{escape(own[0].message)}</div>"
         if len(own) > 1:
             rest = "".join(f"<div>{escape(problem.message)}</div>" for problem in own[1:])
-            summary = f"<summary>{len(own) - 1} more</summary>"
-            lines += f'<details data-fold="problems {index}">{summary}{rest}</details>'
+            lines += markup.fold(f"problems {index}", f"{len(own) - 1} more", rest)
         yield (
             f'<tr><td colspan="{script.steps + 4}"><div class="sb-problem" role="alert">'
             f"<b>This breaks the env protocol.</b>{lines}</div></td></tr>"

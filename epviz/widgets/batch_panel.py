@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from html import escape
 from typing import Any
 
 from epviz.engine import MultiAgentEpisode
@@ -10,10 +9,11 @@ from epviz.rllib.connectors import step_through
 from epviz.views.batch import new_draft, run_stages
 from epviz.views.stages import STAGES
 from epviz.widgets import batch_tables, markup
-from epviz.widgets.batch_tables import LINES_PER_PAGE, Stage, Table
+from epviz.widgets.batch_tables import Line, Stage, Table
 from epviz.widgets.models import Models
+from epviz.widgets.pager import Pager
 from epviz.widgets.panels import Panel
-from epviz.widgets.state import State
+from epviz.widgets.state import Cursor, State
 
 MAX_STEPS = 4000
 """The batch is built for about so many agent steps around the cursor."""
@@ -27,23 +27,25 @@ class BatchPanel(Panel):
         self._models = models
         self._rllib = False
         self._stage: int | None = None  # None follows the last stage.
-        self._chosen: tuple[Any, Any, int] | None = None  # A module and page, for one cursor.
+        self._chosen: tuple[Cursor | None, Any] | None = None  # A module, until the cursor moves.
+        self._pager = Pager()
         self._key: Any = None
         self._stages: list[Stage] = []
         self._missing: list[Any] = []
         self._modules: list[Any] = []
 
-    def react(self, action: str, state: State) -> None:
-        name, _, value = action.partition("=")
-        module_id, _, _ = self._place(state)
+    def react(self, name: str, value: str, state: State) -> None:
+        module_id = self._module(state)
+        if name in ("stage", "pipeline", "module"):
+            self._pager.follow()
         if name == "stage":
-            self._stage, self._chosen = int(value), (state.cursor, module_id, -1)
+            self._stage = int(value)
         elif name == "pipeline":
             self._rllib, self._stage, self._chosen = value == "1", None, None
         elif name == "module":
-            self._chosen = (state.cursor, self._modules[int(value)], -1)
+            self._chosen = state.cursor, self._modules[int(value)]
         elif name == "page":
-            self._chosen = (state.cursor, module_id, int(value))
+            self._pager.turn(int(value), state.cursor)
         elif name == "length":
             if value.strip() and not (value.strip().isdecimal() and 0 < int(value) <= MAX_STEPS):
                 raise ValueError(f"Expected a max_seq_len from 1 to {MAX_STEPS}, got {value!r}.")
@@ -55,8 +57,8 @@ class BatchPanel(Panel):
     def render(self, state: State) -> str:
         span = self._build(state)
         if not self._modules:
-            return f"<p>{markup.muted('No agent has a complete transition here to train on.')}</p>"
-        module_id, page, here = self._place(state)
+            return markup.aside("No agent has a complete transition here to train on.")
+        module_id = self._module(state)
         names = [str(module) for module in self._modules]
         controls = [
             markup.muted("module"),
@@ -75,11 +77,14 @@ class BatchPanel(Panel):
             controls.append(markup.muted(f"built for env steps {span[0]:,} to {span[1]:,} only"))
         chosen = self._stage_index()
         html = markup.bar(*controls) + batch_tables.stage_strip(self._stages, chosen)
-        html += batch_tables.render(self._stages, chosen, module_id, page, here)
-        agents = {line.agent for line in self._table(module_id).lines}
+        lines = self._table(module_id).lines
+        here = _line_of(state.cursor, lines)
+        shown = self._pager.lines(len(lines), here or 0, state.cursor)
+        html += batch_tables.render(self._stages, chosen, module_id, shown, here)
+        agents = {line.agent for line in lines}
         lost = sorted((m for m in self._missing if m.agent_id in agents), key=lambda m: m.lookback)
         worst = list({m.key: m for m in lost}.values())
-        return html + "".join(f'<p class="epviz-bad">{escape(str(m))}</p>' for m in worst[:6])
+        return html + "".join(markup.paragraph(markup.bad(str(m))) for m in worst[:6])
 
     def _stage_index(self) -> int:
         last = len(self._stages) - 1
@@ -88,20 +93,12 @@ class BatchPanel(Panel):
     def _table(self, module_id: Any) -> Table:
         return self._stages[self._stage_index()].tables.get(module_id, Table())
 
-    def _place(self, state: State) -> tuple[Any, int, int | None]:
-        """The module and page to show, and the cursor's line. They follow a cursor that moves."""
-        lane, env_t = state.cursor or (None, 0)
-        module_id, page = (lane.track.module_id if lane else None), -1
+    def _module(self, state: State) -> Any:
+        """The module to show. It follows a cursor that moves."""
+        module_id = state.cursor.lane.track.module_id if state.cursor else None
         if self._chosen is not None and self._chosen[0] == state.cursor:
-            _, module_id, page = self._chosen
-        module_id = module_id if module_id in self._modules else self._modules[0]
-        lines, here = self._table(module_id).lines, None
-        if lane is not None and (row := lane.track.last_row_by(env_t)) >= 0:
-            wanted = lane.agent, lane.track.obs_t[row]
-            cells = ((i, line.cell) for i, line in enumerate(lines) if line.cell)
-            here = next((i for i, c in cells if (c.agent_id, c.env_t) == wanted), None)
-        page = (here or 0) // LINES_PER_PAGE if page < 0 else page
-        return module_id, min(page, max(len(lines) - 1, 0) // LINES_PER_PAGE), here
+            module_id = self._chosen[1]
+        return module_id if module_id in self._modules else self._modules[0]
 
     def _build(self, state: State) -> tuple[int, int] | None:
         group = _group(state)
@@ -135,6 +132,15 @@ class BatchPanel(Panel):
             tables = stages[-1].tables if stages else {}
             stages.append(Stage(list(STAGES)[len(stages)], tables, error))
         return stages
+
+
+def _line_of(cursor: Cursor | None, lines: list[Line]) -> int | None:
+    """The line of the transition that the cursor is in."""
+    if cursor is None or (row := cursor.lane.track.last_row_by(cursor.env_t)) < 0:
+        return None
+    wanted = cursor.lane.agent, cursor.lane.track.obs_t[row]
+    cells = ((index, line.cell) for index, line in enumerate(lines) if line.cell)
+    return next((index for index, cell in cells if (cell.agent_id, cell.env_t) == wanted), None)
 
 
 def _group(state: State) -> range:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from epviz.engine.wording import count
 from epviz.rllib.connectors import Piece
 from epviz.views.draft import Block, Cell, Draft
-from epviz.widgets import markup
-from epviz.widgets.panels import failure
+from epviz.widgets import markup, values
+from epviz.widgets.markup import failure
+from epviz.widgets.pager import turns
 
-LINES_PER_PAGE = 12
 MAX_LEAVES = 24
 
 
@@ -47,7 +48,7 @@ class Table:
         shapes = {}
         for name, leaves in found.items():
             rows = sum(map(len, leaves)) if np.ndim(leaves[0]) else None
-            shapes[name] = " or ".join(dict.fromkeys(markup.shape_text(x, rows) for x in leaves))
+            shapes[name] = " or ".join(dict.fromkeys(values.shape_text(x, rows) for x in leaves))
         return shapes
 
 
@@ -58,7 +59,7 @@ class Stage(NamedTuple):
 
 
 def _flat(columns: dict[str, Any]) -> dict[str, Any]:
-    return {n: leaf for key, v in columns.items() for n, leaf in markup.flat_leaves(v, str(key))}
+    return {n: leaf for key, v in columns.items() for n, leaf in values.flat_leaves(v, str(key))}
 
 
 def stage_of_draft(name: str, draft: Draft) -> Stage:
@@ -118,14 +119,14 @@ def stage_strip(stages: Sequence[Stage], chosen: int) -> str:
 
 
 def render(
-    stages: Sequence[Stage], chosen: int, module_id: Any, page: int, here: int | None
+    stages: Sequence[Stage], chosen: int, module_id: Any, shown: range, here: int | None
 ) -> str:
-    """The columns and one page of rows. `here` is the line of the cursor."""
+    """The columns, and the lines that are `shown`. `here` is the line of the cursor."""
     stage = stages[chosen]
     html = "" if stage.error is None else failure(f"{stage.name} raised", stage.error)
     table = stage.tables.get(module_id)
     if table is None or not any(table.parts):
-        return html + f"<p>{markup.muted('This module has no columns at this stage.')}</p>"
+        return html + markup.aside("This module has no columns at this stage.")
     earlier = stages[chosen - 1].tables.get(module_id, Table()).shapes() if chosen else {}
     shapes = table.shapes()
     # What this stage added comes first, then the masks, so that they are seen without scrolling.
@@ -138,19 +139,18 @@ def render(
         markup.code(shapes[name]) + _change(name, shapes[name], earlier, stage) for name in names
     ]
     rows = [markup.row([*[""] * len(heads), *kinds], kind="epviz-shapes")]
-    start = page * LINES_PER_PAGE
-    for index, line in enumerate(table.lines[start : start + LINES_PER_PAGE], start):
+    for index, line in enumerate(table.lines[shown.start : shown.stop], shown.start):
         cells = _where(line)[: len(heads)] + [_value(table, line, name) for name in names]
         kind = "epviz-padded" if line.padding else "epviz-here" if index == here else ""
         rows.append(markup.row(cells, action=f"line={index}" if line.cell else "", kind=kind))
     html += markup.table([*heads, *names], rows)
-    return html + _footer(table, page, len(shapes) - len(names), traced)
+    return html + _footer(table, shown, len(shapes) - len(names), traced)
 
 
 def _change(name: str, shape: str, earlier: dict[str, str], stage: Stage) -> str:
     if earlier.get(name) == shape or stage.error:
         return ""
-    return f'<br><span class="epviz-good">{"changed" if name in earlier else "new"}</span>'
+    return "<br>" + markup.good("changed" if name in earlier else "new")
 
 
 def _where(line: Line) -> list[str]:
@@ -170,19 +170,13 @@ def _value(table: Table, line: Line, name: str) -> str:
         return ""
     if line.t is not None and name not in table.untimed and len(np.shape(value)) > 0:
         value = value[line.t]
-    return markup.code(markup.value_text(value, 26)[0])
+    return markup.code(values.value_text(value, 26)[0])
 
 
-def _footer(table: Table, page: int, hidden: int, traced: bool) -> str:
-    total, start = len(table.lines), page * LINES_PER_PAGE
-    text = f"steps {min(start + 1, total):,} to {min(start + LINES_PER_PAGE, total):,} of {total:,}"
+def _footer(table: Table, shown: range, hidden: int, traced: bool) -> str:
+    text = count(len(table.lines), "step")
     if padded := sum(line.padding for line in table.lines):
         text += f", of which {padded:,} are padding"
     text += f"; {hidden:,} more leaves are not shown" if hidden else ""
     text += ". Click a row to move the cursor there." if traced else ""
-    turn = ""
-    if total > LINES_PER_PAGE:
-        last = (total - 1) // LINES_PER_PAGE
-        turn = markup.button("‹ earlier", f"page={max(page - 1, 0)}")
-        turn += markup.button("later ›", f"page={min(page + 1, last)}")
-    return markup.bar(turn, markup.muted(text))
+    return markup.bar(turns(shown, len(table.lines)), markup.muted(text))

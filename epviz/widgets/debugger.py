@@ -32,9 +32,10 @@ from epviz.widgets.diagnosis import Diagnosis
 from epviz.widgets.finding_panels import DiffPanel, FindingsPanel
 from epviz.widgets.host import PlotlyHost, Sheet, static
 from epviz.widgets.input_panel import InputPanel
+from epviz.widgets.markup import error_line, failure
 from epviz.widgets.models import Models
 from epviz.widgets.navigation import Navigation
-from epviz.widgets.panels import CodePanel, Tabs, failure
+from epviz.widgets.panels import CodePanel, Tabs
 from epviz.widgets.parts import set_visible
 from epviz.widgets.rewards_panel import RewardsPanel
 from epviz.widgets.state import State
@@ -239,7 +240,7 @@ class Debugger(ipywidgets.VBox):
             except jumps.NothingThereError as nothing:
                 self._tell(str(nothing))
             except ValueError as refusal:
-                message = f'<div class="epviz-error" role="alert">{escape(str(refusal))}</div>'
+                message = error_line(str(refusal))
                 raise
             except Exception as error:
                 message = failure("That failed", error)

@@ -5,13 +5,16 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from html import escape
+from typing import Any
 
 from epviz.checks.differences import ABSENT
 from epviz.checks.findings import Finding
 from epviz.engine.wording import count, shorten
-from epviz.widgets import markup
+from epviz.widgets import markup, values
 from epviz.widgets.diagnosis import MAX_DIFFERENCES, Diagnosis
-from epviz.widgets.panels import Panel, failure
+from epviz.widgets.markup import failure
+from epviz.widgets.pager import Pager, turns
+from epviz.widgets.panels import Panel
 from epviz.widgets.state import State
 
 MAX_FINDINGS = 50
@@ -25,11 +28,11 @@ def finding_list(state: State, findings: Sequence[Finding]) -> str:
     for index, finding in enumerate(findings[:MAX_FINDINGS]):
         name = state.lanes.names.get(finding.agent_id)
         places = finding.env_ts or (finding.env_t,)
-        links = [markup.button(f"{t:,}", f"go={index}:{t}", link=True) for t in places[:MAX_PLACES]]
+        links = [markup.link(f"{t:,}", f"go={index}:{t}") for t in places[:MAX_PLACES]]
         if finding.count > MAX_PLACES:
             links.append(markup.muted(f"and {finding.count - MAX_PLACES:,} more"))
         head = markup.bar(
-            markup.tag(finding.severity, _SEVERITY[finding.severity]),
+            markup.chip(finding.severity, _SEVERITY[finding.severity]),
             f"<b>{escape(finding.code)}</b>",
             markup.muted(f"{'' if name is None else shorten(name, 40)} at env step"),
             *links,
@@ -58,8 +61,7 @@ class FindingsPanel(Panel):
         findings = self._diagnosis.findings
         return f"Findings ({len(findings):,})" if findings else "Findings"
 
-    def react(self, action: str, state: State) -> None:
-        name, _, value = action.partition("=")
+    def react(self, name: str, value: str, state: State) -> None:
         if name == "check":
             self._diagnosis.update(state.lanes, asked=True)
         else:
@@ -75,8 +77,7 @@ class FindingsPanel(Panel):
         if diagnosis.findings:
             return finding_list(state, diagnosis.findings)
         others = "Sort by findings checks the others too." if len(state.episodes) > 1 else ""
-        clean = '<span class="epviz-good">✓ Nothing is wrong in this episode.</span>'
-        return markup.bar(clean, markup.muted(others))
+        return markup.bar(markup.good("✓ Nothing is wrong in this episode."), markup.muted(others))
 
 
 class DiffPanel(Panel):
@@ -84,14 +85,13 @@ class DiffPanel(Panel):
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis = diagnosis
-        self._pager = markup.Pager()
+        self._pager = Pager()
 
     def label(self, state: State) -> str:
         found = len(self._diagnosis.differences)
         return f"Diff ({found:,})" if state.lanes.beneath.is_another else "Diff"
 
-    def react(self, action: str, state: State) -> None:
-        name, _, value = action.partition("=")
+    def react(self, name: str, value: str, state: State) -> None:
         if name == "page":
             self._pager.turn(int(value), state.cursor)
         else:
@@ -103,27 +103,25 @@ class DiffPanel(Panel):
         if self._diagnosis.error is not None:
             return failure("The episodes could not be compared", self._diagnosis.error)
         if not state.lanes.beneath.is_another:
-            return f"<p>{markup.muted('There is no other episode to compare this one with.')}</p>"
+            return markup.aside("There is no other episode to compare this one with.")
         if not differences:
-            return '<p class="epviz-good">✓ The two episodes are equal.</p>'
+            return markup.paragraph(markup.good("✓ The two episodes are equal."))
         here = (state.cursor.lane.agent, state.cursor.env_t) if state.cursor else (None, 0)
         nearest = bisect_left(differences, here[1], key=lambda difference: difference.env_t)
         shown = self._pager.lines(len(differences), nearest, state.cursor)
         rows = []
         for index in shown:
             env_t, agent, leaf, *sides = differences[index]
-            name = "" if leaf.startswith("episode") else state.lanes.names.get(agent, str(agent))
-            values = (
-                markup.muted("nothing")
-                if side is ABSENT
-                else markup.code(markup.value_text(side)[0])
-                for side in sides
-            )
-            cells = [f"{env_t:,}", escape(name), markup.code(leaf), *values]
+            name = "" if leaf.startswith("episode/") else state.lanes.names.get(agent, str(agent))
+            cells = [f"{env_t:,}", escape(name), markup.code(leaf), *map(_side, sides)]
             kind = "epviz-here" if (agent, env_t) == here else ""
             rows.append(markup.row(cells, action=f"go={index}", kind=kind))
         text = count(len(differences), "difference")
         text += " or more" if len(differences) == MAX_DIFFERENCES else ""
         text += f", the first at env step {differences[0].env_t:,}"
         table = markup.table(["env step", "agent", "leaf", "a", "b"], rows)
-        return table + markup.bar(self._pager.buttons(shown, len(differences)), markup.muted(text))
+        return table + markup.bar(turns(shown, len(differences)), markup.muted(text))
+
+
+def _side(value: Any) -> str:
+    return markup.muted("nothing") if value is ABSENT else markup.code(values.value_text(value)[0])

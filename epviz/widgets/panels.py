@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,6 +11,7 @@ import ipywidgets
 
 from epviz.timeline.figure import Lit
 from epviz.widgets.host import Sheet
+from epviz.widgets.markup import guarded
 from epviz.widgets.state import State
 
 Act = Callable[[Callable[[State], object]], None]
@@ -29,9 +29,9 @@ class Panel(ABC):
     @abstractmethod
     def render(self, state: State) -> str: ...
 
-    def react(self, action: str, state: State) -> None:
-        """Handle a click on an element whose `data-action` is `action`."""
-        raise ValueError(f"The {self.title} panel has no action {action!r}.")
+    def react(self, name: str, value: str, state: State) -> None:
+        """Handle the action `name=value`, which a click, a change or a form has reported."""
+        raise ValueError(f"The {self.title} panel has no action {name!r}.")
 
 
 class CodePanel(Panel):
@@ -43,23 +43,6 @@ class CodePanel(Panel):
     def render(self, state: State) -> str:
         button = '<button class="epviz-copy" data-copy>Copy</button>'
         return f"<div>{button}<pre>{escape(self._code())}</pre></div>"
-
-
-def failure(what: str, error: Exception) -> str:
-    """An error as HTML, with its traceback folded away."""
-    trace = escape("".join(traceback.format_exception(error)))
-    return (
-        f'<div class="epviz-error">{escape(f"{what}: {type(error).__name__}: {error}")}'
-        f'<details data-fold="trace"><summary>traceback</summary><pre>{trace}</pre></details></div>'
-    )
-
-
-def guarded(what: str, render: Callable[[], str]) -> str:
-    """The HTML, or the error that odd data caused, so that everything around it goes on."""
-    try:
-        return render()
-    except Exception as error:
-        return failure(f"{what} could not be shown", error)
 
 
 class Tabs:
@@ -83,4 +66,5 @@ class Tabs:
 
 
 def _react(act: Act, panel: Panel, action: str) -> None:
-    act(partial(panel.react, action))
+    name, _, value = action.partition("=")
+    act(partial(panel.react, name, value))

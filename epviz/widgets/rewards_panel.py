@@ -15,8 +15,9 @@ from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import listed
 from epviz.timeline.values import brief, number
 from epviz.widgets import markup
+from epviz.widgets.pager import Pager, turns
 from epviz.widgets.panels import Panel
-from epviz.widgets.state import State
+from epviz.widgets.state import Cursor, State
 
 MAX_AGENTS = 12
 _FATES = {
@@ -33,10 +34,9 @@ class RewardsPanel(Panel):
         self._lanes: Lanes | None = None
         self._accounts: dict[Hashable, Account] = {}
         self._agents: list[Hashable] = []
-        self._pager = markup.Pager()
+        self._pager = Pager()
 
-    def react(self, action: str, state: State) -> None:
-        name, _, value = action.partition("=")
+    def react(self, name: str, value: str, state: State) -> None:
         if state.cursor is None:
             return
         if name == "page":
@@ -48,10 +48,9 @@ class RewardsPanel(Panel):
 
     def render(self, state: State) -> str:
         if state.cursor is None:
-            return f"<p>{markup.muted('No agent has a step here.')}</p>"
-        columns = (
-            f'<div>{self._totals(state)}</div><div class="epviz-wide">{self._payments(state)}</div>'
-        )
+            return markup.aside("No agent has a step here.")
+        totals, payments = self._totals(state, state.cursor), self._payments(state, state.cursor)
+        columns = f'<div>{totals}</div><div class="epviz-wide">{payments}</div>'
         note = ""
         if state.lanes.own[0]._window.inferred:
             note = markup.muted("RLlib keeps only sums, so when each reward was paid is inferred.")
@@ -66,9 +65,8 @@ class RewardsPanel(Panel):
             self._accounts[agent] = ledger.account(agent, chunks, truth)
         return self._accounts[agent]
 
-    def _totals(self, state: State) -> str:
-        lanes = state.lanes
-        current = state.cursor.lane.agent if state.cursor else None
+    def _totals(self, state: State, cursor: Cursor) -> str:
+        lanes, current = state.lanes, cursor.lane.agent
         agents = list(dict.fromkeys(lane.agent for lane in listed(lanes, state.view)))
         first = agents.index(current) // MAX_AGENTS * MAX_AGENTS if current in agents else 0
         self._agents = agents[first : first + MAX_AGENTS]
@@ -78,7 +76,7 @@ class RewardsPanel(Panel):
             account = self._account(lanes, agent)
             lost = int(np.sum(account.fate == Fate.LOST))
             cells = [escape(lanes.names[agent]), number(account.total()), *map(number, sums[index])]
-            cells[-1] = f'<span class="epviz-bad">{cells[-1]} ✗</span>' if lost else cells[-1]
+            cells[-1] = markup.bad(f"{cells[-1]} ✗") if lost else cells[-1]
             kind = "epviz-here" if agent == current else ""
             rows.append(markup.row(cells, action=f"agent={index}", kind=kind))
         if len(self._agents) > 1:
@@ -87,18 +85,17 @@ class RewardsPanel(Panel):
             cells = [whom, number(paid), *map(number, sums.sum(axis=0))]
             rows.append(markup.row(f"<b>{cell}</b>" for cell in cells))
         table = markup.table(["agent", "paid", "= trained on", "+ hanging", "+ lost"], rows)
-        return f"<h4>Totals</h4>{table}"
+        return markup.heading("Totals") + table
 
-    def _payments(self, state: State) -> str:
+    def _payments(self, state: State, cursor: Cursor) -> str:
         lanes = state.lanes
-        lane, env_t = state.cursor  # type: ignore[misc]
+        lane, env_t = cursor
         account = self._account(lanes, lane.agent)
         total = len(account.env_t)
-        note = markup.muted(f"{count(total, 'reward')} other than 0")
-        html = f"<h4>Paid to {escape(lane.name)} {note}</h4>"
+        html = markup.heading(f"Paid to {lane.name}", f"{count(total, 'reward')} other than 0")
         if not total:
             return html
-        shown = self._pager.lines(total, int(np.searchsorted(account.env_t, env_t)), state.cursor)
+        shown = self._pager.lines(total, int(np.searchsorted(account.env_t, env_t)), cursor)
         rows = []
         for paid_at, amount, action_t, chunk, fate in zip(
             *(column[shown.start : shown.stop].tolist() for column in account), strict=True
@@ -114,7 +111,7 @@ class RewardsPanel(Panel):
             kind = "epviz-here" if paid_at == env_t else ""
             rows.append(markup.row(cells, action=f"go={paid_at}", kind=kind))
         html += markup.table(["env step", "reward", "for the action", "held by", "fate"], rows)
-        return html + markup.bar(self._pager.buttons(shown, total))
+        return html + markup.bar(turns(shown, total))
 
 
 def _trained_on(lanes: Lanes) -> range:

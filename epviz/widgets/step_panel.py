@@ -12,9 +12,9 @@ import numpy as np
 from epviz.engine.wording import count, shorten
 from epviz.timeline.lanes import Lane
 from epviz.timeline.values import host_array
-from epviz.widgets import plots, values
-from epviz.widgets.markup import muted
-from epviz.widgets.panels import Panel, guarded
+from epviz.widgets import markup, plots, values
+from epviz.widgets.markup import guarded, heading, muted
+from epviz.widgets.panels import Panel
 from epviz.widgets.state import State
 
 MAX_PARTS = 12
@@ -29,12 +29,12 @@ class StepPanel(Panel):
         self._followed: values.Path | None = None  # The leaf that is plotted over time.
         self._links: list[values.Path] = []
 
-    def react(self, action: str, state: State) -> None:
-        self._followed = self._links[int(action)]
+    def react(self, name: str, value: str, state: State) -> None:
+        self._followed = self._links[int(value)]
 
     def render(self, state: State) -> str:
         if state.cursor is None:
-            return '<p class="epviz-muted">No agent has a step here.</p>'
+            return markup.aside("No agent has a step here.")
         lane, env_t = state.cursor
         track = lane.track
         row = track.last_row_by(env_t)
@@ -46,12 +46,12 @@ class StepPanel(Panel):
             f"{muted(' · module ' + lane.module) if lane.module else ''}</p>"
         )
         head += _violations(state, lane, env_t)
-        head += "".join(f'<p class="epviz-note">{escape(n)}</p>' for n in _notes(lane, row, env_t))
+        head += "".join(map(markup.note, _notes(lane, row, env_t)))
         if row < 0:
             paid = guarded("The reward", lambda: _reward(lane, row, env_t))
-            return head + (_heading("Reward before its first observation") + paid)
+            return head + (heading("Reward before its first observation") + paid)
         since = "" if seen else f"its last, from env step {track.obs_t[row]:,}"
-        left = _heading("Observation", since)
+        left = heading("Observation", since)
         left += guarded("The observation", lambda: self._observation(lane, row))
         middle = _outcome(lane, row, env_t)
         right = guarded("The leaf over time", lambda: self._history(lane, row, env_t))
@@ -67,7 +67,7 @@ class StepPanel(Panel):
 
     def _link(self, path: values.Path) -> str:
         self._links.append(path)
-        return f'<button class="epviz-link" data-action="{len(self._links) - 1}">over time</button>'
+        return markup.link("over time", f"follow={len(self._links) - 1}")
 
     def _history(self, lane: Lane, row: int, env_t: int) -> str:
         track = lane.track
@@ -95,11 +95,7 @@ class StepPanel(Panel):
         if len(series) < len(rows):
             note += f"; {len(rows) - len(series)} more lack this leaf or differ in shape"
         plot = plots.history(list(series), np.stack(list(series.values())), env_t)
-        return _heading(f"{name} over time", note) + plot
-
-
-def _heading(title: str, note: str = "") -> str:
-    return f"<h4>{escape(title)} {muted(note) if note else ''}</h4>"
+        return heading(f"{name} over time", note) + plot
 
 
 def _tree(title: str, read: Callable[[], Any]) -> str:
@@ -120,8 +116,8 @@ def _violations(state: State, lane: Lane, env_t: int) -> str:
         html += f"{escape(violation.message)}</div>"
         if violation.data is not None:
             data = guarded("What was set aside", partial(values.tree, violation.data, "aside"))
-            html += '<details data-fold="aside"><summary class="epviz-muted">what was set aside'
-            html += f'</summary><div class="epviz-branch">{data}</div></details>'
+            branch = f'<div class="epviz-branch">{data}</div>'
+            html += markup.fold("aside", muted("what was set aside"), branch)
     return html + (muted(f"… and {len(found) - MAX_PARTS} more") if found[MAX_PARTS:] else "")
 
 
@@ -160,7 +156,7 @@ def _notes(lane: Lane, row: int, env_t: int) -> list[str]:
 
 def _outcome(lane: Lane, row: int, env_t: int) -> str:
     track = lane.track
-    html = _heading("Action")
+    html = heading("Action")
     if row < len(track.act_t):
         html += _tree("The action", lambda: track.actions.item(row))
     else:
@@ -168,20 +164,20 @@ def _outcome(lane: Lane, row: int, env_t: int) -> str:
         html += muted(final if track.end else "None yet: the chunk stops here.")
     if row < len(track.act_t) or track.events_of(row):
         complete = row + 1 < len(track.obs_t)
-        html += _heading("Reward", "for this action" if complete else "so far")
+        html += heading("Reward", "for this action" if complete else "so far")
         html += guarded("The reward", lambda: _reward(lane, row, env_t))
     if row and track.obs_t[row] == env_t and track.events_of(row - 1):
-        html += _heading("Previous reward", f"for the action of env step {track.obs_t[row - 1]:,}")
+        html += heading("Previous reward", f"for the action of env step {track.obs_t[row - 1]:,}")
         html += guarded("The reward", lambda: _reward(lane, row - 1, env_t))
     if lane.window.inferred:
-        html += f"<p>{muted('RLlib keeps only sums, so when each was paid is inferred.')}</p>"
+        html += markup.aside("RLlib keeps only sums, so when each was paid is inferred.")
     if row < len(track.act_t) and track.extras:
-        html += _heading("Extra model outputs")
+        html += heading("Extra model outputs")
         html += _tree("The extra outputs", lambda: track.extras_at(row))
     info = track.infos[row]
     if info is None or (isinstance(info, dict) and not info):
-        return html + _heading("Infos", "none")
-    return html + _heading("Infos") + _tree("The infos", lambda: info)
+        return html + heading("Infos", "none")
+    return html + heading("Infos") + _tree("The infos", lambda: info)
 
 
 def _exact(reward: Any) -> str:
@@ -204,4 +200,4 @@ def _reward(lane: Lane, row: int, env_t: int) -> str:
     if len(paid) > len(nearest):
         parts.append(f"and {len(paid) - len(nearest):,} more")
     detail = f'<span class="epviz-muted">{"= " if paid[1:] else ""}{", ".join(parts)}</span>'
-    return f'<div class="epviz-leaf">{values.chip(_exact(track.reward_of(events)))}{detail}</div>'
+    return f'<div class="epviz-leaf">{markup.chip(_exact(track.reward_of(events)))}{detail}</div>'

@@ -1,4 +1,4 @@
-"""A nested value as a foldable HTML tree, with each leaf's shape, dtype and exact values."""
+"""Values in panels: as a foldable tree with each leaf's shape and exact digits, or in one line."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from epviz.engine.wording import shorten
-from epviz.timeline.values import children, host_array
-from epviz.widgets import plots
+from epviz.timeline.values import brief, children, host_array
+from epviz.widgets import markup, plots
+from epviz.widgets.markup import chip
 
 Path = tuple[Any, ...]
 
@@ -19,9 +20,11 @@ MAX_CHILDREN = 100
 MAX_DEPTH = 12
 MAX_EXACT = 2048
 MAX_INLINE = 100
+MAX_CHIP = 44
 MAX_GRID_SIDE = 12
 MAX_PLANES = 12
 MAX_TEXT = 4000
+_ROUNDED: Any = {"float_kind": "{:.3g}".format, "int_kind": str}
 
 
 def tree(value: Any, name: str, link: Callable[[Path], str] | None = None) -> str:
@@ -41,6 +44,38 @@ def numeric_leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, np.ndarr
             yield from numeric_leaves(child, (*path, key))
 
 
+def flat_leaves(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The leaves of a batch, each with a name such as `obs/pos`."""
+    parts = children(value) if depth < MAX_DEPTH else None
+    if parts is None:
+        yield name, value
+        return
+    for key, child in list(parts)[:MAX_CHILDREN]:
+        yield from flat_leaves(child, f"{name}/{key}", depth + 1)
+
+
+def shape_text(leaf: Any, rows: int | None = None) -> str:
+    shape = tuple(np.shape(leaf))
+    shape = shape if rows is None else (rows, *shape[1:])
+    dtype = str(getattr(leaf, "dtype", type(leaf).__name__))
+    device = str(getattr(leaf, "device", "cpu"))
+    return f"{shape} {dtype}" + ("" if device == "cpu" else f" on {device}")
+
+
+def value_text(value: Any, limit: int = MAX_CHIP) -> tuple[str, bool]:
+    """A value in one short line, and whether that is all of it."""
+    if np.ndim(value) and hasattr(value, "shape") and np.prod(value.shape) > limit:
+        return f"array{tuple(value.shape)}", False
+    array = host_array(value)
+    text = " ".join((repr(value) if array is None else exact(array)).split())
+    if len(text) <= limit:
+        return text, True
+    if array is None or array.dtype.kind not in "biuf":
+        return brief(value, limit), False
+    text = " ".join(np.array2string(array, separator=", ", formatter=_ROUNDED).split())
+    return (text if len(text) <= limit else text[: text.rfind(",", 0, limit)] + ", …]"), False
+
+
 def leaf_at(value: Any, path: Path) -> np.ndarray | None:
     """The numeric leaf at `path`, or None if this value has none there."""
     for key in path:
@@ -55,7 +90,7 @@ def _plottable(array: np.ndarray) -> bool:
 
 def _node(value: Any, key: str, path: Path, name: str, link: Callable[[Path], str] | None) -> str:
     title = f'<span class="epviz-key">{escape(key)}</span> ' if path else ""
-    fold = escape(f"{name}{path!r}")
+    fold = f"{name}{path!r}"
     items = children(value)
     if items is None or not len(value) or len(path) >= MAX_DEPTH:
         return f'<div class="epviz-leaf">{title}{_leaf(value, fold, path, link)}</div>'
@@ -64,23 +99,16 @@ def _node(value: Any, key: str, path: Path, name: str, link: Callable[[Path], st
         for child_key, child in islice(items, MAX_CHILDREN)
     )
     if len(value) > MAX_CHILDREN:
-        body += f'<div class="epviz-muted">… and {len(value) - MAX_CHILDREN:,} more</div>'
+        body += markup.aside(f"… and {len(value) - MAX_CHILDREN:,} more")
     if not path and isinstance(value, Mapping):
         return body
     kind = _type(f"{type(value).__name__} of {len(value):,}")
-    return (
-        f'<details data-fold="{fold}"{" open" if len(path) < 3 else ""}>'
-        f'<summary>{title}{kind}</summary><div class="epviz-branch">{body}</div></details>'
-    )
+    branch = f'<div class="epviz-branch">{body}</div>'
+    return markup.fold(fold, title + kind, branch, opened=len(path) < 3)
 
 
 def _type(text: str) -> str:
     return f'<code class="epviz-type">{escape(text)}</code>'
-
-
-def chip(text: str) -> str:
-    """One value in a box."""
-    return f'<code class="epviz-value">{escape(text)}</code>'
 
 
 def _leaf(value: Any, fold: str, path: Path, link: Callable[[Path], str] | None) -> str:
@@ -93,20 +121,16 @@ def _leaf(value: Any, fold: str, path: Path, link: Callable[[Path], str] | None)
         return chip(shorten(exact(array), MAX_TEXT)) + head
     bad = array.size - int(np.isfinite(array).sum())
     if bad:
-        head += f'<span class="epviz-bad">⚠ {bad:,} not finite</span>'
+        head += markup.bad(f"⚠ {bad:,} not finite")
     if link is not None:
         head += link(path)
     if array.ndim == 0 or array.size == 1:
         return chip(exact(array)) + head
     if array.ndim == 1 and array.size <= MAX_INLINE and len(text := exact(array)) <= MAX_INLINE:
-        short = len(text) <= 20
-        return (
-            chip(text) + plots.bars(array) + head
-            if short
-            else plots.bars(array) + head + chip(text)
-        )
+        plot = plots.bars(array) + head
+        return chip(text) + plot if len(text) <= 20 else plot + chip(text)
     low, high = plots.finite_range(array)
-    extent = f'<span class="epviz-muted">{low:.6g} to {high:.6g}</span>'
+    extent = markup.muted(f"{low:.6g} to {high:.6g}")
     if array.ndim == 1:
         return plots.bars(array) + head + extent + _exact_fold(array, fold)
     planes, total = _planes(array)
@@ -117,7 +141,7 @@ def _leaf(value: Any, fold: str, path: Path, link: Callable[[Path], str] | None)
     side = 168 if total == 1 else 100
     pictures = [(name, plots.image(plane, low, high, side)) for name, plane in planes]
     if total > len(planes):
-        extent += f'<span class="epviz-muted">first {len(planes)} of {total:,} planes</span>'
+        extent += markup.muted(f"first {len(planes)} of {total:,} planes")
     readout = '<code class="epviz-pixel"></code>'
     return head + extent + readout + _gallery(pictures) + _exact_fold(array, fold)
 
@@ -126,9 +150,7 @@ def _describe(value: Any, array: np.ndarray) -> str:
     """The shape and dtype of the value as it is stored, not of its copy on the host."""
     if not hasattr(value, "dtype"):
         return type(value).__name__ + (f" of {len(array):,}" if array.ndim else "")
-    text = f"{array.shape} {value.dtype}" if array.ndim else str(value.dtype)
-    device = str(getattr(value, "device", "cpu"))
-    return text if device == "cpu" else f"{text} on {device}"
+    return shape_text(value).removeprefix("() ")
 
 
 def exact(array: np.ndarray, width: int = 10**6) -> str:
@@ -145,10 +167,8 @@ def exact(array: np.ndarray, width: int = 10**6) -> str:
 
 def _exact_fold(array: np.ndarray, fold: str) -> str:
     title = "exact values" if array.size <= MAX_EXACT else "exact values at the edges"
-    return (
-        f'<details data-fold="{fold} values"><summary class="epviz-muted">{title}</summary>'
-        f"<pre>{escape(shorten(exact(array, 72), 25 * MAX_EXACT))}</pre></details>"
-    )
+    digits = escape(shorten(exact(array, 72), 25 * MAX_EXACT))
+    return markup.fold(f"{fold} values", markup.muted(title), f"<pre>{digits}</pre>")
 
 
 def _planes(array: np.ndarray) -> tuple[list[tuple[str, np.ndarray]], int]:

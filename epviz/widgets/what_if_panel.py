@@ -31,8 +31,7 @@ class WhatIfPanel(Panel):
         self._typed: dict[str, str] = {}
         self._error = ""
 
-    def react(self, action: str, state: State) -> None:
-        name, _, value = action.partition("=")
+    def react(self, name: str, value: str, state: State) -> None:
         if name == "go":
             go_to_finding(state, state.lanes.beneath.findings or (), value)
         elif name == "close":
@@ -81,7 +80,9 @@ class WhatIfPanel(Panel):
                 "Cuts the episode as the installed RLlib's runners and Learners would, and draws "
                 "its chunks beneath the right ones. No cluster is started."
             )
-            return html + f"<p>{markup.muted(about)}</p>"
+            return html + markup.aside(about)
         if not findings:
-            return html + '<p class="epviz-good">✓ RLlib loses nothing with these settings.</p>'
+            return html + markup.paragraph(
+                markup.good("✓ RLlib loses nothing with these settings.")
+            )
         return html + finding_list(state, findings)

@@ -342,3 +342,15 @@ def test_bad_arguments_are_refused_at_once():
         epviz.show(counting(), connectors=len)
     with pytest.raises(TypeError, match="expected a ViewRequirement"):
         epviz.show(counting(), {"obs": 3})
+
+
+def test_the_batch_is_paged_and_follows_the_cursor_again():
+    d = epviz.show(counting(30))
+    page = Page(d, "Train batch")
+    assert page.column("env step") == [str(t) for t in range(12)]
+    page.act("page=2")
+    assert page.column("env step") == [str(t) for t in range(24, 30)]
+    assert "25 to 30 of 30" in page.text
+    assert 'data-action="page=3" disabled' in page.html
+    d.cursor = ("a", 13)
+    assert page.column("env step") == [str(t) for t in range(12, 24)]

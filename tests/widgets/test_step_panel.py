@@ -67,7 +67,7 @@ def test_a_repeated_final_observation_and_violations():
 def test_another_leaf_can_be_followed_over_time():
     d = show(solo(*({"a": t, "b": {"c": np.full(9, t)}} for t in range(4)), {"a": 4}))
     assert "obs/a over time 5 observations" in text(d._tabs.sheets[0].html)
-    d._tabs.sheets[0]._handle_custom_msg({"action": "1"}, [])
+    d._tabs.sheets[0]._handle_custom_msg({"action": "follow=1"}, [])
     assert "obs/b/c over time 4 observations; 1 more lack" in text(d._tabs.sheets[0].html)
 
 
