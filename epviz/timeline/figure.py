@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from epviz.engine.window import Window
 from epviz.engine.wording import shorten
-from epviz.timeline.lanes import Flag, Lane, Lanes
+from epviz.timeline.lanes import Flag, Lanes
 from epviz.timeline.layout import (
     PILL_GAP_PX,
     RIGHT_MARGIN_PX,
@@ -18,7 +18,8 @@ from epviz.timeline.layout import (
     has_orphans,
     pill_width,
 )
-from epviz.timeline.marks import Marks, marks_of
+from epviz.timeline.legend import legend_of
+from epviz.timeline.marks import marks_of
 from epviz.timeline.text import agent_names, for_plotly, text_width
 from epviz.timeline.theme import CLEAR, FONT, Palette, palette
 from epviz.timeline.traces import traces_of
@@ -30,19 +31,11 @@ AXIS_PX = 24
 LEGEND_LINE_PX = 19
 
 
-class Lit(NamedTuple):
-    """A cell that a panel's values come from, or would come from if they were not `missing`."""
-
-    lane: Lane
-    env_t: int
-    missing: bool = False
-
-
 def figure_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Spec:
     """The whole picture but the cursor and the selection, which `overlay_of` adds."""
     colours, view = palette(layout.view.dark), layout.view
     marks = marks_of(lanes, layout, flags)
-    legend = _legend(lanes, layout, marks, colours)
+    legend = legend_of(lanes, layout, marks, colours)
     below = 10 + LEGEND_LINE_PX * len(legend)
     annotations = [
         _label("env step", layout, layout.label_px - 6, 0, colours.muted, 12)
@@ -98,54 +91,6 @@ def figure_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Spec:
             },
         },
     }
-
-
-def overlay_of(
-    layout: Layout,
-    lane: Lane | None,
-    env_t: int,
-    selection: tuple[int, int] | None,
-    lit: Sequence[Lit] = (),
-    twins: bool = False,
-) -> list[Spec]:
-    """Shapes for the selection, for `lit` cells, and for the cursor at `env_t` in `lane`.
-
-    With `twins`, the cursor also rings the same cell in the agent's other lanes.
-    """
-    colours, view = palette(layout.view.dark), layout.view
-    tall = {"y0": 0, "y1": layout.height}
-    shapes = []
-    if selection is not None and selection[0] <= view.stop and selection[1] >= view.start:
-        x0, x1 = max(selection[0], view.start - 0.5), min(selection[1], view.stop + 0.5)
-        line = {"color": colours.blue, "width": 1, "dash": "dot"}
-        box = {"x0": x0, "x1": x1, "fillcolor": colours.selection, "line": line, "layer": "below"}
-        shapes.append({"type": "rect", "name": "selection", **box, **tall})
-    heights, r = {row.lane: row.y for row in layout.rows}, max(layout.radius + 4, 7)
-    for cell in dict.fromkeys(lit):
-        if cell.lane in heights and view.start <= cell.env_t <= view.stop:
-            dashed = {"color": colours.red, "width": 2, "dash": "dot"}
-            line = dashed if cell.missing else {"color": colours.violet, "width": 2}
-            frame = _around(cell.env_t, heights[cell.lane], r)
-            shapes.append({"type": "rect", "name": "source", "line": line, **frame})
-    if lane is None or not view.start <= env_t <= view.stop:
-        return shapes
-    line = {"color": colours.muted, "width": 1}
-    at = {"x0": env_t, "x1": env_t, "layer": "above" if layout.bin_steps else "between"}
-    shapes.append({"type": "line", "name": "now", "line": line, "opacity": 0.6, **at, **tall})
-    for other, y in heights.items():
-        if other is lane or (
-            twins and other.agent == lane.agent and other.first <= env_t <= other.last
-        ):
-            ring = _around(env_t, y, max(layout.radius + 3, 7))
-            line = {"color": colours.text, "width": 2 if other is lane else 1}
-            shapes.append({"type": "circle", "name": "cursor", "line": line, **ring})
-    return shapes
-
-
-def _around(env_t: int, y: float, r: float) -> Spec:
-    """The bounds of a shape that reaches `r` pixels around a cell."""
-    across = {"xsizemode": "pixel", "xanchor": env_t, "x0": -r, "x1": r}
-    return across | {"ysizemode": "pixel", "yanchor": y, "y0": -r, "y1": r}
 
 
 def _x_axis(layout: Layout, colours: Palette) -> Spec:
@@ -268,56 +213,3 @@ def _pill(pill: Pill, colours: Palette) -> Spec:
         "hovertext": "<br>".join(map(for_plotly, hover)),
         "hoverlabel": {"bgcolor": colours.page, "font": {"color": colours.text}},
     }
-
-
-def _legend(lanes: Lanes, layout: Layout, marks: Marks, colours: Palette) -> list[str]:
-    """The legend's lines, as many as the width needs."""
-    inferred = any(chunk._window.inferred for chunk in lanes.chunks)
-    rewards = [("▲", colours.green), ("▼", colours.red)]
-    if layout.bin_steps:
-        bins = f"share of steps observed, in bins of {layout.bin_steps:,}"
-        items = [
-            ([("■", colours.faded), ("■", colours.blue)], bins),
-            (rewards, "reward in the bin"),
-        ]
-    else:
-        items = [
-            ([("●", colours.blue)], "observation (agent step)"),
-            ([("━", colours.blue)], "transition"),
-            ([("S", colours.muted)], "skipped (SKIP_ENV_TS_TAG)"),
-            (
-                rewards,
-                "reward" if all(c._window.inferred for c in lanes.chunks) else "reward, when paid",
-            ),
-        ]
-    items += [
-        ([("╍╍", colours.amber)], "hanging"),
-        ([("▨", colours.violet)], "lookback"),
-        ([("▮", colours.text)], "terminated"),
-        ([("▯", colours.text)], "truncated"),
-    ]
-    for kind, glyph, colour, meaning in (
-        ("ended", "|", colours.text, "ended, cause unknown"),
-        ("odd", "✕", colours.red, "reward not finite"),
-        ("violation", "◆", colours.red, "! protocol violation"),
-        ("error", "●", colours.red, "! error"),
-        ("warning", "■", colours.amber, "? warning"),
-        ("info", "●", colours.muted, "i note"),
-        ("difference", "⬢", colours.violet, "≠ differs"),
-    ):
-        if marks.points[kind]:
-            items.append(([(glyph, colour)], meaning))
-    if inferred:
-        where = "" if lanes.chunks[0]._window.inferred else " in RLlib's chunks"
-        meaning = f"reward timing is inferred{where}: RLlib keeps only sums"
-        items.append(([("≈", colours.amber)], meaning))
-    lines, used = [""], 0.0
-    for glyphs, meaning in items:
-        width = text_width(meaning, 12) + 11 * len(glyphs) + 20
-        if used and used + width > layout.view.width:
-            lines.append("")
-            used = 0
-        key = "".join(f'<span style="color:{colour}">{glyph}</span>' for glyph, colour in glyphs)
-        lines[-1] += f"{key} {meaning}" + "\u00a0" * 4
-        used += width
-    return lines

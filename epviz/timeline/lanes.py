@@ -52,6 +52,13 @@ class Lane:
         end = self.track.end
         return self.window.stop if end is None else end.env_t
 
+    def has(self, env_t: int) -> bool:
+        return self.first <= env_t <= self.last
+
+    def nearest(self, env_t: int) -> int:
+        """The env step of the cell that is closest to `env_t`."""
+        return max(self.first, min(env_t, self.last))
+
     @cached_property
     def module(self) -> str:
         """The module id as text, or "" for RLlib's default, which says nothing."""
@@ -148,9 +155,20 @@ class Lanes:
         self._matched: tuple[object, list[list[Lane]]] | None = None
 
     @cached_property
+    def every(self) -> list[Lane]:
+        return [lane for group in self.by_chunk for lane in group.values()]
+
+    def of(self, agent: Hashable) -> list[Lane]:
+        """An agent's lane in each chunk that has one."""
+        return [group[agent] for group in self.by_chunk if agent in group]
+
+    def is_own(self, lane: Lane) -> bool:
+        return lane.chunk < len(self.own)
+
+    @cached_property
     def modules(self) -> Counter[str]:
         """The number of agents of each module."""
-        pairs = {(lane.module, agent) for group in self.by_chunk for agent, lane in group.items()}
+        pairs = {(lane.module, lane.agent) for lane in self.every}
         return Counter(module for module, _ in pairs)
 
     def matching(

@@ -200,7 +200,7 @@ def _flags(marks: Marks, lanes: Lanes, layout: Layout, flags: Sequence[Flag]) ->
         if flag.agent in lanes.names:
             # The findings are those of the own chunks, and say nothing about another episode.
             apart = lanes.beneath.is_another and flag.kind != "difference"
-            found = (r for r in rows[flag.agent] if not (apart and r.lane.chunk >= len(lanes.own)))
+            found = (r for r in rows[flag.agent] if lanes.is_own(r.lane) or not apart)
             windows = ((row.y, row.lane.window) for row in found)
         else:
             windows = ((b.top - 12, lanes.chunks[b.chunk]._window) for b in layout.blocks)

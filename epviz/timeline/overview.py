@@ -43,20 +43,19 @@ class Overview:
 
     def __init__(self, lanes: Lanes, flags: Sequence[Flag]) -> None:
         self.start, self.stop = lanes.start, lanes.stop
-        every = [lane for group in lanes.by_chunk for lane in group.values()]
         edges = {t for c in lanes.chunks for t in (c._window.start, c._window.stop)}
         marks = [Landmark(flag.env_t, flag.kind, flag.agent) for flag in flags]
         for chunk in lanes.chunks:
             marks += (Landmark(v.env_t, "error", v.agent_id) for v in chunk._window.violations)
-        marks += (Landmark(ln.last, "ending", ln.agent) for ln in every if ln.track.end is not None)
+        marks += (Landmark(ln.last, "ending", ln.agent) for ln in lanes.every if ln.track.end)
         marks += (Landmark(t, "cut", None) for t in sorted(edges)[1:-1])
         self.landmarks = [mark for mark in marks if self.start <= mark.env_t <= self.stop]
 
         bins = min(REWARD_BINS, self.stop - self.start + 1)
         bounds = np.linspace(self.start, self.stop + 1, bins + 1).round().astype(np.int64)
         self.rewards = np.zeros(bins, np.int64)  # The number of rewards in each bin.
-        for lane in every:
-            if lane.chunk < len(lanes.own):
+        for lane in lanes.every:
+            if lanes.is_own(lane):
                 own = np.maximum(bounds, lane.window.start + 1) if lane.chunk else bounds
                 for paid in lane.reward_times:
                     before = paid.searchsorted(own)

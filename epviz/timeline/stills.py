@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Sequence
-from dataclasses import replace
 from html import escape
 from typing import Any
 
@@ -33,5 +32,5 @@ def episode_html(episode: Any) -> str | None:
     if not episode.is_reset or (episode.device is not None and episode.device.type == "meta"):
         return None
     lanes = Lanes([as_multi_agent(episode)])
-    view = replace(View(lanes.start, lanes.stop), page_size=COMPACT_LANES, width=COMPACT_WIDTH)
+    view = View(lanes.start, lanes.stop, page_size=COMPACT_LANES, width=COMPACT_WIDTH)
     return still(lanes, view, repr(episode))

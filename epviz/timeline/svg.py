@@ -120,9 +120,8 @@ class _Page:
     def annotation(self, note: Spec) -> str:
         """Its text is already escaped, and has only plotly's <b>, <br> and coloured <span>."""
         size, lines = note["font"]["size"], note["text"].split("<br>")
-        x = (self.left if note.get("xref") == "paper" else self.x(note["x"])) + note.get(
-            "xshift", 0
-        )
+        x = self.left if note.get("xref") == "paper" else self.x(note["x"])
+        x += note.get("xshift", 0)
         y: Any = self.top + note["y"]
         if note.get("yref") == "paper":
             y = (self.top - size if note["y"] else self.bottom + size * 0.8) - note["yshift"]
@@ -166,7 +165,6 @@ def _symbol(name: str, r: float) -> str:
 
 
 def _spans(text: str) -> str:
-    text = text.replace("<b>", '<tspan font-weight="bold">').replace(
-        '<span style="color:', '<tspan fill="'
-    )
+    text = text.replace("<b>", '<tspan font-weight="bold">')
+    text = text.replace('<span style="color:', '<tspan fill="')
     return text.replace("</b>", "</tspan>").replace("</span>", "</tspan>")

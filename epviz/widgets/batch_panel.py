@@ -13,7 +13,8 @@ from epviz.widgets.batch_tables import Line, Stage, Table
 from epviz.widgets.models import Models
 from epviz.widgets.pager import Pager
 from epviz.widgets.panels import Panel
-from epviz.widgets.state import Cursor, State
+from epviz.widgets.state import State
+from epviz.widgets.viewport import Cursor
 
 MAX_STEPS = 4000
 """The batch is built for about so many agent steps around the cursor."""

@@ -20,13 +20,10 @@ from epviz.checks import Finding
 from epviz.engine.wording import count
 from epviz.engine.wrapping import as_given
 from epviz.sources import is_path
-from epviz.timeline import overview
-from epviz.timeline.figure import figure_of, overlay_of
-from epviz.timeline.lanes import Flag, Lanes
-from epviz.timeline.layout import Layout, View, lay_out
 from epviz.views import ViewRequirement, merge_view_requirements
 from epviz.widgets import gestures, jumps, keepsakes
 from epviz.widgets.batch_panel import BatchPanel
+from epviz.widgets.canvas import Canvas
 from epviz.widgets.controls import MAX_LOOKBACK, Controls, FindingControls
 from epviz.widgets.diagnosis import Diagnosis
 from epviz.widgets.finding_panels import DiffPanel, FindingsPanel
@@ -60,10 +57,8 @@ class Debugger(ipywidgets.VBox):
         # JupyterLab delivers widget events on another thread than the one that runs cells.
         self._lock = threading.RLock()
         self._refreshing = False
-        self._drawn: tuple[Lanes, View, tuple[Flag, ...]] | None = None
-        self._layout: Layout | None = None
-        self._overview: overview.Overview | None = None
         self._host = PlotlyHost(self._on_event)
+        self._canvas = Canvas(self._host)
         models, diagnosis = self._models, self._diagnosis
         badge = FindingControls(self._act, diagnosis, lambda: self._tabs.show("Findings"))
         self._controls = Controls(
@@ -174,9 +169,7 @@ class Debugger(ipywidgets.VBox):
     @property
     def findings(self) -> list[Finding]:
         """The findings of the chunks that are shown."""
-        self._run(lambda state: self._diagnosis.update(state.lanes, asked=True))
-        if self._diagnosis.error is not None:
-            raise self._diagnosis.error
+        self._run(lambda state: self._diagnosis.require(state.lanes))
         return list(self._diagnosis.findings or ())
 
     @property
@@ -199,9 +192,8 @@ class Debugger(ipywidgets.VBox):
             return keepsakes.export(self._state, self._diagnosis, path)
 
     def _export_with_notice(self, state: State) -> None:
-        self._tell(
-            f"Wrote {self.export()}. It is in JupyterLab's file browser, to download or attach."
-        )
+        path = self.export()
+        self._tell(f"Wrote {path}. It is in JupyterLab's file browser, to download or attach.")
 
     def _tell(self, text: str) -> None:
         self._notice = f'<div class="epviz-note" role="status">{escape(text)}</div>'
@@ -268,15 +260,13 @@ class Debugger(ipywidgets.VBox):
             self._controls.help.value = not self._controls.help.value
         elif event.get("key") in ("f", "F"):
             self._to_finding(state, 1 if event["key"] == "f" else -1)
-        elif event["type"] == "seek" and self._overview is not None:
-            jumps.seek(state, self._overview, event["x"], event["reach"])
-        elif self._layout is not None:
-            gestures.apply(state, self._layout, event)
+        elif event["type"] == "seek" and self._canvas.overview is not None:
+            jumps.seek(state, self._canvas.overview, event["x"], event["reach"])
+        elif self._canvas.layout is not None:
+            gestures.apply(state, self._canvas.layout, event)
 
     def _to_finding(self, state: State, by: int) -> None:
-        self._diagnosis.update(state.lanes, asked=True)
-        if self._diagnosis.error is not None:
-            raise self._diagnosis.error
+        self._diagnosis.require(state.lanes)
         jumps.to_finding(state, self._diagnosis.flags, by)
 
     def _toggle_play(self, state: State) -> None:
@@ -289,42 +279,19 @@ class Debugger(ipywidgets.VBox):
         self._diagnosis.update(state.lanes)
         self._tabs.refresh(state)
         try:
-            with self._host.hold_sync():
-                self._draw(state)
+            self._canvas.draw(state, self._diagnosis.flags, self._tabs.open.lit)
             self._picture.renew(state, self._diagnosis)
         except Exception as error:
             message += failure("The timeline could not be drawn", error)
         try:
-            if self._layout is not None:
-                self._controls.refresh(state, self._host.playing, is_path(self._source))
-                self._navigation.refresh(state, self._layout)
+            self._controls.refresh(state, self._host.playing, is_path(self._source))
+            if self._canvas.layout is not None:
+                self._navigation.refresh(state, self._canvas.layout)
             self._message.html = message
             set_visible(self._message, bool(message))
             (self.add_class if state.view.dark else self.remove_class)("epviz-dark")
         finally:
             self._refreshing = False
-
-    def _draw(self, state: State) -> None:
-        flags = self._diagnosis.flags
-        if self._layout is None or self._drawn != (state.lanes, state.view, flags):
-            self._layout = lay_out(state.lanes, state.view)
-            self._host.draw(figure_of(state.lanes, self._layout, flags))
-            if self._drawn is None or self._drawn[::2] != (state.lanes, flags):
-                # This also indexes every lane's rewards, so that no later window has to.
-                self._overview = overview.Overview(state.lanes, flags)
-                self._host.overview = self._overview.drawing()
-            needed = overview.is_needed(state.lanes, self._layout)
-            self._host.window = [state.view.start, state.view.stop] if needed else []
-            self._drawn = (state.lanes, state.view, flags)
-        lane, env_t = state.cursor or (None, 0)
-        self._host.overlay = overlay_of(
-            self._layout,
-            lane,
-            env_t,
-            state.selection,
-            self._tabs.open.lit,
-            state.lanes.beneath.is_another,
-        )
 
 
 def _pair(value: Any, form: str) -> tuple[Any, Any]:

@@ -51,6 +51,12 @@ class Diagnosis:
             self.error = error
         self._key, self.flags = key, self._flags()
 
+    def require(self, lanes: Lanes) -> None:
+        """Checks the chunks however long they are, and raises if that fails."""
+        self.update(lanes, asked=True)
+        if self.error is not None:
+            raise self.error
+
     def _flags(self) -> tuple[Flag, ...]:
         flags = flags_of(self.findings or ())
         flags += (

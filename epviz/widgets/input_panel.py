@@ -10,8 +10,8 @@ from epviz.engine import EpisodeError, concat
 from epviz.engine.chunks import tracks_of
 from epviz.rllib.collector import collector_inputs
 from epviz.rllib.connectors import step_through
-from epviz.timeline.figure import Lit
 from epviz.timeline.lanes import Lane
+from epviz.timeline.overlay import Lit
 from epviz.views.inputs import Element, agents_of, build
 from epviz.views.series import Agent, Origin
 from epviz.views.view_sets import ViewSet
@@ -189,15 +189,15 @@ def _try_out(lane: Lane, views: ViewSet) -> None:
 
 def _source_cells(state: State, lane: Lane, elements: list[Element]) -> list[Lit]:
     """Lost steps are lit in the earlier chunks that still have them."""
+    so_far = range(state.lanes.group(lane.chunk).start, lane.chunk + 1)
+    lanes = [one for one in state.lanes.of(lane.agent) if one.chunk in so_far]
     lit = []
     for element in elements[-200:]:
         env_t, missing = element.env_t, element.origin is Origin.MISSING
         if env_t is None or element.origin is Origin.NOT_KNOWN_YET:
             continue
-        groups = reversed(
-            state.lanes.by_chunk[state.lanes.group(lane.chunk).start : lane.chunk + 1]
-        )
-        lanes = (group[lane.agent] for group in groups if lane.agent in group)
-        if (holder := next((one for one in lanes if one.first <= env_t), None)) is not None:
+        if (
+            holder := next((one for one in reversed(lanes) if one.first <= env_t), None)
+        ) is not None:
             lit.append(Lit(holder, env_t, missing))
     return lit

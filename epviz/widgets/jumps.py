@@ -8,7 +8,7 @@ import numpy as np
 
 from epviz.timeline.lanes import Flag, Lane
 from epviz.timeline.overview import Overview
-from epviz.widgets.state import JUMP_SPAN, State
+from epviz.widgets.viewport import JUMP_SPAN, Viewport
 
 _SHARE_AFTER_SEEK = 10
 
@@ -17,26 +17,26 @@ class NothingThereError(ValueError):
     """A jump has nowhere to go. It is news for the user rather than a fault."""
 
 
-def to_reward(state: State, by: int) -> None:
+def to_reward(state: Viewport, by: int) -> None:
     """Go to the next (`by` = 1) or previous (-1) reward other than 0."""
     _to_event(state, by, "reward", lambda lane: lane.reward_times)
 
 
-def to_gap(state: State, by: int) -> None:
+def to_gap(state: Viewport, by: int) -> None:
     """Go to the first skipped step of the next or previous gap."""
 
     def starts(lane: Lane) -> list[np.ndarray]:
         # A gap that is open at a lane's first cell began in the chunk before, if that has the cell.
         follows = lane.chunk - 1 in state.lanes.group(lane.chunk)
         before = state.lanes.by_chunk[lane.chunk - 1].get(lane.agent) if follows else None
-        covered = before is not None and before.first <= lane.first <= before.last
+        covered = before is not None and before.has(lane.first)
         return [lane.gaps[lane.gaps.searchsorted(lane.first + covered) :]]
 
     _to_event(state, by, "gap", starts)
 
 
 def _to_event(
-    state: State, by: int, noun: str, times: Callable[[Lane], Iterable[np.ndarray]]
+    state: Viewport, by: int, noun: str, times: Callable[[Lane], Iterable[np.ndarray]]
 ) -> None:
     """The cursor's agent comes first. When it has no more, the other agents on show are tried."""
     if state.cursor is None:
@@ -50,7 +50,7 @@ def _to_event(
             (t, lane)
             for lane in lanes
             for steps in times(lane)
-            if (t := _beyond(steps, env_t, by)) is not None and lane.first <= t <= lane.last
+            if (t := _beyond(steps, env_t, by)) is not None and lane.has(t)
         ]
         if found:
             t, lane = min(found, key=lambda at: (at[0] * by, at[0] < at[1].window.start))
@@ -65,13 +65,12 @@ def _beyond(steps: np.ndarray, env_t: int, by: int) -> int | None:
     return int(steps[index]) if 0 <= index < len(steps) else None
 
 
-def to_finding(state: State, flags: Sequence[Flag], by: int) -> None:
+def to_finding(state: Viewport, flags: Sequence[Flag], by: int) -> None:
     """Go through the findings and differences of all agents, by env step and then by agent."""
     spans: dict[Hashable, list[Lane]] = {agent: [] for agent in state.lanes.names}
-    for index, group in enumerate(state.lanes.by_chunk):
-        for agent, lane in group.items():
-            if index < len(state.chunks) or not spans[agent]:
-                spans[agent].append(lane)
+    for lane in state.lanes.every:
+        if state.lanes.is_own(lane) or not spans[lane.agent]:
+            spans[lane.agent].append(lane)
     every = [lane for lanes in spans.values() for lane in lanes]
     if state.cursor is None:
         raise _nothing("finding", by)
@@ -80,8 +79,7 @@ def to_finding(state: State, flags: Sequence[Flag], by: int) -> None:
     def cell(flag: Flag) -> tuple[int, int]:
         """Where the cursor would land. A finding can lie beyond its agent's end, or have none."""
         cells = (
-            (max(lane.first, min(flag.env_t, lane.last)), ranks[lane.agent])
-            for lane in spans.get(flag.agent) or every
+            (lane.nearest(flag.env_t), ranks[lane.agent]) for lane in spans.get(flag.agent) or every
         )
         return min(cells, key=lambda at: abs(at[0] - flag.env_t))
 
@@ -97,7 +95,7 @@ def _nothing(noun: str, by: int) -> NothingThereError:
     return NothingThereError(f"There is no {noun} {'after' if by > 0 else 'before'} the cursor.")
 
 
-def seek(state: State, overview: Overview, x: float, reach: float) -> None:
+def seek(state: Viewport, overview: Overview, x: float, reach: float) -> None:
     """Centre the window on env step `x`, or on a landmark within `reach`, with the cursor in it."""
     mark = overview.nearest(x, reach) if reach else None
     env_t = round(x) if mark is None else mark.env_t

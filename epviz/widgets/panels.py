@@ -9,7 +9,7 @@ from html import escape
 
 import ipywidgets
 
-from epviz.timeline.figure import Lit
+from epviz.timeline.overlay import Lit
 from epviz.widgets.host import Sheet
 from epviz.widgets.markup import guarded
 from epviz.widgets.state import State

@@ -17,7 +17,8 @@ from epviz.timeline.values import brief, number
 from epviz.widgets import markup
 from epviz.widgets.pager import Pager, turns
 from epviz.widgets.panels import Panel
-from epviz.widgets.state import Cursor, State
+from epviz.widgets.state import State
+from epviz.widgets.viewport import Cursor
 
 MAX_AGENTS = 12
 _FATES = {

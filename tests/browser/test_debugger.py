@@ -11,7 +11,7 @@ from tests.timeline.games import mission, solo, turns
 games = epviz.record(tictactoe_v3.env(), episodes=3, seed=1)
 """
 EDGES = "[(c.env_t_started, c.env_t) for c in d.chunks]"
-LANES = "[[row.lane.name, row.y] for row in d._layout.rows]"
+LANES = "[[row.lane.name, row.y] for row in d._canvas.layout.rows]"
 COUNT_LOADS = """\
 from epviz.widgets import host
 loads, read = [], host.get_plotlyjs
@@ -163,14 +163,14 @@ def test_a_long_episode_is_binned_and_zooms(notebook, show):
     view.page.mouse.wheel(0, -100)
     view.page.keyboard.up("Control")
     notebook.wait_for("d._state.view.start > 100_000", True)
-    while notebook.value("d._layout.bin_steps"):
-        start, stop = notebook.value("d._layout.x_range")
+    while notebook.value("d._canvas.layout.bin_steps"):
+        start, stop = notebook.value("d._canvas.layout.x_range")
         view.page.wait_for_function(
             "([plot, x]) => plot.layout.xaxis.range[0] === x",
             arg=[view.plot.element_handle(), start],
         )
         view.click("p1", (start + stop) / 2)
-        notebook.wait_for(f"d._layout.x_range[0] > {start}", True)
+        notebook.wait_for(f"d._canvas.layout.x_range[0] > {start}", True)
     expect(view.plot).to_contain_text("observation (agent step)")
     view.button("Fit").click()
     expect(view.plot).to_contain_text("in bins of")

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epviz
-from epviz.widgets import accounting, debugger, show
+from epviz.widgets import accounting, canvas, show
 from epviz.widgets.operations import Cut
 from epviz.widgets.state import State
 from tests import scripts
@@ -289,7 +289,7 @@ def test_filter_moves_the_cursor_to_a_shown_agent():
     d._controls.agents.menu.value = (1, 2)
     assert d.agents == ["carrier", "medic"]
     assert d.cursor == ("carrier", 0)
-    assert [row.name for row in d._layout.rows] == ["carrier", "medic"]
+    assert [row.name for row in d._canvas.layout.rows] == ["carrier", "medic"]
     d.cursor = ("scout", 3)
     assert "scout" in d.agents
 
@@ -297,9 +297,9 @@ def test_filter_moves_the_cursor_to_a_shown_agent():
 def test_a_click_on_a_bin_zooms_in_and_the_view_follows_the_cursor():
     d = show(turns(2, 100_000))
     for _ in range(3):
-        if d._layout.bin_steps:
-            d._on_event({"type": "click", "x": 50_000.2, "y": d._layout.rows[1].y})
-    assert (d.cursor, d._layout.bin_steps) == (("p1", 50_000), 0)
+        if d._canvas.layout.bin_steps:
+            d._on_event({"type": "click", "x": 50_000.2, "y": d._canvas.layout.rows[1].y})
+    assert (d.cursor, d._canvas.layout.bin_steps) == (("p1", 50_000), 0)
     d.cursor = ("p0", 70_000)
     assert window(d)[0] < 70_000 < window(d)[1] < 70_100
     press(d, "0")
@@ -312,7 +312,7 @@ def test_a_click_on_a_bin_zooms_in_and_the_view_follows_the_cursor():
 def test_any_window_is_small_to_send(agents, steps):
     d = show(turns(agents, steps, np.random.default_rng(0).standard_normal))
     d.cursor = (f"p{agents - 1}", steps - 1)
-    assert d._layout.rows[-1].name == f"p{agents - 1}"
+    assert d._canvas.layout.rows[-1].name == f"p{agents - 1}"
     while window(d)[1] - window(d)[0] > 4:
         assert len(d._host.figure.encode()) < 100_000
         d._run(lambda state: state.zoom(0.7))
@@ -336,7 +336,7 @@ def test_history_holds_no_episode_data():
 
 
 def test_a_timeline_that_fails_leaves_the_rest_working(monkeypatch):
-    monkeypatch.setattr(debugger, "figure_of", lambda *_: 1 / 0)
+    monkeypatch.setattr(canvas, "figure_of", lambda *_: 1 / 0)
     d = cut_at(show(mission()), 7)
     assert "The timeline could not be drawn: ZeroDivisionError" in d._message.html
     assert "at env step 7" in d._tabs.sheets[0].html

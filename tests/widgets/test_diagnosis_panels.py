@@ -95,7 +95,7 @@ def test_a_long_episode_is_checked_on_request_and_its_finding_shows_in_the_bins(
     assert len(marks(d, "error")) == 1
     page.act("go=0:123457")
     assert d.cursor == ("<b>a</b>", 123_457)
-    assert d._layout.bin_steps == 0
+    assert d._canvas.layout.bin_steps == 0
 
 
 def test_the_ledger_of_a_capture_shows_the_lost_reward(run):

@@ -56,7 +56,7 @@ def test_a_binned_view_and_the_overview_keep_rare_events():
     d = epviz.show(needles())
     figure = json.loads(d._host.figure)
     at = {trace["name"]: trace["x"] for trace in figure["data"]}
-    steps = d._layout.bin_steps
+    steps = d._canvas.layout.bin_steps
     assert steps > 1000
     for kind, env_t in {"gain": 30_001, "error": 60_001, "terminated": 80_000}.items():
         assert at[kind] == [pytest.approx(env_t, abs=steps)]
@@ -104,7 +104,7 @@ def test_jumps_visit_each_reward_and_gap_once_across_cuts(cuts):
 def test_jumps_find_needles_in_other_lanes_and_zoom_in():
     d = epviz.show(needles())
     assert visit(d, "g") == [("b", 40_001)]
-    assert (window(d), d._layout.bin_steps) == ((39_986, 40_016), 0)
+    assert (window(d), d._canvas.layout.bin_steps) == ((39_986, 40_016), 0)
     assert visit(d, "W") == [("a", 30_001)]
     assert visit(d, "f") == [("a", 60_001)]
 
