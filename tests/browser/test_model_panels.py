@@ -30,6 +30,7 @@ def test_a_view_is_added_and_compared_with_rllib(notebook):
     expect(view.panel).to_contain_text("carrier at env step 9, agent step 3, chunk 2")
 
     view.button("+ add view").click()
+    expect(view.panel.get_by_label("key")).to_be_focused()
     view.panel.get_by_label("key").fill("pos_stack")
     view.panel.get_by_label("source").press_sequentially("obs/pos")
     view.panel.get_by_label("shift").fill("-3:1")
@@ -58,8 +59,10 @@ def test_a_view_is_added_and_compared_with_rllib(notebook):
 def test_the_batch_is_padded_and_a_row_moves_the_cursor(notebook):
     view = notebook.debugger()
     view.tab("Train batch")
+    view.panel.get_by_label("module").focus()
     view.panel.get_by_label("module").select_option(label="slow")
     expect(view.panel.locator("table:visible")).to_contain_text("carrier")
+    expect(view.panel.get_by_label("module")).to_be_focused()
     view.panel.get_by_label("max_seq_len").fill("4")
     view.page.keyboard.press("Enter")
     expect(view.panel).to_contain_text("loss_mask")

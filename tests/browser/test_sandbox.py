@@ -33,3 +33,23 @@ def test_an_episode_is_written_by_clicking(lab):
     assert notebook.value("[len(chunk) for chunk in box.chunks]") == [3, 1]
     assert notebook.errors == []
     notebook.close()
+
+
+def test_the_keyboard_stays_on_its_button_through_an_edit(lab):
+    notebook = lab.open(CELL)
+    box, keyboard = notebook.page.locator(".epviz-sandbox"), notebook.page.keyboard
+    paid = box.get_by_label("b is paid at 2")
+    paid.focus()
+    for text in ("+1", "+2"):
+        keyboard.press("Space")
+        expect(paid).to_have_text(text)
+        expect(paid).to_be_focused()
+    keyboard.press("Enter")
+    expect(paid).to_have_text("+4")
+    longer = box.get_by_role("button", name="+ step")
+    longer.focus()
+    keyboard.press("Space")
+    expect(box.get_by_label("b is paid at 5")).to_be_visible()
+    expect(longer).to_be_focused()
+    assert notebook.errors == []
+    notebook.close()

@@ -1,4 +1,27 @@
-// Shows a panel's HTML. Folds stay as the user left them when the HTML changes.
+// Shows a panel's HTML. Folds and the focus stay as the user left them when the HTML changes.
+
+const CONTROLS = "button:enabled, input, select, summary";
+const nameOf = (control) =>
+  control.ariaLabel || control.name || control.dataset.change || control.textContent;
+
+// Gives a function that puts the focus back. Lost, it would hand the next keys to the notebook.
+function keepFocus(el) {
+  const active = document.activeElement;
+  if (!el.contains(active)) return () => {};
+  const place = [...el.querySelectorAll(CONTROLS)].indexOf(active);
+  const hadForm = el.querySelector("form");
+  return () => {
+    const controls = [...el.querySelectorAll(CONTROLS)];
+    const distance = (control) => Math.abs(controls.indexOf(control) - place);
+    const [same] = controls
+      .filter((control) => nameOf(control) === nameOf(active))
+      .sort((a, b) => distance(a) - distance(b));
+    const field = el.querySelector("form input");
+    const opensForm = field && !(hadForm && same);
+    const near = controls[Math.min(place, controls.length - 1)];
+    (opensForm ? field : same ?? near)?.focus({ preventScroll: true });
+  };
+}
 
 function pixelUnder(image, event) {
   const box = image.getBoundingClientRect();
@@ -25,12 +48,12 @@ function render({ model, el }) {
   const folds = new Map();
   el.classList.add("epviz-sheet");
   const show = () => {
-    const used = el.contains(document.activeElement);
+    const restoreFocus = keepFocus(el);
     el.innerHTML = model.get("html");
     for (const fold of el.querySelectorAll("details[data-fold]")) {
       fold.open = folds.get(fold.dataset.fold) ?? fold.open;
     }
-    if (used) el.querySelector("form input")?.focus({ preventScroll: true });
+    restoreFocus();
   };
   el.addEventListener("click", (event) => {
     const control = event.target.closest("[data-action], [data-copy], summary");
@@ -56,9 +79,11 @@ function render({ model, el }) {
   const life = new AbortController();
   window.addEventListener("keydown", (event) => {
     const field = event.target;
-    if (event.key !== "Enter" || field.tagName !== "INPUT" || !el.contains(field)) return;
-    event.preventDefault();
+    const forTheCell = event.shiftKey || event.ctrlKey || event.metaKey || event.altKey;
+    if (event.key !== "Enter" || forTheCell || !el.contains(field)) return;
     event.stopPropagation();
+    if (field.tagName !== "INPUT") return;
+    event.preventDefault();
     if (field.form) field.form.requestSubmit();
     else field.blur();
   }, { capture: true, signal: life.signal });
