@@ -62,4 +62,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    """Completion offers what is public, and none of the packages behind it."""
+    return sorted([*__all__, "course", "envs", "rllib", "sources", "testing"])

@@ -16,6 +16,8 @@ from epviz.io.catalog import Entry, Loaded
 from epviz.io.errors import LoadError
 from epviz.io.loading import catalog
 
+__all__ = ["chunks_of"]
+
 
 class Summary(NamedTuple):
     """What a picker says about an episode. Chunks that repeat another are counted apart."""

@@ -22,8 +22,6 @@ from epviz.engine.window import Window
 from epviz.engine.wording import shorten
 from epviz.sources import episodes_of
 
-__all__ = ["ABSENT", "Difference", "diff", "diff_chunks", "one_episode"]
-
 _EXTRAS = "extra_model_outputs"
 # As things happen within an env step. Extra outputs go by their own names.
 _ORDER = (
@@ -93,10 +91,10 @@ def diff(
         atol: See `rtol`.
         limit: Stops after this many differences.
     """
-    return diff_chunks(one_episode(a, "a"), one_episode(b, "b"), rtol, atol, limit)
+    return diff_chunks(_one_episode(a, "a"), _one_episode(b, "b"), rtol, atol, limit)
 
 
-def one_episode(source: Any, name: str) -> list[MultiAgentEpisode]:
+def _one_episode(source: Any, name: str) -> list[MultiAgentEpisode]:
     episodes = episodes_of(source)
     if len(episodes) != 1:
         raise ValueError(f"Expected one episode as `{name}`, got {len(episodes)}. Pick one.")

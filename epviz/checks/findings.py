@@ -45,7 +45,7 @@ class Finding:
     fix: str
     count: int = 1
     env_ts: tuple[int, ...] = field(default=(), repr=False)
-    _topic: Any = field(default=None, repr=False, compare=False)  # Such as a leaf's path.
+    _topic: str = field(default="", repr=False, compare=False)  # Such as a leaf's path.
 
     def __str__(self) -> str:
         times = f" ({self.count:,} times)" if self.count > 1 else ""
@@ -92,6 +92,8 @@ class Report:
             places = tuple(self._places[key])
             where = self.episode_id, agent, places[0]
             repeats = len(places), places[:MAX_PLACES]
+            # Findings get pickled, so a topic that is one of our own objects stays behind.
+            topic = topic if isinstance(topic, str) else ""
             found.append(Finding(code, severity, *where, message, fix, *repeats, topic))
         return worst_first(found)
 

@@ -36,9 +36,9 @@ class Case(NamedTuple):
         agent: Any = finding.agent_id
         if not (agent is None or type(agent) in (str, int)):
             agent = str(agent) if isinstance(agent, str) else repr(agent)
-        topic = finding._topic if isinstance(finding._topic, str) else ""
         where = agent, int(finding.env_t), int(finding.count)
-        return Case(finding.code, finding.severity, topic, *where, finding.message, finding.fix)
+        kind = finding.code, finding.severity, finding._topic
+        return Case(*kind, *where, finding.message, finding.fix)
 
 
 class Outcome(NamedTuple):

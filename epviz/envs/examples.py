@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+__all__ = ["Rescue", "TicTacToe"]
+
 _ByAgent = dict[str, Any]
 _StepResult = tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent]
 

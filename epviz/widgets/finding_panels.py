@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from epviz.checks.differences import ABSENT
+from epviz.checks.comparing import ABSENT
 from epviz.checks.findings import Finding
 from epviz.engine.wording import count, shorten
 from epviz.widgets import markup, values

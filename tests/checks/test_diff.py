@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import epviz
-from epviz.checks.differences import ABSENT
+from epviz.checks.comparing import ABSENT
 from tests.engine.support import scenario, scenario_chunks
 from tests.scripts import Ledger, Script, Step, plain, play, play_chunks, scripts
 
