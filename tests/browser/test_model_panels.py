@@ -29,8 +29,14 @@ def test_a_view_is_added_and_compared_with_rllib(notebook):
     view.click("carrier", 9, chunk=1)
     expect(view.panel).to_contain_text("carrier at env step 9, agent step 3, chunk 2")
 
+    key = view.panel.get_by_label("key")
+    for name in ("obs/hp", "prev_actions"):
+        view.panel.locator("tr", has_text=name).get_by_role("button", name="edit").click()
+        expect(key).to_have_value(name)
+        expect(key).to_be_focused()
     view.button("+ add view").click()
-    expect(view.panel.get_by_label("key")).to_be_focused()
+    expect(key).to_have_value("")
+    expect(key).to_be_focused()
     view.panel.get_by_label("key").fill("pos_stack")
     view.panel.get_by_label("source").press_sequentially("obs/pos")
     view.panel.get_by_label("shift").fill("-3:1")

@@ -51,5 +51,20 @@ def test_the_keyboard_stays_on_its_button_through_an_edit(lab):
     keyboard.press("Space")
     expect(box.get_by_label("b is paid at 5")).to_be_visible()
     expect(longer).to_be_focused()
+
+    undo = box.get_by_role("button", name="Undo")
+    undo.focus()
+    for text in ("+4", "+2", "+1", ""):
+        keyboard.press("Enter")
+        expect(box.get_by_label("b is paid at 5")).to_have_count(0)
+        expect(paid).to_have_text(text)
+    expect(undo).to_be_disabled()
+    expect(box).to_be_focused()
+    cells = notebook.page.locator(".jp-Cell")
+    before = cells.count()
+    for key in ("Enter", "b", "x", "x"):
+        keyboard.press(key)
+    assert notebook.value("[len(chunk) for chunk in box.chunks]") == [1, 3]
+    expect(cells).to_have_count(before)
     assert notebook.errors == []
     notebook.close()

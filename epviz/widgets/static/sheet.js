@@ -9,17 +9,21 @@ function keepFocus(el) {
   const active = document.activeElement;
   if (!el.contains(active)) return () => {};
   const place = [...el.querySelectorAll(CONTROLS)].indexOf(active);
-  const hadForm = el.querySelector("form");
+  const oldForm = el.querySelector("form")?.outerHTML;
+  const inForm = active.closest("form");
   return () => {
+    const form = el.querySelector("form");
+    if (form && !inForm && form.outerHTML !== oldForm) {
+      form.querySelector("input").focus({ preventScroll: true });
+      return;
+    }
     const controls = [...el.querySelectorAll(CONTROLS)];
     const distance = (control) => Math.abs(controls.indexOf(control) - place);
     const [same] = controls
       .filter((control) => nameOf(control) === nameOf(active))
       .sort((a, b) => distance(a) - distance(b));
-    const field = el.querySelector("form input");
-    const opensForm = field && !(hadForm && same);
-    const near = controls[Math.min(place, controls.length - 1)];
-    (opensForm ? field : same ?? near)?.focus({ preventScroll: true });
+    // Never a neighbour: one more Enter would do something else.
+    (same ?? el).focus({ preventScroll: true });
   };
 }
 
@@ -47,6 +51,7 @@ async function copy(button) {
 function render({ model, el }) {
   const folds = new Map();
   el.classList.add("epviz-sheet");
+  el.tabIndex = -1;
   const show = () => {
     const restoreFocus = keepFocus(el);
     el.innerHTML = model.get("html");
@@ -75,14 +80,14 @@ function render({ model, el }) {
     const fields = JSON.stringify(Object.fromEntries(new FormData(event.target)));
     model.send({ action: `${event.target.dataset.submit}=${fields}` });
   });
-  // JupyterLab would take Enter for itself, in the capture phase.
+  // JupyterLab would take Enter and letters as commands, in the capture phase. X removes a cell.
   const life = new AbortController();
   window.addEventListener("keydown", (event) => {
     const field = event.target;
-    const forTheCell = event.shiftKey || event.ctrlKey || event.metaKey || event.altKey;
-    if (event.key !== "Enter" || forTheCell || !el.contains(field)) return;
-    event.stopPropagation();
-    if (field.tagName !== "INPUT") return;
+    if (!el.contains(field) || event.ctrlKey || event.metaKey || event.altKey) return;
+    const enter = event.key === "Enter" && !event.shiftKey;
+    if (enter || event.key.length === 1) event.stopPropagation();
+    if (!enter || field.tagName !== "INPUT") return;
     event.preventDefault();
     if (field.form) field.form.requestSubmit();
     else field.blur();
