@@ -14,7 +14,6 @@ from typer.testing import CliRunner
 import epviz
 from epviz import cli
 from tests.checks.test_scanning import LOST, broken, nap, spread
-from tests.engine.support import scenario
 
 
 def check(*arguments, **options):
@@ -176,11 +175,23 @@ def test_a_terminal_gets_a_bar_while_a_pipe_gets_the_report(tmp_path):
     assert (done.returncode, done.stdout.decode("latin-1")) == (1, check(tmp_path).stdout)
 
 
-def test_a_misspelt_column_is_blamed_on_the_views_and_not_on_the_file(tmp_path):
-    epviz.save(scenario("turns"), tmp_path / "run.epv")
-    (tmp_path / "views.json").write_text('{"last": {"data_col": "rewads", "shift": -1}}')
-    result = check(tmp_path / "run.epv", "--views", tmp_path / "views.json", "--json")
+def test_views_that_do_not_fit_are_blamed_and_cost_no_finding(tmp_path):
+    def game(id_, outputs, reward):
+        episode = epviz.MultiAgentEpisode(id_)
+        episode.add_env_reset(observations={"a": 0})
+        for t in range(4):
+            episode.add_env_step({"a": t}, {"a": 0}, {"a": reward}, extra_model_outputs=outputs)
+        return episode.split([2], len_lookback_buffer=0)
+
+    run, views = tmp_path / "run.epv", tmp_path / "views.json"
+    epviz.save([game("odd", {}, float("nan")), game("good", {"a": {"vf": 1.0}}, 1.0)], run)
+    views.write_text('{"last": {"data_col": "vf", "shift": -1}}')
+    result = check(run, "--views", views, "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["exit_status"], report["unreadable"]) == (2, 2, [])
-    assert "The views do not fit episode turns" in report["failure"]
-    assert "the column 'rewads'" in result.stderr
+    assert "The views do not fit episode odd" in report["failure"]
+    found = [(group["code"], group["examples"][0]["episode_id"]) for group in report["findings"]]
+    assert found == [("non-finite", "odd"), ("short-lookback", "good")]
+    result = check(run, "--views", views)
+    assert "the column 'vf'" in result.stderr
+    assert "Checked 2 episodes" in result.stdout

@@ -38,7 +38,7 @@ def scan(
 
     Raises:
         FileNotFoundError: A path does not exist, or a glob matches nothing.
-        ValueError: A path is a URL, or the views read a column that an episode lacks.
+        ValueError: A path is a URL.
         sqlite3.Error: The temporary index cannot be written.
     """
     workers, summary = workers or Workers(), Summary()
@@ -56,10 +56,6 @@ def scan(
 
             def take(outcomes: list[Outcome]) -> None:
                 for outcome in outcomes:
-                    if outcome.misfit is not None:
-                        raise ValueError(
-                            f"The views do not fit episode {outcome.episode_id}. {outcome.misfit}"
-                        )
                     summary.add(outcome)
                 bar.reach(summary.episodes + summary.skipped)
 
@@ -99,10 +95,9 @@ def _outcome(parts: list[Part], views: Any) -> Outcome:
         episodes = Episodes(streaming.entries_of(parts, names))
         own, handed_on = episodes[0], episodes.handed_on(0)
         try:
-            cases = tuple(map(Case.of, check_episode(own, handed_on, views)))
-        except ValueError as error:
-            check_episode(own, handed_on)  # This raises too, unless the views are to blame.
-            return Outcome(id_, misfit=str(error))
+            findings, misfit = check_episode(own, handed_on, views), None
+        except ValueError as error:  # The second try raises too, unless the views are to blame.
+            findings, misfit = check_episode(own, handed_on), str(error)
     except LoadError as error:
         return Outcome(id_, problem=(names.get(error.path, error.path), error.cause))
     except Exception as error:  # One odd episode must not cost the report on all the others.
@@ -110,4 +105,6 @@ def _outcome(parts: list[Part], views: Any) -> Outcome:
         return Outcome(id_, problem=(next(iter(names.values()), id_), cause))
     spans = {(chunk._window.start, chunk._window.stop) for chunk in own}
     steps = sum(stop - start for start, stop in spans)
-    return Outcome(id_, len(handed_on or own), int(steps), cases)
+    return Outcome(
+        id_, len(handed_on or own), int(steps), tuple(map(Case.of, findings)), None, misfit
+    )

@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
     env_steps: int = 0
     cases: tuple[Case, ...] = ()
     problem: tuple[str, str] | None = None  # A file's name, and what is wrong with it.
-    misfit: str | None = None  # Why the views cannot be read from an episode that is sound.
+    misfit: str | None = None  # Why it was checked without the views.
 
 
 @dataclass
@@ -112,6 +112,7 @@ class Summary:
     def __init__(self) -> None:
         self.files = self.episodes = self.chunks = self.env_steps = self.skipped = 0
         self._problems: dict[str, str] = {}
+        self._misfit: str | None = None
         self._affected: Counter[str] = Counter()
         self._groups: dict[tuple[str, str], dict[tuple[str, str] | None, Group]] = {}
 
@@ -124,6 +125,11 @@ class Summary:
             self.skipped += 1
             self.add_problem(*outcome.problem)
             return
+        if outcome.misfit is not None and self._misfit is None:
+            self._misfit = (
+                f"The views do not fit episode {outcome.episode_id}, so it and any like it were "
+                f"checked without them. {outcome.misfit}"
+            )
         self.episodes += 1
         self.chunks += outcome.chunks
         self.env_steps += outcome.env_steps
@@ -136,7 +142,7 @@ class Summary:
 
     @property
     def exit_status(self) -> int:
-        if self._problems or not self.episodes:
+        if self._problems or self._misfit or not self.episodes:
             return 2
         return 1 if self._affected["error"] else 0
 
@@ -159,5 +165,5 @@ class Summary:
             "findings": [group.to_dict() for group in self.groups()],
             "unreadable": [{"path": p, "cause": c} for p, c in sorted(self._problems.items())],
             "episodes_skipped": self.skipped,
-            "failure": None,
+            "failure": self._misfit,
         }

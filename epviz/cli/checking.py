@@ -70,13 +70,14 @@ def check(
     except sqlite3.Error as error:
         failure = f"Cannot keep a temporary index: {error}. Set TMPDIR to a folder with room."
     report = summary.to_dict()
-    if failure is None and not (report["episodes"] or report["unreadable"]):
+    failure, has_results = failure or report["failure"], report["episodes"] or report["unreadable"]
+    if failure is None and not has_results:
         failure = f"There is no episode in {', '.join(paths)}."
     if failure is not None:
         typer.echo(f"Error: {printable(failure)}", err=True)
     if as_json:
         typer.echo(json.dumps(report | {"failure": failure}, indent=2))
-    elif failure is None:
+    elif has_results:
         encoding = sys.stdout.encoding or "utf-8"
         typer.echo(text_of(report).encode(encoding, "backslashreplace").decode(encoding))
     raise typer.Exit(summary.exit_status)
