@@ -8,7 +8,7 @@ hanging begin says which part was paid before it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from epviz.engine.getters import SKIP
 from epviz.engine.leaves import Device
 from epviz.engine.spaces import space_for, space_from_dict
 from epviz.engine.track import NO_INFO, End, Track
-from epviz.engine.values import freeze, leaves_by_path, same
+from epviz.engine.values import freeze, same
 from epviz.engine.window import Window
 
 _BUFFERS = ("observations", "infos", "actions", "rewards")
@@ -167,12 +167,12 @@ def _one_array(rows: Any, terminated: bool) -> list[_Problem]:
     # RLlib itself repeats the last observation of an agent that is terminated while it waits.
     if not isinstance(rows, list) or len(rows) < 2 + terminated:
         return []
-    first = dict(leaves_by_path(rows[0], "observations"))
+    first = dict(_leaves("observations", rows[0]))
     shared = {p: a for p, a in first.items() if isinstance(a, np.ndarray) and a.flags.writeable}
     for row in rows:
         if not shared:
             break
-        found = dict(leaves_by_path(row, "observations"))
+        found = dict(_leaves("observations", row))
         shared = {path: array for path, array in shared.items() if found.get(path) is array}
     text = "RLlib holds one and the same array for {} at all {} steps, so each has the last values."
     whole = len(shared) == len(first)
@@ -180,6 +180,15 @@ def _one_array(rows: Any, terminated: bool) -> list[_Problem]:
         _Problem("reused-buffer", text.format(path, len(rows)), {"leaf": path, "whole": whole})
         for path in shared
     ]
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A list is one leaf: it may be empty at the reset and grow, or hold constants on purpose."""
+    if isinstance(value, dict | tuple):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(f"{path}/{key}", child)
+    else:
+        yield path, value
 
 
 class _AgentImport:

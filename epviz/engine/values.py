@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,15 +37,6 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return rebuild(value, [map_leaves(function, child) for child in value])
     return function(value)
-
-
-def leaves_by_path(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves that `map_leaves` visits, each with a path such as `obs/arm/0`."""
-    if isinstance(value, (dict, tuple, list)):
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves_by_path(child, f"{path}/{key}")
-    else:
-        yield path, value
 
 
 def leaves_of(value: Any) -> list[Any]:

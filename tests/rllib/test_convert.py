@@ -174,3 +174,13 @@ def test_single_agent_runner():
 def test_other_things_are_refused_by_name(convert):
     with pytest.raises(TypeError, match="got Discrete"):
         convert(games.FLAT)
+
+
+def test_a_constant_array_beside_a_growing_list_is_only_a_warning():
+    constant, theirs = np.zeros(2), RLlibSingle()
+    theirs.add_env_reset({"map": constant, "walls": [constant], "items": []})
+    for t in (1, 2, 3):
+        theirs.add_env_step({"map": constant, "walls": [constant], "items": [0] * t}, 0, 1.0)
+    assert [v.data for v in epviz.from_rllib(theirs).violations] == [
+        {"leaf": "observations/map", "whole": False}
+    ]

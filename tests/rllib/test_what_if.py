@@ -23,6 +23,7 @@ from epviz.rllib import capture, what_if
 from epviz.testing import assert_clean
 from tests import scripts
 from tests.engine.support import SCENARIOS, scenario, scenario_chunks
+from tests.io.test_offline import agent_rows, lines, without
 from tests.rllib.runners import ScriptedEnv, scripted_config
 from tests.rllib.test_capture import walk_config
 
@@ -368,3 +369,11 @@ def test_without_rllib_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.rllib.env.multi_agent_episode", None)
     with pytest.raises(ModuleNotFoundError, match=r'pip install "ray\[rllib\]"'):
         what_if(scenario("nap"), fragment_length=2)
+
+
+def test_a_file_without_rewards_is_replayed_with_zeros(tmp_path):
+    steps = agent_rows(0, [0, 1, 2, 3]) + agent_rows(1, [0, 1, 2, 3])
+    (tmp_path / "steps.json").write_bytes(lines(without(steps, "rewards")))
+    replay = what_if(tmp_path / "steps.json", fragment_length=2)
+    assert [(len(chunk), chunk.get_return()) for chunk in replay.chunks] == [(2, 0), (1, 0)]
+    assert {finding.code for finding in replay.findings} == {"protocol"}
