@@ -69,7 +69,10 @@ class Open(NamedTuple):
 
 
 def pack(steps: Sequence[Step]) -> dict[str, Any]:
-    """Steps as a few long columns, which are far quicker to encode than many small dicts."""
+    """Steps as a few long columns, which are far quicker to encode than many small dicts.
+
+    Empty fields are left out, but for the observations: steps in which nothing happened count too.
+    """
     return {
         name: {
             "counts": list(map(len, dicts)),
@@ -77,13 +80,13 @@ def pack(steps: Sequence[Step]) -> dict[str, Any]:
             "values": _columns(list(chain.from_iterable(map(dict.values, dicts)))),
         }
         for name, dicts in zip(Step._fields, zip(*steps, strict=True), strict=False)
-        if any(dicts)
+        if name == "observations" or any(dicts)
     }
 
 
 def _columns(values: list[Any]) -> Any:
     """A dict of columns for dicts that have the same keys. Other values stay a list."""
-    first = values[0]
+    first = values[0] if values else None
     if type(first) is dict and first:
         keys = list(first)
         if all(type(value) is dict and list(value) == keys for value in values):

@@ -173,6 +173,17 @@ def test_the_true_episode_keeps_what_rllib_loses(tmp_path, fragment):
     assert (trained == 30.75) == (fragment == 6)
 
 
+@pytest.mark.parametrize("fragment", [1, 2, 3])
+def test_steps_in_which_nothing_happens_are_kept(tmp_path, fragment):
+    idle = [step({}, {})] * 5
+    steps = [*idle, step({"a": 2}, {"a": 1.0}), *idle, step({"a": 3}, {"a": 2.0}, ends=True)]
+    config = game_config().environment(env_config={"script": {"reset": {"a": 1}, "steps": steps}})
+    sample(runner_of(capture(config, tmp_path)), fragment, 12)
+    true = true_episodes(tmp_path)[0]
+    assert (len(true), events(true, "a")) == (12, [(6, 1.0), (12, 2.0)])
+    assert [f.code for f in epviz.check(tmp_path) if f.severity != "info"] == []
+
+
 CONFIGS = {
     "turns": tic_tac_toe_config,
     "turns in lists": lambda: tic_tac_toe_config().env_runners(episodes_to_numpy=False),
