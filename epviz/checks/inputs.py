@@ -76,7 +76,9 @@ def _is_old_stack(policy: Any) -> bool:
 def _recorded_differs(
     report: Report, agent: Agent, sources: Chunks, settings: Mapping[str, Any]
 ) -> None:
-    """Compares what a capture saw the model get with what the chunk gives the learner."""
+    """Compares what a capture saw the model get with what RLlib's chunk gives the learner."""
+    if not (settings.get("handed_on") and settings.get("model_inputs")):
+        return  # A true episode has the observations from before the env-to-module pieces.
     recorded = [track.inputs for track in tracks_of(agent.agent_id, sources) if track.inputs]
     track = agent.track
     for row in range(track.first, track.first + track.steps) if recorded else ():

@@ -91,6 +91,7 @@ def what_if(
         "num_learners": int(num_learners),
         "batch_mode": "truncate_episodes",
         "handed_on": True,
+        "model_inputs": False,  # No env-to-module piece of the user's runs, and no model.
     }
     if num_frames is not None:
         settings["num_frames"] = int(num_frames)

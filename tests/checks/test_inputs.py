@@ -123,4 +123,6 @@ def test_a_piece_that_only_the_actor_has_and_both_its_fixes(tmp_path):
 
     assert run("bad", "batch") == [("input-mismatch", "error", 6)]
     assert run("written", "episode") == []
+    true = epviz.load(tmp_path / "written")[0]
+    assert found(true) == epviz.rllib.what_if(true, fragment_length=3).findings == []
     assert run("both", "batch", lambda *_: Halve("learner")) == [("input-mismatch", "info", 6)]
