@@ -8,6 +8,8 @@ from epviz.checks import history, inputs, rewards, structure, values
 from epviz.checks.findings import Finding, Report
 from epviz.engine.chunks import Chunks
 from epviz.sources import episodes_of
+from epviz.views.inputs import modules_in
+from epviz.views.view_sets import require_known_modules
 
 
 def check(source: Any, views: Any = None) -> list[Finding]:
@@ -21,7 +23,8 @@ def check(source: Any, views: Any = None) -> list[Finding]:
         views: The policies' views, as for `epviz.input_dict`, to check the lookback against.
 
     Raises:
-        LoadError: A file cannot be read.
+        LoadError: No file can be read. If only some cannot, a warning names them.
+        ValueError: The views name a column or modules that an episode does not have.
     """
     episodes = episodes_of(source)
     return [
@@ -37,6 +40,8 @@ def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> lis
     With `handed_on`, the chunks that RLlib made of it, `own` is the truth to hold them against.
     """
     chunks, truth = (handed_on, own) if handed_on else (own, ())
+    if views is not None:
+        require_known_modules(views, modules_in(own))
     report = Report(own[0].id_)
     structure.violations(report, [*own, *handed_on])
     structure.endings(report, own)

@@ -74,8 +74,8 @@ def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
         raise LoadError(name, cause if problems else "it holds no files.")
     if problems:
         count = f"{len(problems):,} of {len(problems) + reader.files_read:,}"
-        text = f"{count} files could not be read, and are in `.problems`.{_listed(problems)}"
-        warnings.warn(text, stacklevel=3)
+        text = f"{count} files could not be read. `epviz.load(path).problems` has them all."
+        warnings.warn(text + _listed(problems), stacklevel=3)
     if handed_on is False:
         own, beside = ([e for e in entries if e.handed_on is side] for side in (False, True))
         return Loaded(own, problems, beside)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -70,6 +71,11 @@ def new_draft(episodes: Any, views: Any, max_seq_len: Any, device: Any) -> Draft
                 if module_id not in settings:
                     settings[module_id] = _settings(module_id, views, max_seq_len)
                 blocks.append(Block(chunk, index, agent, *settings[module_id]))
+    named = list(max_seq_len) if isinstance(max_seq_len, Mapping) else []
+    if named and settings and settings.keys().isdisjoint(named):
+        # No error, since a batch may just happen to lack the recurrent modules.
+        text = f"max_seq_len names {named}, but the modules are {list(settings)}."
+        warnings.warn(text, stacklevel=3)
     target = next(iter(devices), None) if device is None else leaves.resolve_device(device)
     return Draft(blocks, target)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,6 +166,10 @@ def agents_of(episode: Chunk) -> list[Agent]:
 
 def module_of(agent: Agent) -> Any:
     return DEFAULT_MODULE_ID if agent.track.module_id is None else agent.track.module_id
+
+
+def modules_in(chunks: Iterable[Chunk]) -> list[Any]:
+    return list(dict.fromkeys(module_of(agent) for chunk in chunks for agent in agents_of(chunk)))
 
 
 def _choose(agents: list[Agent], agent_id: AgentID, env_t: int | None) -> Agent:

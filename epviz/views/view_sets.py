@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from epviz.views.requirement import ARGUMENTS, ViewRequirement, is_state_out
@@ -78,6 +78,19 @@ def views_for(views: Any, module_id: Any) -> ViewSet | None:
 def views_if_given(views: Any, module_id: Any) -> ViewSet | None:
     """Like `views_for`, but a module that the views leave out just has none."""
     return None if is_by_module(views) and module_id not in views else views_for(views, module_id)
+
+
+def require_known_modules(views: Any, module_ids: Collection[Any]) -> None:
+    """Raises if views go unused while a module has none, which is what a misspelt id looks like."""
+    if not is_by_module(views):
+        return
+    given = modules_of(views) or views
+    unused = [key for key in given if key not in module_ids and given[key] is not None]
+    if unused and (without := [key for key in module_ids if key not in given]):
+        raise ValueError(
+            f"There are views for {unused}, but none for the episode's modules {without}. Key them "
+            "by module id, with None for a module that has none."
+        )
 
 
 def is_by_module(views: Any) -> bool:

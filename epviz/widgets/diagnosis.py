@@ -8,6 +8,7 @@ from typing import Any
 from epviz.checks.checking import check_episode
 from epviz.checks.differences import Difference, diff_chunks
 from epviz.checks.findings import Finding
+from epviz.engine.chunks import Chunks
 from epviz.sharing import flags_of
 from epviz.sources import Episodes
 from epviz.timeline.lanes import Flag, Lanes
@@ -46,7 +47,7 @@ class Diagnosis:
                 self.findings = list(beneath.findings)
             elif asked or sum(chunk.agent_steps() for chunk in lanes.own) <= MAX_UNASKED:
                 handed_on = () if beneath.is_another else beneath.chunks
-                self.findings = check_episode(lanes.own, handed_on, self._models.named_views())
+                self.findings = self._check(lanes.own, handed_on)
         except Exception as error:  # Odd data must not take the timeline down.
             self.error = error
         self._key, self.flags = key, self._flags()
@@ -57,6 +58,9 @@ class Diagnosis:
         if self.error is not None:
             raise self.error
 
+    def _check(self, own: Chunks, handed_on: Chunks) -> list[Finding]:
+        return check_episode(own, handed_on, self._models.named_views(own))
+
     def _flags(self) -> tuple[Flag, ...]:
         flags = flags_of(self.findings or ())
         flags += (
@@ -66,10 +70,10 @@ class Diagnosis:
 
     def counts(self, episodes: Episodes, advance: Callable[[int], Any]) -> list[tuple[int, int]]:
         """The errors and other findings of each episode. Being unreadable is an error."""
-        counts, views = [], self._models.named_views()
+        counts = []
         for index in range(len(episodes)):
             try:
-                found = check_episode(episodes[index], episodes.handed_on(index), views)
+                found = self._check(episodes[index], episodes.handed_on(index))
                 errors = sum(finding.severity == "error" for finding in found)
                 counts.append((errors, len(found) - errors))
             except ValueError:

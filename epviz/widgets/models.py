@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from epviz.engine.chunks import Chunks
 from epviz.rllib.connectors import is_for_learner
+from epviz.views.inputs import modules_in
 from epviz.views.requirement import ViewRequirement
 from epviz.views.view_sets import ViewSet, default_views, is_by_module, views_for, views_if_given
 
@@ -38,19 +40,17 @@ class Models:
         self._by_module: dict[Any, ViewSet] = {}
         self.version += 1
 
-    def named_views(self) -> Any:
+    def named_views(self, chunks: Chunks) -> Any:
         """The views that the user gave or edited, for checks. The defaults are left out."""
-        edited = {
-            module_id: ViewSet(
-                {k: v for k, v in views.items() if self._given is not None or v._asked_by == "you"}
-            )
-            for module_id, views in self._by_module.items()
-        }
         if not self._edited:
             return self._given
-        if is_by_module(self._given):
-            return {**self._given, **edited}
-        return edited
+        named = {}
+        for module_id in modules_in(chunks):
+            views = self.views_of(module_id)
+            if views_if_given(self._given, module_id) is None:
+                views = ViewSet({k: view for k, view in views.items() if view._asked_by == "you"})
+            named[module_id] = views
+        return named
 
     def views_of(self, module_id: Any) -> ViewSet:
         if module_id not in self._by_module:

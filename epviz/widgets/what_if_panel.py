@@ -52,8 +52,8 @@ class WhatIfPanel(Panel):
                     f"Expected a whole number from {least} on for {label}, got {text!r}."
                 )
             settings[name] = int(text)
-        steps, views = sum(map(len, state.chunks)), copy.deepcopy(self._models.named_views())
-        state.replay(Replay(steps, **settings, views=views))
+        views = copy.deepcopy(self._models.named_views(state.chunks))
+        state.replay(Replay(sum(map(len, state.chunks)), **settings, views=views))
 
     def render(self, state: State) -> str:
         if importlib.util.find_spec("ray") is None:

@@ -11,6 +11,7 @@ from ray.rllib.policy.view_requirement import ViewRequirement as Theirs
 
 import epviz
 from epviz import ViewRequirement
+from epviz.envs.examples import Rescue
 from epviz.rllib import capture
 from tests.checks.support import SCENARIOS, errors, found, places, runner_for
 from tests.engine.support import scenario
@@ -126,3 +127,19 @@ def test_a_piece_that_only_the_actor_has_and_both_its_fixes(tmp_path):
     true = epviz.load(tmp_path / "written")[0]
     assert found(true) == epviz.rllib.what_if(true, fragment_length=3).findings == []
     assert run("both", "batch", lambda *_: Halve("learner")) == [("input-mismatch", "info", 6)]
+
+
+def test_views_under_a_misspelt_module_id_are_refused():
+    (mission,) = epviz.record(Rescue(), seed=183, agent_to_module_mapping_fn=Rescue.module_for)
+    chunks, stack = mission.split([7]), {"stack": ViewRequirement("obs", shift="-3:0")}
+
+    def short(views):
+        return {finding.agent_id for finding in found(chunks, "short-lookback", views=views)}
+
+    assert short({"fast": stack}) == {"scout"}
+    assert short({"fast": stack, "slow": None, "not here": stack}) == {"scout"}
+    for views in ({"fast": stack, "sloww": stack}, {"carrier": stack}):
+        with pytest.raises(ValueError, match=r"views for \['(sloww|carrier)'\].*'slow'\]"):
+            short(views)
+    with pytest.warns(UserWarning, match=r"max_seq_len names \['sloww'\].*'slow'"):
+        epviz.train_batch(mission, max_seq_len={"sloww": 3})

@@ -354,3 +354,14 @@ def test_the_batch_is_paged_and_follows_the_cursor_again():
     assert 'data-action="page=3" disabled' in page.html
     d.cursor = ("a", 13)
     assert page.column("env step") == [str(t) for t in range(12, 24)]
+
+
+def test_an_edit_to_one_modules_views_leaves_the_others_checked():
+    d = epviz.show(rescue().split([7]), {"stack": epviz.ViewRequirement("obs", shift="-3:0")})
+    before = d.findings
+    assert {f.agent_id for f in before if f.code == "short-lookback"} >= {"scout", "carrier"}
+    page = Page(d, "Model input")
+    page.act("add")
+    page.save(key="hp", source="obs/hp")
+    assert "hp" in d.views
+    assert d.findings == before
