@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 from epviz.engine import indexing, leaves
 from epviz.engine.errors import EpisodeError, Violation
 from epviz.engine.joining import join
+from epviz.engine.values import copied
 from epviz.engine.window import Window
 
 
@@ -23,6 +24,7 @@ class Episode(ABC):
     _window: Window
     _start_time: float | None = None
     _last_step_time: float | None = None
+    _ATTRIBUTES: ClassVar = frozenset({"_window", "_start_time", "_last_step_time"})
     _draw: ClassVar[Callable[[Any], str | None]] = lambda _: None  # `epviz` sets the timeline's.
 
     @property
@@ -86,9 +88,7 @@ class Episode(ABC):
         The lookback, in env steps, grows to reach the last observation of every waiting agent,
         whose open transition completes in the successor.
         """
-        successor = self._like(self._readable().cut(len_lookback_buffer))
-        successor.custom_data.update(copy.deepcopy(self.custom_data))
-        return successor
+        return self._like(self._readable().cut(len_lookback_buffer))
 
     def split(self, at: Any, len_lookback_buffer: int = 1) -> list[Self]:
         """The chunks that a runner would have made by cutting `at` these steps from the start.
@@ -131,7 +131,7 @@ class Episode(ABC):
                 f"{other.id_!r}. Group the chunks by `id_` first."
             )
         join(self._writable("concat"), other._readable())
-        self.custom_data.update(other.custom_data)
+        self.custom_data.update(copied(other.custom_data))
 
     def env_steps(self) -> int:
         """The number of env steps, without the lookback."""
@@ -167,10 +167,25 @@ class Episode(ABC):
         """An independent episode that shares the payloads."""
         twin = self._like(self._readable().copy())
         twin._start_time, twin._last_step_time = self._start_time, self._last_step_time
+        vars(twin).update(self._added())
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).from_state, (self._state(),)
+        kind, state = type(self), self._state()
+        if kind.__module__.startswith("epviz."):
+            return kind.from_state, (state,), self._added() or None
+        return _as_subclass, (kind, state), self._added() or None
+
+    def _added(self) -> dict[str, Any]:
+        """The attributes that a subclass or the user has set."""
+        return {name: vars(self)[name] for name in vars(self).keys() - self._ATTRIBUTES}
+
+
+def _as_subclass(kind: type[Episode], state: dict[str, Any]) -> Episode:
+    """Pickles name this. It calls no constructor of the subclass, whose arguments are unknown."""
+    episode = kind.from_state(state)
+    episode.__class__ = kind
+    return episode
 
 
 def concat(chunks: Any) -> Any:

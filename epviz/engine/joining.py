@@ -10,7 +10,7 @@ import numpy as np
 from epviz.engine import leaves
 from epviz.engine.errors import AgentID, EpisodeError
 from epviz.engine.track import Hanging, Track
-from epviz.engine.values import on_host, same
+from epviz.engine.values import copied, on_host, same
 from epviz.engine.window import Window
 from epviz.engine.wording import about
 
@@ -164,7 +164,7 @@ def _append(window: Window, agent: AgentID, right: Track, edge: int, inferred: b
         _append_events(left, right, edge, inferred)
     left.end = right.end
     left.inputs.update(right.inputs)
-    left.custom_data.update(right.custom_data)
+    left.custom_data.update(copied(right.custom_data))
 
 
 def _restore_observation(window: Window, left: Track, right: Track, edge: int) -> None:

@@ -19,6 +19,7 @@ from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.spaces import space_for
 from epviz.engine.stepping import ALL, ByAgent, add_reset, add_step
 from epviz.engine.track import Hanging, Track
+from epviz.engine.values import copied
 from epviz.engine.window import Window, total
 
 DEFAULT_MODULE_ID = "default_policy"
@@ -63,6 +64,10 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
     """
 
     SKIP_ENV_TS_TAG = SKIP
+    _ATTRIBUTES = Episode._ATTRIBUTES | {
+        *("id_", "observation_space", "action_space", "agent_to_module_mapping_fn"),
+        *("_agent_to_module_mapping", "_given_episode_ids", "_custom_data", "_lone"),
+    }
     _lone: tuple[Any, Any, Any] | None = None  # The ids of a single-agent episode that it wraps.
 
     is_terminated = _window_flag("terminated")
@@ -182,7 +187,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         episode.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
         episode._agent_to_module_mapping = dict(self._agent_to_module_mapping)
         episode._given_episode_ids = self._given_episode_ids
-        episode._custom_data, episode._lone = dict(self._custom_data), self._lone
+        episode._custom_data, episode._lone = copied(self._custom_data), self._lone
         return episode
 
     def _introduce(self, agent: AgentID, track: Track) -> None:
@@ -435,7 +440,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         for agent, track in episode._window.tracks.items():
             if track.module_id is not None:
                 episode._agent_to_module_mapping.setdefault(agent, track.module_id)
-        episode.custom_data.update(state.get("custom_data") or {})
+        episode.custom_data.update(copied(state.get("custom_data")))
         episode._start_time = state.get("_start_time")
         episode._last_step_time = state.get("_last_step_time")
         return episode

@@ -22,7 +22,7 @@ from epviz.engine.getters import SKIP
 from epviz.engine.leaves import Device
 from epviz.engine.spaces import space_for, space_from_dict
 from epviz.engine.track import NO_INFO, End, Track
-from epviz.engine.values import freeze, same
+from epviz.engine.values import copied, freeze, same
 from epviz.engine.window import Window
 
 _BUFFERS = ("observations", "infos", "actions", "rewards")
@@ -127,7 +127,7 @@ def _unstamped_track(
     given = (state.get(f"_{name}_space") for name in ("observation", "action"))
     spaces = (None if type(s) is dict and not s else space_from_dict(s) for s in given)
     track = Track(state["id_"], state.get("module_id"), *spaces)
-    track.custom_data = dict(state.get("custom_data") or {})
+    track.custom_data = copied(state.get("custom_data"))
 
     def load(buffer: Any) -> tuple[Column, int]:
         data, past = _unwrap(buffer)

@@ -54,6 +54,7 @@ class SingleAgentEpisode(Episode):
     observation_space = _track_attribute("observation_space", "Shapes fills and one-hot vectors.")
     action_space = _track_attribute("action_space", "Shapes fills and one-hot vectors.")
 
+    _ATTRIBUTES = Episode._ATTRIBUTES | {"agent_id", "multi_agent_episode_id", "_key", "_is_view"}
     _key: AgentID = None  # The track's key in the window.
     _is_view = False
 

@@ -11,7 +11,7 @@ from epviz.engine.construction import infos_column, settle
 from epviz.engine.errors import Violation
 from epviz.engine.leaves import Device
 from epviz.engine.track import End, Track
-from epviz.engine.values import freeze, thaw
+from epviz.engine.values import copied, freeze, thaw
 from epviz.engine.window import Window
 
 VERSION = 1
@@ -104,6 +104,6 @@ def _track(state: Mapping[str, Any], devices: set[Device]) -> Track:
     track.extras = {key: column_of(data, devices) for key, data in state["extras"].items()}
     track.infos = infos_column(state["infos"], len(track.obs_t))
     track.end = None if state["end"] is None else End(*state["end"])
-    track.custom_data = dict(state["custom_data"])
+    track.custom_data = copied(state["custom_data"])
     track.inputs = freeze(state["inputs"])
     return track

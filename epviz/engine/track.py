@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column, Packed, Rows, add_up
-from epviz.engine.values import freeze, on_host
+from epviz.engine.values import copied, freeze, on_host
 
 NO_INFO: dict[Any, Any] = {}
 """Stands for every empty info. Readers get a dict of their own."""
@@ -108,7 +108,7 @@ class Track:
     def blank(self) -> Track:
         """A track for the same agent, with no data."""
         track = Track(self.id_, self.module_id, self.observation_space, self.action_space)
-        track.custom_data = dict(self.custom_data)
+        track.custom_data = copied(self.custom_data)
         return track
 
     @property

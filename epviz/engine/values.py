@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,11 +89,8 @@ def freeze(value: Any, devices: set[Device] | None = None) -> Any:
         if devices is not None:
             devices.add(value.device)
         return value.detach().clone()
-    try:
-        value = copy.deepcopy(value)
-    except Exception:  # A foreign __deepcopy__ or __reduce__ can raise anything.
-        return value
-    return read_only(value)
+    own = _deep_copy(value)
+    return value if own is value else read_only(own)
 
 
 def thaw(value: Any) -> Any:
@@ -107,6 +104,18 @@ def thaw(value: Any) -> Any:
     if kind is dict:
         return {key: thaw(child) for key, child in value.items()}
     return map_leaves(lambda leaf: leaf if type(leaf) is np.ndarray else freeze(leaf), value)
+
+
+def copied(notes: Mapping[Any, Any] | None) -> dict[Any, Any]:
+    """A deep copy of the user's own data, which stays editable. What refuses a copy is shared."""
+    return {key: _deep_copy(value) for key, value in notes.items()} if notes else {}
+
+
+def _deep_copy(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # A foreign __deepcopy__ or __reduce__ can raise anything.
+        return value
 
 
 def device_in(value: Any) -> Device:

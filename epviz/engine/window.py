@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -173,7 +172,6 @@ class Window:
         successor.violations = []
         for track in successor.tracks.values():
             track.map_columns(lambda column: column.compact())
-            track.custom_data = copy.deepcopy(track.custom_data)
         return successor
 
     def validate(self) -> None:

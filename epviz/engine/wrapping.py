@@ -7,6 +7,7 @@ from dataclasses import replace
 from epviz.engine.chunks import Chunk
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
+from epviz.engine.values import copied
 from epviz.engine.wording import LONE_AGENT
 
 
@@ -28,7 +29,7 @@ def as_multi_agent(episode: Chunk) -> MultiAgentEpisode:
     )
     whole._window = window
     whole._lone = episode.agent_id, episode.module_id, episode.multi_agent_episode_id
-    whole.custom_data.update(episode.custom_data)
+    whole.custom_data.update(copied(episode.custom_data))
     return whole
 
 

@@ -13,7 +13,7 @@ from epviz.engine import InfiniteLookbackBuffer, MultiAgentEpisode, SingleAgentE
 from epviz.engine.adopting import as_ours
 from epviz.engine.leaves import to_host
 from epviz.engine.multi_agent import default_module_for
-from epviz.engine.values import map_leaves
+from epviz.engine.values import copied, map_leaves
 from epviz.extras import require
 
 
@@ -87,7 +87,7 @@ def _single_agent(episode: SingleAgentEpisode) -> Any:
     if episode.is_reset:
         result._last_added_observation = result.get_observations(-1)
         result._last_added_infos = result.get_infos(-1)
-    result.custom_data.update(copy.deepcopy(episode.custom_data))
+    result.custom_data.update(copied(episode.custom_data))
     return result
 
 
@@ -113,5 +113,5 @@ def _multi_agent(episode: MultiAgentEpisode, prune: bool) -> Any:
     for name in ("actions_end", "extra_model_outputs_end", "rewards_end", "rewards_begin"):
         cache = getattr(episode, f"_hanging_{name}")
         getattr(result, f"_hanging_{name}").update(_writable(dict(cache)))
-    result.custom_data.update(copy.deepcopy(episode.custom_data))
+    result.custom_data.update(copied(episode.custom_data))
     return result
