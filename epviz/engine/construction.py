@@ -181,7 +181,8 @@ def fill_from_arrays(
 ) -> None:
     """Fills an empty window from per-agent arrays; see `MultiAgentEpisode.from_arrays`."""
     devices: set[Device] = set()
-    for agent in {**actions, **rewards, **env_t, **reward_env_t, **infos, **extras}:
+    ended = [a for flags in (terminateds, truncateds) for a in flags if flags[a] and a != ALL]
+    for agent in (*actions, *rewards, *env_t, *reward_env_t, *infos, *extras, *ended):
         if agent not in observations:
             raise EpisodeError(f"Agent {agent!r} has data but no observations. Add its array.")
     for agent, data in observations.items():

@@ -22,7 +22,7 @@ from epviz.engine.getters import SKIP
 from epviz.engine.leaves import Device
 from epviz.engine.spaces import space_for, space_from_dict
 from epviz.engine.track import NO_INFO, End, Track
-from epviz.engine.values import copied, freeze, same
+from epviz.engine.values import copied, freeze, leaves_of, same
 from epviz.engine.window import Window
 
 _BUFFERS = ("observations", "infos", "actions", "rewards")
@@ -129,12 +129,15 @@ def _unstamped_track(
     track = Track(state["id_"], state.get("module_id"), *spaces)
     track.custom_data = copied(state.get("custom_data"))
 
-    def load(buffer: Any) -> tuple[Column, int]:
+    def load(buffer: Any, more: int = 0) -> tuple[Column, int]:
         data, past = _unwrap(buffer)
+        if isinstance(data, dict | tuple) and not leaves_of(data):  # A batch of {} has no length.
+            data = [data] * (len(_unwrap(state["rewards"])[0]) + more)
         column = column_from(data, devices)
         return column, min(past, len(column))
 
-    loaded = {name: load(state[name]) for name in ("observations", "actions", "rewards")}
+    loaded = {"observations": load(state["observations"], more=1)}
+    loaded |= {name: load(state[name]) for name in ("actions", "rewards")}
     own = {name: len(column) - past for name, (column, past) in loaded.items()}
     steps = max(min(own["observations"] - 1, own["actions"], own["rewards"]), 0)
     track.first = min(past for _, past in loaded.values()) if own["observations"] else 0

@@ -200,3 +200,11 @@ def test_sample_batches_are_plain_dicts_of_complete_transitions():
     assert (batch["terminateds"], batch["t"]) == ([False, True], [0, 1])
     assert not episode.is_numpy
     assert set(scenario("nap", stop=2).get_sample_batch()) == {"a"}
+
+
+@pytest.mark.parametrize("flags", ["terminateds", "truncateds"])
+def test_from_arrays_refuses_to_end_an_agent_that_it_lacks(flags):
+    data = {"b": np.arange(2)}, {"b": np.zeros(1)}, {"b": np.ones(1)}
+    with pytest.raises(ValueError, match="Agent 'B' has data but no observations"):
+        MultiAgentEpisode.from_arrays(*data, **{flags: {"B": True}})
+    assert MultiAgentEpisode.from_arrays(*data, **{flags: {"B": False, "__all__": True}}).is_done

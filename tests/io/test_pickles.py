@@ -371,3 +371,18 @@ def test_lz4_within_its_limit(monkeypatch, sized):
         limits.unpack_lz4(packed[:-5])
     with pytest.raises(ValueError, match="limit of 100 bytes"):
         limits.unpack_lz4(lz4.frame.compress(b"a" * 101, store_size=sized))
+
+
+Sight = collections.namedtuple("Sight", "hp pos")
+
+
+@pytest.mark.parametrize("protocol", [1, 5])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_named_tuples_become_plain_ones(tmp_path, stacked, protocol):
+    episode = TheirSingle()
+    episode.add_env_reset(Sight(9, np.zeros(2)))
+    episode.add_env_step(Sight(8, np.ones(2)), 0, 1.0)
+    episode = episode.to_numpy() if stacked else episode
+    (tmp_path / "e.pkl").write_bytes(pickle.dumps([episode.get_state()], protocol))
+    hp, pos = load(tmp_path / "e.pkl")[0].get_observations(1)
+    assert (hp, pos.tolist()) == (8, [1, 1])

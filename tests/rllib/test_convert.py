@@ -184,3 +184,14 @@ def test_a_constant_array_beside_a_growing_list_is_only_a_warning():
     assert [v.data for v in epviz.from_rllib(theirs).violations] == [
         {"leaf": "observations/map", "whole": False}
     ]
+
+
+def test_stacked_empty_dicts_get_a_row_for_each_step():
+    theirs = RLlibSingle()
+    theirs.add_env_reset({})
+    for t in (1, 2):
+        theirs.add_env_step({}, t, 1.0, extra_model_outputs={"state_out": {}})
+    ours = epviz.from_rllib(theirs.to_numpy())
+    assert (ours.violations, list(ours.get_actions())) == ([], [1, 2])
+    assert list(ours.get_observations()) == [{}] * 3
+    assert list(ours.get_extra_model_outputs("state_out")) == [{}] * 2

@@ -21,10 +21,11 @@ class Name(NamedTuple):
 class Node:
     """What calling `maker` with `args` would give, and all that the pickle then puts into it."""
 
-    __slots__ = ("args", "items", "maker", "pairs", "state")
+    __slots__ = ("args", "items", "maker", "new", "pairs", "state")
 
-    def __init__(self, maker: Any, args: Any = ()) -> None:
+    def __init__(self, maker: Any, args: Any = (), new: bool = False) -> None:
         self.maker, self.args = maker, args
+        self.new = new  # The arguments go to the class's `__new__` alone.
         self.state: Any = None
         self.items: list[Any] = []
         self.pairs: list[Any] = []  # Keys and values in turn.
@@ -97,7 +98,7 @@ def _step(code: str, arg: Any, stack: list[Any]) -> None:
             args = stack.pop()
             if type(args) is not tuple:
                 raise ValueError("a call's arguments are not a tuple")
-            stack[-1] = Node(stack[-1], args)
+            stack[-1] = Node(stack[-1], args, code == "NEWOBJ")
         case "EMPTY_DICT":
             stack.append(Node(DICT))
         case "EMPTY_LIST":

@@ -168,8 +168,11 @@ class _Builder:
         if node.maker is opcodes.DICT and node.state is None:
             return self._dict(node, depth)
         name, args = _name(node.maker), node.args
+        is_tuple = node.new and len(args) > 1  # A named tuple. The file lacks its fields' names.
         if name == "copyreg._reconstructor":
-            name, args = _name(args[0]), () if args[2] is None else args[2:]
+            is_tuple = _name(args[1]) == "builtins.tuple" and type(args[2]) is tuple
+            given = () if args[2] is None else args[2:]
+            name, args = _name(args[0]), args[2] if is_tuple else given
         elif name == "copyreg.__newobj__":
             name, args = _name(args[0]), args[1:]
         if "cloudpickle" in name or name.startswith("dill."):  # Code, and all that it refers to.
@@ -186,7 +189,9 @@ class _Builder:
             value = self._array(name, built, state)
         else:
             value = _plain(name, built, state, pairs, items)
-        return StandIn(name, tuple(built), state) if value is NotImplemented else value
+        if value is not NotImplemented:
+            return value
+        return tuple(built) if is_tuple and state is None else StandIn(name, tuple(built), state)
 
     def _dict(self, node: Node, depth: int) -> dict[Any, Any]:
         flat = self._each(node.pairs, depth)
