@@ -60,26 +60,29 @@ class Actor:
         if self._parts:
             return self._part_for(situation.agent).choose(situation)
         known = {"agent_id": situation.agent.agent_id, "info": situation.info or {}}
-        space = situation.action_space
-        if self._views is None and self._device is None:
-            return _split(self._call(observation=situation.observation, **known), space)
-
-        env_device = device_in(situation.observation)
-        device = env_device if self._device is None else self._device
-        inputs = map_leaves(lambda leaf: _on(leaf, device), self._inputs(situation))
-        with self._torch.no_grad() if self._torch else nullcontext():
-            if hasattr(self._policy, "forward_exploration"):
-                result = _unsquashed(self._explore(inputs, situation.rng), space)
-            else:
-                result = self._call(observation=inputs, **known)
+        space, batched = situation.action_space, self._views is not None
+        if batched or self._device is not None:
+            result = self._on_inputs(situation, known)
+        else:
+            result = self._call(observation=situation.observation, **known)
         action, outputs = _split(result, space)
-        batched = self._views is not None
-        action = map_with_space(
-            lambda leaf, part: _for_env(leaf, part, batched, env_device), action, space
-        )
+        if batched or self._device is not None or device_in(action) is not None:
+            env_device = device_in(situation.observation)
+            action = map_with_space(
+                lambda leaf, part: _for_env(leaf, part, batched, env_device), action, space
+            )
         if batched and outputs:
             outputs = {key: map_leaves(_first, value) for key, value in outputs.items()}
         return Choice(action, outputs)
+
+    def _on_inputs(self, situation: Situation, known: dict[str, Any]) -> Any:
+        """Calls the policy with its input dict, or with the observation on its device."""
+        device = device_in(situation.observation) if self._device is None else self._device
+        inputs = map_leaves(lambda leaf: _on(leaf, device), self._inputs(situation))
+        with self._torch.no_grad() if self._torch else nullcontext():
+            if hasattr(self._policy, "forward_exploration"):
+                return _unsquashed(self._explore(inputs, situation.rng), situation.action_space)
+            return self._call(observation=inputs, **known)
 
     def _part_for(self, agent: Agent) -> "Actor":
         module_id = module_of(agent)

@@ -156,3 +156,9 @@ def test_a_multi_rl_module_acts_by_module_id():
 def test_errors(view, result, message):
     with pytest.raises(ValueError, match=message):
         record(gym.make("CartPole-v1"), lambda inputs: result, views={"v": view}, seed=0)
+
+
+@pytest.mark.parametrize("name", ["FrozenLake-v1", "CartPole-v1"])
+def test_a_plain_function_may_return_a_tensor(name):
+    (episode,) = record(gym.make(name), lambda _: torch.tensor(1), seed=0, max_steps=1)
+    assert (episode.get_actions(), episode.device) == ([1], None)
