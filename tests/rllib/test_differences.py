@@ -239,6 +239,14 @@ def test_fill_gives_an_entry_for_each_index():
     assert [b.get(slice(0, 4, 2), fill=0) for b in (ours, theirs)] == [[1, 0], [1, 0, 0]]
 
 
+def test_a_slice_that_starts_past_the_end_is_empty():
+    ours, theirs = (kind([1, 2]).get(slice(4, None), fill=0) for kind in BUFFERS)
+    assert (ours, theirs) == ([], [0, 0])
+    waiting = both(game("turns", 1, done=False))
+    ours, theirs = (e.get_rewards(slice(5, None), "b", env_steps=False) for e in waiting)
+    assert (ours, plain(theirs)) == ({}, {"b": []})
+
+
 def test_results_keep_their_type():
     ours, theirs = (kind(np.float32([1])).get(slice(0, 2), fill=0.0) for kind in BUFFERS)
     assert (ours.dtype, theirs.dtype) == (np.float32, np.float64)
