@@ -18,6 +18,7 @@ import epviz
 from epviz import cli, course
 from epviz.checks.differences import Difference
 from epviz.engine import Hanging, Violation
+from epviz.engine.episode import _as_subclass
 from epviz.io.catalog import Loaded
 from epviz.rllib.capturing import Capture, _on_sample_end
 from epviz.rllib.replaying import Replay
@@ -105,6 +106,7 @@ def objects():
         "violations": scenario("paid_after_death", add="_record_step").violations,
         "buffer": epviz.InfiniteLookbackBuffer([1, 2, 3], lookback=1),
         "capture": [Capture("runs/capture", 1, False, None), _on_sample_end],
+        "subclass": _as_subclass,
     }
 
 
@@ -113,7 +115,9 @@ def stored():
     return pickle.loads((DATA / "version-1-objects.pkl").read_bytes())
 
 
-@pytest.mark.parametrize("name", ["views", "differences", "hanging", "buffer", "capture"])
+@pytest.mark.parametrize(
+    "name", ["views", "differences", "hanging", "buffer", "capture", "subclass"]
+)
 def test_pickled_objects_of_the_first_release_open(stored, name):
     assert stored[name] == objects()[name]
     assert stored[name]

@@ -16,7 +16,14 @@ from epviz.engine.construction import settle
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import freeze
 from epviz.extras import require
+from epviz.io.captures import NOTES
 from epviz.rllib.convert import to_rllib
+
+_ONLY_READ = {
+    *("AddObservationsFromEpisodesToBatch", "AddStatesFromEpisodesToBatch"),
+    *("AddTimeDimToBatchAndZeroPad", "AgentToModuleMapping", "BatchIndividualItems"),
+    "NumpyToTensor",
+}
 
 
 class Piece(NamedTuple):
@@ -52,6 +59,19 @@ def is_for_learner(pipeline: Any) -> bool:
         getattr(piece, "_as_learner_connector", False) or ".learner." in type(piece).__module__
         for piece in pieces_of(pipeline)
     )
+
+
+def may_rewrite(pipeline: Any) -> bool:
+    """Whether an env-to-module pipeline has more than RLlib's default pieces, which only read."""
+    return any(type(piece).__name__ not in _ONLY_READ for piece in pieces_of(pipeline))
+
+
+def has_been_through_runner(chunk: MultiAgentEpisode) -> bool:
+    """Whether a chunk's observations are as RLlib's env-to-module pieces left them."""
+    if NOTES in chunk.custom_data:
+        return bool(chunk.custom_data[NOTES].get("handed_on"))
+    window = chunk._window
+    return window.inferred or any("weights_seq_no" in t.extras for t in window.tracks.values())
 
 
 def step_through(pipeline: Any, chunks: Chunks, rl_module: Any = None) -> Iterator[Piece]:

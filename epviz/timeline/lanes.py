@@ -199,6 +199,12 @@ class Lanes:
         own = len(self.own)
         return range(own) if chunk < own else range(own, len(self.chunks))
 
+    @property
+    def handed_on(self) -> range:
+        """The chunks beneath, if they are those that a capture saw RLlib hand on."""
+        captured = not self.beneath.is_another and self.beneath.findings is None
+        return range(len(self.own), len(self.chunks)) if captured else range(0)
+
     def title(self, chunk: int) -> str:
         group = self.group(chunk)
         number = chunk - group.start + 1

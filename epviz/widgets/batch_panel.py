@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from epviz.engine import MultiAgentEpisode
-from epviz.rllib.connectors import step_through
+from epviz.rllib.connectors import has_been_through_runner, may_rewrite, step_through
 from epviz.views.batch import new_draft, run_stages
 from epviz.views.stages import STAGES
 from epviz.widgets import batch_tables, markup
@@ -74,10 +74,16 @@ class BatchPanel(Panel):
                 f"<label>{markup.muted('max_seq_len')} <input data-change='length' size='4' "
                 f"placeholder='none' value='{length}'></label>"
             )
+        elif state.lanes.handed_on:
+            controls.append(markup.muted("on RLlib's chunks"))
         if span is not None:
             controls.append(markup.muted(f"built for env steps {span[0]:,} to {span[1]:,} only"))
         chosen = self._stage_index()
-        html = markup.bar(*controls) + batch_tables.stage_strip(self._stages, chosen)
+        html = (
+            markup.bar(*controls)
+            + self._caveat(state)
+            + batch_tables.stage_strip(self._stages, chosen)
+        )
         lines = self._table(module_id).lines
         here = _line_of(state.cursor, lines)
         shown = self._pager.lines(len(lines), here or 0, state.cursor)
@@ -86,6 +92,17 @@ class BatchPanel(Panel):
         lost = sorted((m for m in self._missing if m.agent_id in agents), key=lambda m: m.lookback)
         worst = list({m.key: m for m in lost}.values())
         return html + "".join(markup.paragraph(markup.bad(str(m))) for m in worst[:6])
+
+    def _caveat(self, state: State) -> str:
+        acting = self._models.env_to_module
+        if not self._rllib or state.lanes.handed_on or acting is None or not may_rewrite(acting):
+            return ""
+        if has_been_through_runner(state.chunks[0]):
+            return ""
+        return markup.note(
+            "This episode has the env's own observations. In training, your env-to-module pieces "
+            "may rewrite them first. Show a capture, or a runner's samples, to see that."
+        )
 
     def _stage_index(self) -> int:
         last = len(self._stages) - 1
@@ -102,7 +119,8 @@ class BatchPanel(Panel):
         return module_id if module_id in self._modules else self._modules[0]
 
     def _build(self, state: State) -> tuple[int, int] | None:
-        group = _group(state)
+        # A learner gets what the runners handed on, in which pieces may have rewritten things.
+        group = (state.lanes.handed_on if self._rllib else None) or _group(state)
         chunks = [state.lanes.chunks[index] for index in group]
         span = _span(state, chunks)
         key = state.lanes, group, span, self._models.version, self._rllib

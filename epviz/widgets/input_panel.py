@@ -9,8 +9,8 @@ from typing import Any
 from epviz.engine import EpisodeError, concat
 from epviz.engine.chunks import tracks_of
 from epviz.rllib.collector import collector_inputs
-from epviz.rllib.connectors import step_through
-from epviz.timeline.lanes import Lane
+from epviz.rllib.connectors import has_been_through_runner, may_rewrite, step_through
+from epviz.timeline.lanes import Lane, Lanes
 from epviz.timeline.overlay import Lit
 from epviz.views.inputs import Element, agents_of, build
 from epviz.views.series import Agent, Origin
@@ -150,10 +150,21 @@ class InputPanel(Panel):
             return None, failure("RLlib's AgentCollector raised", error)
 
     def _pipeline(self, state: State, lane: Lane, env_t: int) -> str:
-        window, models = lane.window, self._models
-        if env_t < window.start:
+        models = self._models
+        if env_t < lane.window.start:
             return markup.aside("This step is lookback. Pick it in the chunk before.")
-        now = lane.episode[: env_t - window.start]
+        lane, caveat = _as_the_env_gave_it(state.lanes, lane, env_t), ""
+        if may_rewrite(models.env_to_module) and has_been_through_runner(lane.episode):
+            caveat = markup.note(
+                "This chunk comes from an env runner, so your pieces have already run on it. One "
+                "that rewrites observations does so a second time here. Show a capture instead, "
+                "which has the env's own."
+            )
+        elif may_rewrite(models.env_to_module):
+            caveat = markup.aside(
+                "A piece with a state, such as a filter, uses the one it has now."
+            )
+        now = lane.episode[: env_t - lane.window.start]
         pieces = step_through(models.env_to_module, [now], models.rl_module)
         stages = list(map(batch_tables.stage_of_piece, pieces)) or [batch_tables.Stage("none", {})]
         chosen = len(stages) - 1 if self._piece is None else min(self._piece, len(stages) - 1)
@@ -163,7 +174,7 @@ class InputPanel(Panel):
         here = next((i for i, line in enumerate(lines) if line.agent == lane.agent), None)
         shown = self._pager.lines(len(lines), here or 0, state.cursor)
         strip = batch_tables.stage_strip(stages, chosen)
-        return strip + batch_tables.render(stages, chosen, module_id, shown, here)
+        return caveat + strip + batch_tables.render(stages, chosen, module_id, shown, here)
 
 
 def _recorded(state: State, lane: Lane, env_t: int) -> str:
@@ -173,6 +184,14 @@ def _recorded(state: State, lane: Lane, env_t: int) -> str:
             heading = markup.heading("Recorded", "as the model really got it")
             return heading + input_tables.recorded(track.inputs[env_t])
     return ""
+
+
+def _as_the_env_gave_it(lanes: Lanes, lane: Lane, env_t: int) -> Lane:
+    """For a cell of RLlib's chunks, the true episode's lane, if it has that step."""
+    if lanes.is_own(lane) or lanes.beneath.is_another:
+        return lane
+    own = filter(lanes.is_own, lanes.of(lane.agent))
+    return next((one for one in own if one.window.start <= env_t <= one.last), lane)
 
 
 def _agent(lane: Lane) -> Agent:

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 import epviz
 from epviz import ViewRequirement
@@ -318,6 +320,36 @@ def test_real_pipelines_run_piece_by_piece_on_copies(recurrent):
     page.act("stage=0")
     assert page.rows()[0] == ["row", "agent", "obs"]
     assert sorted(page.column("agent")) == ["o", "o", "x", "x", "x"]
+
+
+def test_each_pipeline_gets_the_data_that_it_gets_in_training(tmp_path):
+    config = PPOConfig().environment("FrozenLake-v1").debugging(seed=0)
+    config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
+    runner = SingleAgentEnvRunner(config=epviz.rllib.capture(config, tmp_path))
+    (sampled,) = runner.sample(num_episodes=1)
+    runner.stop()
+    pipelines = [runner._env_to_module, config.build_learner_connector(None, None)]
+
+    def panels(source, chunk=0):
+        d = epviz.show(source, connectors=pipelines, rl_module=runner.module)
+        d._act(lambda state: state.point(state.lanes.by_chunk[chunk]["agent"], 1))
+        Page(d, "Model input").act("beside=2")
+        acting = Page(d, "Model input").text
+        Page(d, "Train batch").act("pipeline=1")
+        return acting, Page(d, "Train batch").text
+
+    one_hot = f"({len(sampled)}, 16) torch.float32"
+    for chunk in (0, 1):
+        acting, training = panels(tmp_path, chunk)
+        assert "(1, 16) torch.float32" in acting
+        assert one_hot in training
+        assert "rewrite" not in acting + training
+    acting, training = panels(sampled)
+    assert "a second time" in acting
+    assert (one_hot in training, "rewrite" in training) == (True, False)
+    acting, training = panels(epviz.record(gym.make("FrozenLake-v1"), seed=0))
+    assert ("(1, 16) torch.float32" in acting, "rewrite" in acting) == (True, False)
+    assert "may rewrite them first" in training
 
 
 def test_single_agent_pipelines_and_a_piece_that_raises():
