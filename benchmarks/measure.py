@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import os
 import platform
-import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 import tree
 
-ROUNDS = 7
+ROUNDS = 21
 
 
 @dataclass
@@ -47,7 +46,10 @@ def compare(
     ours: Side,
     read: Callable[[Any], Any] = lambda result: result,
 ) -> Result:
-    """Median CPU milliseconds of each side, after a warm-up whose results must be equal."""
+    """CPU milliseconds in the round with the median ratio, after a warm-up with equal results.
+
+    A shared machine's speed drifts, so each time is held against the one next to it.
+    """
     results = [read(side.run(side.prepare())) for side in (peer, ours)]
     tree.map_structure(np.testing.assert_array_equal, *results)
     times: list[list[float]] = [[], []]
@@ -59,7 +61,8 @@ def compare(
             for _ in range(side.calls):
                 side.run(argument)
             taken.append((time.process_time() - start) * 1e3 / side.calls)
-    return Result(name, statistics.median(times[0]), statistics.median(times[1]), budget)
+    rounds = sorted(zip(*times, strict=True), key=lambda pair: pair[0] / pair[1])
+    return Result(name, *rounds[ROUNDS // 2], budget)
 
 
 def kept_megabytes(build: Callable[[], Any]) -> float:
