@@ -177,7 +177,8 @@ def test_the_true_episode_keeps_what_rllib_loses(tmp_path, fragment):
 def test_steps_in_which_nothing_happens_are_kept(tmp_path, fragment):
     idle = [step({}, {})] * 5
     steps = [*idle, step({"a": 2}, {"a": 1.0}), *idle, step({"a": 3}, {"a": 2.0}, ends=True)]
-    config = game_config().environment(env_config={"script": {"reset": {"a": 1}, "steps": steps}})
+    config = scripted_config({"reset": {"a": 1}, "steps": steps})
+    config.multi_agent(policies={"default_policy", "unused"})
     sample(runner_of(capture(config, tmp_path)), fragment, 12)
     true = true_episodes(tmp_path)[0]
     assert (len(true), events(true, "a")) == (12, [(6, 1.0), (12, 2.0)])
