@@ -203,3 +203,17 @@ def test_theme_resize_and_reload(lab, notebook, show):
     assert [
         url for url in notebook.requests if not url.startswith((lab.url, "blob:", "data:"))
     ] == []
+
+
+def test_no_cursor_line_is_left_behind_when_shapes_go(lab):
+    notebook = lab.open(
+        "import epviz\nfrom epviz.envs.examples import Rescue\n"
+        "d = epviz.show(epviz.record(Rescue(), seed=183)[0].split([3, 6, 9]))\nd"
+    )
+    view = notebook.debugger()
+    expect(view.plot).to_contain_text("chunk 4")
+    view.button("Concat").click()
+    expect(view.plot).not_to_contain_text("chunk 2")
+    # The chunk's box, the cursor's line and its ring.
+    expect(view.plot.locator(".shapelayer path")).to_have_count(3)
+    notebook.close()

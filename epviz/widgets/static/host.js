@@ -172,6 +172,10 @@ function render({ model, el }) {
     layout.xaxis.fixedrange = true;
     layout.paper_bgcolor = "rgba(0,0,0,0)";
     await Plotly.react(plot, figure.data, layout, CONFIG);
+    // plotly never clears its "between" layer, so a cursor line would outlive a longer list.
+    for (const shape of plot.querySelectorAll(".shapelayer > [data-index]")) {
+      if (shape.dataset.index >= plot.layout.shapes.length) shape.remove();
+    }
     note.hidden = true;
   };
   const redraw = () => {
