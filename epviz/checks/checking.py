@@ -9,7 +9,7 @@ from epviz.checks.findings import Finding, Report
 from epviz.engine.chunks import Chunks
 from epviz.sources import episodes_of
 from epviz.views.inputs import modules_in
-from epviz.views.view_sets import require_known_modules
+from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 
 
 def check(source: Any, views: Any = None) -> list[Finding]:
@@ -40,8 +40,7 @@ def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> lis
     With `handed_on`, the chunks that RLlib made of it, `own` is the truth to hold them against.
     """
     chunks, truth = (handed_on, own) if handed_on else (own, ())
-    if views is not None:
-        require_known_modules(views, modules_in(own))
+    by_module = _views_by_module(views, own, chunks)
     report = Report(own[0].id_)
     structure.violations(report, [*own, *handed_on])
     structure.endings(report, own)
@@ -49,6 +48,15 @@ def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> lis
     structure.edges(report, chunks)
     structure.columns(report, chunks)
     values.check(report, own)
-    history.check(report, chunks, truth, views)
-    inputs.check(report, chunks, truth, views)
+    history.check(report, chunks, truth, by_module)
+    inputs.check(report, chunks, truth, by_module, views)
     return report.findings()
+
+
+def _views_by_module(views: Any, own: Chunks, chunks: Chunks) -> dict[Any, ViewSet]:
+    """The merged views of each module in `chunks` that has any."""
+    if views is None:
+        return {}
+    require_known_modules(views, modules_in(own))
+    found = {module_id: views_if_given(views, module_id) for module_id in modules_in(chunks)}
+    return {module_id: merged for module_id, merged in found.items() if merged}

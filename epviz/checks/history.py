@@ -13,7 +13,7 @@ from epviz.io.captures import NOTES
 from epviz.views.inputs import MissingHistory, agents_of, missing_history, module_of
 from epviz.views.requirement import ViewRequirement, is_state_out
 from epviz.views.series import Agent, Series
-from epviz.views.view_sets import ViewSet, views_if_given
+from epviz.views.view_sets import ViewSet
 
 FRAME_STACK = "the frame stack"
 """The topic of a finding about RLlib's own frame stacking."""
@@ -34,19 +34,19 @@ _STATE = _Need(
 )
 
 
-def check(report: Report, chunks: Chunks, truth: Chunks, views: Any) -> None:
+def check(report: Report, chunks: Chunks, truth: Chunks, views: Mapping[Any, ViewSet]) -> None:
     lost: dict[tuple[AgentID, _Need], list[MissingHistory]] = {}
-    asked: dict[Any, dict[_Need, ViewRequirement]] = {}
+    asked = {
+        module_id: {_Need(key, f"The view {key!r}"): view for key, view in own.items()}
+        for module_id, own in views.items()
+    }
     from_rllib = bool(truth)
     for position, chunk in enumerate(chunks):
         for agent in agents_of(chunk):
-            if (module_id := module_of(agent)) not in asked:
-                given = views_if_given(views, module_id) or ViewSet()
-                asked[module_id] = {_Need(k, f"The view {k!r}"): v for k, v in given.items()}
             from_rllib |= chunk._window.inferred or "weights_seq_no" in agent.track.extras
             was_cut = position > 0 or from_rllib
             implied = _implied(agent, chunk.custom_data.get(NOTES) or {}) if was_cut else {}
-            for need, view in (implied | asked[module_id]).items():
+            for need, view in (implied | asked.get(module_of(agent), {})).items():
                 if (missing := _missing(agent, need.topic, view)) is not None:
                     lost.setdefault((agent.agent_id, need), []).append(missing)
     for (_, need), found in lost.items():
@@ -67,11 +67,9 @@ def _implied(agent: Agent, settings: Mapping[str, Any]) -> dict[_Need, ViewRequi
 def _missing(agent: Agent, key: str, view: ViewRequirement) -> MissingHistory | None:
     track = agent.track
     stop = len(track.obs_t) - (track.end is not None)  # Each observation that it acts on.
-    looks_back = min(view._offsets) < 0 and (
-        view.used_for_training or view.used_for_compute_actions
-    )
+    used = view.used_for_training or view.used_for_compute_actions
     has_a_past = track.act_t or track.extras or track.t0
-    if not (looks_back and has_a_past and track.first < stop):
+    if not (used and min(view._offsets) < 0 and has_a_past and track.first < stop):
         return None
     if not track.act_t and is_state_out(view.data_col or key):
         view = ViewRequirement("rewards", shift=view.shift)  # The same steps, and it exists.

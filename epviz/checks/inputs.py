@@ -14,24 +14,25 @@ from epviz.engine.track import Track
 from epviz.io.captures import NOTES
 from epviz.views.inputs import agents_of, module_of
 from epviz.views.series import Agent
-from epviz.views.view_sets import ViewSet, is_by_module, views_if_given
+from epviz.views.view_sets import ViewSet, is_by_module
 
 _RESULTS = ("actions", "rewards")
 
 
-def check(report: Report, chunks: Chunks, truth: Chunks, views: Any) -> None:
-    modules = set()
+def check(
+    report: Report, chunks: Chunks, truth: Chunks, views: Mapping[Any, ViewSet], given: Any
+) -> None:
+    """`views` are merged and by module, and `given` is what the user passed for them."""
+    unchecked = dict(views)
     for chunk in chunks:
         for agent in agents_of(chunk):
-            if (module_id := module_of(agent)) not in modules:
-                modules.add(module_id)
-                _views_differ(report, agent, views)
-            _recorded_differs(report, agent, truth or [chunk], chunk.custom_data.get(NOTES) or {})
+            if merged := unchecked.pop(module_of(agent), None):
+                _views_differ(report, agent, merged, given)
+            _recorded_differs(report, agent, truth, chunk.custom_data.get(NOTES) or {})
 
 
-def _views_differ(report: Report, agent: Agent, given: Any) -> None:
+def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> None:
     """Views that are used both for acting and for training, but not with the same values."""
-    views = views_if_given(given, module_of(agent)) or ViewSet()
     both = {k: v for k, v in views.items() if v.used_for_compute_actions and v.used_for_training}
     env_t = agent.track.obs_t[agent.track.row0]
     for key, view in both.items():
@@ -74,12 +75,12 @@ def _is_old_stack(policy: Any) -> bool:
 
 
 def _recorded_differs(
-    report: Report, agent: Agent, sources: Chunks, settings: Mapping[str, Any]
+    report: Report, agent: Agent, truth: Chunks, settings: Mapping[str, Any]
 ) -> None:
     """Compares what a capture saw the model get with what RLlib's chunk gives the learner."""
     if not (settings.get("handed_on") and settings.get("model_inputs")):
         return  # A true episode has the observations from before the env-to-module pieces.
-    recorded = [track.inputs for track in tracks_of(agent.agent_id, sources) if track.inputs]
+    recorded = [track.inputs for track in tracks_of(agent.agent_id, truth) if track.inputs]
     track = agent.track
     for row in range(track.first, track.first + track.steps) if recorded else ():
         env_t = track.obs_t[row]

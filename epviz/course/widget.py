@@ -12,7 +12,7 @@ from epviz.course.grid import render
 from epviz.course.script import Script, chunks_of, parse, play
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.wording import count
-from epviz.widgets.host import Sheet
+from epviz.widgets.host import Sheet, static
 
 _FIRST_ROWS = {"fast": "o o o+1 o o o o", "slow": "o . +1 . +2 o ."}
 
@@ -20,7 +20,7 @@ _FIRST_ROWS = {"fast": "o o o+1 o o o o", "slow": "o . +1 . +2 o ."}
 class Sandbox(Sheet):
     """An episode to write by clicking. `episode` and `chunks` are new objects each time."""
 
-    _css = (Path(__file__).parent / "sandbox.css").read_text(encoding="utf-8")
+    _css = static("palette.css") + (Path(__file__).parent / "sandbox.css").read_text("utf-8")
 
     def __init__(self, script: Script) -> None:
         super().__init__(self._act)

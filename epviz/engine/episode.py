@@ -178,7 +178,7 @@ class Episode(ABC):
 
     def _added(self) -> dict[str, Any]:
         """The attributes that a subclass or the user has set."""
-        return {name: vars(self)[name] for name in vars(self).keys() - self._ATTRIBUTES}
+        return {name: value for name, value in vars(self).items() if name not in self._ATTRIBUTES}
 
 
 def _as_subclass(kind: type[Episode], state: dict[str, Any]) -> Episode:

@@ -102,7 +102,8 @@ class SingleAgentEpisode(Episode):
         return episode
 
     def _like(self, window: Window) -> Self:
-        window.tracks.setdefault(None, self._track.blank())
+        if None not in window.tracks:
+            window.tracks[None] = self._track.blank()
         return self._over(window, self.agent_id, self.multi_agent_episode_id)
 
     @property

@@ -61,12 +61,13 @@ class Actor:
             return self._part_for(situation.agent).choose(situation)
         known = {"agent_id": situation.agent.agent_id, "info": situation.info or {}}
         space, batched = situation.action_space, self._views is not None
-        if batched or self._device is not None:
+        converts = batched or self._device is not None
+        if converts:
             result = self._on_inputs(situation, known)
         else:
             result = self._call(observation=situation.observation, **known)
         action, outputs = _split(result, space)
-        if batched or self._device is not None or device_in(action) is not None:
+        if converts or device_in(action) is not None:
             env_device = device_in(situation.observation)
             action = map_with_space(
                 lambda leaf, part: _for_env(leaf, part, batched, env_device), action, space

@@ -26,7 +26,7 @@ class PlotlyHost(anywidget.AnyWidget):
     """
 
     _esm = static("overview.js") + static("host.js")
-    _css = static("debugger.css")
+    _css = static("palette.css") + static("debugger.css")
 
     figure = traitlets.Unicode().tag(sync=True)
     overlay: traitlets.List[dict[str, Any]] = traitlets.List().tag(sync=True)

@@ -153,17 +153,8 @@ class InputPanel(Panel):
         models = self._models
         if env_t < lane.window.start:
             return markup.aside("This step is lookback. Pick it in the chunk before.")
-        lane, caveat = _as_the_env_gave_it(state.lanes, lane, env_t), ""
-        if may_rewrite(models.env_to_module) and has_been_through_runner(lane.episode):
-            caveat = markup.note(
-                "This chunk comes from an env runner, so your pieces have already run on it. One "
-                "that rewrites observations does so a second time here. Show a capture instead, "
-                "which has the env's own."
-            )
-        elif may_rewrite(models.env_to_module):
-            caveat = markup.aside(
-                "A piece with a state, such as a filter, uses the one it has now."
-            )
+        lane = _as_the_env_gave_it(state.lanes, lane, env_t)
+        caveat = _caveat(lane) if may_rewrite(models.env_to_module) else ""
         now = lane.episode[: env_t - lane.window.start]
         pieces = step_through(models.env_to_module, [now], models.rl_module)
         stages = list(map(batch_tables.stage_of_piece, pieces)) or [batch_tables.Stage("none", {})]
@@ -184,6 +175,17 @@ def _recorded(state: State, lane: Lane, env_t: int) -> str:
             heading = markup.heading("Recorded", "as the model really got it")
             return heading + input_tables.recorded(track.inputs[env_t])
     return ""
+
+
+def _caveat(lane: Lane) -> str:
+    """What to know about a pipeline whose pieces may rewrite the episode."""
+    if has_been_through_runner(lane.episode):
+        return markup.note(
+            "This chunk comes from an env runner, so your pieces have already run on it. One that "
+            "rewrites observations does so a second time here. Show a capture instead, which has "
+            "the env's own."
+        )
+    return markup.aside("A piece with a state, such as a filter, uses the one it has now.")
 
 
 def _as_the_env_gave_it(lanes: Lanes, lane: Lane, env_t: int) -> Lane:
@@ -215,8 +217,7 @@ def _source_cells(state: State, lane: Lane, elements: list[Element]) -> list[Lit
         env_t, missing = element.env_t, element.origin is Origin.MISSING
         if env_t is None or element.origin is Origin.NOT_KNOWN_YET:
             continue
-        if (
-            holder := next((one for one in reversed(lanes) if one.first <= env_t), None)
-        ) is not None:
+        holder = next((one for one in reversed(lanes) if one.first <= env_t), None)
+        if holder is not None:
             lit.append(Lit(holder, env_t, missing))
     return lit

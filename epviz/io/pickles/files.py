@@ -25,7 +25,8 @@ def chunks_of(path: Path, tell: Callable[[int], None] | None = None) -> list[Chu
     """The chunks of a pickle, or of the archive that `torch.save` puts around one."""
     with path.open("rb") as file:
         if file.read(4) != b"PK\x03\x04":
-            return episodes.chunks_in(path.read_bytes(), tell)
+            file.seek(0)
+            return episodes.chunks_in(file.read(), tell)
     allowance = archives.Allowance(path.stat().st_size)
     with zipfile.ZipFile(path) as archive:
         folder = archives.torch_folder(archive)
