@@ -14,7 +14,7 @@ from epviz.rllib.connectors import Piece
 from epviz.views.draft import Block, Cell, Draft
 from epviz.widgets import markup, values
 from epviz.widgets.markup import failure
-from epviz.widgets.pager import turns
+from epviz.widgets.pager import footer
 
 MAX_LEAVES = 24
 
@@ -134,7 +134,9 @@ def render(
     names = names[:MAX_LEAVES]
     heads = ["row", "agent", "chunk", "env step"]
     traced = any(line.cell for line in table.lines[:1])
-    heads = heads if traced else heads[:2]
+    if not traced:
+        named = any(line.agent is not None or line.padding for line in table.lines)
+        heads = heads[: 2 if named else 1]
     kinds = [
         markup.code(shapes[name]) + _change(name, shapes[name], earlier, stage) for name in names
     ]
@@ -144,7 +146,8 @@ def render(
         kind = "epviz-padded" if line.padding else "epviz-here" if index == here else ""
         rows.append(markup.row(cells, action=f"line={index}" if line.cell else "", kind=kind))
     html += markup.table([*heads, *names], rows)
-    return html + _footer(table, shown, len(shapes) - len(names), traced)
+    summary = _summary(table, len(shapes) - len(names), traced)
+    return html + footer(shown, len(table.lines), summary)
 
 
 def _change(name: str, shape: str, earlier: dict[str, str], stage: Stage) -> str:
@@ -173,10 +176,10 @@ def _value(table: Table, line: Line, name: str) -> str:
     return markup.code(values.value_text(value, 26)[0])
 
 
-def _footer(table: Table, shown: range, hidden: int, traced: bool) -> str:
+def _summary(table: Table, hidden: int, traced: bool) -> str:
     text = count(len(table.lines), "step")
     if padded := sum(line.padding for line in table.lines):
         text += f", of which {padded:,} are padding"
     text += f"; {hidden:,} more leaves are not shown" if hidden else ""
     text += ". Click a row to move the cursor there." if traced else ""
-    return markup.bar(turns(shown, len(table.lines)), markup.muted(text))
+    return text

@@ -13,7 +13,7 @@ from epviz.engine.wording import count, shorten
 from epviz.widgets import markup, values
 from epviz.widgets.diagnosis import MAX_DIFFERENCES, Diagnosis
 from epviz.widgets.markup import failure
-from epviz.widgets.pager import Pager, turns
+from epviz.widgets.pager import Pager, footer
 from epviz.widgets.panels import Panel
 from epviz.widgets.state import State
 
@@ -120,7 +120,7 @@ class DiffPanel(Panel):
         text += " or more" if len(differences) == MAX_DIFFERENCES else ""
         text += f", the first at env step {differences[0].env_t:,}"
         table = markup.table(["env step", "agent", "leaf", "a", "b"], rows)
-        return table + markup.bar(turns(shown, len(differences)), markup.muted(text))
+        return table + footer(shown, len(differences), text)
 
 
 def _side(value: Any) -> str:

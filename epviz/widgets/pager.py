@@ -29,13 +29,14 @@ class Pager:
         return range(start, min(start + LINES, total))
 
 
-def turns(shown: range, total: int) -> str:
-    """Buttons that report `page=number`, and which lines are shown. One page needs neither."""
+def footer(shown: range, total: int, summary: str = "") -> str:
+    """The bar under a table. With several pages it has buttons that report `page=number`."""
     if total <= LINES:
-        return ""
+        return markup.bar(summary and markup.muted(summary))
     page = shown.start // LINES
-    return (
-        markup.button("‹ earlier", f"page={page - 1}", enabled=page > 0)
-        + markup.button("later ›", f"page={page + 1}", enabled=shown.stop < total)
-        + markup.muted(f"{shown.start + 1:,} to {shown.stop:,} of {total:,}")
+    lines = f"{shown.start + 1:,} to {shown.stop:,} of {total:,}"
+    return markup.bar(
+        markup.button("‹ earlier", f"page={page - 1}", enabled=page > 0),
+        markup.button("later ›", f"page={page + 1}", enabled=shown.stop < total),
+        markup.muted(f"{lines} · {summary}" if summary else lines),
     )

@@ -15,7 +15,7 @@ from epviz.timeline.lanes import Lanes
 from epviz.timeline.layout import listed
 from epviz.timeline.values import brief, number
 from epviz.widgets import markup
-from epviz.widgets.pager import Pager, turns
+from epviz.widgets.pager import Pager, footer
 from epviz.widgets.panels import Panel
 from epviz.widgets.state import State
 from epviz.widgets.viewport import Cursor
@@ -112,7 +112,7 @@ class RewardsPanel(Panel):
             kind = "epviz-here" if paid_at == env_t else ""
             rows.append(markup.row(cells, action=f"go={paid_at}", kind=kind))
         html += markup.table(["env step", "reward", "for the action", "held by", "fate"], rows)
-        return html + markup.bar(turns(shown, total))
+        return html + footer(shown, total)
 
 
 def _trained_on(lanes: Lanes) -> range:

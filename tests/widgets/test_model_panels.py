@@ -366,6 +366,7 @@ def test_single_agent_pipelines_and_a_piece_that_raises():
     assert f"({len(episode)}, 4) torch.float32" in page.text
     page = Page(debugger, "Model input")
     page.act("beside=2")
+    assert page.rows()[0] == ["row", "obs"]
     assert "(1, 4) torch.float32" in page.text
 
 
@@ -382,7 +383,7 @@ def test_the_batch_is_paged_and_follows_the_cursor_again():
     assert page.column("env step") == [str(t) for t in range(12)]
     page.act("page=2")
     assert page.column("env step") == [str(t) for t in range(24, 30)]
-    assert "25 to 30 of 30" in page.text
+    assert "25 to 30 of 30 · 30 steps" in page.text
     assert 'data-action="page=3" disabled' in page.html
     d.cursor = ("a", 13)
     assert page.column("env step") == [str(t) for t in range(12, 24)]
