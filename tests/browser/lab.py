@@ -26,6 +26,14 @@ QUIET_CHROMIUM = [
 ]
 PANEL = "window.jupyterapp?.shell.currentWidget"
 
+# JupyterLab's widget manager polls for a model for two seconds, with no last look. A restore that
+# keeps a slow page busy across that deadline gives "model not found" for a model that is there.
+# This stops the clock for that poll alone. A model that never comes still fails the test.
+PATIENT_WIDGET_MANAGER = """{
+    const now = Date.now;
+    Date.now = () => (new Error().stack.split("\\n")[2]?.includes("get_model") ? 0 : now());
+}"""
+
 
 def chromium_path():
     """EPVIZ_CHROMIUM, else the one on PATH, else None for Playwright's own."""
@@ -158,6 +166,7 @@ class Notebook:
 
     def reload(self):
         self.command("docmanager:save")
+        self.page.add_init_script(PATIENT_WIDGET_MANAGER)
         self.page.reload()
         self.wait_for_kernel()
 
