@@ -19,9 +19,11 @@ from epviz import cli, course
 from epviz.checks.differences import Difference
 from epviz.engine import Hanging, Violation
 from epviz.engine.episode import _as_subclass
+from epviz.envs.examples import Rescue
 from epviz.io.catalog import Loaded
 from epviz.rllib.capturing import Capture, _on_sample_end
 from epviz.rllib.replaying import Replay
+from epviz.testing import assert_episodes_equal
 from epviz.views.draft import Block, Cell, Draft, TrainBatch
 from epviz.views.inputs import Element, InputDict, MissingHistory
 from epviz.widgets.debugger import Debugger
@@ -128,6 +130,37 @@ def test_pickled_findings_violations_and_views_still_work(stored):
     assert [(v.code, v.env_t) for v in stored["violations"]] == [("after-done", 2)]
     inputs = epviz.input_dict(scenario("turns"), stored["views"], agent_id="x", env_t=2)
     np.testing.assert_array_equal(inputs["stack"], [[0, 0, 2]])
+
+
+def results():
+    """What users keep of a debugging session. The sample was written by commit c237436."""
+    mission = epviz.record(Rescue(), seed=183, agent_to_module_mapping_fn=Rescue.module_for)[0]
+    alone = epviz.SingleAgentEpisode("alone")
+    alone.add_env_reset(0)
+    for t in (1, 2, 3):
+        alone.add_env_step(t, 10 * t, t / 2, extra_model_outputs={"vf": -t}, terminated=t == 3)
+    stack = {"stack": epviz.ViewRequirement("obs/pos", shift="-3:0")}
+    return {
+        "episode": alone,
+        "outputs": alone.extra_model_outputs,
+        "inputs": epviz.input_dict(mission.split([8])[1], stack, agent_id="carrier", env_t=9),
+        "error": epviz.LoadError("runs/a.epv", "it is empty."),
+        "replay": epviz.rllib.what_if(scenario("turns"), fragment_length=2),
+    }
+
+
+def test_pickled_results_of_the_first_release_open():
+    old, new = pickle.loads((DATA / "version-1-results.pkl").read_bytes()), results()
+    assert_episodes_equal(old["episode"], new["episode"])
+    assert (old["episode"].get_return(), old["episode"][1:].get_actions()) == (3, [20, 30])
+    assert old["outputs"]["vf"].get() == [-1, -2, -3]
+    np.testing.assert_array_equal(old["inputs"]["stack"], new["inputs"]["stack"])
+    assert old["inputs"].elements == new["inputs"].elements
+    assert old["inputs"].origins["stack"] == ["missing", "missing", "recorded", "recorded"]
+    assert [missing.lookback for missing in old["inputs"].missing] == [8]
+    assert str(old["error"]) == "Cannot read runs/a.epv: it is empty."
+    assert_episodes_equal(old["replay"].chunks, new["replay"].chunks)
+    assert [finding.code for finding in old["replay"].findings] == ["stale-hanging"]
 
 
 if __name__ == "__main__":
