@@ -10,10 +10,10 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from epviz.timeline.figure import figure_of
-from epviz.timeline.lanes import Lanes
-from epviz.timeline.layout import View, lay_out
-from epviz.timeline.svg import svg_of
+from epviz.drawing.figure import figure_of
+from epviz.drawing.lanes import Lanes
+from epviz.drawing.layout import View, lay_out
+from epviz.report.svg import svg_of
 from tests.browser.lab import DebuggerView, jupyterlab
 from tests.engine.support import scenario
 
@@ -30,7 +30,7 @@ d"""
 CUT = "d.episode = 2; d.cursor = ('scout', 7); d.cut()"
 OBSERVES_AT = 9
 CAPTURE = """\
-from tests.widgets.test_files import captured
+from tests.debugger.test_files import captured
 d.views = None
 d.chunks = captured("run")
 d.cursor = ("o", 1)"""

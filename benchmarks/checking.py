@@ -24,9 +24,9 @@ import numpy as np
 
 import epviz
 from epviz.envs.examples import TicTacToe
-from epviz.io import captures
-from epviz.io.codec import Encoder
-from epviz.io.container import Writer, read_records
+from epviz.io.formats import capture as captures
+from epviz.io.formats.epv.codec import Encoder
+from epviz.io.formats.epv.container import Writer, read_records
 
 SIZES = (1_000, 10_000)
 PER_FILE = 100

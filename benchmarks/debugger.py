@@ -22,8 +22,8 @@ import ipywidgets
 import numpy as np
 
 import epviz
-from epviz.widgets.operations import Replay
-from epviz.widgets.state import State
+from epviz.debugger.operations import Replay
+from epviz.debugger.state import State
 
 BUDGET = 3
 BUDGET_KB = 100

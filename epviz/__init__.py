@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from epviz import testing as testing
 from epviz.checks import Finding, check, diff
+from epviz.drawing import timeline
 from epviz.engine import (
     EpisodeError,
     InfiniteLookbackBuffer,
@@ -14,16 +15,15 @@ from epviz.engine import (
 )
 from epviz.engine.episode import Episode as _Episode
 from epviz.envs import record
-from epviz.io.epv import save
 from epviz.io.errors import LoadError
+from epviz.io.formats.epv.archive import save
 from epviz.io.loading import load
-from epviz.rllib.convert import from_rllib, to_rllib
-from epviz.timeline import timeline
-from epviz.timeline.stills import episode_html as _episode_html
+from epviz.report.stills import episode_html as _episode_html
+from epviz.rllib.exchange import from_rllib, to_rllib
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 
 if TYPE_CHECKING:
-    from epviz.widgets import show
+    from epviz.debugger import show
 
 __all__ = [
     "EpisodeError",
@@ -53,7 +53,7 @@ _Episode._draw = _episode_html
 
 def __getattr__(name: str) -> Any:
     if name == "show":  # The widgets take a second to import, so they wait until they are used.
-        from epviz.widgets import show
+        from epviz.debugger import show
 
         return show
     if name == "course":

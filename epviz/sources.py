@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple, overload
 
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.adopting import as_ours, is_episode, is_replay_buffer
-from epviz.engine.joining import pass_on_times
-from epviz.engine.wrapping import as_given, as_multi_agent
+from epviz.engine.chunks import as_given, as_multi_agent
+from epviz.engine.conversion import as_ours, is_episode, is_replay_buffer
+from epviz.engine.joins import pass_on_times
 from epviz.io.catalog import Entry, Loaded
 from epviz.io.errors import LoadError
 from epviz.io.loading import catalog

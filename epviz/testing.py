@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from epviz.checks.checking import check_episode
 from epviz.checks.differences import diff_chunks
 from epviz.checks.findings import (
     CODES,
@@ -14,13 +13,14 @@ from epviz.checks.findings import (
     Finding,
     Severity,
 )
+from epviz.checks.suite import check_episode
 from epviz.checks.summary import Case, Outcome, Summary
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.wording import count, printable, shorten
 from epviz.envs import record
 from epviz.io.errors import LoadError
 from epviz.rllib.replaying import Replay
 from epviz.sources import Episodes, episodes_of
+from epviz.wording import count, printable, shorten
 
 __all__ = ["assert_clean", "assert_episodes_equal", "assert_keeps_protocol"]
 

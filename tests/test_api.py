@@ -17,6 +17,7 @@ import typer.main
 import epviz
 from epviz import cli, course
 from epviz.checks.differences import Difference
+from epviz.debugger.debugger import Debugger
 from epviz.engine import Hanging, Violation
 from epviz.engine.episode import _as_subclass
 from epviz.envs.examples import Rescue
@@ -26,7 +27,6 @@ from epviz.rllib.replaying import Replay
 from epviz.testing import assert_episodes_equal
 from epviz.views.draft import Block, Cell, Draft, TrainBatch
 from epviz.views.inputs import Element, InputDict, MissingHistory
-from epviz.widgets.debugger import Debugger
 from tests.engine.support import scenario
 
 DATA = Path(__file__).parent / "data"

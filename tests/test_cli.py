@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import epviz
 from epviz import cli
 from epviz.cli.notebooks import place_course, place_notebook
-from epviz.course.files import course_files
+from epviz.course.lessons import course_files
 from epviz.envs.examples import TicTacToe
 from tests.browser.lab import listening_port
 

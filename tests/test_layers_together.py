@@ -9,8 +9,8 @@ import tree
 from ray.rllib.utils.replay_buffers import MultiAgentEpisodeReplayBuffer
 
 import epviz
+from tests.debugger.test_files import captured
 from tests.engine.support import scenario, single
-from tests.widgets.test_files import captured
 
 SAMPLES = Path(__file__).parent / "data" / "rllib"
 

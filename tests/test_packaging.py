@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from epviz.course.files import course_files
+from epviz.course.lessons import course_files
 from epviz.extras import require
 
 ROOT = Path(__file__).parents[1]
@@ -16,6 +16,7 @@ PACKAGE = ROOT / "epviz"
 # A layer imports only from itself and from those before it.
 LAYERS = [
     "extras",
+    "wording",
     "engine",
     "views",
     "envs",
@@ -24,9 +25,9 @@ LAYERS = [
     "checks",
     "rllib",
     "testing",
-    "timeline",
-    "sharing",
-    "widgets",
+    "drawing",
+    "report",
+    "debugger",
     "course",
     "cli",
 ]
@@ -106,7 +107,7 @@ def test_the_wheel_is_complete(tmp_path):
     assert {Path(name).suffix for name in sources} >= {".js", ".css", ".typed"}
     assert shipped >= sources | {f"epviz/notebooks/{name}" for name in course_files()}
     assert all(name.startswith("epviz/") for name in shipped)
-    probe = "from epviz.course.files import course_folder; print(course_folder())"
+    probe = "from epviz.course.lessons import course_folder; print(course_folder())"
     found = python("-c", probe, cwd=tmp_path / "site")
     assert Path(found.strip()) == tmp_path / "site" / "epviz" / "notebooks"
 

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 import epviz
 from epviz import cli
+from epviz.debugger.keepsakes import still_of
 from epviz.envs.examples import Rescue
-from epviz.widgets.keepsakes import still_of
 from tests.engine.support import scenario, single
 
 LOST = Path(__file__).parent / "data" / "rllib" / "ma_lost_reward_chunks.pkl"

@@ -19,8 +19,8 @@ from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
 from epviz.engine.values import map_leaves
 from epviz.engine.window import Window
-from epviz.engine.wording import shorten
 from epviz.sources import episodes_of
+from epviz.wording import shorten
 
 _EXTRAS = "extra_model_outputs"
 # As things happen within an env step. Extra outputs go by their own names.

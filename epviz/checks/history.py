@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from epviz.checks.findings import Report
 from epviz.engine.chunks import Chunks
 from epviz.engine.errors import AgentID
-from epviz.engine.wording import named
-from epviz.io.captures import NOTES
+from epviz.io.formats.capture import NOTES
 from epviz.views.inputs import MissingHistory, agents_of, missing_history, module_of
 from epviz.views.requirement import ViewRequirement, is_state_out
 from epviz.views.series import Agent, Series
 from epviz.views.view_sets import ViewSet
+from epviz.wording import named
 
 FRAME_STACK = "the frame stack"
 """The topic of a finding about RLlib's own frame stacking."""

@@ -13,8 +13,8 @@ from epviz.engine import stamps
 from epviz.engine.chunks import Chunks, tracks_of
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
-from epviz.engine.stepping import is_reward
 from epviz.engine.track import Track
+from epviz.engine.transitions import is_reward
 from epviz.engine.window import Window, amounts
 
 NO_ACTION = np.iinfo(np.int64).min

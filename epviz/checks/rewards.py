@@ -13,8 +13,8 @@ from epviz.engine import MultiAgentEpisode
 from epviz.engine.chunks import Chunks, agents_in, tracks_of
 from epviz.engine.errors import AgentID
 from epviz.engine.track import Track
-from epviz.engine.wording import named, sentence
-from epviz.io.captures import NOTES
+from epviz.io.formats.capture import NOTES
+from epviz.wording import named, sentence
 
 
 class _Cause(NamedTuple):

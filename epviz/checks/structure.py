@@ -9,8 +9,8 @@ import numpy as np
 from epviz.checks.findings import WHOLE_EPISODES, Report, Severity
 from epviz.engine import Violation
 from epviz.engine.chunks import Chunks
-from epviz.engine.joining import mismatch
-from epviz.engine.wording import named, sentence
+from epviz.engine.joins import mismatch
+from epviz.wording import named, sentence
 
 _REJOIN = (
     "Join and slice RLlib's chunks after epviz.from_rllib, not with RLlib's own methods. Its "

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from epviz.cli.checking import check
+from epviz.cli.check_command import check
 from epviz.cli.exits import fail
-from epviz.cli.exporting import export
+from epviz.cli.export_command import export
 from epviz.cli.notebooks import open_lab, place_course, place_notebook
 from epviz.io.errors import LoadError
 from epviz.io.loading import catalog
@@ -65,7 +65,7 @@ def demo(
 
     It works on a copy, in the folder epviz-demo. A later run keeps your changes there.
     """
-    from epviz.course.files import TOUR, course_files  # The course imports the widgets.
+    from epviz.course.lessons import TOUR, course_files  # The course imports the widgets.
 
     notebook = place_course(course_files(), "epviz-demo", folder) / TOUR
     open_lab(notebook, lab_arguments or [])

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import typer
 
-from epviz.engine.wording import printable
+from epviz.wording import printable
 
 
 def fail(message: str, status: int = 1) -> NoReturn:

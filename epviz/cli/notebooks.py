@@ -14,7 +14,7 @@ from urllib.parse import quote
 import typer
 
 from epviz.cli.exits import fail
-from epviz.engine.wording import printable
+from epviz.wording import printable
 
 # Tells our copy of this edition of the course from any other folder.
 _MARKER = ".epviz-course"

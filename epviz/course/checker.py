@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from epviz.course.exercises import EXERCISES, Question
-from epviz.engine.wording import shorten
+from epviz.wording import shorten
 
 _STYLES = {"right": ("✓", "#1f9d73"), "wrong": ("✗", "#e0524d"), "open": ("○", "#8b929c")}
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from epviz.checks import check
-from epviz.course.files import CAPTURE, course_folder
+from epviz.course.lessons import CAPTURE, course_folder
 from epviz.course.script import parse, play
 from epviz.engine import MultiAgentEpisode
 from epviz.envs import record

@@ -18,9 +18,9 @@ from epviz.course.script import (
     chunks_of,
     play,
 )
+from epviz.debugger import markup
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.wording import shorten
-from epviz.widgets import markup
+from epviz.wording import shorten
 
 _PARTS = {"observes": "observes", "reward": "is paid", "end": "ends"}
 _button = partial(markup.button, kind="")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.wording import about
+from epviz.wording import about
 
 MAX_STEPS, MAX_AGENTS = 24, 8
 ACTION_BASE = 100

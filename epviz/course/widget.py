@@ -10,9 +10,9 @@ from typing import Any
 
 from epviz.course.grid import render
 from epviz.course.script import Script, chunks_of, parse, play
+from epviz.debugger.host import Sheet, static
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.wording import count
-from epviz.widgets.host import Sheet, static
+from epviz.wording import count
 
 _FIRST_ROWS = {"fast": "o o o+1 o o o o", "slow": "o . +1 . +2 o ."}
 

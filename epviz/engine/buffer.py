@@ -6,11 +6,11 @@ import builtins
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from epviz.engine import indexing, leaves, reading
+from epviz.engine import index_rules, leaves, lookups
 from epviz.engine.columns import Column, Rows, column_of, unbatch
-from epviz.engine.indexing import Indices
+from epviz.engine.index_rules import Indices
 from epviz.engine.leaves import Device
-from epviz.engine.reading import Source
+from epviz.engine.lookups import Source
 from epviz.engine.spaces import space_from_dict, space_to_dict
 from epviz.engine.values import device_in, freeze, leaves_of, map_leaves, same
 
@@ -49,7 +49,7 @@ class InfiniteLookbackBuffer:
     def data(self) -> Any:
         """All entries, lookback included: a new list, or read-only arrays."""
         source, first, size = self._rows()
-        return reading.protected(source.read(first, first + size), source.packed)
+        return lookups.protected(source.read(first, first + size), source.packed)
 
     @data.setter
     def data(self, data: Any) -> None:
@@ -64,7 +64,7 @@ class InfiniteLookbackBuffer:
     @property
     def space_struct(self) -> Any:
         """The space as nested dicts and tuples of its leaf spaces."""
-        return reading.map_space(lambda leaf: leaf, self.space)
+        return lookups.map_space(lambda leaf: leaf, self.space)
 
     def get(
         self,
@@ -88,8 +88,10 @@ class InfiniteLookbackBuffer:
             source = column_of(source.read(first, first + size))
             source.append(freeze(_add_last_ts_value))
             first, size = 0, size + 1
-        at = indexing.resolve(indices, size, self.lookback, neg_index_as_lookback, fill is not None)
-        return reading.read(source, reading.shift(at, first), self.space, fill, one_hot_discrete)
+        at = index_rules.resolve(
+            indices, size, self.lookback, neg_index_as_lookback, fill is not None
+        )
+        return lookups.read(source, lookups.shift(at, first), self.space, fill, one_hot_discrete)
 
     def set(
         self, new_data: Any, *, at_indices: Indices = None, neg_index_as_lookback: bool = False
@@ -102,8 +104,8 @@ class InfiniteLookbackBuffer:
         self, new_data: Any, at_indices: Indices, as_lookback: bool, devices: builtins.set[Device]
     ) -> tuple[list[int], list[Any]]:
         source, first, size = self._rows()
-        at = indexing.resolve(at_indices, size, self.lookback, as_lookback, padded=False)
-        rows = (indexing.as_array(at) + first).tolist()
+        at = index_rules.resolve(at_indices, size, self.lookback, as_lookback, padded=False)
+        rows = (index_rules.as_array(at) + first).tolist()
         if isinstance(at, int):
             values = [freeze(new_data, devices)]
         else:

@@ -14,11 +14,11 @@ from epviz.engine.buffer import column_from
 from epviz.engine.columns import Column, Rows
 from epviz.engine.errors import AgentID, EpisodeError
 from epviz.engine.leaves import Device
-from epviz.engine.stepping import ALL, ByAgent, Introduce, add_reset, add_step, is_reward
 from epviz.engine.track import NO_INFO, PAST, End, Track
+from epviz.engine.transitions import ALL, ByAgent, Introduce, add_reset, add_step, is_reward
 from epviz.engine.values import NUMBERS, freeze
 from epviz.engine.window import Window
-from epviz.engine.wording import about
+from epviz.wording import about
 
 
 def lookback_of(asked: int | str, available: int) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epviz.engine.values import freeze
-from epviz.engine.wording import about
+from epviz.wording import about
 
 AgentID = Hashable
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epviz.engine import indexing, reading, stamps
+from epviz.engine import index_rules, lookups, stamps
 from epviz.engine.errors import AgentID
-from epviz.engine.indexing import OUTSIDE, Indices, Positions
-from epviz.engine.reading import Source
+from epviz.engine.index_rules import OUTSIDE, Indices, Positions
+from epviz.engine.lookups import Source
 from epviz.engine.track import Track, TransitionRewards
 from epviz.engine.window import Window
 
@@ -97,11 +97,11 @@ class Query:
             return [] if return_list else {}
         size = len(window) + window.lookback + (not follows_action(self.what))
         padded = return_list or self.fill is not None
-        at = indexing.resolve(self.indices, size, window.lookback, self.as_lookback, padded)
+        at = index_rules.resolve(self.indices, size, window.lookback, self.as_lookback, padded)
         origin = window.start - window.lookback
         if not return_list:
             return self._collect(tracks, (at, origin))
-        return [self._collect(tracks, (one, origin)) for one in indexing.as_array(at).tolist()]
+        return [self._collect(tracks, (one, origin)) for one in index_rules.as_array(at).tolist()]
 
     def _tracks(self, window: Window, agent_ids: Any) -> list[tuple[AgentID, Track]]:
         tracks = window.tracks
@@ -142,17 +142,17 @@ class Query:
         else:
             rows = _by_env_steps(track, where[0], where[1], offset, len(source), padded)
             nothing = (rows == OUTSIDE and not padded) if isinstance(rows, int) else not len(rows)
-        return _ABSENT if nothing else reading.read(source, rows, space, self.fill, self.one_hot)
+        return _ABSENT if nothing else lookups.read(source, rows, space, self.fill, self.one_hot)
 
     def _by_agent_steps(self, agent: AgentID, track: Track, offset: int) -> Positions:
         # As in RLlib, a hanging value can be reached by index, but is not part of "everything".
         first, size, lookback = agent_rows(track, self.what, offset, self.indices is not None)
         padded = self.fill is not None
         try:
-            at = indexing.resolve(self.indices, size, lookback, self.as_lookback, padded)
+            at = index_rules.resolve(self.indices, size, lookback, self.as_lookback, padded)
         except IndexError as error:
             raise IndexError(f"Agent {agent!r}, {self.what}: {error}") from None
-        return reading.shift(at, first)
+        return lookups.shift(at, first)
 
 
 def _by_env_steps(
@@ -167,7 +167,7 @@ def _by_env_steps(
         stop = min(bisect_left(track.obs_t, origin + at.stop) - offset, size)
         if not padded or stop - start == len(at):
             return range(start, max(start, stop))
-    positions = indexing.as_array(at)
+    positions = index_rules.as_array(at)
     rows = stamps.find(track.obs_t, positions + origin) - offset
     present = (positions != OUTSIDE) & (rows >= 0) & (rows < size)
     return np.where(present, rows, OUTSIDE) if padded else rows[present]

@@ -17,8 +17,8 @@ from epviz.engine.mappings import ByListedAgent, Derived
 from epviz.engine.multi_agent_access import MultiAgentAccess
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.spaces import space_for
-from epviz.engine.stepping import ALL, ByAgent, add_reset, add_step
 from epviz.engine.track import Hanging, Track
+from epviz.engine.transitions import ALL, ByAgent, add_reset, add_step
 from epviz.engine.values import copied
 from epviz.engine.window import Window, total
 

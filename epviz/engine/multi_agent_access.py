@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from epviz.engine.getters import EXTRAS, Query, latest_observations
-from epviz.engine.indexing import Indices
+from epviz.engine.index_rules import Indices
 from epviz.engine.leaves import Device
-from epviz.engine.stepping import ByAgent
 from epviz.engine.track_buffers import TrackBuffer
+from epviz.engine.transitions import ByAgent
 from epviz.engine.window import Window
 
 

@@ -13,11 +13,11 @@ from epviz.engine import construction, rllib_states, states
 from epviz.engine.buffer import InfiniteLookbackBuffer, portable_space
 from epviz.engine.episode import Episode, return_text
 from epviz.engine.errors import AgentID, EpisodeError, Violation
-from epviz.engine.indexing import Indices
+from epviz.engine.index_rules import Indices
 from epviz.engine.leaves import move
-from epviz.engine.stepping import ALL, add_reset, add_step
 from epviz.engine.track import End, Track
 from epviz.engine.track_buffers import ExtraBuffers, TrackBuffer
+from epviz.engine.transitions import ALL, add_reset, add_step
 from epviz.engine.window import Window, total
 
 

@@ -9,10 +9,10 @@ from epviz.engine.buffer import InfiniteLookbackBuffer, column_from
 from epviz.engine.errors import AgentID, EpisodeError
 from epviz.engine.getters import EXTRAS, Field, agent_rows, field_of
 from epviz.engine.leaves import Device
-from epviz.engine.reading import Source
-from epviz.engine.stepping import is_reward
+from epviz.engine.lookups import Source
+from epviz.engine.transitions import is_reward
 from epviz.engine.window import Window
-from epviz.engine.wording import about
+from epviz.wording import about
 
 
 class TrackBuffer(InfiniteLookbackBuffer):

@@ -15,7 +15,7 @@ from epviz.engine.errors import AgentID, EpisodeError, Violation
 from epviz.engine.leaves import Device
 from epviz.engine.track import Hanging, Track
 from epviz.engine.values import map_leaves
-from epviz.engine.wording import about
+from epviz.wording import about
 
 
 @dataclass(slots=True, eq=False)

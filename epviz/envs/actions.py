@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from epviz.engine.wording import named
 from epviz.envs.driver import Driver, describe
 from epviz.envs.policies import Actor, Choice, Situation
 from epviz.views.inputs import module_of
 from epviz.views.series import Agent
 from epviz.views.view_sets import views_for
+from epviz.wording import named
 
 Policy = Callable[..., Any]
 Policies = Policy | Mapping[Any, Policy | None] | None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from epviz.engine.stepping import is_reward
+from epviz.engine.transitions import is_reward
 from epviz.engine.values import freeze
 from epviz.envs.driver import ByAgent, Driver, Step, describe, is_zero
 

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from epviz.engine.errors import Violation
-from epviz.engine.stepping import ALL, is_reward
+from epviz.engine.transitions import ALL, is_reward
 from epviz.engine.values import freeze
 
 ByAgent = dict[Any, Any]

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from epviz.engine import leaves
-from epviz.engine.reading import map_with_space
+from epviz.engine.lookups import map_with_space
 from epviz.engine.values import NUMBERS, device_in, map_leaves
 from epviz.envs.driver import describe
 from epviz.views.arrays import narrow

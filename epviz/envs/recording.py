@@ -10,7 +10,6 @@ from epviz.engine.errors import require_int
 from epviz.engine.leaves import resolve_device
 from epviz.engine.track import Track
 from epviz.engine.values import freeze
-from epviz.engine.wording import named
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
 from epviz.envs.buffers import BufferWatch
@@ -18,6 +17,7 @@ from epviz.envs.driver import Driver, Step, describe, env_attribute
 from epviz.envs.policies import Choice
 from epviz.envs.stepwise import GymnasiumDriver, ParallelDriver, RllibDriver
 from epviz.views.series import Agent
+from epviz.wording import named
 
 _ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
 

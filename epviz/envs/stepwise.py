@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from epviz.engine.stepping import ALL
+from epviz.engine.transitions import ALL
 from epviz.envs.driver import ByAgent, Driver, Step, describe, is_zero
 
 _FIVE = "(observation, reward, terminated, truncated, info)"

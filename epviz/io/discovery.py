@@ -11,8 +11,8 @@ from itertools import chain
 from pathlib import Path, PurePath
 from typing import Literal
 
-from epviz.io import container
 from epviz.io.errors import LoadError
+from epviz.io.formats.epv import container
 
 Kind = Literal["epv", "pickle", "parquet", "json", "gzip", "zip"]
 Sorter = Callable[[Iterable[str]], Iterable[str]]

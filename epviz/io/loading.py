@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from epviz.engine.chunks import Chunk
-from epviz.engine.wording import printable
-from epviz.io import archives, captures, container, discovery, epv
+from epviz.io import archives, discovery
 from epviz.io.catalog import Entry, Loaded
 from epviz.io.disk import size_of
 from epviz.io.errors import LoadError, reporting
-from epviz.io.offline.reader import OfflineReader
-from epviz.io.pickles.files import PickleFiles
+from epviz.io.formats import capture
+from epviz.io.formats.epv import archive, container
+from epviz.io.formats.offline.reader import OfflineReader
+from epviz.io.formats.pickles.files import PickleFiles
 from epviz.io.progress import Progress, watched
 from epviz.io.unpacking import Source, Unpacker, renamed
+from epviz.wording import printable
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -116,7 +118,7 @@ class _Reader(Unpacker):
     def _entries_of(self, source: Source, kind: discovery.Kind) -> list[Entry]:
         if kind == "epv":
             records = container.read_records(source.path)
-            entries = [epv.entry_of(record) for record in records if not record.is_captured]
+            entries = [archive.entry_of(record) for record in records if not record.is_captured]
             if not self._captured:
                 self._captures_at = len(self._entries)
             self._captured += [record for record in records if record.is_captured]
@@ -138,7 +140,7 @@ class _Reader(Unpacker):
         while records:
             try:
                 with reporting(str(records[0].path.parent)):
-                    return captures.entries_of(records)
+                    return capture.entries_of(records)
             except LoadError as error:
                 self._problems.append(renamed(error, self._scratch))
                 rest = [record for record in records if str(record.path) != error.path]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from epviz.engine.wording import count
+from epviz.wording import count
 
 DELAY_SECONDS = 2.0
 

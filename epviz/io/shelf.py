@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from epviz.io.discovery import natural_order
-from epviz.io.offline.runs import Run, Runs
-from epviz.io.offline.steps import Step
+from epviz.io.formats.offline.runs import Run, Runs
+from epviz.io.formats.offline.steps import Step
 
 _SCHEMA = """
 PRAGMA temp_store = FILE;

@@ -13,17 +13,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from epviz.io import captures, container, discovery, epv, paging
+from epviz.io import discovery
 from epviz.io.catalog import Entry
-from epviz.io.container import Record
 from epviz.io.disk import size_of
 from epviz.io.errors import LoadError, reporting
-from epviz.io.offline import reader as offline
-from epviz.io.offline.json_lines import json_records
-from epviz.io.offline.parquet import parquet_rows
-from epviz.io.offline.runs import Run
-from epviz.io.offline.steps import Step
-from epviz.io.pickles import files as pickle_files
+from epviz.io.formats import capture
+from epviz.io.formats.epv import archive, container, paging
+from epviz.io.formats.epv.container import Record
+from epviz.io.formats.offline import reader as offline
+from epviz.io.formats.offline.json_lines import json_records
+from epviz.io.formats.offline.parquet import parquet_rows
+from epviz.io.formats.offline.runs import Run
+from epviz.io.formats.offline.steps import Step
+from epviz.io.formats.pickles import files as pickle_files
 from epviz.io.progress import Progress
 from epviz.io.shelf import Part, Shelf, packed
 from epviz.io.unpacking import Source, Unpacker
@@ -78,9 +80,9 @@ class Stream(Unpacker):
                 held = [*settings, record] if record.is_captured else [record]
                 _entries(held, {file: source.name})  # A damaged index refuses the whole file.
                 about = record.about
-                if about["kind"] == captures.RUN:
+                if about["kind"] == capture.RUN:
                     settings = [record]
-                elif about["kind"] in (captures.STEPS, captures.CHUNK, *epv.KINDS):
+                elif about["kind"] in (capture.STEPS, capture.CHUNK, *archive.KINDS):
                     steps = int(about["stop"]) - int(about["start"])
                     data = packed(source.name, held)
                     self._shelf.add(Part(str(about["id"]), steps, data, file, source.depth > 0))
@@ -144,7 +146,7 @@ def _entries(held: list[Any], names: dict[str, str]) -> list[Entry]:
             elif value.is_captured:
                 captured.append(value)
             else:
-                entries.append(epv.entry_of(value))
-        return entries + captures.entries_of(captured)
+                entries.append(archive.entry_of(value))
+        return entries + capture.entries_of(captured)
     except LoadError as error:
         raise LoadError(names.get(error.path, error.path), error.cause) from error

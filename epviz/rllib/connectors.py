@@ -16,8 +16,8 @@ from epviz.engine.construction import settle
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import freeze
 from epviz.extras import require
-from epviz.io.captures import NOTES
-from epviz.rllib.convert import to_rllib
+from epviz.io.formats.capture import NOTES
+from epviz.rllib.exchange import to_rllib
 
 _ONLY_READ = {
     *("AddObservationsFromEpisodesToBatch", "AddStatesFromEpisodesToBatch"),

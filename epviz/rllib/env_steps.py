@@ -13,10 +13,10 @@ from epviz.engine import MultiAgentEpisode, Violation
 from epviz.engine.chunks import Chunks
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
-from epviz.engine.stepping import ALL
 from epviz.engine.track import End, Track
+from epviz.engine.transitions import ALL
 from epviz.engine.values import map_leaves
-from epviz.io.captures import MODEL_ACTIONS
+from epviz.io.formats.capture import MODEL_ACTIONS
 
 ByAgent = dict[Any, Any]
 

@@ -6,7 +6,6 @@ import traceback
 from dataclasses import dataclass, replace
 from typing import Any
 
-from epviz.checks.checking import check_episode
 from epviz.checks.findings import (
     KEEP_WHOLE,
     WHOLE_EPISODES,
@@ -15,18 +14,18 @@ from epviz.checks.findings import (
     worst_first,
 )
 from epviz.checks.history import FRAME_STACK, lookback_fix
+from epviz.checks.suite import check_episode
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.chunks import tracks_of
+from epviz.engine.chunks import as_given, as_multi_agent, tracks_of
 from epviz.engine.errors import AgentID, require_int
-from epviz.engine.joining import pass_on_times
+from epviz.engine.joins import pass_on_times
 from epviz.engine.multi_agent import default_module_for
-from epviz.engine.wording import count, named, shorten
-from epviz.engine.wrapping import as_given, as_multi_agent
-from epviz.io.captures import NOTES
+from epviz.io.formats.capture import NOTES
 from epviz.rllib import learner_pieces, sampling
-from epviz.rllib.convert import from_rllib
 from epviz.rllib.env_steps import Recording
+from epviz.rllib.exchange import from_rllib
 from epviz.sources import episodes_of
+from epviz.wording import count, named, shorten
 
 _ONE_LEARNER = "Use config.learners(num_learners=1), or 0, so that no chunk is sliced."
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.engine.stepping import ALL
+from epviz.engine.transitions import ALL
 from epviz.extras import require
 from epviz.rllib.env_steps import EnvStep, Recording
 

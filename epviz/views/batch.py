@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from epviz.engine import leaves
-from epviz.engine.adopting import as_ours, each_episode
+from epviz.engine.conversion import as_ours, each_episode
 from epviz.views.draft import Block, Draft, TrainBatch
 from epviz.views.inputs import agents_of, module_of
 from epviz.views.stages import STAGES

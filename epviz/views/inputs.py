@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.engine import SingleAgentEpisode, leaves
-from epviz.engine.adopting import as_ours
 from epviz.engine.chunks import Chunk
+from epviz.engine.conversion import as_ours
 from epviz.engine.errors import AgentID
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import map_leaves
-from epviz.engine.wording import LONE_AGENT, named
 from epviz.views.series import Agent, Origin, Series, apply_view
 from epviz.views.view_sets import ViewSet, default_views, views_for
+from epviz.wording import LONE_AGENT, named
 
 
 class Element(NamedTuple):

@@ -17,11 +17,10 @@ from gymnasium import spaces
 from epviz.engine import leaves
 from epviz.engine.columns import Packed, Rows
 from epviz.engine.errors import AgentID
-from epviz.engine.reading import empty_batch
+from epviz.engine.lookups import empty_batch
 from epviz.engine.track import Track
 from epviz.engine.values import map_leaves, zip_leaves
 from epviz.engine.window import Window
-from epviz.engine.wording import named
 from epviz.views.arrays import (
     batch_of,
     cast,
@@ -35,6 +34,7 @@ from epviz.views.arrays import (
 )
 from epviz.views.paths import descend, names_in
 from epviz.views.requirement import ViewRequirement, is_state_out
+from epviz.wording import named
 
 Fetch = Callable[[int, int], Any]
 

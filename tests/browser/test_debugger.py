@@ -7,13 +7,13 @@ SETUP = """\
 import numpy as np
 import epviz
 from pettingzoo.classic import tictactoe_v3
-from tests.timeline.games import mission, solo, turns
+from tests.drawing.games import mission, solo, turns
 games = epviz.record(tictactoe_v3.env(), episodes=3, seed=1)
 """
 EDGES = "[(c.env_t_started, c.env_t) for c in d.chunks]"
 LANES = "[[row.lane.name, row.y] for row in d._canvas.layout.rows]"
 COUNT_LOADS = """\
-from epviz.widgets import host
+from epviz.debugger import host
 loads, read = [], host.get_plotlyjs
 host.get_plotlyjs = lambda: loads.append(1) or read()
 """

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 SETUP = """\
 import epviz
 from benchmarks.debugger import crowd
-from tests.widgets.test_scale import needles
+from tests.debugger.test_scale import needles
 """
 STICKING_OUT = """root => {
     const edge = root.getBoundingClientRect().right + 1;

@@ -12,8 +12,8 @@ from ray.rllib.connectors.env_to_module import FlattenObservations
 
 import epviz
 from epviz.checks import ledger
-from epviz.checks.checking import check_episode
 from epviz.checks.ledger import Fate
+from epviz.checks.suite import check_episode
 from epviz.envs.examples import TicTacToe
 from epviz.rllib import capture
 from epviz.sources import episodes_of

@@ -8,8 +8,8 @@ from ray.rllib.utils.replay_buffers.multi_agent_episode_buffer import MultiAgent
 
 import epviz
 from epviz.checks import ledger
-from epviz.checks.checking import check_episode
 from epviz.checks.ledger import Fate
+from epviz.checks.suite import check_episode
 from epviz.rllib import capture
 from epviz.sources import episodes_of
 from tests.checks.support import (

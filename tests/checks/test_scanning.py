@@ -15,10 +15,11 @@ from pathlib import Path
 import pytest
 
 import epviz
-from epviz.checks import scanning, summary
-from epviz.checks.scanning import scan
-from epviz.io import container, paging
+from epviz.checks import scan as scanning
+from epviz.checks import summary
+from epviz.checks.scan import scan
 from epviz.io.discovery import natural_order
+from epviz.io.formats.epv import container, paging
 from epviz.sources import episodes_of
 from tests.engine.support import scenario_chunks, snapshot
 from tests.io.test_loading import write, zipped

@@ -6,7 +6,7 @@ import pytest
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode as RLlibSingle
 
 import epviz
-from epviz.checks import values
+from epviz.checks import payloads
 from epviz.envs.examples import Rescue
 from tests.checks.support import SCENARIOS, found, places, sampled
 from tests.rllib.runners import ScriptedEnv
@@ -29,7 +29,7 @@ def nested(*numbers):
 
 @pytest.mark.parametrize("backend", ["lists", "numpy", "cpu"])
 def test_non_finite_and_its_fix(backend, monkeypatch):
-    monkeypatch.setattr(values, "BLOCK_ELEMENTS", 6)
+    monkeypatch.setattr(payloads, "BLOCK_ELEMENTS", 6)
     numbers = [0, 0, 0, np.nan, np.inf]
     (finding,) = found(pack(episode_of(nested(*numbers)), backend))
     assert (finding.code, finding.severity, finding.env_ts) == ("non-finite", "error", (3, 4))

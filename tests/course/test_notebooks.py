@@ -10,7 +10,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 
 from epviz.cli.notebooks import place_course
 from epviz.course.exercises import EXERCISES, PUZZLES
-from epviz.course.files import course_files
+from epviz.course.lessons import course_files
 
 FILES = course_files()
 NOTEBOOKS = {

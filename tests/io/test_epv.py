@@ -19,8 +19,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epviz
-from epviz.io import container
-from epviz.io.codec import Decoder, Encoder
+from epviz.io.formats.epv import container
+from epviz.io.formats.epv.codec import Decoder, Encoder
 from tests import scripts
 from tests.engine.support import scenario, single
 from tests.io import stored

@@ -30,8 +30,8 @@ from ray.rllib.utils.spaces.simplex import Simplex
 import epviz
 from epviz.io import limits
 from epviz.io.errors import LoadError
+from epviz.io.formats.pickles import unpickle
 from epviz.io.loading import load
-from epviz.io.pickles import unpickle
 from tests.scripts import plain
 
 DATA = Path(__file__).parents[1] / "data" / "rllib"

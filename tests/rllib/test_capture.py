@@ -24,10 +24,11 @@ from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
 
 import epviz
 from epviz.engine.values import same
-from epviz.io.captures import NOTES, entries_of
-from epviz.io.container import Record, read_records
 from epviz.io.errors import LoadError
-from epviz.rllib import capture, capture_files
+from epviz.io.formats.capture import NOTES, entries_of
+from epviz.io.formats.epv.container import Record, read_records
+from epviz.rllib import capture
+from epviz.rllib.capturing import writer
 from tests.rllib.runners import ScriptedEnv, sample, scripted_config
 
 pytestmark = pytest.mark.filterwarnings("error:epviz capture", "ignore:.*Overriding environment")
@@ -36,7 +37,7 @@ pytestmark = pytest.mark.filterwarnings("error:epviz capture", "ignore:.*Overrid
 @pytest.fixture(autouse=True)
 def unhurried(monkeypatch):
     """Files end where samples do, however slow the machine."""
-    monkeypatch.setattr(capture_files, "INTERVAL", 600)
+    monkeypatch.setattr(writer, "INTERVAL", 600)
 
 
 def step(observations, rewards, ends=False):
@@ -350,7 +351,7 @@ def test_after_a_full_disk_the_rest_of_an_episode_is_right(tmp_path, monkeypatch
     runner = runner_of(capture(game_config(), tmp_path / "holed"))
     sample(runner, 1, lost)
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="No space left"):
-        patch.setattr(capture_files, "atomic", full)
+        patch.setattr(writer, "atomic", full)
         sample(runner, 1, 1)
     sample(runner, 1, 5 - lost)
     (whole,), parts = true_episodes(tmp_path / "whole"), true_episodes(tmp_path / "holed")
@@ -421,7 +422,7 @@ def test_steps_are_written_during_a_long_sample(tmp_path, monkeypatch):
         written.append(sum(map(len, true_episodes(tmp_path))))
 
     written = []
-    monkeypatch.setattr(capture_files, "INTERVAL", 1e-9)
+    monkeypatch.setattr(writer, "INTERVAL", 1e-9)
     runner_of(capture(game_config().callbacks(on_episode_step=look), tmp_path)).sample(
         num_timesteps=6
     )
@@ -431,7 +432,7 @@ def test_steps_are_written_during_a_long_sample(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("ending", ["stop", "timer"])
 def test_tiny_samples_share_a_file(tmp_path, monkeypatch, ending):
-    monkeypatch.setattr(capture_files, "BURST", 2)
+    monkeypatch.setattr(writer, "BURST", 2)
     runner = runner_of(capture(walk_config(), tmp_path))
     try:
         sample(runner, 1, 10)

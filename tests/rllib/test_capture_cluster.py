@@ -6,7 +6,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
 
 import epviz
-from epviz.io.captures import NOTES
+from epviz.io.formats.capture import NOTES
 from tests.rllib.test_capture import chunks, true_episodes
 
 

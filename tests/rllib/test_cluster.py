@@ -19,9 +19,9 @@ from tests.test_cli_check import check
 
 # A driver that can neither check nor parse, so its report must be the work of the cluster.
 HELPLESS = """
-from epviz.checks import scanning
-from epviz.io.offline import reader
-from epviz.io.pickles import files
+from epviz.checks import scan as scanning
+from epviz.io.formats.offline import reader
+from epviz.io.formats.pickles import files
 scanning.check_episode = reader.contents = files.chunks_of = None
 """
 
@@ -48,7 +48,7 @@ def closed():
 
 
 def driver(*arguments, before="", cwd=None):
-    script = f"{before}\nfrom epviz.checks import scanning\nscanning.BATCH_EPISODES = 3\n"
+    script = f"{before}\nfrom epviz.checks import scan as scanning\nscanning.BATCH_EPISODES = 3\n"
     command = [sys.executable, "-c", f"{script}import epviz.cli; epviz.cli.main()", "check"]
     return subprocess.run([*command, *arguments], capture_output=True, cwd=cwd, timeout=120)
 

@@ -18,7 +18,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.error import MultiAgentEnvError
 
 import epviz
-from epviz.engine.wrapping import as_multi_agent
+from epviz.engine.chunks import as_multi_agent
 from epviz.rllib import capture, what_if
 from epviz.testing import assert_clean
 from tests import scripts

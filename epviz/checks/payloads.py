@@ -1,0 +1,195 @@
+"""Checks of the values themselves: not finite, outside their space, or changing shape."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from epviz.checks.findings import Report, Severity
+from epviz.engine import leaves, stamps
+from epviz.engine.chunks import Chunks
+from epviz.engine.columns import Column, Packed
+from epviz.engine.errors import AgentID
+from epviz.engine.track import Track
+from epviz.engine.values import leaves_of
+from epviz.io.formats.capture import MODEL_ACTIONS
+from epviz.wording import named
+
+BLOCK_ELEMENTS = 1 << 24
+"""Columns are scanned in blocks of about this many numbers, so that images take little memory."""
+
+_RAGGED = (spaces.Sequence, spaces.Graph, spaces.Text, spaces.OneOf)
+Times = NDArray[np.int64]
+
+
+def check(report: Report, chunks: Chunks) -> None:
+    layouts: dict[tuple[AgentID, str], Any] = {}
+    for chunk in chunks:
+        window = chunk._window
+        if window.device is not None and window.device.type == "meta":
+            continue
+        for agent, track in window.tracks.items():
+            if not track.pruned:
+                _Scan(report, agent, layouts, window.inferred).track(track)
+
+
+@dataclass
+class _Scan:
+    report: Report
+    agent: AgentID
+    layouts: dict[tuple[AgentID, str], Any]  # The first shape or nesting that each path had.
+    imported: bool
+    unclipped: bool = False
+
+    def subject(self, path: str) -> str:
+        return f"The leaf {path!r} of {named(self.agent)}"
+
+    def track(self, track: Track) -> None:
+        times, first = stamps.to_array(track.obs_t), track.row0
+        space = track.observation_space
+        if self.imported and isinstance(space, spaces.Dict) and self.agent in space.spaces:
+            space = None  # RLlib's FlattenObservations leaves the space of all agents here.
+        self.column("obs", track.observations, times, first, space)
+        # RLlib stores a model's actions before it rescales or clips them. A capture has both.
+        sampled = self.imported or "action_dist_inputs" in track.extras
+        self.unclipped = sampled and MODEL_ACTIONS not in track.extras
+        self.column("actions", track.actions, times, first, track.action_space)
+        self.column("rewards", track.rewards, stamps.to_array(track.reward_t), 0, None)
+        for key, column in track.extras.items():
+            offset = track.extra_offset(key)
+            self.column(str(key), column, times[offset:], max(first - offset, 0), None)
+
+    def column(self, name: str, column: Column, times: Times, first: int, space: Any) -> None:
+        if first >= len(column):
+            return
+        sizes = (prod(getattr(leaf, "shape", ())) for leaf in leaves_of(column.item(first)))
+        block = max(BLOCK_ELEMENTS // max(sum(sizes), 1), 1)
+        for start in range(first, len(column), block):
+            part = copy.copy(column.window(start, min(start + block, len(column)))).pack(None)
+            self.batch(name, part.read(0, len(part)), times[start : start + len(part)], space)
+
+    def batch(self, path: str, value: Any, times: Times, space: Any) -> None:
+        ragged = isinstance(space, _RAGGED)
+        if leaves.is_object(value):
+            self.objects(path, value, times, space)
+            return
+        if not ragged:
+            self.layout(path, _layout(value, 1), times, space)
+        if isinstance(value, dict | tuple | list):
+            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+                self.batch(f"{path}/{key}", child, times, space if ragged else _part(space, key))
+        else:
+            self.numbers(path, value, times, space)
+
+    def objects(self, path: str, rows: NDArray[Any], times: Times, space: Any) -> None:
+        """Rows that do not stack: each kind of row is checked as a batch of its own."""
+        kinds: dict[Any, list[int]] = {}
+        for at, row in enumerate(rows):
+            kinds.setdefault(_layout(row, 0), []).append(at)
+        for layout, chosen in kinds.items():
+            stacked = Packed.from_rows(list(rows[chosen]), None).read(0, len(chosen))
+            if not leaves.is_object(stacked):
+                self.batch(path, stacked, times[chosen], space)
+            elif not isinstance(space, _RAGGED):
+                self.layout(path, layout, times[chosen], space)
+            elif isinstance(space, spaces.Text):
+                outside = np.array([not space.contains(row) for row in rows[chosen]])
+                self.outside(path, rows[chosen], outside, times[chosen], space)
+
+    def layout(self, path: str, layout: Any, times: Times, space: Any) -> None:
+        first = self.layouts.setdefault((self.agent, path), layout)
+        if layout != first:
+            if "NoneType" in (layout, first) and self.report.has("ragged-columns", self.agent):
+                return  # None stands in for an extra output that is missing.
+            message = (
+                f"{self.subject(path)} is {_words(layout)} at env step {times[0]}, but "
+                f"was {_words(first)} before, so its steps cannot be batched."
+            )
+            fix = "Pad it to one shape, or declare a Sequence space for it."
+            severity: Severity = "warning" if space is None else "error"
+            self.report.add("shape-drift", severity, self.agent, times, message, fix, path)
+        elif (expected := _declared(space)) not in (None, layout):
+            message = (
+                f"{self.subject(path)} is {_words(layout)}, but its space says {_words(expected)}."
+            )
+            fix = "Declare the space that the values really have."
+            self.report.add("out-of-space", "warning", self.agent, times, message, fix, path)
+
+    def numbers(self, path: str, leaf: NDArray[Any], times: Times, space: Any) -> None:
+        column = path.partition("/")[0]
+        if leaf.dtype.kind in "fc":
+            # A model's outputs may be infinite on purpose, as the logits of masked actions are.
+            bad = ~np.isfinite(leaf) if column in ("obs", "actions", "rewards") else np.isnan(leaf)
+            if (rows := _rows_with(bad)).size:
+                message = (
+                    f"{self.subject(path)} is {leaf[bad].flat[0]} at env step "
+                    f"{times[rows[0]]}, which spoils every loss that it enters."
+                )
+                fix = (
+                    "Find the division, log or overflow behind it, or bound it with np.nan_to_num."
+                )
+                self.report.add("non-finite", "error", self.agent, times[rows], message, fix, path)
+        if _declared(space) != leaf.shape[1:] or leaf.dtype.kind not in "biuf":
+            return
+        if isinstance(space, spaces.Box):
+            if not (column == "actions" and self.unclipped):
+                fitted = leaf.astype(space.dtype) if space.dtype.kind == "f" else leaf  # type: ignore[union-attr]
+                self.outside(path, leaf, (fitted < space.low) | (fitted > space.high), times, space)
+        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            start: Any = getattr(space, "start", 0)
+            size: Any = space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n
+            stop = start + (2 if isinstance(space, spaces.MultiBinary) else size)
+            with np.errstate(invalid="ignore"):
+                outside = (leaf < start) | (leaf >= stop) | (leaf % 1 > 0)
+            self.outside(path, leaf, outside, times, space)
+
+    def outside(self, path: str, leaf: Any, bad: NDArray[Any], times: Times, space: Any) -> None:
+        if (rows := _rows_with(bad)).size:
+            declared = " ".join(str(space).split())
+            message = (
+                f"{self.subject(path)} has the value {leaf[bad].flat[0]} at env step "
+                f"{times[rows[0]]}, which is outside {declared[:120]}."
+            )
+            fix = "Clip the values, or widen the space."
+            self.report.add("out-of-space", "warning", self.agent, times[rows], message, fix, path)
+
+
+def _rows_with(bad: NDArray[Any]) -> NDArray[np.intp]:
+    return np.nonzero(bad.any(axis=tuple(range(1, bad.ndim))) if bad.ndim > 1 else bad)[0]
+
+
+def _layout(value: Any, batch_axes: int) -> Any:
+    """The top level of a value: a dict's keys, a tuple's length, a shape, or a type's name."""
+    if isinstance(value, dict):
+        return frozenset(value)
+    if isinstance(value, tuple | list):
+        return len(value)
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        return np.shape(value)[batch_axes:]
+    return type(value).__name__
+
+
+def _declared(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return frozenset(space.keys())
+    return len(space) if isinstance(space, spaces.Tuple) else getattr(space, "shape", None)
+
+
+def _words(layout: Any) -> str:
+    if isinstance(layout, frozenset):
+        return f"a dict of {sorted(map(str, layout))}"
+    if isinstance(layout, int):
+        return f"a sequence of {layout}"
+    return f"a {layout}" if isinstance(layout, str) else f"of the shape {layout}"
+
+
+def _part(space: Any, key: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return space.get(key)
+    return space[key] if isinstance(space, spaces.Tuple) and key in range(len(space)) else None

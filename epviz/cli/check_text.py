@@ -1,0 +1,75 @@
+"""A check's report for people, from the one for programs. Its width does not follow the screen."""
+
+import textwrap
+from typing import Any
+
+import typer
+
+from epviz.wording import count, printable, shorten
+
+_WIDTH = 100
+_COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
+
+
+def text_of(report: dict[str, Any]) -> str:
+    """The worst findings first, then the unreadable files, then a closing line."""
+    blocks = [_finding(group, report["episodes"]) for group in report["findings"]]
+    if files := report["unreadable"]:
+        title = f"{typer.style('unreadable', fg='red', bold=True)}: {count(len(files), 'file')}"
+        blocks.append([title, *(_item(f"{file['path']}: {file['cause']}") for file in files)])
+    return "\n\n".join([*map("\n".join, blocks), _closing(report)])
+
+
+def _finding(group: dict[str, Any], total: int) -> list[str]:
+    severity, examples = group["severity"], group["examples"]
+    name = typer.style(f"{severity} {printable(group['code'])}", fg=_COLOURS[severity], bold=True)
+    often = count(group["occurrences"], "time")
+    lines = [
+        f"{name}: {often} in {group['episodes']:,} of {count(total, 'episode')}",
+        _item(group["message"]),
+        _item(f"Fix: {group['fix']}"),
+    ]
+    if len(group["agents"]) > 1:
+        others = " and others" * group["more_agents"]
+        lines.append(_item(f"Agents: {', '.join(map(_agent, group['agents']))}{others}"))
+    for example in examples:
+        agent = "" if example["agent_id"] is None else f", agent {_agent(example['agent_id'])}"
+        where = f"episode {example['episode_id']}{agent}, env step {example['env_t']}"
+        lines.append(f"  - {printable(where)}")
+    if rest := group["episodes"] - len(examples):
+        lines.append(f"  - and {rest:,} more")
+    return lines
+
+
+def _agent(agent_id: Any) -> str:
+    return shorten(repr(agent_id), 60)
+
+
+def _item(text: str) -> str:
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent="  ",
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _closing(report: dict[str, Any]) -> str:
+    line = "No episode was checked."
+    if report["episodes"]:
+        errors, warnings = (report["episodes_with"][name] for name in ("error", "warning"))
+        verdict = f"{errors:,} with errors" if errors else "no errors"
+        verdict += f", {warnings:,} with warnings" if warnings else ""
+        sizes = f"{count(report['chunks'], 'chunk')}, {count(report['env_steps'], 'env step')}"
+        line = (
+            f"Checked {count(report['episodes'], 'episode')} ({sizes}) in "
+            f"{count(report['files'], 'file')}: {verdict}."
+        )
+    if files := len(report["unreadable"]):
+        line += f" {count(files, 'file')} could not be read"
+        if skipped := report["episodes_skipped"]:
+            line += f", which left {count(skipped, 'episode')} unchecked"
+        line += "."
+    return line

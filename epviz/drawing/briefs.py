@@ -1,0 +1,67 @@
+"""Any recorded value as parts, as an array on the host, or as one short line of plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from epviz.engine.leaves import to_host
+from epviz.wording import shorten
+
+
+def number(value: float, signed: bool = False) -> str:
+    """Four significant digits, or all of the whole part."""
+    sign = "+" if signed and value > 0 else ""
+    return sign + (f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value + 0.0:.4g}")
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and parts of a container, or None for a leaf. A list of numbers is one leaf."""
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    if isinstance(value, list) and not _is_vector(value):
+        return enumerate(value)
+    return None
+
+
+def _is_vector(value: list[Any]) -> bool:
+    kinds = set(map(type, value))
+    return len(kinds) == 1 and issubclass(kinds.pop(), int | float | np.number)
+
+
+def host_array(value: Any) -> np.ndarray | None:
+    """A number, array or tensor as a numpy array; None for anything else."""
+    value = to_host(value)
+    if isinstance(value, np.ndarray | np.number | np.bool_ | int | float) or (
+        isinstance(value, list) and _is_vector(value)
+    ):
+        return np.asarray(value)
+    return None
+
+
+def brief(value: Any, limit: int = 24) -> str:
+    """One short line for an action, a reward or any other value."""
+    return shorten(_brief(value), limit)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, int | np.integer):
+        return str(value)
+    if isinstance(value, float | np.floating):
+        return number(float(value))
+    if (items := children(value)) is not None:
+        if isinstance(value, Mapping):
+            return "{" + ", ".join(f"{key}: {_brief(part)}" for key, part in items) + "}"
+        return "(" + ", ".join(_brief(part) for _, part in items) + ")"
+    array = host_array(value)
+    if array is None:
+        return repr(str(value) if isinstance(value, str) else value)
+    if array.ndim == 0:
+        return _brief(array.item())
+    if array.ndim == 1 and array.size <= 4:
+        return "[" + ", ".join(map(_brief, array.tolist())) + "]"
+    return f"array{array.shape}"

@@ -1,0 +1,250 @@
+"""The lanes of a list of chunks: one for each agent in each chunk. All steps are absolute."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epviz.drawing.labels import agent_names, in_order
+from epviz.engine import MultiAgentEpisode, stamps
+from epviz.engine.chunks import Chunks, agents_in
+from epviz.engine.errors import Violation
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.engine.track import Hanging, Track
+from epviz.engine.view import AgentView, ChunkView
+from epviz.engine.window import Window, amounts
+
+
+class Payments(NamedTuple):
+    """Reward events of one sign: when each was paid, and the sum of those before each."""
+
+    env_t: np.ndarray
+    running: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """One agent in one chunk. It has a cell for each env step from `first` to `last`."""
+
+    chunk: int
+    agent: Hashable
+    name: str
+    episode: MultiAgentEpisode
+    life: AgentView
+
+    @property
+    def window(self) -> Window:
+        return self.episode._window
+
+    @property
+    def track(self) -> Track:
+        return self.window.tracks[self.agent]
+
+    @property
+    def first(self) -> int:
+        return self.window.start - self.window.lookback
+
+    @property
+    def last(self) -> int:
+        end = self.track.end
+        return self.window.stop if end is None else end.env_t
+
+    def has(self, env_t: int) -> bool:
+        return self.first <= env_t <= self.last
+
+    def nearest(self, env_t: int) -> int:
+        """The env step of the cell that is closest to `env_t`."""
+        return max(self.first, min(env_t, self.last))
+
+    @cached_property
+    def module(self) -> str:
+        """The module id as text, or "" for RLlib's default, which says nothing."""
+        module = self.episode._agent_to_module_mapping.get(self.agent, self.track.module_id)
+        return "" if module in (None, DEFAULT_MODULE_ID) else str(module)
+
+    @cached_property
+    def hanging_begin(self) -> Hanging | None:
+        return self.window.begin_of(self.track)
+
+    @cached_property
+    def hanging_end(self) -> Hanging | None:
+        return self.window.end_of(self.track)
+
+    @property
+    def unseen_at_start(self) -> bool:
+        """Whether the agent had not observed by the left edge, so that early pay is orphaned."""
+        return self.track.last_row_by(self.window.start) < 0
+
+    def amounts(self, start: int, stop: int) -> np.ndarray:
+        """Reward events `start` up to `stop` as floats on the host. A vector counts as its sum."""
+        return amounts(self.track.rewards, range(start, stop))
+
+    @cached_property
+    def payments(self) -> tuple[Payments, Payments, np.ndarray]:
+        """Gains, losses, and the env steps of rewards that are not finite.
+
+        Built once, so that any later binned view costs its bins and not its steps.
+        """
+        env_t = stamps.to_array(self.track.reward_t)
+        amounts = self.amounts(0, len(env_t))
+        finite = np.isfinite(amounts)
+        gains, losses = (
+            Payments(env_t[chosen], np.concatenate([[0.0], amounts[chosen].cumsum()]))
+            for chosen in (finite & (amounts > 0), finite & (amounts < 0))
+        )
+        return gains, losses, env_t[~finite]
+
+    @property
+    def reward_times(self) -> tuple[np.ndarray, ...]:
+        """The env steps of all rewards other than 0, as several sorted arrays."""
+        gains, losses, odd = self.payments
+        return gains.env_t, losses.env_t, odd
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        """The env steps at which a run of skipped steps begins."""
+        seen = stamps.to_array(self.track.obs_t)
+        if not len(seen) or seen[0] > self.first:
+            seen = np.concatenate([[self.first - 1], seen])
+        starts: np.ndarray = seen[np.diff(seen, append=self.last + 1) > 1] + 1
+        return starts[starts >= self.first]
+
+
+class Beneath(NamedTuple):
+    """Chunks that are drawn under the others for comparison, and what both groups are called."""
+
+    chunks: Chunks = ()
+    name: str = "RLlib's chunk"
+    name_above: str = "true episode"
+    is_another: bool = False  # Another episode, rather than what RLlib made of this one.
+    findings: Sequence[Any] | None = None  # Those of the replay that made these chunks.
+
+
+class Flag(NamedTuple):
+    """A finding or a difference at a cell. `kind` is a severity, or "difference"."""
+
+    agent: Hashable
+    env_t: int
+    kind: str
+    title: str
+    text: str
+
+
+class Lanes:
+    """An index of chunks for drawing. Build a new one when the chunks change.
+
+    `chunks` has the `own` chunks first, and then those `beneath`.
+    """
+
+    def __init__(self, chunks: Chunks, beneath: Beneath | None = None) -> None:
+        self.own, self.beneath = list(chunks), beneath or Beneath()
+        self.chunks = chunks = [*chunks, *self.beneath.chunks]
+        self.views = list(map(ChunkView, chunks))
+        self.names = agent_names(agents_in(chunks))
+        order = {agent: i for i, agent in enumerate(self.names)}
+        self.by_chunk: list[dict[Hashable, Lane]] = []
+        for index, chunk in enumerate(chunks):
+            agents = sorted(chunk._window.tracks, key=order.__getitem__)
+            lanes = (
+                Lane(index, agent, self.names[agent], chunk, self.views[index].agents[agent])
+                for agent in agents
+            )
+            # An agent that finished before the lookback has no cell here.
+            self.by_chunk.append({lane.agent: lane for lane in lanes if lane.last >= lane.first})
+        self.start = min(chunk._window.start - chunk._window.lookback for chunk in chunks)
+        self.stop = max(chunk._window.stop for chunk in chunks)
+        self._matched: tuple[object, list[list[Lane]]] | None = None
+
+    @cached_property
+    def every(self) -> list[Lane]:
+        return [lane for group in self.by_chunk for lane in group.values()]
+
+    def of(self, agent: Hashable) -> list[Lane]:
+        """An agent's lane in each chunk that has one."""
+        return [group[agent] for group in self.by_chunk if agent in group]
+
+    def is_own(self, lane: Lane) -> bool:
+        return lane.chunk < len(self.own)
+
+    @cached_property
+    def modules(self) -> Counter[str]:
+        """The number of agents of each module."""
+        pairs = {(lane.module, lane.agent) for lane in self.every}
+        return Counter(module for module, _ in pairs)
+
+    def matching(
+        self, agents: tuple[Hashable, ...] | None, search: str, grouped: bool
+    ) -> list[list[Lane]]:
+        """For each chunk, the lanes of `agents` whose name or module contains `search`.
+
+        The last answer is kept, because every redraw asks again. Do not change it.
+        """
+        if self._matched is None or self._matched[0] != (agents, search, grouped):
+            groups = [
+                list(group.values()) if agents is None else [group[a] for a in agents if a in group]
+                for group in self.by_chunk
+            ]
+            if text := search.strip().casefold():
+                groups = [
+                    [ln for ln in group if text in f"{ln.name}\n{ln.module}".casefold()]
+                    for group in groups
+                ]
+            if grouped:
+                order = {module: rank for rank, module in enumerate(in_order(self.modules))}
+                groups = [sorted(group, key=lambda lane: order[lane.module]) for group in groups]
+            self._matched = (agents, search, grouped), groups
+        return self._matched[1]
+
+    def group(self, chunk: int) -> range:
+        """The chunks that belong with this one: the own ones, or those beneath."""
+        own = len(self.own)
+        return range(own) if chunk < own else range(own, len(self.chunks))
+
+    @property
+    def handed_on(self) -> range:
+        """The chunks beneath, if they are those that a capture saw RLlib hand on."""
+        captured = not self.beneath.is_another and self.beneath.findings is None
+        return range(len(self.own), len(self.chunks)) if captured else range(0)
+
+    def title(self, chunk: int) -> str:
+        group = self.group(chunk)
+        number = chunk - group.start + 1
+        if group.start and not self.beneath.is_another:
+            return f"{self.beneath.name} {number}"
+        if not self.beneath.chunks:
+            return f"chunk {number}"
+        name = self.beneath.name if group.start else self.beneath.name_above
+        return name + (f", chunk {number}" if len(group) > 1 else "")
+
+    def repeats(self, chunk: int) -> bool:
+        """Whether a chunk has the id and the steps of the one before it."""
+        if chunk - 1 not in self.group(chunk):
+            return False
+        a, b = self.chunks[chunk - 1 : chunk + 1]
+        return (a.id_, a.env_t_started, a.env_t) == (b.id_, b.env_t_started, b.env_t)
+
+    def chosen(self, agents: Any) -> tuple[Hashable, ...]:
+        """`agents`, or one id alone, as a tuple. Raises if one of them is in no chunk."""
+        alone = isinstance(agents, str) or not isinstance(agents, Iterable)
+        if alone or (isinstance(agents, tuple) and agents in self.names):
+            agents = [agents]
+        chosen = tuple(dict.fromkeys(agents))
+        for agent in chosen:
+            if agent not in self.names:
+                known = ", ".join(map(repr, list(self.names)[:8])) or "none"
+                more = ", …" if len(self.names) > 8 else ""
+                raise ValueError(f"Expected one of the agents {known}{more}, got {agent!r}.")
+        return chosen
+
+    def violations(self, chunk: int) -> dict[tuple[Lane | None, int], list[Violation]]:
+        """A chunk's violations by lane and env step. The lane is None if they concern no lane."""
+        found: dict[tuple[Lane | None, int], list[Violation]] = {}
+        for violation in self.chunks[chunk]._window.violations:
+            lane = self.by_chunk[chunk].get(violation.agent_id)
+            found.setdefault((lane, violation.env_t), []).append(violation)
+        return found

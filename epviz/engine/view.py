@@ -1,0 +1,309 @@
+"""How everything outside the engine reads a chunk: by `env_t` and `agent_t`, and read-only.
+
+Both clocks are absolute. A view copies nothing, so it is cheap to make. Make a new one after the
+episode has changed.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from epviz.engine import stamps
+from epviz.engine.columns import Column
+from epviz.engine.errors import AgentID, Violation
+from epviz.engine.leaves import Device
+from epviz.engine.multi_agent import MultiAgentEpisode
+from epviz.engine.single_agent import SingleAgentEpisode
+from epviz.engine.track import End, Hanging, Track
+from epviz.engine.window import amounts, total
+
+Ints = NDArray[np.int64]
+
+
+def _field(path: str) -> Any:
+    return property(attrgetter(path))
+
+
+class ChunkView:
+    """The env steps from `start` to `stop`, and `lookback` more before them."""
+
+    __slots__ = ("_agents", "_window", "episode")
+
+    start: int = _field("_window.start")
+    stop: int = _field("_window.stop")
+    lookback: int = _field("_window.lookback")
+    asked_lookback: int = _field("_window.asked_lookback")  # Before it was clipped or extended.
+    terminated: bool = _field("_window.terminated")
+    truncated: bool = _field("_window.truncated")
+    is_done: bool = _field("_window.is_done")
+    inferred: bool = _field("_window.inferred")  # The source held only sums of rewards.
+    packed: bool = _field("_window.packed")
+    device: Device = _field("_window.device")
+
+    def __init__(self, episode: MultiAgentEpisode | SingleAgentEpisode) -> None:
+        self.episode, self._window = episode, episode._readable()
+        self._agents: Mapping[AgentID, AgentView] | None = None
+
+    def __len__(self) -> int:
+        return len(self._window)
+
+    @property
+    def violations(self) -> tuple[Violation, ...]:
+        return tuple(self._window.violations)
+
+    @property
+    def agents(self) -> Mapping[AgentID, AgentView]:
+        """All of which the chunk knows anything, in the order in which they first appeared."""
+        if self._agents is None:
+            tracks, episode = self._window.tracks, self.episode
+            ids = [episode.agent_id] if isinstance(episode, SingleAgentEpisode) else tracks
+            pairs = enumerate(zip(ids, tracks.values(), strict=True))
+            found = {id_: AgentView(self, id_, index, track) for index, (id_, track) in pairs}
+            self._agents = MappingProxyType(found)
+        return self._agents
+
+    def paid(self) -> float:
+        """All reward that was paid in the chunk's own steps. Neighbours do not overlap."""
+        return self._window.paid()
+
+
+class Values:
+    """One column of an agent, such as its actions. It has a value for each of `steps`."""
+
+    __slots__ = ("_column", "steps")
+
+    def __init__(self, column: Column, first: int) -> None:
+        self._column, self.steps = column, range(first, first + len(column))
+
+    def __getitem__(self, agent_t: int) -> Any:
+        """A copy of one value."""
+        if not self.steps.start <= agent_t < self.steps.stop:
+            raise IndexError(f"Expected an agent step in {self.steps}, got {agent_t}.")
+        return self._column.item(agent_t - self.steps.start)
+
+    def column(self, start: int, stop: int) -> Column:
+        """The values from agent step `start` up to `stop`. Writing to them changes no episode."""
+        first = self.steps.start
+        return self._column.window(max(start - first, 0), max(stop - first, 0))
+
+
+class Payments:
+    """Some consecutive reward events of an agent. Each has the env step at which it was paid."""
+
+    __slots__ = ("_events", "_track")
+
+    def __init__(self, track: Track, events: range) -> None:
+        self._track, self._events = track, events
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def __getitem__(self, index: int) -> Any:
+        """A reward as it was paid."""
+        return self._track.rewards.item(self._events[index])
+
+    @property
+    def env_t(self) -> Ints:
+        return stamps.to_array(self._track.reward_t[self._events.start : self._events.stop])
+
+    @property
+    def amounts(self) -> NDArray[np.float64]:
+        """As floats on the host. A vector counts as its sum."""
+        return amounts(self._track.rewards, self._events)
+
+    def column(self) -> Column:
+        """As they were paid. Writing to them changes no episode."""
+        return self._track.rewards.window(self._events.start, self._events.stop)
+
+    def total(self) -> float:
+        return float(np.sum(total(self._track.rewards, self._events)))
+
+    def between(self, after: int | None, until: int | None) -> Payments:
+        """Those paid after one env step, up to and including another. None is no limit."""
+        times, first, last = self._track.reward_t, self._events.start, self._events.stop
+        start = first if after is None else bisect_right(times, after, first, last)
+        stop = last if until is None else bisect_right(times, until, start, last)
+        return Payments(self._track, range(start, stop))
+
+
+class AgentView:
+    """One agent in one chunk.
+
+    Agent step `t` is an observation, the action on it, and the rewards that were paid after it, up
+    to and including the env step of the next observation.
+    """
+
+    __slots__ = ("_track", "chunk", "id", "index")
+
+    module_id: Any = _field("_track.module_id")
+    observation_space: Any = _field("_track.observation_space")
+    action_space: Any = _field("_track.action_space")
+    end: End | None = _field("_track.end")
+    waiting: bool = _field("_track.waiting")  # Its last action has no next observation yet.
+    pruned: bool = _field("_track.pruned")  # RLlib kept only the times of its observations.
+
+    def __init__(self, chunk: ChunkView, id_: AgentID, index: int, track: Track) -> None:
+        self.chunk, self.id, self.index, self._track = chunk, id_, index, track
+
+    # Its steps
+
+    @property
+    def held(self) -> range:
+        """The agent steps whose observation the chunk holds."""
+        track = self._track
+        return range(track.t0, track.t0 + len(track.obs_t))
+
+    @property
+    def shown(self) -> range:
+        """`held`, without an observation before the left edge that the lookback does not reach."""
+        track = self._track
+        return range(track.t0 + track.back, track.t0 + len(track.obs_t))
+
+    @property
+    def steps(self) -> range:
+        """The complete transitions that the chunk owns. Its start holds even if it is empty."""
+        track = self._track
+        first = track.t0 + track.first
+        return range(first, first + track.steps)
+
+    @property
+    def acted(self) -> range:
+        """The held agent steps that have an action."""
+        track = self._track
+        return range(track.t0, track.t0 + len(track.act_t))
+
+    @property
+    def crossing(self) -> int | None:
+        """The agent step whose transition is open at the chunk's left edge."""
+        return self._step(self._track.crossing_row(self.chunk.start))
+
+    def ended_by(self, env_t: int) -> bool:
+        return self._track.ended_by(env_t)
+
+    # From one clock to the other
+
+    def env_t(self, agent_t: int) -> int:
+        """The env step of a held observation."""
+        return self._track.obs_t[self._row(agent_t)]
+
+    def time_of(self, agent_t: int) -> int | None:
+        """The env step of an observation that is held or was recently dropped, else None."""
+        return self._track.time_of(agent_t)
+
+    def step_at(self, env_t: int) -> int | None:
+        """The agent step of the observation made at `env_t`."""
+        return self._step(self._track.row_at(env_t))
+
+    def last_step_by(self, env_t: int) -> int | None:
+        """The agent step of the last held observation at or before `env_t`."""
+        return self._step(self._track.last_row_by(env_t))
+
+    def steps_within(self, start: int, stop: int) -> range:
+        """The held agent steps that were observed from env step `start` to `stop`, both counted."""
+        times, t0 = self._track.obs_t, self._track.t0
+        return range(t0 + bisect_left(times, start), t0 + bisect_right(times, stop))
+
+    def next_steps(self, env_ts: ArrayLike) -> NDArray[np.intp]:
+        """For each env step, the first agent step at or after it, or else `held.stop`."""
+        return stamps.search(self._track.obs_t, env_ts) + self._track.t0
+
+    def observed_at(self, steps: range | None = None) -> Ints:
+        """The env step of each held observation, or of those among `steps`."""
+        return self._times(self._track.obs_t, steps)
+
+    def acted_at(self, steps: range | None = None) -> Ints:
+        """The env step that each action leaves from. A late action's is not its observation's."""
+        return self._times(self._track.act_t, steps)
+
+    def _times(self, times: stamps.Stamps, steps: range | None) -> Ints:
+        if steps is not None:
+            t0 = self._track.t0
+            times = times[max(steps.start - t0, 0) : max(steps.stop - t0, 0)]
+        return stamps.to_array(times)
+
+    def _step(self, row: int) -> int | None:
+        return None if row < 0 else self._track.t0 + row
+
+    def _row(self, agent_t: int) -> int:
+        row = agent_t - self._track.t0
+        if not 0 <= row < len(self._track.obs_t):
+            raise IndexError(f"Expected an agent step in {self.held}, got {agent_t}.")
+        return row
+
+    # Its columns
+
+    @property
+    def observations(self) -> Values:
+        return Values(self._track.observations, self._track.t0)
+
+    @property
+    def infos(self) -> Values:
+        return Values(self._track.infos, self._track.t0)
+
+    @property
+    def actions(self) -> Values:
+        return Values(self._track.actions, self._track.t0)
+
+    @property
+    def outputs(self) -> dict[str, Values]:
+        """The extra model outputs. Each ends with the last action, and may lack the oldest."""
+        track = self._track
+        return {k: Values(c, track.t0 + track.extra_offset(k)) for k, c in track.extras.items()}
+
+    def outputs_at(self, agent_t: int) -> dict[str, Any]:
+        return self._track.extras_at(self._row(agent_t))
+
+    @property
+    def inputs(self) -> Mapping[int, Any]:
+        """What a capture saw the model get, by env step."""
+        return MappingProxyType(self._track.inputs)
+
+    # Its rewards
+
+    @property
+    def payments(self) -> Payments:
+        """All that the chunk holds, lookback included."""
+        return Payments(self._track, range(len(self._track.reward_t)))
+
+    @property
+    def counted(self) -> Payments:
+        """Those of the chunk's transitions, crossing ones and orphans included."""
+        return Payments(self._track, self.chunk._window.counted_events(self._track))
+
+    def payments_for(self, agent_t: int | None) -> Payments:
+        """Those of one agent step; for None, those from before the first held observation."""
+        row = -1 if agent_t is None else self._row(agent_t)
+        return Payments(self._track, self._track.events_of(row))
+
+    def reward(self, agent_t: int | None) -> Any:
+        """The sum of `payments_for`, in the type in which it was paid."""
+        return self._track.reward_of(self.payments_for(agent_t)._events)
+
+    def rewards(self, start: int, stop: int) -> Column:
+        """The reward of each agent step from `start` up to `stop`."""
+        return self._track.transition_rewards(start - self._track.t0, stop - self._track.t0)
+
+    @property
+    def hanging_begin(self) -> Hanging | None:
+        return self.chunk._window.begin_of(self._track)
+
+    @property
+    def hanging_end(self) -> Hanging | None:
+        return self.chunk._window.end_of(self._track)
+
+
+def agents_in(chunks: Iterable[ChunkView]) -> list[AgentID]:
+    """In the order in which they first appear."""
+    return list(dict.fromkeys(agent for chunk in chunks for agent in chunk.agents))
+
+
+def lives_of(agent: AgentID, chunks: Iterable[ChunkView]) -> list[AgentView]:
+    """An agent in each chunk that knows it."""
+    return [chunk.agents[agent] for chunk in chunks if agent in chunk.agents]

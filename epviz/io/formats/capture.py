@@ -1,0 +1,288 @@
+"""The records that `epviz.rllib.capture` writes, and the episodes that are built from them.
+
+A capture must cost training little, so it stores logs, and the engine runs when they are read.
+Each file has one `RUN` record with the runner's settings, a `STEPS` record for each piece of a
+true episode, and a `CHUNK` record for each chunk that RLlib handed on.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+
+from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.chunks import Chunk
+from epviz.engine.columns import Rows
+from epviz.engine.conversion import from_rllib_state
+from epviz.engine.errors import AgentID, Violation
+from epviz.engine.track import NO_INFO, Track
+from epviz.engine.transitions import add_reset, add_step
+from epviz.engine.values import freeze, same
+from epviz.engine.window import Window
+from epviz.io.catalog import Entry
+from epviz.io.errors import DAMAGE, LoadError
+from epviz.io.formats.epv.container import Record
+
+RUN, STEPS, CHUNK = "capture-run", "capture-steps", "capture-chunk"
+NOTES = "epviz_capture"
+"""The key in `custom_data` under which a captured episode or chunk has its run's settings."""
+MODEL_ACTIONS = "model_actions"
+"""The extra output that holds the model's action, where the env may have got another."""
+
+ByAgent = dict[AgentID, Any]
+
+
+class Step(NamedTuple):
+    """What went into an env step and came out, by agent. A lone agent's id is None.
+
+    A reset is a step with observations and infos only.
+    """
+
+    observations: ByAgent
+    infos: ByAgent
+    actions: ByAgent
+    rewards: ByAgent
+    terminateds: ByAgent
+    truncateds: ByAgent
+    outputs: ByAgent
+    inputs: ByAgent
+
+
+class Open(NamedTuple):
+    """An agent's last observation before a piece, and what followed it.
+
+    With these, a piece can be read although the one before it is missing.
+    """
+
+    agent_t: int
+    env_t: int
+    observation: Any
+    info: Any
+    acted: list[Any]  # Its action and model outputs, if it has acted.
+    rewards: list[tuple[int, Any]]
+
+
+def pack(steps: Sequence[Step]) -> dict[str, Any]:
+    """Steps as a few long columns, which are far quicker to encode than many small dicts.
+
+    Empty fields are left out, but for the observations: steps in which nothing happened count too.
+    """
+    return {
+        name: {
+            "counts": list(map(len, dicts)),
+            "agents": list(chain.from_iterable(dicts)),
+            "values": _columns(list(chain.from_iterable(map(dict.values, dicts)))),
+        }
+        for name, dicts in zip(Step._fields, zip(*steps, strict=True), strict=False)
+        if name == "observations" or any(dicts)
+    }
+
+
+def _columns(values: list[Any]) -> Any:
+    """A dict of columns for dicts that have the same keys. Other values stay a list."""
+    first = values[0] if values else None
+    if type(first) is dict and first:
+        keys = list(first)
+        if all(type(value) is dict and list(value) == keys for value in values):
+            return {key: _columns([value[key] for value in values]) for key in keys}
+    return values
+
+
+def _rows(columns: Any) -> list[Any]:
+    if not isinstance(columns, dict):
+        return list(columns)
+    rows = zip(*map(_rows, columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def _unpack(packed: dict[str, Any]) -> list[Step]:
+    fields = {}
+    for name, field in packed.items():
+        pairs = zip(field["agents"], _rows(field["values"]), strict=True)
+        fields[name] = [dict(islice(pairs, count)) for count in field["counts"]]
+    size = max(map(len, fields.values()), default=0)
+    columns = (fields.get(name) or [{} for _ in range(size)] for name in Step._fields)
+    return [Step(*parts) for parts in zip(*columns, strict=True)]
+
+
+def entries_of(records: Sequence[Record]) -> list[Entry]:
+    """The true episodes and RLlib's chunks of a capture, in order of first appearance.
+
+    Only the files' indexes are used. A true episode whose middle is missing gives an entry for
+    each unbroken stretch.
+
+    Raises:
+        LoadError: An index is damaged.
+    """
+    settings: dict[Path, Any] = {}
+    order: list[Entry | list[_Piece]] = []
+    episodes: dict[str, list[_Piece]] = {}
+    for record in records:
+        told = record.about
+        try:
+            if told["kind"] == RUN:
+                settings[record.path] = dict(told["settings"])
+            elif told["kind"] in (STEPS, CHUNK):
+                notes = settings.get(record.path, {})
+                name, start, stop = str(told["id"]), int(told["start"]), int(told["stop"])
+                if told["kind"] == CHUNK:
+                    read = partial(record.read, partial(_chunk, notes))
+                    order.append(Entry(name, start, stop, None, read, handed_on=True))
+                    continue
+                if told["key"] not in episodes:
+                    order.append(episodes.setdefault(told["key"], []))
+                paid = None if told["paid"] is None else float(told["paid"])
+                episodes[told["key"]].append(_Piece(start, stop, name, paid, record, notes))
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise LoadError(record.path, f"its index is damaged ({error!r}).") from error
+    groups = ([item] if isinstance(item, Entry) else _true_entries(item) for item in order)
+    return list(chain.from_iterable(groups))
+
+
+class _Piece(NamedTuple):
+    start: int
+    stop: int
+    episode_id: str
+    paid: float | None
+    record: Record
+    settings: dict[str, Any]
+
+
+def _true_entries(pieces: list[_Piece]) -> Iterator[Entry]:
+    stretches: list[list[_Piece]] = []
+    for piece in sorted(pieces, key=lambda piece: piece[:2]):
+        if stretches and piece.start == stretches[-1][-1].stop:
+            stretches[-1].append(piece)
+        elif piece.stop > piece.start and (not stretches or piece.start > stretches[-1][-1].stop):
+            stretches.append([piece])  # What is left is a copy of a file, or has no steps.
+    for stretch in stretches:
+        sums = [piece.paid for piece in stretch if piece.paid is not None]
+        paid = sum(sums) if len(sums) == len(stretch) else None
+        first = stretch[0]
+        yield Entry(first.episode_id, first.start, stretch[-1].stop, paid, partial(_true, stretch))
+
+
+def _chunk(settings: dict[str, Any], state: dict[str, Any]) -> Chunk:
+    chunk = from_rllib_state(state)
+    chunk.custom_data[NOTES] = {**copy.deepcopy(settings), "handed_on": True}
+    return chunk
+
+
+def _true(stretch: list[_Piece]) -> Chunk:
+    logs = [piece.record.read() for piece in stretch]
+    try:
+        episode = _replay(stretch[0].start, logs)
+        notes = {"handed_on": False, "abandoned": bool(logs[-1]["abandoned"])}
+    except DAMAGE as error:
+        cause = f"the steps of episode {stretch[0].episode_id!r} are damaged ({error!r:.200})."
+        raise LoadError(stretch[0].record.path, cause) from error
+    episode.custom_data[NOTES] = {**copy.deepcopy(stretch[-1].settings), **notes}
+    return episode
+
+
+def _replay(start: int, logs: list[dict[str, Any]]) -> Chunk:
+    def merged(name: str) -> ByAgent:
+        return {agent: value for log in logs for agent, value in log[name].items()}
+
+    modules, ids = merged("modules"), merged("agent_episode_ids")
+    observation_spaces, action_spaces = merged("observation_spaces"), merged("action_spaces")
+
+    def introduce(agent: AgentID, track: Track) -> None:
+        track.id_, track.module_id = ids.get(agent, track.id_), modules.get(agent)
+        track.observation_space = observation_spaces.get(agent)
+        track.action_space = action_spaces.get(agent)
+
+    steps = [step for log in logs for step in _unpack(log["steps"])]
+    opened = {agent: Open(*parts) for agent, parts in logs[0]["open"].items()}
+    _settle_outputs(steps, opened, action_spaces)
+    if start:
+        window = _resumed(start, opened, introduce)
+    else:
+        window, reset = Window(), steps.pop(0)
+        add_reset(window, reset.observations, reset.infos, introduce)
+    _add_steps(window, steps, introduce)
+    for log in logs:
+        for code, agent, env_t, text, data in log["violations"]:
+            window.violations.append(Violation(code, agent, env_t, text, freeze(data)))
+    window.violations.sort(key=lambda violation: violation.env_t)
+    if not logs[0]["multi_agent"]:
+        return SingleAgentEpisode._over(window, None, None)
+    episode = MultiAgentEpisode(
+        logs[0]["id"],
+        observation_space=observation_spaces,
+        action_space=action_spaces,
+        agent_episode_ids=ids,
+        agent_module_ids=modules,
+    )
+    episode._window = window
+    return episode
+
+
+def _add_steps(window: Window, steps: list[Step], introduce: Any) -> None:
+    for done, step in enumerate(steps):
+        if window.is_done:
+            text = f"The env took {len(steps) - done} more steps after every agent had finished."
+            window.violations.append(Violation("after-done", None, window.stop, text))
+            return
+        for agent, inputs in step.inputs.items():
+            if agent in window.tracks:
+                window.tracks[agent].inputs[window.stop] = freeze(inputs)
+        data = step.observations, step.actions, step.rewards, step.infos
+        add_step(window, *data, step.terminateds, step.truncateds, step.outputs, introduce, False)
+
+
+def _settle_outputs(steps: list[Step], opened: dict[AgentID, Open], action_spaces: ByAgent) -> None:
+    """Keeps the outputs that all of an agent's actions have: random ones have none."""
+    acts: dict[AgentID, list[Any]] = {a: [o.acted] for a, o in opened.items() if o.acted}
+    for step in steps:
+        for agent, action in step.actions.items():
+            acts.setdefault(agent, []).append((action, step.outputs.get(agent, {})))
+    for agent, pairs in acts.items():
+        kept = set.intersection(*(set(outputs) for _, outputs in pairs))
+        if (
+            MODEL_ACTIONS in kept
+            and not _is_continuous(action_spaces.get(agent))
+            and all(same(action, outputs[MODEL_ACTIONS]) for action, outputs in pairs)
+        ):
+            kept.remove(MODEL_ACTIONS)
+        for _, outputs in pairs:
+            for key in outputs.keys() - kept:
+                del outputs[key]
+
+
+def _is_continuous(space: Any) -> bool:
+    """Whether RLlib may rescale or clip the actions of a space on their way to the env."""
+    if isinstance(space, spaces.Dict):
+        return any(map(_is_continuous, space.values()))
+    if isinstance(space, spaces.Tuple):
+        return any(map(_is_continuous, space))
+    return isinstance(space, spaces.Box)
+
+
+def _resumed(start: int, opened: dict[AgentID, Open], introduce: Any) -> Window:
+    """The empty window that a cut at `start` would have given."""
+    earliest = min((last.env_t for last in opened.values()), default=start)
+    window = Window(earliest, start, is_reset=True)
+    for agent, last in opened.items():
+        track = window.tracks[agent] = Track()
+        introduce(agent, track)
+        track.t0 = last.agent_t
+        track.obs_t.append(last.env_t)
+        track.observations.append(freeze(last.observation))
+        track.infos.append(NO_INFO if last.info is None else freeze(last.info))
+        if last.acted:
+            action, outputs = freeze(last.acted)
+            track.act_t.append(last.env_t)
+            track.actions.append(action)
+            track.extras = {key: Rows([value]) for key, value in outputs.items()}
+        for env_t, reward in last.rewards:
+            track.reward_t.append(env_t)
+            track.rewards.append(freeze(reward))
+    window.validate()
+    return window.cut(0)

@@ -1,0 +1,1 @@
+"""The `.epv` format: its container, its encoding of values, and the episodes in it."""

@@ -1,0 +1,92 @@
+"""Episodes in `.epv` files."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.chunks import Chunk
+from epviz.engine.conversion import as_ours, each_episode
+from epviz.io.catalog import Entry
+from epviz.io.disk import atomic
+from epviz.io.errors import LoadError
+from epviz.io.formats.epv.codec import Encoder, UnstorableError
+from epviz.io.formats.epv.container import Record, Writer
+
+KINDS: dict[str, Any] = {"multi-agent": MultiAgentEpisode, "single-agent": SingleAgentEpisode}
+
+
+def save(episodes: Any, path: str | os.PathLike[str]) -> None:
+    """Writes an episode or several, ours or RLlib's, to an `.epv` file, all or nothing.
+
+    The agents' module ids are stored, but not the function that chose them.
+
+    Raises:
+        ValueError: A value cannot be stored. The message names it, and `path` is as it was.
+    """
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise IsADirectoryError(f"Expected the name of a file to save to, got the folder {target}.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {target}: there is no folder {target.parent}.")
+    with atomic(target.resolve()) as file:
+        writer = Writer(file, Encoder())
+        try:
+            for episode in each_episode(episodes):
+                _add(writer, as_ours(episode))
+            writer.close()
+        finally:
+            writer.abandon()
+
+
+def _add(writer: Writer, chunk: Chunk) -> None:
+    state, window = chunk._state(), chunk._readable()
+    state.pop("agent_to_module_mapping_fn", None)
+    if window.device is not None and window.device.type == "meta":
+        raise ValueError(f"Cannot save episode {chunk.id_!r}: meta tensors have no values.")
+    paid = window.paid()
+    about = {
+        "kind": "multi-agent" if isinstance(chunk, MultiAgentEpisode) else "single-agent",
+        "id": str(chunk.id_),
+        "start": int(window.start),
+        "stop": int(window.stop),
+        "paid": paid if math.isfinite(paid) else None,
+    }
+    try:
+        writer.add(about, state)
+    except UnstorableError as error:
+        raise ValueError(
+            f"Cannot save episode {chunk.id_!r}: {_where(state, error.path)} is {error.what}. "
+            "Replace it with arrays, numbers, text or containers of those."
+        ) from None
+
+
+def _where(state: dict[str, Any], path: list[Any]) -> str:
+    """A path into a state, in the user's terms."""
+    owner = "its"
+    if path[:2] == ["window", "tracks"]:
+        agent, track = state["window"]["tracks"][path[2]]
+        owner, path = "its" if agent is None else f"agent {agent!r}'s", path[4:] or ["id"]
+        if path[0] in ("observations", "infos", "actions") and type(track[path[0]]) is list:
+            owner = f"at env step {track['obs_t'][path[1]]}, {owner}"
+            path = [path[0], *path[2:]]
+    elif path[0] == "_agent_to_module_mapping":
+        return f"the id of agent {path[1]!r}, or its module id,"
+    elif path[0] == "window":
+        path = path[1:]
+    return f"{owner} {path[0]}" + "".join(f"[{key!r}]" for key in path[1:6])
+
+
+def entry_of(record: Record) -> Entry:
+    """The entry for a record that `save` wrote."""
+    about = record.about
+    try:
+        read = partial(record.read, KINDS[about["kind"]].from_state)
+        paid = None if about["paid"] is None else float(about["paid"])
+        return Entry(str(about["id"]), int(about["start"]), int(about["stop"]), paid, read)
+    except (KeyError, TypeError, ValueError) as error:
+        raise LoadError(record.path, f"its index is damaged ({error!r}).") from error

@@ -1,0 +1,95 @@
+"""`capture`: the one hook that goes into a user's config."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+Config = TypeVar("Config")
+
+
+def capture(
+    config: Config,
+    folder: str | os.PathLike[str],
+    *,
+    every: int = 1,
+    model_inputs: bool = False,
+    max_bytes: int | None = 1 << 30,
+) -> Config:
+    """Makes each env runner of an `AlgorithmConfig` write what it samples, and returns the config.
+
+    The runners record the env's own steps and the chunks that RLlib hands on. Their samples stay
+    the same, and a failure to write only warns. Call this after `config.callbacks(...)`.
+
+    Args:
+        config: It is changed in place. A second call replaces the first.
+        folder: A folder that all runners can reach. It is made if need be, and only added to.
+        every: Each runner keeps its first episode and every n-th after it.
+        model_inputs: Also records the batch that the model got for each action.
+        max_bytes: The runners stop once the folder's captures reach this size. None for no limit.
+    """
+    settings: Any = config
+    if isinstance(config, type) or not hasattr(config, "callbacks_on_environment_created"):
+        raise TypeError(
+            f"Expected an RLlib AlgorithmConfig, got {type(config).__name__}. Call "
+            "`capture(config, folder)` before building the algorithm."
+        )
+    if not settings.enable_env_runner_and_connector_v2:
+        raise ValueError(
+            "Capture needs RLlib's env runners, but this config uses the old API stack. There, "
+            "write JSON with `config.offline_data(output=folder)`, which `epviz.load` reads."
+        )
+    if "://" in os.fspath(folder):
+        raise ValueError(f"Expected a local or mounted folder, got the URL {folder!r}.")
+    hook = Capture(
+        os.fspath(Path(folder).expanduser().absolute()),  # Tune changes the working directory.
+        _count("every", every),
+        bool(model_inputs),
+        None if max_bytes is None else _count("max_bytes", max_bytes),
+    )
+    others = [f for f in _listed(settings.callbacks_on_environment_created) if not _is_ours(f)]
+    settings.callbacks(on_environment_created=[*others, hook])
+    return config
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What to capture. It travels in the config, and so in checkpoints: it holds no state."""
+
+    folder: str
+    every: int
+    model_inputs: bool
+    max_bytes: int | None
+
+    def __call__(self, *, env_runner: Any, **kwargs: Any) -> None:
+        from epviz.rllib.capturing.recorder import Recorder
+
+        if not hasattr(env_runner, "_epviz_recorder"):  # A failed env is made again.
+            env_runner._epviz_recorder = Recorder(env_runner, self)
+            config = env_runner.config  # The runner's own copy.
+            others = [f for f in _listed(config.callbacks_on_sample_end) if not _is_ours(f)]
+            config.callbacks_on_sample_end = [*others, _on_sample_end]
+
+
+def _on_sample_end(*, env_runner: Any, samples: list[Any], **kwargs: Any) -> None:
+    """It runs after the user's callbacks, which may change the samples."""
+    if hasattr(env_runner, "_epviz_recorder"):
+        env_runner._epviz_recorder.hand_on(samples)
+
+
+def _is_ours(hook: Any) -> bool:
+    return isinstance(hook, Capture) or hook is _on_sample_end
+
+
+def _listed(hooks: Any) -> list[Any]:
+    return list(hooks) if isinstance(hooks, list | tuple) else [] if hooks is None else [hooks]
+
+
+def _count(name: str, value: Any) -> int:
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or number < 1 or number % 1:
+        raise ValueError(f"Expected `{name}` to be a whole number of 1 or more, got {value!r}.")
+    return int(number)

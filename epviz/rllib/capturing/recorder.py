@@ -1,0 +1,254 @@
+"""Listening in on one env runner.
+
+No callback of RLlib sees the env's own steps or the model's batch, so the recorder wraps the
+methods of the runner object through which they pass. Envs, connectors and classes are untouched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.io.formats.capture import ByAgent, Step
+from epviz.rllib.capturing import writer
+from epviz.rllib.capturing.env_shares import NOTHING, MultiAgentSteps, SingleAgentSteps, host_copy
+from epviz.rllib.capturing.logs import EpisodeLog, chunk_entry
+from epviz.rllib.connectors import pieces_of
+
+if TYPE_CHECKING:
+    from epviz.rllib.capturing import Capture
+
+_WRAPPED = ("_sample", "_try_env_reset", "_try_env_step", "stop")
+
+
+class Recorder:
+    """Logs a runner's steps and chunks. What fails here costs episodes, and never the run."""
+
+    def __init__(self, runner: Any, options: Capture) -> None:
+        self._runner, self._options = runner, options
+        self._token = os.urandom(4).hex()  # The seeded generators must not be drawn from.
+        role = "evaluation" if runner.config.in_evaluation else "runner"
+        started = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        name = f"{started}-{role}-{runner.worker_index or 0:03}-{self._token}"
+        self._sink = writer.Sink(Path(options.folder, name), options.max_bytes, self._settings)
+        self._steps = MultiAgentSteps() if runner.config.is_multi_agent else SingleAgentSteps()
+        self._episodes = 0
+        self._running: dict[int, EpisodeLog] = {}  # By the env's index.
+        self._kept: list[EpisodeLog] = []  # Those that are running, or ended in this sample.
+        self._due = 0.0
+        self._batch: Any = None  # What the model was last called with.
+        self._inputs: dict[Any, ByAgent] = {}  # For the coming step, by episode id.
+        self._to_env: dict[str, Any] = {}  # Likewise, what the model's outputs became.
+        if missing := [name for name in _WRAPPED if not hasattr(runner, name)]:
+            text = f"is off, since {type(runner).__name__} has no method {missing[0]}."
+            self._sink.warn("runner", f"{text} It needs one of RLlib's own env runners.")
+            self._sink.full = True
+            return
+        wrappers: Any = self._sample, self._reset, self._step, self._stop
+        for name, wrapper in zip(_WRAPPED, wrappers, strict=True):
+            setattr(runner, name, partial(wrapper, getattr(runner, name)))
+
+    # The runner's methods
+
+    def _sample(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._sink.full:
+            self._running, self._kept = {}, []
+            return sample(*args, **kwargs)
+        runner = self._runner
+        self._due = time.monotonic() + writer.INTERVAL
+        with contextlib.ExitStack() as stack:
+            pipeline = _Tap(runner._module_to_env, self._to_actions)
+            stack.enter_context(_replaced(runner, "_module_to_env", pipeline))
+            if self._options.model_inputs and runner.module is not None:
+                for name in ("forward_exploration", "forward_inference"):
+                    forward = partial(self._forward, getattr(runner.module, name))
+                    stack.enter_context(_replaced(runner.module, name, forward))
+            try:
+                return sample(*args, **kwargs)
+            except BaseException:  # The steps that led to a crash are the ones to look at.
+                self._write_steps()
+                self._safely(self._sink.flush)
+                raise
+
+    def _reset(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = reset(*args, **kwargs)
+        self._safely(self._after_reset, *result)
+        return result
+
+    def _forward(self, forward: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self._batch = self._safely(host_copy, batch) if self._running else None
+        return forward(batch, *args, **kwargs)
+
+    def _to_actions(self, pipeline: Callable[..., Any], **kwargs: Any) -> Any:
+        if self._batch is not None:
+            self._safely(self._share_out_inputs, kwargs)
+        to_env = pipeline(**kwargs)
+        self._to_env = dict(to_env)  # The runner pops from it.
+        return to_env
+
+    def _step(self, step: Callable[..., Any], actions: Any) -> Any:
+        if self._sink.full:
+            return step(actions)
+        if time.monotonic() > self._due:
+            self._write_steps()
+        sent = self._safely(self._before_step, actions)
+        results = step(actions)
+        if not isinstance(results, str):  # Text says that the env failed and was made again.
+            self._safely(self._after_step, sent, *results)
+        self._to_env, self._inputs, self._batch = {}, {}, None
+        return results
+
+    def _stop(self, stop: Callable[[], None]) -> None:
+        self._safely(self._sink.flush)
+        stop()
+
+    def hand_on(self, samples: list[Any]) -> None:
+        """Writes a sample's chunks, each in the same file as its true steps."""
+        logs = {log.episode.id_: log for log in self._kept}
+        for chunk in samples:
+            if (log := logs.get(getattr(chunk, "id_", None))) is not None:
+                self._safely(self._write, log, chunk)
+        self._write_steps()
+        self._safely(self._follow_cuts)
+        self._kept = list(self._running.values())
+
+    # Logging
+
+    def _safely(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return work(*args)
+        except Exception as error:
+            self._running = {}  # Their logs may lack a step, so they end here.
+            text = f"left out part of an episode after {error!r:.300}. Training goes on."
+            self._sink.warn("error", text)
+            return None
+
+    def _after_reset(self, observations: Any, infos: Any) -> None:
+        for index, episode in enumerate(self._runner._ongoing_episodes):
+            log = self._running.get(index)
+            if log is not None and log.episode is not episode:
+                log.abandoned = not log.episode.is_done
+                self._write(log)
+            self._begin(index, episode, observations, infos)
+
+    def _begin(self, index: int, episode: Any, observations: Any, infos: Any) -> None:
+        self._running.pop(index, None)
+        number, self._episodes = self._episodes, self._episodes + 1
+        if number % self._options.every == 0 and not self._sink.full:
+            steps = self._steps
+            seen = steps.pick(observations, index), steps.infos(infos, index)
+            reset = Step(*seen, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING)
+            log = self._running[index] = EpisodeLog(f"{self._token}-{number}", episode, reset)
+            self._kept.append(log)
+            steps.watch(log, self._runner.env, index, infos, reset)
+
+    def _follow_cuts(self) -> None:
+        """Lets go of the chunks that were handed on: a local Learner renames and ends them."""
+        successors = self._runner._ongoing_episodes
+        for index, log in list(self._running.items()):
+            if successors[index].id_ == log.episode.id_:
+                log.episode = successors[index]
+            else:
+                del self._running[index]
+
+    def _share_out_inputs(self, call: dict[str, Any]) -> None:
+        rows = (call.get("shared_data") or {}).get("memorized_map_structure")
+        for episode_id, agent, inputs in self._steps.inputs(self._batch, rows, call["episodes"]):
+            self._inputs.setdefault(episode_id, {})[agent] = inputs
+
+    def _before_step(self, actions: Any) -> dict[int, ByAgent]:
+        """Copies of the actions, which the env may change."""
+        return {index: self._steps.pick(actions, index) for index in self._running}
+
+    def _after_step(self, sent: dict[int, ByAgent], *results: Any) -> None:
+        observations, rewards, terminateds, truncateds, infos = results
+        runner, steps = self._runner, self._steps
+        for index, episode in enumerate(runner._ongoing_episodes):
+            if not getattr(episode, steps.clock) and not episode.is_reset:  # The env reset itself.
+                self._begin(index, episode, observations, infos)
+            elif (log := self._running.get(index)) is not None:
+                step = Step(
+                    steps.pick(observations, index),
+                    steps.infos(infos, index),
+                    sent[index],
+                    steps.pick(rewards, index),
+                    steps.flags(terminateds, index),
+                    steps.flags(truncateds, index),
+                    steps.outputs(self._to_env, index, runner._weights_seq_no),
+                    self._inputs.get(episode.id_, NOTHING),
+                )
+                log.steps.append(step)
+                log.episode = episode
+                log.stop += 1
+                steps.watch(log, runner.env, index, infos, step)
+
+    # Writing
+
+    def _write(self, log: EpisodeLog, *chunks: Any) -> None:
+        if records := [*log.take(), *map(chunk_entry, chunks)]:
+            self._sink.add(records)
+
+    def _write_steps(self) -> None:
+        for log in self._kept:
+            self._safely(self._write, log)
+        self._safely(self._sink.flush_soon)
+        self._due = time.monotonic() + writer.INTERVAL
+
+    def _settings(self) -> dict[str, Any]:
+        """What checks need to know about the run, as plain JSON."""
+        runner, config = self._runner, self._runner.config
+        pieces = pieces_of(runner._env_to_module)
+        frames = [int(piece.num_frames) for piece in pieces if hasattr(piece, "num_frames")]
+        modules = {} if runner.module is None else {DEFAULT_MODULE_ID: runner.module}
+        if hasattr(runner.module, "foreach_module"):
+            modules = dict(runner.module.items())
+        fragment = config.get_rollout_fragment_length(runner.worker_index or 0)
+        return {
+            "episode_lookback_horizon": int(config.episode_lookback_horizon),
+            "rollout_fragment_length": int(fragment),
+            "batch_mode": str(config.batch_mode),
+            "num_frames": max(frames, default=None),
+            "stateful": {str(name): bool(module.is_stateful()) for name, module in modules.items()},
+            "connectors": [type(piece).__name__ for piece in pieces],
+            "learner_connector": config._learner_connector is not None,
+            "num_learners": int(config.num_learners or 0),
+            "worker_index": int(runner.worker_index or 0),
+            "evaluation": bool(config.in_evaluation),
+            "every": self._options.every,
+            "model_inputs": self._options.model_inputs,
+            "ray_version": sys.modules["ray"].__version__,
+        }
+
+
+class _Tap:
+    """Stands in for a connector pipeline, and routes calls of it through `through`."""
+
+    def __init__(self, pipeline: Any, through: Callable[..., Any]) -> None:
+        self._pipeline, self._through = pipeline, through
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self._through(self._pipeline, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_pipeline"), name)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Only while sampling, so that checkpoints and copies never hold the replacement."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if attributes.get(name) is value:
+            del attributes[name]
+            attributes.update(before)

@@ -1,5 +1,0 @@
-"""The debugger: its state as a plain object, and the widgets that show it."""
-
-from epviz.widgets.debugger import Debugger, show
-
-__all__ = ["Debugger", "show"]
