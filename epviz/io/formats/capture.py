@@ -8,7 +8,8 @@ true episode, and a `CHUNK` record for each chunk that RLlib handed on.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -36,6 +37,51 @@ MODEL_ACTIONS = "model_actions"
 """The extra output that holds the model's action, where the env may have got another."""
 
 ByAgent = dict[AgentID, Any]
+
+
+@dataclass(frozen=True)
+class CaptureSettings:
+    """What is known of the run that a chunk comes from. docs/capture.md explains each field.
+
+    The defaults are those of a chunk that was not captured: None is "not known". Files and
+    `custom_data` hold the settings as a plain dict, so that they open without this class.
+    """
+
+    captured: bool = False
+    handed_on: bool = False
+    abandoned: bool = False
+    episode_lookback_horizon: int | None = None
+    rollout_fragment_length: int | None = None
+    batch_mode: str | None = None
+    num_learners: int | None = None
+    learner_connector: bool = False
+    connectors: Sequence[str] = ()
+    num_frames: int = 1  # Without a frame stack, the model sees one frame.
+    stateful: Mapping[str, bool] = field(default_factory=dict)
+    worker_index: int | None = None
+    evaluation: bool = False
+    ray_version: str | None = None
+    every: int = 1
+    model_inputs: bool = False
+
+
+_SETTINGS = frozenset(setting.name for setting in fields(CaptureSettings)) - {"captured"}
+_NOT_CAPTURED = CaptureSettings()
+
+
+def settings_of(chunk: Chunk) -> CaptureSettings:
+    """The settings that a capture or a replay left on a chunk. Unknown ones are passed over."""
+    if NOTES not in chunk.custom_data:
+        return _NOT_CAPTURED
+    stored = chunk.custom_data[NOTES] or {}
+    known = {name: stored[name] for name in _SETTINGS if stored.get(name) is not None}
+    return CaptureSettings(captured=True, **known)
+
+
+def note_settings(chunk: Chunk, like: Chunk | None = None, **settings: Any) -> None:
+    """Leaves settings on a chunk: a copy of those of `like`, with `settings` in their place."""
+    inherited = {} if like is None else like.custom_data.get(NOTES) or {}
+    chunk.custom_data[NOTES] = copy.deepcopy({**inherited, **settings})
 
 
 class Step(NamedTuple):
@@ -102,12 +148,12 @@ def _rows(columns: Any) -> list[Any]:
 
 
 def _unpack(packed: dict[str, Any]) -> list[Step]:
-    fields = {}
-    for name, field in packed.items():
-        pairs = zip(field["agents"], _rows(field["values"]), strict=True)
-        fields[name] = [dict(islice(pairs, count)) for count in field["counts"]]
-    size = max(map(len, fields.values()), default=0)
-    columns = (fields.get(name) or [{} for _ in range(size)] for name in Step._fields)
+    found = {}
+    for name, column in packed.items():
+        pairs = zip(column["agents"], _rows(column["values"]), strict=True)
+        found[name] = [dict(islice(pairs, count)) for count in column["counts"]]
+    size = max(map(len, found.values()), default=0)
+    columns = (found.get(name) or [{} for _ in range(size)] for name in Step._fields)
     return [Step(*parts) for parts in zip(*columns, strict=True)]
 
 
