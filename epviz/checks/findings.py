@@ -45,7 +45,11 @@ class Finding:
     fix: str
     count: int = 1
     env_ts: tuple[int, ...] = field(default=(), repr=False)
+    # A run's findings form one group if their code, severity, topic and cause are equal. In a
+    # group, the fix of the finding with the greatest size is enough for all.
     _topic: str = field(default="", repr=False, compare=False)  # Such as a leaf's path.
+    _cause: str = field(default="", repr=False, compare=False)  # Where a topic has several fixes.
+    _size: int = field(default=0, repr=False, compare=False)
 
     def __str__(self) -> str:
         times = f" ({self.count:,} times)" if self.count > 1 else ""
@@ -60,7 +64,7 @@ class Report:
 
     def __init__(self, episode_id: Any) -> None:
         self.episode_id = episode_id
-        self._firsts: dict[Any, tuple[str, str]] = {}
+        self._firsts: dict[Any, tuple[str, str, str, int]] = {}
         self._places: dict[Any, dict[int, None]] = {}
         self._seen: set[tuple[str, AgentID]] = set()
 
@@ -73,12 +77,14 @@ class Report:
         message: str,
         fix: str,
         topic: Any = None,
+        cause: str = "",
+        size: int = 0,
     ) -> None:
         """Adds one occurrence or several. Those that differ only in their env steps are grouped."""
         places = [int(t) for t in env_ts] if isinstance(env_ts, Iterable) else [int(env_ts)]
         key = code, severity, agent, topic
         if places:
-            self._firsts.setdefault(key, (message, fix))
+            self._firsts.setdefault(key, (message, fix, cause, size))
             self._places.setdefault(key, {}).update(dict.fromkeys(places))
             self._seen.add((code, agent))
 
@@ -87,14 +93,16 @@ class Report:
 
     def findings(self) -> list[Finding]:
         found = []
-        for key, (message, fix) in self._firsts.items():
+        for key, (message, fix, cause, size) in self._firsts.items():
             code, severity, agent, topic = key
             places = tuple(self._places[key])
             where = self.episode_id, agent, places[0]
             repeats = len(places), places[:MAX_PLACES]
             # Findings get pickled, so a topic that is one of our own objects stays behind.
             topic = topic if isinstance(topic, str) else ""
-            found.append(Finding(code, severity, *where, message, fix, *repeats, topic))
+            found.append(
+                Finding(code, severity, *where, message, fix, *repeats, topic, cause, size)
+            )
         return worst_first(found)
 
 

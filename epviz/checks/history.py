@@ -90,6 +90,9 @@ def _report(report: Report, need: _Need, found: list[MissingHistory], from_rllib
         f"from env step {first.env_t_started} no longer holds, so the model {need.effect}. "
         "Lookback counts env steps, but history counts the agent's own."
     )
-    fix = lookback_fix(max(missing.lookback for missing in found), from_rllib)
+    needed = max(missing.lookback for missing in found)
+    fix, cause = lookback_fix(needed, from_rllib), "cut by RLlib" if from_rllib else "cut"
     cuts = [missing.env_t_started for missing in found]
-    report.add("short-lookback", "error", first.agent_id, cuts, message, fix, need.topic)
+    report.add(
+        "short-lookback", "error", first.agent_id, cuts, message, fix, need.topic, cause, needed
+    )

@@ -44,7 +44,9 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
                 "That is not known yet when acting, but is there in training."
             )
             fix = "End the shift at -1, or give the view used_for_compute_actions=False."
-            report.add("input-mismatch", "error", agent.agent_id, env_t, message, fix, key)
+            report.add(
+                "input-mismatch", "error", agent.agent_id, env_t, message, fix, key, "offset 0"
+            )
     given = given.get(module_of(agent)) if is_by_module(given) else given
     if not _is_old_stack(given):
         return
@@ -65,7 +67,8 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
                 f"shift={offsets[0] if len(offsets) == 1 else offsets}, used_for_training=False). "
                 "There RLlib's offset 0 is the last completed step."
             )
-            report.add("input-mismatch", "error", agent.agent_id, env_t, message, fix, key)
+            cause = f"stale at {offsets}"
+            report.add("input-mismatch", "error", agent.agent_id, env_t, message, fix, key, cause)
 
 
 def _is_old_stack(policy: Any) -> bool:
@@ -101,7 +104,16 @@ def _recorded_differs(
                 if settings.get("learner_connector"):
                     severity = "info"
                     message += " That is fine if your learner pieces make the same change."
-                report.add("input-mismatch", severity, agent.agent_id, env_t, message, fix, path)
+                report.add(
+                    "input-mismatch",
+                    severity,
+                    agent.agent_id,
+                    env_t,
+                    message,
+                    fix,
+                    path,
+                    "not stored",
+                )
 
 
 def _stored(track: Track, row: int) -> dict[str, Any]:

@@ -119,7 +119,9 @@ class _Scan:
                 f"{self.subject(path)} is {_words(layout)}, but its space says {_words(expected)}."
             )
             fix = "Declare the space that the values really have."
-            self.report.add("out-of-space", "warning", self.agent, times, message, fix, path)
+            self.report.add(
+                "out-of-space", "warning", self.agent, times, message, fix, path, "layout"
+            )
 
     def numbers(self, path: str, leaf: NDArray[Any], times: Times, space: Any) -> None:
         column = path.partition("/")[0]
@@ -157,7 +159,9 @@ class _Scan:
                 f"{times[rows[0]]}, which is outside {declared[:120]}."
             )
             fix = "Clip the values, or widen the space."
-            self.report.add("out-of-space", "warning", self.agent, times[rows], message, fix, path)
+            self.report.add(
+                "out-of-space", "warning", self.agent, times[rows], message, fix, path, "bounds"
+            )
 
 
 def _rows_with(bad: NDArray[Any]) -> NDArray[np.intp]:

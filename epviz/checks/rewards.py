@@ -18,45 +18,56 @@ from epviz.wording import named, sentence
 
 
 class _Cause(NamedTuple):
+    remedy: str  # Names the fix, which several causes may share.
     text: str  # Follows "is never trained on: ".
     fix: str
 
 
 _SILENT_ENDING = _Cause(
+    "silent ending",
     "the agent was waiting at the cut at env step {cut} and then ended with no final observation, "
     "so RLlib dropped the transition",
     "Have the env give every agent a final observation in the step that ends it, or keep "
     f"episodes whole with {WHOLE_EPISODES}.",
 )
 _SILENT_AFTER_CUT = _Cause(
+    "silent ending",
     "the agent ended with no final observation in the step after the cut at env step {cut}, so "
     "RLlib dropped the transition",
     _SILENT_ENDING.fix,
 )
 _NO_LOOKBACK = _Cause(
+    "no lookback",
     "the agent was waiting at the cut at env step {cut}, which kept no lookback, so RLlib dropped "
     "the transition",
     "Keep some history at each cut, with config.env_runners(episode_lookback_horizon=1).",
 )
 _SLICED_BY_RLLIB = _Cause(
+    "sliced by RLlib",
     "the agent was waiting when RLlib sliced the episode at env step {cut}, and neither slice has "
     "the transition",
     "RLlib slices episodes to share a batch among Learners, so use one Learner: "
     "config.learners(num_learners=1). In your own code, use epviz.from_rllib(episode).split(...).",
 )
 _SLICE_LACKS = _Cause(
-    "RLlib's slice from env step {cut} lacks the transition", _SLICED_BY_RLLIB.fix
+    "sliced by RLlib",
+    "RLlib's slice from env step {cut} lacks the transition",
+    _SLICED_BY_RLLIB.fix,
 )
 _SLICED = _Cause(
+    "sliced",
     "the agent was waiting when the episode was sliced at env step {cut}, and neither slice has "
     "the transition among its steps",
     "Use split(), or slice with keep_crossing=True.",
 )
 _NEVER_COMPLETED = _Cause(
+    "never completed",
     "the agent was still waiting for its next observation when it ended at env step {cut}",
     "Have the env give every waiting agent a final observation in the step that ends it.",
 )
-_DROPPED = _Cause("the chunk that starts at env step {cut} lacks the transition", KEEP_WHOLE)
+_DROPPED = _Cause(
+    "dropped", "the chunk that starts at env step {cut} lacks the transition", KEEP_WHOLE
+)
 
 
 def check(report: Report, chunks: Chunks, truth: Chunks) -> None:
@@ -102,7 +113,9 @@ def _lost_transitions(
     for cause, rows in rows_by_cause.items():
         times, why = actions.env_t[rows], cause.text.format(cut=actions.cut[rows[0]])
         message = _loss_in_words(agent, times, why, account, timed)
-        report.add("lost-transition", "error", agent, times, message, cause.fix, cause)
+        report.add(
+            "lost-transition", "error", agent, times, message, cause.fix, cause, cause.remedy
+        )
 
 
 def _loss_in_words(

@@ -136,14 +136,16 @@ def edges(report: Report, chunks: Chunks) -> None:
                     message = (
                         f"The chunks disagree about {named(agent)} where they meet: {problem}."
                     )
+                    cause = "edited"
                     fix = "Edit an episode before it is cut, or edit both chunks alike."
                     if left.inferred or right.inferred:
+                        cause = "sliced by RLlib"
                         fix = (
                             "RLlib's own slices cause this, as when it shares a batch among "
                             "Learners: use config.learners(num_learners=1), and slice its chunks "
                             "only after epviz.from_rllib."
                         )
-                    report.add("chunk-gap", "warning", agent, left.stop, message, fix)
+                    report.add("chunk-gap", "warning", agent, left.stop, message, fix, None, cause)
         reached = max(reached, right.stop)
 
 
