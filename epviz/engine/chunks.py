@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
+from epviz.engine import joins
 from epviz.engine.errors import AgentID
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.track import Track
 from epviz.engine.values import copied
+from epviz.engine.window import Provenance
 from epviz.wording import LONE_AGENT
 
 Chunk = MultiAgentEpisode | SingleAgentEpisode
@@ -59,3 +62,14 @@ def as_given(episode: MultiAgentEpisode) -> Chunk:
     window.tracks = {None: track}
     window.violations = [replace(violation, agent_id=None) for violation in window.violations]
     return SingleAgentEpisode._over(window, agent_id, parent_id)
+
+
+def pass_on_times(chunks: Sequence[Chunk]) -> None:
+    """Tells each chunk when its agents' earlier steps were, if the chunk before it knows."""
+    for left, right in pairwise(chunks):
+        joins.pass_on_times(left._window, right._window)
+
+
+def set_provenance(chunk: Chunk, provenance: Provenance) -> None:
+    """For whoever saw a chunk being made, and so knows better than its state."""
+    chunk._window.provenance = provenance

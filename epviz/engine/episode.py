@@ -6,7 +6,7 @@ import builtins
 import copy
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
@@ -14,7 +14,7 @@ from epviz.engine import index_rules, leaves
 from epviz.engine.errors import EpisodeError, Violation
 from epviz.engine.joins import join
 from epviz.engine.values import copied
-from epviz.engine.window import Window
+from epviz.engine.window import Provenance, Window
 
 
 class Episode(ABC):
@@ -104,6 +104,8 @@ class Episode(ABC):
         for start, stop in pairwise(edges[1:]):
             parts.append(window.slice(start, stop, len_lookback_buffer, True))
             parts[-1].violations = [v for v in parts[-1].violations if v.env_t > start]
+        for part in parts:
+            part.provenance = Provenance.CUT
         return [self._like(part) for part in parts]
 
     def _slice(self, slice_: builtins.slice, lookback: int | None, keep_crossing: bool) -> Self:
@@ -142,6 +144,24 @@ class Episode(ABC):
         if self._last_step_time is None or self._start_time is None:
             return 0.0
         return self._last_step_time - self._start_time
+
+    def _history(self) -> dict[str, Any]:
+        """The entries of a state that say how and when the chunk came to be."""
+        return {
+            "provenance": self._window.provenance.value,
+            "_start_time": self._start_time,
+            "_last_step_time": self._last_step_time,
+        }
+
+    def _restore_history(self, state: Mapping[str, Any]) -> None:
+        window = self._window
+        self._start_time = state.get("_start_time")
+        self._last_step_time = state.get("_last_step_time")
+        if state.get("provenance") is not None:
+            window.provenance = Provenance(state["provenance"])
+        else:
+            by_rllib = window.inferred or "window" not in state
+            window.presume_provenance(by_rllib, timed=self._start_time is not None)
 
     def _clock_step(self) -> None:
         self._last_step_time = time.perf_counter()

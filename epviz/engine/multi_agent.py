@@ -400,8 +400,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
             "observation_space": self.observation_space,
             "action_space": self.action_space,
             "custom_data": dict(self.custom_data),
-            "_start_time": self._start_time,
-            "_last_step_time": self._last_step_time,
+            **self._history(),
             "window": states.window_state(self._window),
         }
 
@@ -441,8 +440,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
             if track.module_id is not None:
                 episode._agent_to_module_mapping.setdefault(agent, track.module_id)
         episode.custom_data.update(copied(state.get("custom_data")))
-        episode._start_time = state.get("_start_time")
-        episode._last_step_time = state.get("_last_step_time")
+        episode._restore_history(state)
         return episode
 
     def print(self) -> None:

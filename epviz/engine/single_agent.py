@@ -122,6 +122,7 @@ class SingleAgentEpisode(Episode):
             track, source.row0 - source.back, self.t_started, self.is_terminated, self.is_truncated
         )
         window.packed, window.device = self._window.packed, self._window.device
+        window.provenance = self._window.provenance
         return window
 
     def _writable(self, operation: str) -> Window:
@@ -418,8 +419,7 @@ class SingleAgentEpisode(Episode):
         return {
             "agent_id": self.agent_id,
             "multi_agent_episode_id": self.multi_agent_episode_id,
-            "_start_time": self._start_time,
-            "_last_step_time": self._last_step_time,
+            **self._history(),
         }
 
     def _state(self) -> dict[str, Any]:
@@ -457,8 +457,7 @@ class SingleAgentEpisode(Episode):
         episode = SingleAgentEpisode._over(
             window, state.get("agent_id"), state.get("multi_agent_episode_id")
         )
-        episode._start_time = state.get("_start_time")
-        episode._last_step_time = state.get("_last_step_time")
+        episode._restore_history(state)
         return episode
 
     def __repr__(self) -> str:

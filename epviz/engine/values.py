@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,60 @@ NUMBERS = frozenset({int, float, bool, *_NUMPY_NUMBERS})
 ATOMS = NUMBERS | {str, bytes, type(None), np.str_}
 """Types whose values cannot change, so that they need no copy."""
 _NO_EQUALITY: Any = object.__eq__
+
+Keys = tuple[Any, ...]
+"""The keys and positions that lead to a part of a nested value."""
+Parts = Iterable[tuple[Any, Any]] | None
+
+
+def parts_of(value: Any) -> Parts:
+    """The keys or positions of a dict, tuple or list, each with its part. None for a leaf."""
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, (tuple, list)) else None
+
+
+def named_parts(value: Any) -> Parts:
+    """`parts_of` for showing: any mapping opens, fields have names, and a vector is one leaf."""
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return zip(value._fields, value, strict=True)
+    return None if is_vector(value) else parts_of(value)
+
+
+def is_vector(value: Any) -> bool:
+    """Whether it is a list of numbers of one type."""
+    kinds = set(map(type, value)) if isinstance(value, list) else set()
+    return len(kinds) == 1 and issubclass(kinds.pop(), int | float | np.number)
+
+
+def leaves_with_paths(
+    value: Any,
+    parts: Callable[[Any], Parts] = parts_of,
+    *,
+    depth: int | None = None,
+    width: int | None = None,
+) -> Iterator[tuple[Keys, Any]]:
+    """Each leaf with the keys that lead to it. `parts` says what is a container.
+
+    What lies `depth` keys down counts as a leaf, and a container gives its first `width` parts.
+
+    >>> list(leaves_with_paths({"pos": (1, 2), "seen": True}))
+    [(('pos', 0), 1), (('pos', 1), 2), (('seen',), True)]
+    """
+    found = None if depth == 0 else parts(value)
+    if found is None:
+        yield (), value
+        return
+    for key, part in islice(found, width):
+        for keys, leaf in leaves_with_paths(part, parts, depth=depth and depth - 1, width=width):
+            yield (key, *keys), leaf
+
+
+def path_text(*keys: Any) -> str:
+    """A path as users write it, such as `obs/pos`."""
+    return "/".join(map(str, keys))
 
 
 def rebuild(like: Any, children: Iterable[Any]) -> Any:

@@ -6,6 +6,7 @@ episode has changed.
 
 from __future__ import annotations
 
+import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
@@ -15,14 +16,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from epviz.engine import stamps
+from epviz.engine import joins, stamps
 from epviz.engine.columns import Column
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.leaves import Device
 from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.track import End, Hanging, Track
-from epviz.engine.window import amounts, total
+from epviz.engine.window import Provenance, amounts, total
 
 Ints = NDArray[np.int64]
 
@@ -34,7 +35,7 @@ def _field(path: str) -> Any:
 class ChunkView:
     """The env steps from `start` to `stop`, and `lookback` more before them."""
 
-    __slots__ = ("_agents", "_window", "episode")
+    __slots__ = ("__weakref__", "_agents", "_window", "episode")
 
     start: int = _field("_window.start")
     stop: int = _field("_window.stop")
@@ -44,6 +45,7 @@ class ChunkView:
     truncated: bool = _field("_window.truncated")
     is_done: bool = _field("_window.is_done")
     inferred: bool = _field("_window.inferred")  # The source held only sums of rewards.
+    provenance: Provenance = _field("_window.provenance")
     packed: bool = _field("_window.packed")
     device: Device = _field("_window.device")
 
@@ -72,6 +74,13 @@ class ChunkView:
     def paid(self) -> float:
         """All reward that was paid in the chunk's own steps. Neighbours do not overlap."""
         return self._window.paid()
+
+    def mismatch(self, after: ChunkView, agent: AgentID) -> str | None:
+        """How this chunk and the one that starts at its end disagree about an agent, if they do."""
+        left, right = (
+            chunk.agents[agent]._track if agent in chunk.agents else None for chunk in (self, after)
+        )
+        return joins.mismatch(left, right, self.stop, self.inferred or after.inferred)
 
 
 class Values:
@@ -140,7 +149,7 @@ class AgentView:
     to and including the env step of the next observation.
     """
 
-    __slots__ = ("_track", "chunk", "id", "index")
+    __slots__ = ("_chunk", "_episode", "_track", "_window", "id", "index")
 
     module_id: Any = _field("_track.module_id")
     observation_space: Any = _field("_track.observation_space")
@@ -150,7 +159,14 @@ class AgentView:
     pruned: bool = _field("_track.pruned")  # RLlib kept only the times of its observations.
 
     def __init__(self, chunk: ChunkView, id_: AgentID, index: int, track: Track) -> None:
-        self.chunk, self.id, self.index, self._track = chunk, id_, index, track
+        self.id, self.index, self._track = id_, index, track
+        self._chunk, self._episode, self._window = weakref.ref(chunk), chunk.episode, chunk._window
+
+    @property
+    def chunk(self) -> ChunkView:
+        """It is held weakly, since a cycle would keep a large episode until the next collection."""
+        chunk = self._chunk()
+        return ChunkView(self._episode) if chunk is None else chunk
 
     # Its steps
 
@@ -182,7 +198,7 @@ class AgentView:
     @property
     def crossing(self) -> int | None:
         """The agent step whose transition is open at the chunk's left edge."""
-        return self._step(self._track.crossing_row(self.chunk.start))
+        return self._step(self._track.crossing_row(self._window.start))
 
     def ended_by(self, env_t: int) -> bool:
         return self._track.ended_by(env_t)
@@ -275,7 +291,7 @@ class AgentView:
     @property
     def counted(self) -> Payments:
         """Those of the chunk's transitions, crossing ones and orphans included."""
-        return Payments(self._track, self.chunk._window.counted_events(self._track))
+        return Payments(self._track, self._window.counted_events(self._track))
 
     def payments_for(self, agent_t: int | None) -> Payments:
         """Those of one agent step; for None, those from before the first held observation."""
@@ -292,11 +308,11 @@ class AgentView:
 
     @property
     def hanging_begin(self) -> Hanging | None:
-        return self.chunk._window.begin_of(self._track)
+        return self._window.begin_of(self._track)
 
     @property
     def hanging_end(self) -> Hanging | None:
-        return self.chunk._window.end_of(self._track)
+        return self._window.end_of(self._track)
 
 
 def agents_in(chunks: Iterable[ChunkView]) -> list[AgentID]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,41 @@ from epviz.engine.leaves import Device
 from epviz.engine.track import Hanging, Track
 from epviz.engine.values import map_leaves
 from epviz.wording import about
+
+
+class Provenance(Enum):
+    """How a chunk came to be: what last gave it its left edge. Copies and concats keep it.
+
+    To blame RLlib for what happened at an edge, or to word a fix as RLlib's setting, ask
+    `by_rllib`, `cut_by_rllib` and `sliced_by_rllib`. They hold for single-agent chunks too, and
+    alike for pickles, captures and `what_if`. A chunk's `inferred` is another fact: its rewards are
+    RLlib's sums. That stays true of our own slice of RLlib's chunk, which is `SLICED`.
+    """
+
+    RECORDED = "recorded"  # Stepped or constructed here, or a capture's true episode.
+    CUT = "cut"  # By our `cut` or `split`.
+    SLICED = "sliced"  # By our `slice`.
+    IMPORTED = "imported"  # Put together from the rows of an offline file.
+    RLLIB_CUT = "rllib-cut"  # As RLlib sampled it, from a reset or a cut.
+    RLLIB_SLICE = "rllib-slice"
+    REPLAYED_CUT = "replayed-cut"  # The same two, when `what_if` ran RLlib.
+    REPLAYED_SLICE = "replayed-slice"
+
+    @property
+    def cut_by_rllib(self) -> bool:
+        return self in (Provenance.RLLIB_CUT, Provenance.REPLAYED_CUT)
+
+    @property
+    def sliced_by_rllib(self) -> bool:
+        return self in (Provenance.RLLIB_SLICE, Provenance.REPLAYED_SLICE)
+
+    @property
+    def by_rllib(self) -> bool:
+        return self.cut_by_rllib or self.sliced_by_rllib
+
+    @property
+    def replayed(self) -> bool:
+        return self in (Provenance.REPLAYED_CUT, Provenance.REPLAYED_SLICE)
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +74,29 @@ class Window:
     inferred: bool = False  # The source held only sums, so the rewards' timing is a guess.
     packed: bool = False
     device: Device = None  # Of all tensors among the payloads; None if there are none.
+    provenance: Provenance = Provenance.RECORDED
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle of an episode's `extra_model_outputs` holds the window itself."""
+        for name, value in state[1].items():
+            setattr(self, name, value)
+        if "provenance" not in state[1]:
+            self.presume_provenance(self.inferred, timed=False)
+
+    def presume_provenance(self, by_rllib: bool, timed: bool) -> None:
+        """The one guess, for stored states that do not say: RLlib's, and the first release's.
+
+        Both libraries note the time at which a chunk is first stepped, and neither gives it to a
+        slice. A chunk of ours that owns a transition from before its edge was cut there.
+        """
+        if by_rllib:
+            self.provenance = Provenance.RLLIB_CUT if timed else Provenance.RLLIB_SLICE
+        elif self.start <= 0:
+            self.provenance = Provenance.RECORDED
+        elif timed or any(t.crossing_row(self.start) >= t.first for t in self.tracks.values()):
+            self.provenance = Provenance.CUT
+        else:
+            self.provenance = Provenance.SLICED
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -159,6 +218,7 @@ class Window:
             self.inferred,
             self.packed,
             self.device,
+            Provenance.SLICED,
         )
 
     def cut(self, lookback: int) -> Window:
@@ -169,7 +229,7 @@ class Window:
                 "Use `split` to cut it at an earlier step."
             )
         successor = self.slice(self.stop, self.stop, lookback, keep_crossing=True)
-        successor.violations = []
+        successor.violations, successor.provenance = [], Provenance.CUT
         for track in successor.tracks.values():
             track.map_columns(lambda column: column.compact())
         return successor

@@ -16,10 +16,10 @@ from epviz.checks.findings import (
 from epviz.checks.history import FRAME_STACK, lookback_fix
 from epviz.checks.suite import check_episode
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.chunks import as_given, as_multi_agent, tracks_of
+from epviz.engine.chunks import as_given, as_multi_agent, pass_on_times, set_provenance, tracks_of
 from epviz.engine.errors import AgentID, require_int
-from epviz.engine.joins import pass_on_times
 from epviz.engine.multi_agent import default_module_for
+from epviz.engine.window import Provenance
 from epviz.io.formats.capture import NOTES
 from epviz.rllib import learner_pieces, sampling
 from epviz.rllib.env_steps import Recording
@@ -116,6 +116,10 @@ class _Run:
         lead = sampled[: recording.origin < recording.start]  # The record's lookback.
         theirs = self.share(sampled[len(lead) :])
         chunks = [self.convert(chunk) for chunk in (*lead, *theirs)]
+        whole = set(map(id, sampled))
+        for chunk, source in zip(chunks, (*lead, *theirs), strict=True):
+            cut = id(source) in whole
+            set_provenance(chunk, Provenance.REPLAYED_CUT if cut else Provenance.REPLAYED_SLICE)
         checked = self.for_checks(chunks)
         for chunk in theirs:
             self.learn(chunk)
@@ -188,14 +192,13 @@ class _Run:
     def for_checks(self, chunks: list[Any]) -> list[MultiAgentEpisode]:
         """Copies in which agents are born with the record, which knows no earlier history."""
         checked = [as_multi_agent(chunk) for chunk in chunks]
-        for index, chunk in enumerate(checked):
+        for chunk in checked:
             if self.single is not None:
                 chunk._window.inferred = True  # The checks know RLlib's chunks by this.
                 for track in chunk._window.tracks.values():
                     track.t0 -= self.recording.origin
-            if index:
-                pass_on_times(checked[index - 1]._window, chunk._window)
-                pass_on_times(chunks[index - 1]._window, chunks[index]._window)
+        pass_on_times(checked)
+        pass_on_times(chunks)
         return checked
 
     def learn(self, chunk: Any) -> None:
