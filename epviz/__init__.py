@@ -16,8 +16,8 @@ from epviz.engine import (
 from epviz.engine.episode import Episode as _Episode
 from epviz.envs import record
 from epviz.io.errors import LoadError
-from epviz.io.formats.epv.archive import save
-from epviz.io.loading import load
+from epviz.io.formats.epv.epv_files import save
+from epviz.io.loader import load
 from epviz.report.stills import episode_html as _episode_html
 from epviz.rllib.exchange import from_rllib, to_rllib
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch

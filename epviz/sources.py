@@ -14,7 +14,7 @@ from epviz.engine.conversion import as_ours, is_episode, is_replay_buffer
 from epviz.engine.joins import pass_on_times
 from epviz.io.catalog import Entry, Loaded
 from epviz.io.errors import LoadError
-from epviz.io.loading import catalog
+from epviz.io.loader import catalog
 
 __all__ = ["chunks_of"]
 

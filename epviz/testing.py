@@ -14,7 +14,7 @@ from epviz.checks.findings import (
     Severity,
 )
 from epviz.checks.suite import check_episode
-from epviz.checks.summary import Case, Outcome, Summary
+from epviz.checks.summary import Case, Outcome, RunSummary
 from epviz.engine import MultiAgentEpisode
 from epviz.envs import record
 from epviz.io.errors import LoadError
@@ -51,7 +51,7 @@ def assert_keeps_protocol(
             outside its space is one.
     """
     __tracebackhide__ = True
-    tally = _Tally(ignore, severity)
+    tally = _Verdict(ignore, severity)
     try:
         played = record(env, policy, episodes=episodes, max_steps=max_steps, seed=seed)
     except Exception as error:
@@ -78,7 +78,7 @@ def assert_clean(
         severity: The mildest severity that fails: "error", "warning" or "info".
     """
     __tracebackhide__ = True
-    tally = _Tally(ignore, severity)
+    tally = _Verdict(ignore, severity)
     if isinstance(source, Replay):
         if views is not None:
             raise ValueError("A replay has been checked already. Pass `views` to `what_if`.")
@@ -124,7 +124,7 @@ def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1
         raise AssertionError("Nothing was compared: neither side holds an observation.")
 
 
-class _Tally:
+class _Verdict:
     """The findings that count, grouped across episodes as `epviz check` groups them."""
 
     def __init__(self, ignore: Iterable[str], severity: Severity) -> None:
@@ -137,7 +137,7 @@ class _Tally:
         if severity not in SEVERITIES:
             raise ValueError(f"Expected one of {SEVERITIES} as `severity`, got {severity!r}.")
         self.failing = SEVERITIES[: SEVERITIES.index(severity) + 1]
-        self.summary, self.faulty = Summary(), 0
+        self.summary, self.faulty = RunSummary(), 0
 
     def add(self, findings: list[Finding], chunks: list[MultiAgentEpisode], name: str = "") -> None:
         counted = [f for f in findings if f.severity in self.failing and f.code not in self.ignore]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from epviz.checks.suite import check_episode
-from epviz.checks.summary import Case, Outcome, Summary
+from epviz.checks.summary import Case, Outcome, RunSummary
 from epviz.io import streaming
 from epviz.io.errors import LoadError
 from epviz.io.progress import Progress
@@ -31,7 +31,7 @@ def scan(
     views: Any = None,
     workers: Workers | None = None,
     progress: bool | None = False,
-) -> Summary:
+) -> RunSummary:
     """What `check` finds in some files, folders or globs, grouped across episodes.
 
     Files that cannot be read are listed in the result, and the others are still checked.
@@ -41,7 +41,7 @@ def scan(
         ValueError: A path is a URL.
         sqlite3.Error: The temporary index cannot be written.
     """
-    workers, summary = workers or Workers(), Summary()
+    workers, summary = workers or Workers(), RunSummary()
     problems: list[LoadError] = []
     with contextlib.closing(Shelf()) as shelf:
         streaming.list_files(shelf, paths, problems)

@@ -106,7 +106,7 @@ def _numbers(text: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d{1,18}", text)]
 
 
-class Summary:
+class RunSummary:
     """Takes outcomes one by one. It depends on their order alone, not on where they were made."""
 
     def __init__(self) -> None:

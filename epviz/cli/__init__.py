@@ -12,7 +12,7 @@ from epviz.cli.exits import fail
 from epviz.cli.export_command import export
 from epviz.cli.notebooks import open_lab, place_course, place_notebook
 from epviz.io.errors import LoadError
-from epviz.io.loading import catalog
+from epviz.io.loader import catalog
 
 app = typer.Typer(
     add_completion=False,

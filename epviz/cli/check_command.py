@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from epviz.checks.scan import scan
-from epviz.checks.summary import Summary
+from epviz.checks.summary import RunSummary
 from epviz.cli.check_text import text_of
 from epviz.io.errors import DAMAGE
 from epviz.io.workers import Workers
@@ -59,7 +59,7 @@ def check(
     """
     if progress is None and sys.stderr.isatty():
         progress = True
-    summary, failure = Summary(), None
+    summary, failure = RunSummary(), None
     try:
         named = None if views is None else _read_views(views)
         workers = contextlib.nullcontext(Workers()) if ray is None else connect(ray)

@@ -13,7 +13,7 @@ from epviz.course.script import parse, play
 from epviz.engine import MultiAgentEpisode
 from epviz.envs import record
 from epviz.envs.examples import Rescue
-from epviz.io.loading import load
+from epviz.io.loader import load
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 
 # The lessons print these rows in their questions.

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from epviz.io.discovery import natural_order
-from epviz.io.formats.offline.runs import Run, Runs
-from epviz.io.formats.offline.steps import Step
+from epviz.io.formats.offline.runs import Runs, StepRun
+from epviz.io.formats.offline.steps import StoredStep
 
 _SCHEMA = """
 PRAGMA temp_store = FILE;
@@ -85,9 +85,9 @@ class Shelf:
         row = self._number(part.episode_id), steps, file, part.local, part.data
         self._db.execute("INSERT INTO parts VALUES (?, ?, ?, ?, ?)", row)
 
-    def add_steps(self, steps: list[Step], source: str) -> None:
+    def add_steps(self, steps: list[StoredStep], source: str) -> None:
         """Adds one file's loose steps. Runs that a later file may continue wait on disk."""
-        opened: dict[str | None, list[Run]] = {}
+        opened: dict[str | None, list[StepRun]] = {}
         known = set()
         ids = dict.fromkeys(step.episode_id for step in steps)
         for id_ in ids:
@@ -130,6 +130,6 @@ class Shelf:
         return int(self._db.execute("SELECT rowid FROM episodes WHERE id = ?", key).fetchone()[0])
 
 
-def _part_of(runs: list[Run]) -> Part:
+def _part_of(runs: list[StepRun]) -> Part:
     steps = sum(len(own) for run in runs for own in run.agents.values())
     return Part(runs[0].episode_id, steps, packed(runs[0].source, runs))

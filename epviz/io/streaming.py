@@ -18,20 +18,20 @@ from epviz.io.catalog import Entry
 from epviz.io.disk import size_of
 from epviz.io.errors import LoadError, reporting
 from epviz.io.formats import capture
-from epviz.io.formats.epv import archive, container, paging
+from epviz.io.formats.epv import container, epv_files, zip_layout
 from epviz.io.formats.epv.container import Record
-from epviz.io.formats.offline import reader as offline
+from epviz.io.formats.offline import offline_files as offline
 from epviz.io.formats.offline.json_lines import json_records
 from epviz.io.formats.offline.parquet import parquet_rows
-from epviz.io.formats.offline.runs import Run
-from epviz.io.formats.offline.steps import Step
+from epviz.io.formats.offline.runs import StepRun
+from epviz.io.formats.offline.steps import StoredStep
 from epviz.io.formats.pickles import files as pickle_files
 from epviz.io.progress import Progress
 from epviz.io.shelf import Part, Shelf, packed
 from epviz.io.unpacking import Source, Unpacker
 from epviz.io.workers import InOrder, Workers
 
-_Contents = tuple[list[Part], list[Step]] | LoadError
+_Contents = tuple[list[Part], list[StoredStep]] | LoadError
 
 
 class Stream(Unpacker):
@@ -52,8 +52,8 @@ class Stream(Unpacker):
         if kind == "epv":
             self._queue.drain()
             try:
-                self._add_records(source, paging.records_of(source.path))
-            except paging.OtherLayoutError:
+                self._add_records(source, zip_layout.records_of(source.path))
+            except zip_layout.OtherLayoutError:
                 self._add_records(source, _listed_records(source))
             return
         path = source.path.absolute()
@@ -82,7 +82,7 @@ class Stream(Unpacker):
                 about = record.about
                 if about["kind"] == capture.RUN:
                     settings = [record]
-                elif about["kind"] in (capture.STEPS, capture.CHUNK, *archive.KINDS):
+                elif about["kind"] in (capture.STEPS, capture.CHUNK, *epv_files.KINDS):
                     steps = int(about["stop"]) - int(about["start"])
                     data = packed(source.name, held)
                     self._shelf.add(Part(str(about["id"]), steps, data, file, source.depth > 0))
@@ -107,7 +107,7 @@ def _listed_records(source: Source) -> list[Record]:
 
 def _contents(path: Path, name: str, kind: discovery.Kind) -> _Contents:
     """All that a pickle, Parquet or JSON file holds, or why it cannot be read."""
-    steps: list[Step] = []
+    steps: list[StoredStep] = []
     try:
         with reporting(name):
             if kind == "pickle":
@@ -139,14 +139,14 @@ def _entries(held: list[Any], names: dict[str, str]) -> list[Entry]:
     entries, captured = [], []
     try:
         for value in held:
-            if isinstance(value, Run):
+            if isinstance(value, StepRun):
                 entries.append(offline.entry_of(value))
             elif not isinstance(value, Record):
                 entries.append(Entry.of(value))
             elif value.is_captured:
                 captured.append(value)
             else:
-                entries.append(archive.entry_of(value))
+                entries.append(epv_files.entry_of(value))
         return entries + capture.entries_of(captured)
     except LoadError as error:
         raise LoadError(names.get(error.path, error.path), error.cause) from error

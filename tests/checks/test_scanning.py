@@ -19,7 +19,7 @@ from epviz.checks import scan as scanning
 from epviz.checks import summary
 from epviz.checks.scan import scan
 from epviz.io.discovery import natural_order
-from epviz.io.formats.epv import container, paging
+from epviz.io.formats.epv import container, zip_layout
 from epviz.sources import episodes_of
 from tests.engine.support import scenario_chunks, snapshot
 from tests.io.test_loading import write, zipped
@@ -148,16 +148,16 @@ def test_archives_are_read_and_cleaned_away(same_as_loaded, tmp_path, monkeypatc
 
 
 def test_an_index_is_read_in_blocks_or_else_whole(same_as_loaded, tmp_path, monkeypatch):
-    monkeypatch.setattr(paging, "_BLOCK", 37)
+    monkeypatch.setattr(zip_layout, "_BLOCK", 37)
     epviz.save([chunk for n in range(4) for chunk in nap(f'"],\n{n}')], path := tmp_path / "a.epv")
     listed = [record.about for record in container.read_records(path)]
-    assert [record.about for record in paging.records_of(path)] == listed
+    assert [record.about for record in zip_layout.records_of(path)] == listed
     with zipfile.ZipFile(path) as archive:
         first, *rest = archive.namelist()
         members = {name: archive.read(name) for name in [first, *reversed(rest)]}
     path.write_bytes(zipped(members, zipfile.ZIP_STORED))
-    with pytest.raises(paging.OtherLayoutError):
-        list(paging.records_of(path))
+    with pytest.raises(zip_layout.OtherLayoutError):
+        list(zip_layout.records_of(path))
     assert same_as_loaded(path)["chunks"] == 12
 
 
@@ -216,7 +216,7 @@ def test_repeats_are_grouped_worst_first(tmp_path):
 
 
 def test_groups_are_few_and_the_longest_lookback_is_shown():
-    total = summary.Summary()
+    total = summary.RunSummary()
     for n, needed in enumerate([2, 9, 12, 3] * 10):
         short = summary.Case("short-lookback", "error", "", "a", 0, 1, "", f"Keep {needed} steps.")
         leaf = short._replace(code="non-finite", topic=f"obs/{n}")

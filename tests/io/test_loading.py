@@ -15,9 +15,9 @@ import pytest
 import epviz
 from epviz.io import limits, progress
 from epviz.io.errors import LoadError
-from epviz.io.formats.pickles import episodes as pickles
 from epviz.io.formats.pickles import files as pickle_files
-from epviz.io.loading import load
+from epviz.io.formats.pickles import pickled_episodes as pickles
+from epviz.io.loader import load
 
 DATA = Path(__file__).parents[1] / "data" / "rllib"
 

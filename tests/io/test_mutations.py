@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import epviz
 from epviz.io.errors import LoadError
-from epviz.io.loading import load
+from epviz.io.loader import load
 from tests.io.test_loading import zipped
 
 DATA = Path(__file__).parents[1] / "data" / "rllib"

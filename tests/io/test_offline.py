@@ -15,7 +15,7 @@ import pytest
 
 from epviz import MultiAgentEpisode, SingleAgentEpisode, concat
 from epviz.io.errors import LoadError
-from epviz.io.formats.offline.reader import OfflineReader
+from epviz.io.formats.offline.offline_files import OfflineReader
 
 SAMPLES = Path(__file__).parents[1] / "data" / "rllib"
 

@@ -172,7 +172,7 @@ def test_a_registered_extension_type_is_never_called():
 
 def test_reading_imports_no_ray():
     script = (
-        "import sys; from epviz.io.formats.offline.reader import OfflineReader\n"
+        "import sys; from epviz.io.formats.offline.offline_files import OfflineReader\n"
         "got = OfflineReader().add_parquet(open(sys.argv[1], 'rb'), 'name')\n"
         "print(len(got[0].read()), 'ray' in sys.modules)"
     )

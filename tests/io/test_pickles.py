@@ -30,8 +30,8 @@ from ray.rllib.utils.spaces.simplex import Simplex
 import epviz
 from epviz.io import limits
 from epviz.io.errors import LoadError
-from epviz.io.formats.pickles import unpickle
-from epviz.io.loading import load
+from epviz.io.formats.pickles import unpickler
+from epviz.io.loader import load
 from tests.scripts import plain
 
 DATA = Path(__file__).parents[1] / "data" / "rllib"
@@ -117,7 +117,7 @@ def test_every_sample_opens_without_ray_or_torch():
     files = [str(path) for path in DATA.iterdir() if "expected" not in path.name]
     code = (
         "import sys; sys.modules.update(ray=None, torch=None, cloudpickle=None)\n"
-        "from epviz.io.loading import load\n"
+        "from epviz.io.loader import load\n"
         "loaded = load(sys.argv[1:]); print(len(list(loaded)), len(loaded.problems))"
     )
     run = subprocess.run([sys.executable, "-c", code, *files], capture_output=True, text=True)
@@ -278,7 +278,7 @@ def test_no_code_runs(through_file, tmp_path, protocol):
 def test_no_module_is_imported(tmp_path, monkeypatch):
     (tmp_path / "named_by_file.py").write_text("def thing(): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert repr(unpickle.loads(b"cnamed_by_file\nthing\n(tR.")) == "named_by_file.thing()"
+    assert repr(unpickler.loads(b"cnamed_by_file\nthing\n(tR.")) == "named_by_file.thing()"
     assert "named_by_file" not in sys.modules
 
 
@@ -300,11 +300,11 @@ VALUES = [
 def test_values(protocol):
     for value in VALUES:
         data = pickle.dumps(value, protocol)
-        assert repr(unpickle.loads(data)) == repr(value)
+        assert repr(unpickler.loads(data)) == repr(value)
         if protocol < 4:  # Names are lines there, so numpy 1's can be put in.
             older = data.replace(b"numpy._core", b"numpy.core")
-            assert repr(unpickle.loads(older)) == repr(value)
-    assert unpickle.loads(pickle.dumps(np.array([1, 2], ">i4"), protocol)).tolist() == [1, 2]
+            assert repr(unpickler.loads(older)) == repr(value)
+    assert unpickler.loads(pickle.dumps(np.array([1, 2], ">i4"), protocol)).tolist() == [1, 2]
 
 
 def array(shape, dtype, data):
@@ -338,15 +338,15 @@ def test_refuses_before_memory_is_spent(name):
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match=cause):
-            unpickle.loads(data)
+            unpickler.loads(data)
         assert tracemalloc.get_traced_memory()[1] < 5 << 20
     finally:
         tracemalloc.stop()
 
 
 def test_sizes_that_a_file_names_are_not_allocated():
-    assert unpickle.loads(b"\x80\x02K\x07r\xff\xff\xff\x7f.") == 7
-    assert repr(unpickle.loads(pickle.dumps(Call(bytearray, (10**12,))))).startswith("builtins.")
+    assert unpickler.loads(b"\x80\x02K\x07r\xff\xff\xff\x7f.") == 7
+    assert repr(unpickler.loads(pickle.dumps(Call(bytearray, (10**12,))))).startswith("builtins.")
 
 
 def test_a_shared_space_is_counted_once(through_file, monkeypatch):

@@ -84,7 +84,7 @@ def note_settings(chunk: Chunk, like: Chunk | None = None, **settings: Any) -> N
     chunk.custom_data[NOTES] = copy.deepcopy({**inherited, **settings})
 
 
-class Step(NamedTuple):
+class LoggedStep(NamedTuple):
     """What went into an env step and came out, by agent. A lone agent's id is None.
 
     A reset is a step with observations and infos only.
@@ -114,7 +114,7 @@ class Open(NamedTuple):
     rewards: list[tuple[int, Any]]
 
 
-def pack(steps: Sequence[Step]) -> dict[str, Any]:
+def pack(steps: Sequence[LoggedStep]) -> dict[str, Any]:
     """Steps as a few long columns, which are far quicker to encode than many small dicts.
 
     Empty fields are left out, but for the observations: steps in which nothing happened count too.
@@ -125,7 +125,7 @@ def pack(steps: Sequence[Step]) -> dict[str, Any]:
             "agents": list(chain.from_iterable(dicts)),
             "values": _columns(list(chain.from_iterable(map(dict.values, dicts)))),
         }
-        for name, dicts in zip(Step._fields, zip(*steps, strict=True), strict=False)
+        for name, dicts in zip(LoggedStep._fields, zip(*steps, strict=True), strict=False)
         if name == "observations" or any(dicts)
     }
 
@@ -147,14 +147,14 @@ def _rows(columns: Any) -> list[Any]:
     return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
-def _unpack(packed: dict[str, Any]) -> list[Step]:
+def _unpack(packed: dict[str, Any]) -> list[LoggedStep]:
     found = {}
     for name, column in packed.items():
         pairs = zip(column["agents"], _rows(column["values"]), strict=True)
         found[name] = [dict(islice(pairs, count)) for count in column["counts"]]
     size = max(map(len, found.values()), default=0)
-    columns = (found.get(name) or [{} for _ in range(size)] for name in Step._fields)
-    return [Step(*parts) for parts in zip(*columns, strict=True)]
+    columns = (found.get(name) or [{} for _ in range(size)] for name in LoggedStep._fields)
+    return [LoggedStep(*parts) for parts in zip(*columns, strict=True)]
 
 
 def entries_of(records: Sequence[Record]) -> list[Entry]:
@@ -270,7 +270,7 @@ def _replay(start: int, logs: list[dict[str, Any]]) -> Chunk:
     return episode
 
 
-def _add_steps(window: Window, steps: list[Step], introduce: Any) -> None:
+def _add_steps(window: Window, steps: list[LoggedStep], introduce: Any) -> None:
     for done, step in enumerate(steps):
         if window.is_done:
             text = f"The env took {len(steps) - done} more steps after every agent had finished."
@@ -283,7 +283,9 @@ def _add_steps(window: Window, steps: list[Step], introduce: Any) -> None:
         add_step(window, *data, step.terminateds, step.truncateds, step.outputs, introduce, False)
 
 
-def _settle_outputs(steps: list[Step], opened: dict[AgentID, Open], action_spaces: ByAgent) -> None:
+def _settle_outputs(
+    steps: list[LoggedStep], opened: dict[AgentID, Open], action_spaces: ByAgent
+) -> None:
     """Keeps the outputs that all of an agent's actions have: random ones have none."""
     acts: dict[AgentID, list[Any]] = {a: [o.acted] for a, o in opened.items() if o.acted}
     for step in steps:

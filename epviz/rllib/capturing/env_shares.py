@@ -10,7 +10,7 @@ import numpy as np
 from epviz.engine.leaves import is_array, to_host
 from epviz.engine.transitions import ALL
 from epviz.engine.values import freeze, map_leaves
-from epviz.io.formats.capture import MODEL_ACTIONS, ByAgent, Step
+from epviz.io.formats.capture import MODEL_ACTIONS, ByAgent, LoggedStep
 
 NOTHING: ByAgent = {}
 _FOR_ENV = "actions_for_env"
@@ -49,7 +49,7 @@ class MultiAgentSteps:
             for row, (episode_id, agent) in enumerate(owners if module_id in batch else ()):
                 yield episode_id, agent, _row_of(batch[module_id], row, len(owners))
 
-    def watch(self, log: Any, env: Any, index: int, infos: Any, step: Step) -> None:
+    def watch(self, log: Any, env: Any, index: int, infos: Any, step: LoggedStep) -> None:
         """Shows the log the env's own objects, of which the vector env hands on copies."""
         if returned := getattr(env, "_observations", None):
             log.watch("observations", returned[index], step.observations)
@@ -86,7 +86,7 @@ class SingleAgentSteps(MultiAgentSteps):
         for row, episode_id in enumerate(owners):
             yield episode_id, None, _row_of(batch, row, len(owners))
 
-    def watch(self, log: Any, env: Any, index: int, infos: Any, step: Step) -> None:
+    def watch(self, log: Any, env: Any, index: int, infos: Any, step: LoggedStep) -> None:
         if returned := getattr(env.unwrapped, "_env_obs", None):
             log.watch("observations", {None: returned[index]}, step.observations)
 

@@ -10,7 +10,7 @@ from epviz.engine.rllib_states import state_of
 from epviz.engine.spaces import space_for
 from epviz.engine.transitions import is_reward
 from epviz.envs.buffers import BufferWatch
-from epviz.io.formats.capture import CHUNK, STEPS, ByAgent, Open, Step, pack
+from epviz.io.formats.capture import CHUNK, STEPS, ByAgent, LoggedStep, Open, pack
 
 _SPACES = ("observation_space", "action_space")
 
@@ -21,7 +21,7 @@ Entry = tuple[dict[str, Any], Any]
 class EpisodeLog:
     """The unwritten steps of a true episode. `episode` is RLlib's latest chunk of it."""
 
-    def __init__(self, key: str, episode: Any, reset: Step) -> None:
+    def __init__(self, key: str, episode: Any, reset: LoggedStep) -> None:
         self.key, self.episode = key, episode
         self.steps = [reset]
         self.start = self.stop = 0
@@ -75,7 +75,7 @@ class EpisodeLog:
         return {"multi_agent": multi_agent, "modules": modules, "agent_episode_ids": ids, **spaces}
 
 
-def _paid(steps: list[Step]) -> float | None:
+def _paid(steps: list[LoggedStep]) -> float | None:
     try:
         paid = math.fsum([reward for step in steps for reward in step.rewards.values()])
     except (TypeError, ValueError, OverflowError):  # The loader will have to look.
@@ -83,7 +83,9 @@ def _paid(steps: list[Step]) -> float | None:
     return paid if math.isfinite(paid) else None
 
 
-def _still_open(before: dict[AgentID, Open], steps: list[Step], stop: int) -> dict[AgentID, Open]:
+def _still_open(
+    before: dict[AgentID, Open], steps: list[LoggedStep], stop: int
+) -> dict[AgentID, Open]:
     """Each live agent's open transition after these steps, the last of which is `stop`."""
     opened = {
         a: Open(*last[:4], list(last.acted), list(last.rewards)) for a, last in before.items()

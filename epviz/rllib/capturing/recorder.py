@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.io.formats.capture import ByAgent, Step
+from epviz.io.formats.capture import ByAgent, LoggedStep
 from epviz.rllib.capturing import writer
 from epviz.rllib.capturing.env_shares import NOTHING, MultiAgentSteps, SingleAgentSteps, host_copy
 from epviz.rllib.capturing.logs import EpisodeLog, chunk_entry
@@ -144,7 +144,7 @@ class Recorder:
         if number % self._options.every == 0 and not self._sink.full:
             steps = self._steps
             seen = steps.pick(observations, index), steps.infos(infos, index)
-            reset = Step(*seen, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING)
+            reset = LoggedStep(*seen, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING)
             log = self._running[index] = EpisodeLog(f"{self._token}-{number}", episode, reset)
             self._kept.append(log)
             steps.watch(log, self._runner.env, index, infos, reset)
@@ -174,7 +174,7 @@ class Recorder:
             if not getattr(episode, steps.clock) and not episode.is_reset:  # The env reset itself.
                 self._begin(index, episode, observations, infos)
             elif (log := self._running.get(index)) is not None:
-                step = Step(
+                step = LoggedStep(
                     steps.pick(observations, index),
                     steps.infos(infos, index),
                     sent[index],

@@ -11,7 +11,7 @@ import numpy as np
 
 from epviz.extras import require
 from epviz.io import limits
-from epviz.io.formats.pickles import unpickle
+from epviz.io.formats.pickles import unpickler
 
 _LZ4_MAGIC = ("BCJNG", b"BCJNG")  # How an lz4 frame begins in base64.
 _OBJECT_BYTES = 64  # About what the smallest Python container takes.
@@ -61,7 +61,7 @@ class Cells:
             raise ValueError(f"a compressed cell is cut short or damaged ({error})") from error
         data = limits.unpack_lz4(frame)
         self.spend(len(data))
-        return unpickle.loads(data)
+        return unpickler.loads(data)
 
     def value(self, cell: Any, depth: int = 0) -> Any:
         """A stored value as an env gave it: cells unpacked, and lists of numbers as arrays."""
@@ -123,7 +123,7 @@ class Cells:
         if b"nd" not in fields:
             return fields
         if fields.get(b"kind") == b"O":
-            return unpickle.loads(fields[b"data"])
+            return unpickler.loads(fields[b"data"])
         # frombuffer refuses a dtype that holds objects.
         array = np.frombuffer(fields[b"data"], _dtype(fields[b"type"]))
         if not array.itemsize:

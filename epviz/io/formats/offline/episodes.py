@@ -13,14 +13,14 @@ from epviz.engine.errors import violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.track import End, Track
 from epviz.engine.window import Window
-from epviz.io.formats.offline.runs import Run, follows
-from epviz.io.formats.offline.steps import ABSENT, Step
+from epviz.io.formats.offline.runs import StepRun, follows
+from epviz.io.formats.offline.steps import ABSENT, StoredStep
 
 Times = dict[Any, list[int]]
 """The env steps at which each agent observed."""
 
 
-def observation_times(run: Run) -> Times:
+def observation_times(run: StepRun) -> Times:
     """A step's `t` gives the time of its next observation, so only the first needs a guess."""
     agents = {agent: _until_done(steps) for agent, steps in run.agents.items()}
     if not run.timed:
@@ -35,7 +35,7 @@ def observation_times(run: Run) -> Times:
     return {agent: [first[agent], *times] for agent, times in later.items()}
 
 
-def _first_observations(agents: dict[Any, list[Step]], later: Times) -> dict[Any, int]:
+def _first_observations(agents: dict[Any, list[StoredStep]], later: Times) -> dict[Any, int]:
     """An agent is taken to have waited as long for its second observation as for its third.
 
     One that has no third (or only the episode's end) takes a step at which nobody else observed.
@@ -68,7 +68,7 @@ def span(times: Times) -> tuple[int, int]:
     return min(own[0] for own in times.values()), max(own[-1] for own in times.values())
 
 
-def episode_of(run: Run) -> Chunk:
+def episode_of(run: StepRun) -> Chunk:
     times = observation_times(run)
     if run.multi_agent:
         return _multi_agent(run, times)
@@ -80,7 +80,7 @@ def episode_of(run: Run) -> Chunk:
     return SingleAgentEpisode._over(window, None if agent == 0 else agent, None)
 
 
-def _multi_agent(run: Run, times: Times) -> MultiAgentEpisode:
+def _multi_agent(run: StepRun, times: Times) -> MultiAgentEpisode:
     window = Window(*span(times), is_reset=True)
     in_step = all(
         own == list(range(window.start, window.start + len(own))) for own in times.values()
@@ -122,18 +122,18 @@ def _rank(agent: Any) -> int:
     return agent if isinstance(agent, int) else 0
 
 
-def _until_done(steps: list[Step]) -> list[Step]:
+def _until_done(steps: list[StoredStep]) -> list[StoredStep]:
     return steps[: next((row + 1 for row, step in enumerate(steps) if step.done), len(steps))]
 
 
-def _set_aside(step: Step) -> dict[str, Any]:
+def _set_aside(step: StoredStep) -> dict[str, Any]:
     stored = {"obs": step.obs, "action": step.action, "reward": step.reward, "t": step.t}
     stored |= {"new_obs": step.new_obs, **step.extras}
     return {key: value for key, value in stored.items() if value is not ABSENT}
 
 
 def _track(
-    id_: str, agent: Any, steps: list[Step], times: list[int], violations: list[Violation]
+    id_: str, agent: Any, steps: list[StoredStep], times: list[int], violations: list[Violation]
 ) -> Track:
     """An agent's columns, not yet stamped."""
 

@@ -20,7 +20,7 @@ import numpy as np
 from epviz.extras import require
 from epviz.io import limits
 from epviz.io.formats.offline.cells import Cells, at, stacked
-from epviz.io.formats.pickles import unpickle
+from epviz.io.formats.pickles import unpickler
 
 _MAGIC = b"PAR1"
 _BATCH_ROWS = 4096
@@ -136,7 +136,7 @@ class _Columns:
             return [row and _shaped(row["data"], row["shape"]) for row in rows]
         if name == _PICKLED:
             self.cells.spend(sum(len(row or b"") for row in rows))
-            return [row and unpickle.loads(row) for row in rows]
+            return [row and unpickler.loads(row) for row in rows]
         return rows
 
     def _storage(self, array: Any, field: Any, depth: int) -> list[Any]:
@@ -186,7 +186,7 @@ def _child(field: Any, index: int) -> Any:
 
 def _layout(stored: bytes) -> tuple[list[int], list[int]]:
     """A tensor column's shape and order of axes. Ray 2.49 to 2.54 pickled the shape."""
-    layout = unpickle.loads(stored) if stored.startswith(b"\x80") else json.loads(stored)
+    layout = unpickler.loads(stored) if stored.startswith(b"\x80") else json.loads(stored)
     if not isinstance(layout, dict):
         layout = {"shape": layout}
     return layout["shape"], layout.get("permutation") or list(range(len(layout["shape"])))

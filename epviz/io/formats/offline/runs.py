@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epviz.engine.values import same
-from epviz.io.formats.offline.steps import ABSENT, Step
+from epviz.io.formats.offline.steps import ABSENT, StoredStep
 
 
 @dataclass(slots=True, eq=False)
-class Run:
+class StepRun:
     """What becomes one chunk. Where its steps have a `t`, it rises for each agent."""
 
     episode_id: str
     source: str  # The file in which it begins.
     multi_agent: bool
     timed: bool
-    original: Run | None  # The episode's first run, if this one repeats agents of it.
-    agents: dict[Any, list[Step]] = field(default_factory=dict)
+    original: StepRun | None  # The episode's first run, if this one repeats agents of it.
+    agents: dict[Any, list[StoredStep]] = field(default_factory=dict)
     is_open: bool = True
     repeats_seen: int = 0  # The stream's count of repeats when this run last grew.
 
@@ -28,12 +28,12 @@ class Runs:
     """Takes the steps of files in order, and gives out runs in the order in which they began."""
 
     def __init__(self) -> None:
-        self._queue: deque[Run] = deque()
-        self._open: dict[str | None, list[Run]] = {}
+        self._queue: deque[StepRun] = deque()
+        self._open: dict[str | None, list[StepRun]] = {}
         self._known: set[str] = set()
         self._repeats = 0
 
-    def add(self, steps: list[Step], source: str) -> list[Run]:
+    def add(self, steps: list[StoredStep], source: str) -> list[StepRun]:
         """Returns the runs that are complete, and that no open one precedes."""
         multi_agent = _has_several_agents(steps)
         for number, step in enumerate(steps, 1):
@@ -51,8 +51,12 @@ class Runs:
         return complete
 
     def add_to(
-        self, opened: dict[str | None, list[Run]], known: set[str], steps: list[Step], source: str
-    ) -> list[Run]:
+        self,
+        opened: dict[str | None, list[StepRun]],
+        known: set[str],
+        steps: list[StoredStep],
+        source: str,
+    ) -> list[StepRun]:
         """Like `add`, for a caller that stores the runs itself. Returns those that it closed.
 
         Args:
@@ -66,7 +70,7 @@ class Runs:
         self._open, self._known = {}, set()
         return [run for run in runs if not run.is_open]
 
-    def finish(self) -> list[Run]:
+    def finish(self) -> list[StepRun]:
         rest = list(self._queue)
         self._queue.clear()
         self._open.clear()
@@ -76,7 +80,7 @@ class Runs:
         for run in self._open.pop(episode_id):
             run.is_open = False
 
-    def _run_for(self, step: Step, source: str, number: int) -> Run:
+    def _run_for(self, step: StoredStep, source: str, number: int) -> StepRun:
         """Each agent moves on to the episode's next run by itself, when its steps start over.
 
         The old stack writes the steps of an agent that left early again, while the others go on.
@@ -91,14 +95,14 @@ class Runs:
                 return runs[index + 1]
         name = f"{source}#{number}" if step.episode_id is None else step.episode_id
         runs = self._open.setdefault(step.episode_id, [])
-        run = Run(name, source, bool(runs), step.t is not None, runs[0] if runs else None)
+        run = StepRun(name, source, bool(runs), step.t is not None, runs[0] if runs else None)
         runs.append(run)
         self._queue.append(run)
         self._repeats += name in self._known
         self._known.add(name)
         return run
 
-    def _continues(self, run: Run, step: Step, new_file: bool) -> bool:
+    def _continues(self, run: StepRun, step: StoredStep, new_file: bool) -> bool:
         if run.timed != (step.t is not None):
             return False
         own = run.agents.get(step.agent)
@@ -119,7 +123,7 @@ class Runs:
         return not (second_sign and _same_step(own[0], step))
 
 
-def _current(runs: list[Run], agent: Any) -> int:
+def _current(runs: list[StepRun], agent: Any) -> int:
     """The run that an agent last added to; for a newcomer, the latest in which others still act."""
     for index in reversed(range(len(runs))):
         if agent in runs[index].agents:
@@ -128,21 +132,21 @@ def _current(runs: list[Run], agent: Any) -> int:
     return max(acting, default=0)
 
 
-def follows(last: Step, step: Step) -> bool:
+def follows(last: StoredStep, step: StoredStep) -> bool:
     """Whether nothing says that steps are missing between these two."""
     return last.new_obs is ABSENT or same(last.new_obs, step.obs)
 
 
-def _same_step(a: Step, b: Step) -> bool:
+def _same_step(a: StoredStep, b: StoredStep) -> bool:
     return same((a.obs, a.action, a.reward, a.extras), (b.obs, b.action, b.reward, b.extras))
 
 
-def _waited(own: list[Step], step: Step) -> bool:
+def _waited(own: list[StoredStep], step: StoredStep) -> bool:
     before = own[-1].t if own else None
     return before is not None and step.t is not None and step.t > before + 1
 
 
-def _has_several_agents(steps: list[Step]) -> bool:
+def _has_several_agents(steps: list[StoredStep]) -> bool:
     """The old stack files a single agent under index 0, and the recorder under no id."""
     agents = {step.agent for step in steps} - {None}
     return len(agents) > 1 or any(isinstance(agent, int) and agent for agent in agents)

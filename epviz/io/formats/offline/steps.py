@@ -14,11 +14,11 @@ from epviz.io import limits
 from epviz.io.formats.offline.cells import Cells, at, is_compressed
 
 
-class _Mark(enum.Enum):  # A member is still itself after pickling.
+class _Absence(enum.Enum):  # A member is still itself after pickling.
     ABSENT = enum.auto()
 
 
-ABSENT: Any = _Mark.ABSENT
+ABSENT: Any = _Absence.ABSENT
 """Stands for a column that the record does not have."""
 
 _STEP_BYTES = 512
@@ -30,7 +30,7 @@ _OWN = frozenset((*_FLAT, "agent_id", "module_id", "obs", "new_obs", "actions", 
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class StoredStep:
     """One transition of one agent."""
 
     episode_id: str | None
@@ -60,7 +60,7 @@ class StepReader:
         self._cells = cells
         self._tuples: set[tuple[Any, ...]] = set()  # The columns that are known to be tuples.
         self._batches: list[tuple[str, Any, dict[str, Any]]] = []
-        self._parts: list[Step | int] = []  # A row's step, or an index into `_batches`.
+        self._parts: list[StoredStep | int] = []  # A row's step, or an index into `_batches`.
 
     def add(self, place: str, record: Any) -> None:
         with at(place):
@@ -85,11 +85,11 @@ class StepReader:
             else:
                 self._parts.append(self._step(columns, None))
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StoredStep]:
         """All steps, in order. Batches are split last, once the file has shown its tuples."""
         steps = []
         for part in self._parts:
-            if isinstance(part, Step):
+            if isinstance(part, StoredStep):
                 steps.append(part)
             else:
                 place, policy, columns = self._batches[part]
@@ -153,7 +153,7 @@ class StepReader:
             return [{k: rows[i] for k, rows in zip(keys, split, strict=True)} for i in range(size)]
         return [tuple(rows[i] for rows in split) for i in range(size)]
 
-    def _split(self, policy: Any, columns: dict[str, Any]) -> list[Step]:
+    def _split(self, policy: Any, columns: dict[str, Any]) -> list[StoredStep]:
         size = _size(columns)
         self._cells.spend(64 * size * len(columns))
         split, misfits = {}, {}
@@ -177,7 +177,7 @@ class StepReader:
             steps[0].misfits = misfits
         return steps
 
-    def _step(self, row: dict[str, Any], policy: Any) -> Step:
+    def _step(self, row: dict[str, Any], policy: Any) -> StoredStep:
         self._cells.spend(_STEP_BYTES)
         for key in ("obs", "actions"):
             if key not in row:
@@ -191,7 +191,7 @@ class StepReader:
         episode_id, agent = _label(row, "eps_id"), _label(row, "agent_id")
         module = _label(row, "module_id")
         truncated, old = _flag(row, "truncateds"), "terminateds" not in row and "dones" in row
-        return Step(
+        return StoredStep(
             None if episode_id is None else str(episode_id),
             _label(row, "agent_index") if agent is None else agent,
             policy if module is None else module,

@@ -15,7 +15,7 @@ from epviz.io import archives
 from epviz.io.catalog import Entry
 from epviz.io.disk import FileVersion
 from epviz.io.errors import reporting
-from epviz.io.formats.pickles import episodes
+from epviz.io.formats.pickles import pickled_episodes
 
 KEPT_BYTES = 128 << 20
 """The size of the files whose chunks one load keeps. The last one used is kept at any size."""
@@ -26,7 +26,7 @@ def chunks_of(path: Path, tell: Callable[[int], None] | None = None) -> list[Chu
     with path.open("rb") as file:
         if file.read(4) != b"PK\x03\x04":
             file.seek(0)
-            return episodes.chunks_in(file.read(), tell)
+            return pickled_episodes.chunks_in(file.read(), tell)
     allowance = archives.Allowance(path.stat().st_size)
     with zipfile.ZipFile(path) as archive:
         folder = archives.torch_folder(archive)
@@ -34,7 +34,9 @@ def chunks_of(path: Path, tell: Callable[[int], None] | None = None) -> list[Chu
         def member(name: str) -> bytes:
             return archives.read_member(archive, f"{folder}/{name}", allowance)
 
-        return episodes.chunks_in(member("data.pkl"), None, lambda key: member(f"data/{key}"))
+        return pickled_episodes.chunks_in(
+            member("data.pkl"), None, lambda key: member(f"data/{key}")
+        )
 
 
 class PickleFiles:

@@ -18,8 +18,8 @@ from epviz.io.formats.offline.cells import Cells, at, cause_of
 from epviz.io.formats.offline.episodes import episode_of, observation_times, span
 from epviz.io.formats.offline.json_lines import json_records
 from epviz.io.formats.offline.parquet import parquet_rows
-from epviz.io.formats.offline.runs import Run, Runs
-from epviz.io.formats.offline.steps import Step, StepReader
+from epviz.io.formats.offline.runs import Runs, StepRun
+from epviz.io.formats.offline.steps import StepReader, StoredStep
 
 _Records = Callable[[IO[bytes], Cells], Iterator[tuple[str, Any]]]
 
@@ -49,7 +49,7 @@ class OfflineReader:
         return [*map(Entry.of, whole), *map(entry_of, self._runs.add(steps, name))]
 
 
-def contents(records: _Records, file: IO[bytes], name: str) -> tuple[list[Chunk], list[Step]]:
+def contents(records: _Records, file: IO[bytes], name: str) -> tuple[list[Chunk], list[StoredStep]]:
     """The chunks that one file holds whole, and its loose steps."""
     cells = Cells()
     reader, whole = StepReader(cells), []
@@ -73,11 +73,11 @@ def _reading(name: str) -> Iterator[None]:
         raise LoadError(name, cause_of(error)) from error
 
 
-def entry_of(run: Run) -> Entry:
+def entry_of(run: StepRun) -> Entry:
     return Entry(run.episode_id, *span(observation_times(run)), None, partial(_read, run))
 
 
-def _read(run: Run) -> Chunk:
+def _read(run: StepRun) -> Chunk:
     with _reading(run.source), at(f"episode {run.episode_id}"):
         return episode_of(run)
 

@@ -11,9 +11,9 @@ import numpy as np
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
 from epviz.engine.chunks import Chunk
 from epviz.engine.values import ATOMS, rebuild
-from epviz.io.formats.pickles import unpickle
-from epviz.io.formats.pickles.spaces import Spaces
-from epviz.io.formats.pickles.unpickle import StandIn
+from epviz.io.formats.pickles import unpickler
+from epviz.io.formats.pickles.gym_spaces import Spaces
+from epviz.io.formats.pickles.unpickler import StandIn
 
 _COLUMNS = ("observations", "actions", "rewards")
 _SHARED = ("id_", "is_terminated", "is_truncated", "_start_time", "_last_step_time")
@@ -37,14 +37,14 @@ def chunks_in(
     tell: Callable[[int], None] | None = None,
     storages: Callable[[str], bytes] | None = None,
 ) -> list[Chunk]:
-    """The chunks in the pickles of a file, in order. The arguments are `unpickle.load_all`'s.
+    """The chunks in the pickles of a file, in order. The arguments are `unpickler.load_all`'s.
 
     Raises:
         ValueError: There are none, or the file is damaged. The text can follow the file's name.
     """
     chunks: list[Chunk] = []
     spaces, held = Spaces(), ""
-    for value in unpickle.load_all(data, tell, storages):
+    for value in unpickler.load_all(data, tell, storages):
         held = held or _describe(value)
         for fields in _find(value):
             try:

@@ -16,8 +16,8 @@ from epviz.io.catalog import Entry, Loaded
 from epviz.io.disk import size_of
 from epviz.io.errors import LoadError, reporting
 from epviz.io.formats import capture
-from epviz.io.formats.epv import archive, container
-from epviz.io.formats.offline.reader import OfflineReader
+from epviz.io.formats.epv import container, epv_files
+from epviz.io.formats.offline.offline_files import OfflineReader
 from epviz.io.formats.pickles.files import PickleFiles
 from epviz.io.progress import Progress, watched
 from epviz.io.unpacking import Source, Unpacker, renamed
@@ -118,7 +118,7 @@ class _Reader(Unpacker):
     def _entries_of(self, source: Source, kind: discovery.Kind) -> list[Entry]:
         if kind == "epv":
             records = container.read_records(source.path)
-            entries = [archive.entry_of(record) for record in records if not record.is_captured]
+            entries = [epv_files.entry_of(record) for record in records if not record.is_captured]
             if not self._captured:
                 self._captures_at = len(self._entries)
             self._captured += [record for record in records if record.is_captured]

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from epviz.engine.spaces import space_from_dict
-from epviz.io.formats.pickles.unpickle import StandIn
+from epviz.io.formats.pickles.unpickler import StandIn
 
 
 class Spaces:

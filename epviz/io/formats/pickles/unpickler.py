@@ -18,8 +18,8 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from epviz.io import limits
-from epviz.io.formats.pickles import arrays, opcodes
-from epviz.io.formats.pickles.arrays import OBJECT_BYTES
+from epviz.io.formats.pickles import ndarrays, opcodes
+from epviz.io.formats.pickles.ndarrays import OBJECT_BYTES
 from epviz.io.formats.pickles.opcodes import Name, Node
 
 _NUMBERS = frozenset({type(None), bool, int, float})
@@ -200,31 +200,31 @@ class _Builder:
     def _array(self, name: str, args: list[Any], state: Any) -> Any:
         match name.rpartition(".")[2], args:
             case "dtype", [code, *_]:
-                return arrays.dtype_from(code, state)
+                return ndarrays.dtype_from(code, state)
             case "_reconstruct" | "_frombuffer", _ if _has_foreign_dtype(state or args[1:]):
                 return NotImplemented
             case "_reconstruct", _:
                 if state is None:
                     raise ValueError("an array lacks its data")
                 shape, dtype, fortran, data = state[-4:]
-                return arrays.array_from(data, dtype, shape, bool(fortran), self._spend)
+                return ndarrays.array_from(data, dtype, shape, bool(fortran), self._spend)
             case "_frombuffer", [data, dtype, shape, order, *axes]:
-                array = arrays.array_from(data, dtype, shape, order == "F", self._spend)
+                array = ndarrays.array_from(data, dtype, shape, order == "F", self._spend)
                 return array.transpose(axes[0]) if order == "K" and axes else array
             case "scalar", [np.dtype() as dtype, data] if not dtype.hasobject:
-                return arrays.array_from(data, dtype, (), False, self._spend)[()]
+                return ndarrays.array_from(data, dtype, (), False, self._spend)[()]
             case "ndarray", _:
                 raise ValueError("an array lacks its data")
             case "_load_from_bytes", [bytes(data)]:
-                return arrays.storage_from(data, self._spend)
+                return ndarrays.storage_from(data, self._spend)
             case "persistent_id", [("storage", StandIn() as kind, str(key), *_)] if self._storages:
                 if key not in self._stored:
                     kind_name = kind.name.rpartition(".")[2]
-                    self._stored[key] = arrays.storage_values(kind_name, self._storages(key))
+                    self._stored[key] = ndarrays.storage_values(kind_name, self._storages(key))
                     self._limit += limits.MAX_GROWTH * self._stored[key].nbytes
                 return self._stored[key]
             case "_rebuild_tensor" | "_rebuild_tensor_v2", [storage, offset, shape, strides, *_]:
-                return arrays.tensor_from(storage, offset, shape, strides, self._spend)
+                return ndarrays.tensor_from(storage, offset, shape, strides, self._spend)
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", [tensor, *_]:
                 return tensor
         return NotImplemented
