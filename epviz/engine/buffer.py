@@ -10,7 +10,7 @@ from epviz.engine import index_rules, leaves, lookups
 from epviz.engine.columns import Column, Rows, column_of, unbatch
 from epviz.engine.index_rules import Indices
 from epviz.engine.leaves import Device
-from epviz.engine.lookups import Source
+from epviz.engine.lookups import ColumnLike
 from epviz.engine.spaces import space_from_dict, space_to_dict
 from epviz.engine.values import device_in, freeze, leaves_of, map_leaves, same
 
@@ -34,7 +34,7 @@ class InfiniteLookbackBuffer:
         self.lookback = min(lookback, len(self._column))
         self.space = space
 
-    def _rows(self) -> tuple[Source, int, int]:
+    def _rows(self) -> tuple[ColumnLike, int, int]:
         """Where the entries are: a column, the row of the oldest one, and their number."""
         return self._column, 0, len(self._column)
 

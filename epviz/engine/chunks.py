@@ -1,16 +1,18 @@
-"""The chunks of one episode, and single-agent ones as the multi-agent ones that checks work on."""
+"""What other layers may do to chunks beyond the public API. They read them through `view`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from epviz.engine import joins
-from epviz.engine.errors import AgentID
+from epviz.engine.construction import settle
+from epviz.engine.errors import AgentID, Violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.track import Track
+from epviz.engine.transitions import ByAgent
 from epviz.engine.values import copied
 from epviz.engine.window import Provenance
 from epviz.wording import LONE_AGENT
@@ -73,3 +75,61 @@ def pass_on_times(chunks: Sequence[Chunk]) -> None:
 def set_provenance(chunk: Chunk, provenance: Provenance) -> None:
     """For whoever saw a chunk being made, and so knows better than its state."""
     chunk._window.provenance = provenance
+
+
+def as_arrays(chunk: Chunk) -> Chunk:
+    """The chunk itself if it is packed, or else a packed copy on its device."""
+    if not chunk._window.packed:
+        chunk = chunk.__copy__()
+        chunk._window.pack(chunk.device)
+    return chunk
+
+
+def as_lists(chunk: MultiAgentEpisode) -> MultiAgentEpisode:
+    """A copy whose columns are lists of values on the host."""
+    chunk = chunk.__copy__().to_numpy()
+    settle(chunk._window, False, set())
+    return chunk
+
+
+def widened(chunk: MultiAgentEpisode, start: int, agents: Collection[AgentID]) -> MultiAgentEpisode:
+    """A copy of some agents that starts earlier, and owns all the steps that it holds."""
+    chunk = chunk.__copy__()
+    window = chunk._window
+    window.start, window.lookback = start, 0
+    window.tracks = {agent: track for agent, track in window.tracks.items() if agent in agents}
+    for agent, track in window.tracks.items():
+        # Rewards from before a later agent step belong to a transition that is not held.
+        events = range(track.events_of(-1).stop if track.t0 else 0, len(track.reward_t))
+        whole = track.cropped(range(len(track.obs_t)), len(track.act_t), events)
+        whole.end, window.tracks[agent] = track.end, whole
+    return chunk
+
+
+def shift_agent_steps(chunk: MultiAgentEpisode, by: Mapping[AgentID, int]) -> None:
+    """Moves the clocks of some agents."""
+    for agent, track in chunk._window.tracks.items():
+        track.t0 += by.get(agent, 0)
+
+
+def note_violations(chunk: Chunk, violations: Iterable[Violation]) -> None:
+    chunk._window.violations += violations
+
+
+def record_step(
+    chunk: Chunk,
+    data: tuple[ByAgent, ByAgent, ByAgent, ByAgent],
+    terminateds: ByAgent,
+    truncateds: ByAgent,
+    outputs: ByAgent,
+) -> None:
+    """`add_env_step`, but what is bad about the step goes to `violations`.
+
+    `data` is the observations, actions, rewards and infos. A lone agent's id is None.
+    """
+    if isinstance(chunk, MultiAgentEpisode):
+        chunk._record_step(
+            *data, terminateds=terminateds, truncateds=truncateds, extra_model_outputs=outputs
+        )
+    else:
+        chunk._record_step(*(part[None] for part in (*data, terminateds, truncateds, outputs)))

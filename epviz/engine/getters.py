@@ -11,7 +11,7 @@ import numpy as np
 from epviz.engine import index_rules, lookups, stamps
 from epviz.engine.errors import AgentID
 from epviz.engine.index_rules import OUTSIDE, Indices, Positions
-from epviz.engine.lookups import Source
+from epviz.engine.lookups import ColumnLike
 from epviz.engine.track import Track, TransitionRewards
 from epviz.engine.window import Window
 
@@ -23,7 +23,7 @@ _ABSENT: Any = object()
 class Field(NamedTuple):
     """One kind of a track's data. Row `r` of the track is row `r - offset` of `source`."""
 
-    source: Source
+    source: ColumnLike
     offset: int = 0
     space: Any = None
 

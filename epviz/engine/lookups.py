@@ -14,7 +14,7 @@ from epviz.engine.index_rules import OUTSIDE, Positions
 from epviz.engine.values import device_in, map_leaves, rebuild
 
 
-class Source(Protocol):
+class ColumnLike(Protocol):
     """A column, or something that reads and writes like one."""
 
     @property
@@ -37,7 +37,7 @@ def shift(positions: Positions, by: int) -> Positions:
     return np.where(positions == OUTSIDE, OUTSIDE, positions + by)
 
 
-def read(source: Source, rows: Positions, space: Any, fill: Any, one_hot: bool) -> Any:
+def read(source: ColumnLike, rows: Positions, space: Any, fill: Any, one_hot: bool) -> Any:
     """The values on `rows`, and `fill` for each `OUTSIDE`: one value, a list or a batch."""
     if one_hot and space is None:
         raise ValueError(
@@ -136,7 +136,7 @@ def _cast(fill: Any, space: Any, one_hot: bool) -> Any:
     return np.asarray(fill).astype(layout[1]).item()
 
 
-def _fill_value(source: Source, space: Any, fill: Any, one_hot: bool) -> Any:
+def _fill_value(source: ColumnLike, space: Any, fill: Any, one_hot: bool) -> Any:
     """One row of `fill`, shaped by the space, and on the device if the column is."""
     sample = source.item(len(source) - 1) if len(source) else None
     if sample is None and source.packed:

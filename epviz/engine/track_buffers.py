@@ -9,7 +9,7 @@ from epviz.engine.buffer import InfiniteLookbackBuffer, column_from
 from epviz.engine.errors import AgentID, EpisodeError
 from epviz.engine.getters import EXTRAS, Field, agent_rows, field_of
 from epviz.engine.leaves import Device
-from epviz.engine.lookups import Source
+from epviz.engine.lookups import ColumnLike
 from epviz.engine.transitions import is_reward
 from epviz.engine.window import Window
 from epviz.wording import about
@@ -28,7 +28,7 @@ class TrackBuffer(InfiniteLookbackBuffer):
     def _layout(self, offset: int) -> tuple[int, int, int]:
         return agent_rows(self._window.tracks[self._agent], self._what, offset, hanging=False)
 
-    def _rows(self) -> tuple[Source, int, int]:
+    def _rows(self) -> tuple[ColumnLike, int, int]:
         source, offset, _ = self._field()
         first, size, _ = self._layout(offset)
         return source, first, size

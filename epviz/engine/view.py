@@ -1,14 +1,17 @@
 """How everything outside the engine reads a chunk: by `env_t` and `agent_t`, and read-only.
 
-Both clocks are absolute. A view copies nothing, so it is cheap to make. Make a new one after the
-episode has changed.
+Both clocks are absolute. A view copies nothing, so it is cheap to make. It follows the episode as
+that is stepped, but for `agents`: make a new one to see newcomers.
+
+Single values are copies or read-only. Columns and batches share the episode's storage: their arrays
+are read-only, but torch has no such lock, so clone a tensor before writing into it.
 """
 
 from __future__ import annotations
 
 import weakref
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
@@ -17,13 +20,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from epviz.engine import joins, stamps
-from epviz.engine.columns import Column
+from epviz.engine.columns import Column, Packed, Rows
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.leaves import Device
 from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.track import End, Hanging, Track
 from epviz.engine.window import Provenance, amounts, total
+
+__all__ = [
+    *("AgentView", "ChunkView", "End", "Hanging", "Ints", "Payments", "Provenance", "Values"),
+    *("agents_in", "lives_of"),
+]
 
 Ints = NDArray[np.int64]
 
@@ -86,21 +94,40 @@ class ChunkView:
 class Values:
     """One column of an agent, such as its actions. It has a value for each of `steps`."""
 
-    __slots__ = ("_column", "steps")
+    __slots__ = ("_column", "_first")
 
     def __init__(self, column: Column, first: int) -> None:
-        self._column, self.steps = column, range(first, first + len(column))
+        self._column, self._first = column, first
+
+    @property
+    def steps(self) -> range:
+        return range(self._first, self._first + len(self._column))
+
+    @property
+    def packed(self) -> bool:
+        return self._column.packed
 
     def __getitem__(self, agent_t: int) -> Any:
-        """A copy of one value."""
-        if not self.steps.start <= agent_t < self.steps.stop:
+        """One value. It is a copy, or read-only."""
+        if not 0 <= agent_t - self._first < len(self._column):
             raise IndexError(f"Expected an agent step in {self.steps}, got {agent_t}.")
-        return self._column.item(agent_t - self.steps.start)
+        return self._column.item(agent_t - self._first)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._column.item, range(len(self._column)))
 
     def column(self, start: int, stop: int) -> Column:
-        """The values from agent step `start` up to `stop`. Writing to them changes no episode."""
-        first = self.steps.start
-        return self._column.window(max(start - first, 0), max(stop - first, 0))
+        """Those from agent step `start` up to `stop`. Assigning to it changes no episode."""
+        return self._column.window(max(start - self._first, 0), max(stop - self._first, 0))
+
+    def batch(self, start: int, stop: int, device: Device) -> Any:
+        """The same as an array a leaf. Packed values stay where they are; lists go to `device`."""
+        column, first = self._column, self._first
+        if start < first or start > stop or stop - first > len(column):
+            raise IndexError(f"Expected agent steps in {self.steps}, got {range(start, stop)}.")
+        if isinstance(column, Rows):
+            column, first = Packed.from_rows(column[start - first : stop - first], device), start
+        return column.read(start - first, stop - first)
 
 
 class Payments:
@@ -149,24 +176,25 @@ class AgentView:
     to and including the env step of the next observation.
     """
 
-    __slots__ = ("_chunk", "_episode", "_track", "_window", "id", "index")
+    __slots__ = ("_chunk", "_track", "_window", "episode", "id", "index")
 
     module_id: Any = _field("_track.module_id")
     observation_space: Any = _field("_track.observation_space")
     action_space: Any = _field("_track.action_space")
+    device: Device = _field("_window.device")
     end: End | None = _field("_track.end")
     waiting: bool = _field("_track.waiting")  # Its last action has no next observation yet.
     pruned: bool = _field("_track.pruned")  # RLlib kept only the times of its observations.
 
     def __init__(self, chunk: ChunkView, id_: AgentID, index: int, track: Track) -> None:
         self.id, self.index, self._track = id_, index, track
-        self._chunk, self._episode, self._window = weakref.ref(chunk), chunk.episode, chunk._window
+        self._chunk, self.episode, self._window = weakref.ref(chunk), chunk.episode, chunk._window
 
     @property
     def chunk(self) -> ChunkView:
         """It is held weakly, since a cycle would keep a large episode until the next collection."""
         chunk = self._chunk()
-        return ChunkView(self._episode) if chunk is None else chunk
+        return ChunkView(self.episode) if chunk is None else chunk
 
     # Its steps
 
@@ -187,7 +215,12 @@ class AgentView:
         """The complete transitions that the chunk owns. Its start holds even if it is empty."""
         track = self._track
         first = track.t0 + track.first
-        return range(first, first + track.steps)
+        return range(first, max(first, track.t0 + len(track.obs_t) - 1))
+
+    @property
+    def t_started(self) -> int:
+        """The agent step of the agent episode's observation 0: `steps.start`, if that is held."""
+        return self._track.t0 + self._track.row0
 
     @property
     def acted(self) -> range:

@@ -9,8 +9,6 @@ from gymnasium import Space, spaces
 
 from epviz.envs.driver import Driver, describe
 from epviz.envs.policies import Actor, Choice, Situation
-from epviz.views.inputs import module_of
-from epviz.views.series import Agent
 from epviz.views.view_sets import views_for
 from epviz.wording import named
 
@@ -43,16 +41,15 @@ class Chooser:
         self._actors: dict[Hashable, Actor | None] = {}
         self._samplers: dict[Hashable, tuple[Space[Any], Space[Any]]] = {}
 
-    def choose(self, agent: Agent, observation: Any, info: Any) -> Choice:
+    def choose(self, situation: Situation) -> Choice:
         """The agent's action for its latest observation."""
-        agent_id = agent.agent_id
+        agent_id = situation.agent_id
         if agent_id not in self._actors:
-            self._actors[agent_id] = self._actor_of(agent_id, module_of(agent))
+            self._actors[agent_id] = self._actor_of(agent_id, situation.module_id)
         actor = self._actors[agent_id]
         if actor is None:
-            return Choice(self._random(agent_id, observation, info))
-        space = self._driver.space("action", agent_id)
-        return actor.choose(Situation(agent, observation, info, space, self._rng))
+            return Choice(self._random(agent_id, situation.observation, situation.info))
+        return actor.choose(situation, self._driver.space("action", agent_id), self._rng)
 
     def _actor_of(self, agent_id: Hashable, module_id: Any) -> Actor | None:
         policy = self._policy

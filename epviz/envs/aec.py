@@ -12,7 +12,7 @@ import numpy as np
 
 from epviz.engine.transitions import is_reward
 from epviz.engine.values import freeze
-from epviz.envs.driver import ByAgent, Driver, Step, describe, is_zero
+from epviz.envs.driver import ByAgent, Driver, Outcome, describe, is_zero
 
 
 class AecDriver(Driver):
@@ -24,14 +24,14 @@ class AecDriver(Driver):
         self._playing: dict[Hashable, None] = {}  # agents that have observed and not ended
         self._ended: set[Hashable] = set()
 
-    def reset(self, seed: int | None) -> Step:
+    def reset(self, seed: int | None) -> Outcome:
         self.call_reset(seed)
-        return self._advance(Step())
+        return self._advance(Outcome())
 
-    def step(self, actions: ByAgent) -> Step:
+    def step(self, actions: ByAgent) -> Outcome:
         (action,) = actions.values()
         self.env.step(action)
-        step = Step()
+        step = Outcome()
         for agent, reward in self._rewards().items():
             if not is_zero(reward):
                 step.rewards[agent] = reward = freeze(reward)
@@ -47,7 +47,7 @@ class AecDriver(Driver):
         self.report_once("bad-return", None, message)
         return {}
 
-    def _advance(self, step: Step) -> Step:
+    def _advance(self, step: Outcome) -> Outcome:
         """Retire finished agents until a live one is to move, or none is left."""
         retired: set[Hashable] = set()
         while self.running and self.env.agents and not step.actors:
@@ -71,7 +71,7 @@ class AecDriver(Driver):
             self.report_vanished(agent)
         return step
 
-    def _take_turn(self, step: Step, agent: Hashable) -> bool:
+    def _take_turn(self, step: Outcome, agent: Hashable) -> bool:
         """Put what `env.last()` shows into the step. Returns whether the agent has finished."""
         observation, reported, terminated, truncated, info = self.env.last()
         finished = bool(terminated or truncated)
@@ -84,7 +84,13 @@ class AecDriver(Driver):
         return finished
 
     def _observe(
-        self, step: Step, agent: Any, observation: Any, info: Any, terminated: Any, truncated: Any
+        self,
+        step: Outcome,
+        agent: Any,
+        observation: Any,
+        info: Any,
+        terminated: Any,
+        truncated: Any,
     ) -> None:
         has_acted = agent in self._playing
         if has_acted:
@@ -101,7 +107,7 @@ class AecDriver(Driver):
             self._playing[agent] = None
         step.observations[agent], step.infos[agent] = observation, info
 
-    def _settle(self, step: Step, agent: Hashable, reported: Any) -> None:
+    def _settle(self, step: Outcome, agent: Hashable, reported: Any) -> None:
         """Make the agent's rewards since its last turn add up to what `env.last()` reports."""
         parts = [np.asarray(part) for part in self._owed.pop(agent, [])]
         if not parts and is_zero(reported):
@@ -133,7 +139,7 @@ class AecDriver(Driver):
             data,
         )
 
-    def _stop(self, step: Step, agent: Hashable, problem: str) -> None:
+    def _stop(self, step: Outcome, agent: Hashable, problem: str) -> None:
         """Keep the endings that the env has announced, though it cannot hand them out."""
         remedy = "Begin step() by passing finished agents to _was_dead_step(action)."
         self.give_up("bad-dead-step", agent, f"{problem} {remedy}")

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ from gymnasium import spaces
 from epviz.engine import leaves
 from epviz.engine.lookups import map_with_space
 from epviz.engine.values import NUMBERS, device_in, map_leaves
+from epviz.engine.view import AgentView
 from epviz.envs.driver import describe
 from epviz.views.arrays import narrow
-from epviz.views.inputs import build, module_of
-from epviz.views.series import Agent
+from epviz.views.inputs import build
 from epviz.views.view_sets import ViewSet, merge_view_requirements, modules_of
+from epviz.wording import named
 
 # What a policy can ask for besides the observation, by the names of its parameters.
 _EXTRAS = {"agent_id": "agent_id", "agent": "agent_id", "info": "info"}
@@ -32,11 +33,11 @@ class Choice(NamedTuple):
 class Situation(NamedTuple):
     """What is known when an agent is to act."""
 
-    agent: Agent
+    agent_id: Hashable
+    module_id: Any
+    history: AgentView | None  # None if the episode has never heard of the agent.
     observation: Any
     info: Any
-    action_space: Any
-    rng: np.random.Generator
 
 
 class Actor:
@@ -56,14 +57,14 @@ class Actor:
             self._device = self._torch.device("cpu") if parameter is None else parameter.device
         self._call = _Call(policy, policy.forward if self._torch else policy)
 
-    def choose(self, situation: Situation) -> Choice:
+    def choose(self, situation: Situation, space: Any, rng: np.random.Generator) -> Choice:
         if self._parts:
-            return self._part_for(situation.agent).choose(situation)
-        known = {"agent_id": situation.agent.agent_id, "info": situation.info or {}}
-        space, batched = situation.action_space, self._views is not None
+            return self._part_for(situation).choose(situation, space, rng)
+        known = {"agent_id": situation.agent_id, "info": situation.info or {}}
+        batched = self._views is not None
         converts = batched or self._device is not None
         if converts:
-            result = self._on_inputs(situation, known)
+            result = self._on_inputs(situation, space, rng, known)
         else:
             result = self._call(observation=situation.observation, **known)
         action, outputs = _split(result, space)
@@ -76,31 +77,34 @@ class Actor:
             outputs = {key: map_leaves(_first, value) for key, value in outputs.items()}
         return Choice(action, outputs)
 
-    def _on_inputs(self, situation: Situation, known: dict[str, Any]) -> Any:
+    def _on_inputs(
+        self, situation: Situation, space: Any, rng: np.random.Generator, known: dict[str, Any]
+    ) -> Any:
         """Calls the policy with its input dict, or with the observation on its device."""
         device = device_in(situation.observation) if self._device is None else self._device
         inputs = map_leaves(lambda leaf: _on(leaf, device), self._inputs(situation))
         with self._torch.no_grad() if self._torch else nullcontext():
             if hasattr(self._policy, "forward_exploration"):
-                return _unsquashed(self._explore(inputs, situation.rng), situation.action_space)
+                return _unsquashed(self._explore(inputs, rng), space)
             return self._call(observation=inputs, **known)
 
-    def _part_for(self, agent: Agent) -> "Actor":
-        module_id = module_of(agent)
+    def _part_for(self, situation: Situation) -> "Actor":
+        module_id, name = situation.module_id, named(situation.agent_id)
         if module_id not in self._parts:
             raise ValueError(
-                f"The MultiRLModule has no module {module_id!r} for {agent.name}, only "
+                f"The MultiRLModule has no module {module_id!r} for {name}, only "
                 f"{list(self._parts)}. Pass an agent_to_module_mapping_fn."
             )
         return self._parts[module_id]
 
     def _inputs(self, situation: Situation) -> Any:
-        agent = situation.agent
+        agent = situation.history
         if self._views is None:
             return situation.observation
-        if not agent.track.obs_t:
-            raise ValueError(f"The env wants an action of {agent.name}, which has not observed.")
-        return build(agent, self._views, len(agent.track.obs_t) - 1, trusting=True)
+        if agent is None or not agent.held:
+            name = named(situation.agent_id)
+            raise ValueError(f"The env wants an action of {name}, which has not observed.")
+        return build(agent, self._views, agent.held[-1], trusting=True)
 
     def _explore(self, inputs: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         """Runs an RLModule as RLlib's runners do: with a time axis if it has a state."""

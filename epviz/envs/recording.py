@@ -1,22 +1,23 @@
 """`record`: run an env, and keep what happened as episodes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import gymnasium
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.chunks import note_violations, record_step
 from epviz.engine.errors import require_int
 from epviz.engine.leaves import resolve_device
-from epviz.engine.track import Track
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import freeze
+from epviz.engine.view import AgentView, ChunkView
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
 from epviz.envs.buffers import BufferWatch
-from epviz.envs.driver import Driver, Step, describe, env_attribute
-from epviz.envs.policies import Choice
+from epviz.envs.driver import Driver, Outcome, describe, env_attribute
+from epviz.envs.policies import Choice, Situation
 from epviz.envs.stepwise import GymnasiumDriver, ParallelDriver, RllibDriver
-from epviz.views.series import Agent
 from epviz.wording import named
 
 _ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
@@ -82,7 +83,7 @@ def record(
         episode_seed = None if seed is None else int(seed) + index
         driver = driver_class(env)
         chooser = Chooser(policy, views, device, driver, episode_seed)
-        run = _Run(driver, chooser, episode_seed, agent_to_module_mapping_fn)
+        run = _Playthrough(driver, chooser, episode_seed, agent_to_module_mapping_fn)
         try:
             run.play(max_steps)
         except (Exception, KeyboardInterrupt) as error:
@@ -93,7 +94,7 @@ def record(
     return recorded
 
 
-class _Run:
+class _Playthrough:
     """The playing of one episode."""
 
     def __init__(
@@ -101,7 +102,7 @@ class _Run:
     ) -> None:
         self._driver, self._chooser, self._seed = driver, chooser, seed
         self._latest: dict[Hashable, tuple[Any, Any]] = {}  # each agent's observation and info
-        self._indices: dict[Hashable, int] = {}
+        self._agents: Mapping[Hashable, AgentView] = {}
         self._buffers = BufferWatch()
         self.doing = "resetting the env"
         self.episode: Any
@@ -120,7 +121,7 @@ class _Run:
         driver = self._driver
         try:
             step = driver.reset(self._seed)
-            self._add_reset(step or Step())
+            self._add_reset(step or Outcome())
             while step is not None and driver.running and driver.env_t != max_steps:
                 choices = {agent: self._choose(agent) for agent in step.actors}
                 actions = {agent: choice.action for agent, (choice, _) in choices.items()}
@@ -143,16 +144,16 @@ class _Run:
     def _choose(self, agent: Hashable) -> tuple[Choice, Choice]:
         """The choice, and a copy of it, since policies and envs reuse their buffers."""
         self.doing = f"choosing the action of {named(agent)} at env step {self._driver.env_t}"
-        window = self.episode._window
-        track = window.tracks.get(agent) or Track(module_id=self.episode.module_for(agent))
-        if len(self._indices) != len(window.tracks):
-            self._indices = {known: index for index, known in enumerate(window.tracks)}
-        index = self._indices.get(agent, -1)
-        who = Agent(window, agent, track, self.episode.id_, index)
-        choice = self._chooser.choose(who, *self._latest.get(agent, (None, None)))
+        if agent not in self._agents:
+            self._agents = ChunkView(self.episode).agents
+        history = self._agents.get(agent)
+        module_id = self.episode.module_for(agent) if history is None else history.module_id
+        module_id = DEFAULT_MODULE_ID if module_id is None else module_id
+        latest = self._latest.get(agent, (None, None))
+        choice = self._chooser.choose(Situation(agent, module_id, history, *latest))
         return choice, freeze(choice)
 
-    def _add_reset(self, step: Step) -> None:
+    def _add_reset(self, step: Outcome) -> None:
         self._meet(step)
         if self._driver.multi_agent:
             self.episode.add_env_reset(observations=step.observations, infos=step.infos)
@@ -160,33 +161,20 @@ class _Run:
             self.episode.add_env_reset(step.observations[None], step.infos[None])
         self._watch_buffers(step)
 
-    def _add_step(self, step: Step, choices: dict[Hashable, Choice]) -> None:
+    def _add_step(self, step: Outcome, choices: dict[Hashable, Choice]) -> None:
         self._meet(step)
         actions = {agent: choice.action for agent, choice in choices.items()}
         outputs = {agent: choice.outputs for agent, choice in choices.items()}
         data = (step.observations, actions, step.rewards, step.infos)
-        if self._driver.multi_agent:
-            self.episode._record_step(
-                *data,
-                terminateds=step.terminateds,
-                truncateds=step.truncateds,
-                extra_model_outputs=outputs,
-            )
-        else:
-            self.episode._record_step(
-                *(part[None] for part in data),
-                terminated=step.terminateds[None],
-                truncated=step.truncateds[None],
-                extra_model_outputs=outputs[None],
-            )
+        record_step(self.episode, data, step.terminateds, step.truncateds, outputs)
         self._watch_buffers(step)
 
-    def _watch_buffers(self, step: Step) -> None:
-        window = self.episode._window
+    def _watch_buffers(self, step: Outcome) -> None:
         for field, returned in (("observations", step.observations), ("infos", step.infos)):
-            window.violations += self._buffers.see(field, returned, freeze(returned), window.stop)
+            found = self._buffers.see(field, returned, freeze(returned), len(self.episode))
+            note_violations(self.episode, found)
 
-    def _meet(self, step: Step) -> None:
+    def _meet(self, step: Outcome) -> None:
         """Ask for spaces as agents appear, since some envs make up their agents as they go."""
         if self._driver.multi_agent:
             for agent in {**step.observations, **step.rewards}:
@@ -202,7 +190,7 @@ class _Run:
                 getattr(self.episode, f"{kind}_space")[agent] = space
 
     def _keep_violations(self) -> None:
-        self.episode._window.violations.extend(self._driver.violations)
+        note_violations(self.episode, self._driver.violations)
         self._driver.violations.clear()
 
 

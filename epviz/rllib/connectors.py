@@ -11,12 +11,12 @@ import tree
 from gymnasium import spaces
 
 from epviz.engine import MultiAgentEpisode, leaves
-from epviz.engine.chunks import Chunks
-from epviz.engine.construction import settle
+from epviz.engine.chunks import Chunks, as_lists
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import freeze
+from epviz.engine.view import ChunkView
 from epviz.extras import require
-from epviz.io.formats.capture import NOTES
+from epviz.io.formats.capture import settings_of
 from epviz.rllib.exchange import to_rllib
 
 _ONLY_READ = {
@@ -68,17 +68,17 @@ def may_rewrite(pipeline: Any) -> bool:
 
 def has_been_through_runner(chunk: MultiAgentEpisode) -> bool:
     """Whether a chunk's observations are as RLlib's env-to-module pieces left them."""
-    if NOTES in chunk.custom_data:
-        return bool(chunk.custom_data[NOTES].get("handed_on"))
-    window = chunk._window
-    return window.inferred or any("weights_seq_no" in t.extras for t in window.tracks.values())
+    if (settings := settings_of(chunk)).captured:
+        return settings.handed_on
+    view = ChunkView(chunk)
+    return view.inferred or any("weights_seq_no" in agent.outputs for agent in view.agents.values())
 
 
 def step_through(pipeline: Any, chunks: Chunks, rl_module: Any = None) -> Iterator[Piece]:
     """Without `rl_module`, stateless modules with no weights stand in."""
     learner, pieces = is_for_learner(pipeline), pieces_of(copy.deepcopy(pipeline))
     multi = any(type(piece).__name__ == "AgentToModuleMapping" for piece in pieces)
-    multi |= any(len(chunk._window.tracks) > 1 for chunk in chunks)
+    multi |= any(len(ChunkView(chunk).agents) > 1 for chunk in chunks)
     episodes = [_for_rllib(chunk, learner, multi) for chunk in chunks]
     module = _stand_in(chunks, multi or learner) if rl_module is None else rl_module
     batch: dict[Any, Any] = {}
@@ -104,9 +104,7 @@ def step_through(pipeline: Any, chunks: Chunks, rl_module: Any = None) -> Iterat
 
 def _for_rllib(chunk: MultiAgentEpisode, learner: bool, multi: bool) -> Any:
     """RLlib trains on arrays, and acts on lists."""
-    chunk = copy.copy(chunk).to_numpy()
-    if not learner:
-        settle(chunk._window, False, set())
+    chunk = copy.copy(chunk).to_numpy() if learner else as_lists(chunk)
     if multi:
         return to_rllib(chunk, prune=learner)
     episode = to_rllib(next(iter(chunk.agent_episodes.values())))
@@ -117,17 +115,17 @@ def _for_rllib(chunk: MultiAgentEpisode, learner: bool, multi: bool) -> Any:
 def _stand_in(chunks: Chunks, multi: bool) -> Any:
     core = "ray.rllib.core.rl_module"
     kind = require(f"{core}.torch", "rllib").TorchRLModule
-    tracks = {t.module_id: t for chunk in chunks for t in chunk._window.tracks.values()}
+    agents = {a.module_id: a for chunk in chunks for a in ChunkView(chunk).agents.values()}
     spec = require(f"{core}.rl_module", "rllib").RLModuleSpec
     anything: Any = spaces.Discrete(1)
     specs = {
         module_id: spec(
             kind,
-            anything if track.observation_space is None else track.observation_space,
-            anything if track.action_space is None else track.action_space,
+            anything if agent.observation_space is None else agent.observation_space,
+            anything if agent.action_space is None else agent.action_space,
             model_config={},
         )
-        for module_id, track in tracks.items()
+        for module_id, agent in agents.items()
     }
     if not multi:
         return next(iter(specs.values())).build()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import MultiAgentEpisode, Violation
-from epviz.engine.chunks import Chunks
+from epviz.engine.chunks import Chunks, widened
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
-from epviz.engine.track import End, Track
 from epviz.engine.transitions import ALL
 from epviz.engine.values import map_leaves
+from epviz.engine.view import AgentView, ChunkView, End, Payments
 from epviz.io.formats.capture import MODEL_ACTIONS
 
 ByAgent = dict[Any, Any]
@@ -57,26 +56,26 @@ class _Life:
     pruned: set[int] = field(default_factory=set)
     end: End | None = None
 
-    def add(self, track: Track) -> None:
-        for row in range(-1, len(track.obs_t)):
-            paid = {track.reward_t[at]: track.rewards.item(at) for at in track.events_of(row)}
-            if row < 0:
-                if not track.t0:  # Otherwise they belong to a transition that is not held.
-                    self.rewards.setdefault(None, {}).update(paid)
-                continue
-            env_t = track.obs_t[row]
-            if paid:
-                self.rewards[env_t] = paid
-            if track.pruned:
+    def add(self, agent: AgentView) -> None:
+        if not agent.held.start:  # Otherwise they belong to a transition that is not held.
+            self.rewards.setdefault(None, {}).update(_by_env_step(agent.payments_for(None)))
+        observations, infos, actions = agent.observations, agent.infos, agent.actions
+        for agent_t, env_t in zip(agent.held, agent.observed_at().tolist(), strict=True):
+            if paid := agent.payments_for(agent_t):
+                self.rewards[env_t] = _by_env_step(paid)
+            if agent.pruned:
                 self.pruned.add(env_t)
             else:
-                self.observations[env_t] = track.observations.item(row), track.infos.item(row)
-            if row < len(track.act_t):
-                outputs = track.extras_at(row)
-                action = outputs.pop(MODEL_ACTIONS, track.actions.item(row))
-                self.actions[track.act_t[row]] = action, outputs
-        if track.end is not None and (track.end.terminated or track.end.truncated):
-            self.end = track.end
+                self.observations[env_t] = observations[agent_t], infos[agent_t]
+        for agent_t, env_t in zip(agent.acted, agent.acted_at().tolist(), strict=True):
+            outputs = agent.outputs_at(agent_t)
+            self.actions[env_t] = outputs.pop(MODEL_ACTIONS, actions[agent_t]), outputs
+        if agent.end is not None and (agent.end.terminated or agent.end.truncated):
+            self.end = agent.end
+
+
+def _by_env_step(payments: Payments) -> dict[int, Any]:
+    return {env_t: payments[index] for index, env_t in enumerate(payments.env_t.tolist())}
 
 
 class Recording:
@@ -99,20 +98,21 @@ class Recording:
                     "they cannot be replayed. Pass the chunks of one unbroken stretch."
                 )
             self.stop = max(self.stop, chunk.env_t)
-            for agent, track in chunk._window.tracks.items():
-                if not track.ended_by(self.start):
-                    lives.setdefault(agent, _Life(track.t0)).add(track)
+            for view in ChunkView(chunk).agents.values():
+                if not view.ended_by(self.start):
+                    lives.setdefault(view.id, _Life(view.held.start)).add(view)
         seen = (t for life in lives.values() for t in (*life.observations, *life.pruned))
         self.origin = min(self.start, min(seen, default=self.start))
         self.first_steps = {agent: life.first_step for agent, life in lives.items()}
-        self.truth = [self._widened(chunks[0]), *chunks[1:]]
+        first = widened(chunks[0], self.origin, lives) if self.origin < self.start else chunks[0]
+        self.truth = [first, *chunks[1:]]
         self.unknown: dict[AgentID, list[int]] = {}
         self._steps: defaultdict[int, EnvStep] = defaultdict(EnvStep)
         for agent, life in lives.items():
             self._stand_in(agent, life, lives)
             self._enter(agent, life)
         self._end(chunks[-1], lives)
-        violations = (violation for chunk in chunks for violation in chunk._window.violations)
+        violations = (violation for chunk in chunks for violation in chunk.violations)
         for violation in violations:
             if violation.env_t > self.start:
                 self._restore(violation)
@@ -121,19 +121,6 @@ class Recording:
         """The step that leads to `env_t`, in host arrays of its own."""
         parts = vars(self._steps[env_t])
         return EnvStep(**{name: map_leaves(_own, part) for name, part in parts.items()})
-
-    def _widened(self, chunk: MultiAgentEpisode) -> MultiAgentEpisode:
-        if self.origin == self.start:
-            return chunk
-        chunk = copy.copy(chunk)
-        window = chunk._window
-        window.start, window.lookback = self.origin, 0
-        window.tracks = {a: t for a, t in window.tracks.items() if a in self.first_steps}
-        for agent, track in window.tracks.items():
-            events = range(track.events_of(-1).stop if track.t0 else 0, len(track.reward_t))
-            whole = track.cropped(range(len(track.obs_t)), len(track.act_t), events)
-            whole.end, window.tracks[agent] = track.end, whole
-        return chunk
 
     def _stand_in(self, agent: AgentID, life: _Life, lives: dict[AgentID, _Life]) -> None:
         if missing := sorted(life.pruned - life.observations.keys()):
@@ -166,7 +153,7 @@ class Recording:
         ends = {agent: life.end for agent, life in lives.items() if life.end is not None}
         final = [end for end in ends.values() if end.env_t == self.stop]
         for flag in ("terminated", "truncated"):
-            shared = getattr(last._window, flag) and all(getattr(end, flag) for end in final)
+            shared = getattr(last, f"is_{flag}") and all(getattr(end, flag) for end in final)
             getattr(self._steps[self.stop], f"{flag}s")[ALL] = shared
             for agent, end in ends.items():
                 if getattr(end, flag) and not (shared and end.env_t == self.stop):

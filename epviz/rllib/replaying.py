@@ -16,11 +16,18 @@ from epviz.checks.findings import (
 from epviz.checks.history import FRAME_STACK, lookback_fix
 from epviz.checks.suite import check_episode
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.chunks import as_given, as_multi_agent, pass_on_times, set_provenance, tracks_of
+from epviz.engine.chunks import (
+    Chunk,
+    as_given,
+    as_multi_agent,
+    pass_on_times,
+    set_provenance,
+    shift_agent_steps,
+)
 from epviz.engine.errors import AgentID, require_int
 from epviz.engine.multi_agent import default_module_for
-from epviz.engine.window import Provenance
-from epviz.io.formats.capture import NOTES
+from epviz.engine.view import ChunkView, Provenance, lives_of
+from epviz.io.formats.capture import note_settings, settings_of
 from epviz.rllib import learner_pieces, sampling
 from epviz.rllib.env_steps import Recording
 from epviz.rllib.exchange import from_rllib
@@ -81,10 +88,9 @@ def what_if(
     if len(episodes) != 1:
         raise ValueError(f"Expected one episode to replay, got {len(episodes)}. Pick one.")
     own = episodes[0]
-    if not any(track.obs_t for chunk in own for track in chunk._window.tracks.values()):
+    if not any(agent.held for chunk in own for agent in ChunkView(chunk).agents.values()):
         raise ValueError("The episode holds no observation, so there is nothing to replay.")
-    settings = {
-        **(own[0].custom_data.get(NOTES) or {}),
+    changes = {
         "rollout_fragment_length": int(fragment_length),
         "episode_lookback_horizon": int(lookback),
         "num_learners": int(num_learners),
@@ -93,20 +99,26 @@ def what_if(
         "model_inputs": False,  # No env-to-module piece of the user's runs, and no model.
     }
     if num_frames is not None:
-        settings["num_frames"] = int(num_frames)
-    stored = as_given(own[0])
-    single = stored if isinstance(stored, SingleAgentEpisode) else None
-    return _Run(Recording(own), single, settings).replay(views)
+        changes["num_frames"] = int(num_frames)
+    model = as_given(own[0])
+    note_settings(model, model, **changes)
+    return _Replayer(Recording(own), model, int(fragment_length), int(lookback)).replay(views)
 
 
-class _Run:
-    """One replay. `report` has the findings that only running RLlib can give."""
+class _Replayer:
+    """One replay. `report` has the findings that only running RLlib can give.
+
+    RLlib's chunks get the kind, the ids and the settings of `model`.
+    """
 
     def __init__(
-        self, recording: Recording, single: SingleAgentEpisode | None, settings: dict[str, Any]
+        self, recording: Recording, model: Chunk, fragment_length: int, lookback: int
     ) -> None:
-        self.recording, self.single, self.settings = recording, single, settings
-        self.lookback: int = settings["episode_lookback_horizon"]
+        self.recording, self.model = recording, model
+        self.fragment_length, self.lookback = fragment_length, lookback
+        self.single = isinstance(model, SingleAgentEpisode)
+        settings = settings_of(model)
+        self.learners, self.frames = settings.num_learners or 0, settings.num_frames or 1
         self.report = Report(recording.truth[0].id_)
         self.zeroed: dict[AgentID, dict[int, int]] = {}  # Lost frames, by their chunk's start.
 
@@ -115,29 +127,24 @@ class _Run:
         sampled = self.sample()
         lead = sampled[: recording.origin < recording.start]  # The record's lookback.
         theirs = self.share(sampled[len(lead) :])
-        chunks = [self.convert(chunk) for chunk in (*lead, *theirs)]
         whole = set(map(id, sampled))
-        for chunk, source in zip(chunks, (*lead, *theirs), strict=True):
-            cut = id(source) in whole
-            set_provenance(chunk, Provenance.REPLAYED_CUT if cut else Provenance.REPLAYED_SLICE)
+        chunks = [self.convert(chunk, id(chunk) in whole) for chunk in (*lead, *theirs)]
         checked = self.for_checks(chunks)
         for chunk in theirs:
             self.learn(chunk)
         self.name_stand_ins()
         findings = self.confirm(check_episode(recording.truth, checked, views))
         findings = worst_first(findings + self.report.findings())
-        if self.single is None:
-            for chunk in chunks:
-                for agent, track in chunk._window.tracks.items():
-                    track.t0 += recording.first_steps.get(agent, 0)
+        for chunk in () if self.single else chunks:
+            shift_agent_steps(chunk, recording.first_steps)
         return Replay(chunks[len(lead) :], findings)
 
     def sample(self) -> list[Any]:
-        kind = sampling.MultiAgentSampler if self.single is None else sampling.SingleAgentSampler
+        kind = sampling.SingleAgentSampler if self.single else sampling.MultiAgentSampler
         sampler, stop = kind(self.recording), self.recording.stop
         chunks = []
         try:
-            for chunk in sampler.chunks(self.settings["rollout_fragment_length"], self.lookback):
+            for chunk in sampler.chunks(self.fragment_length, self.lookback):
                 chunks.append(chunk)
         except Exception as error:  # Whatever RLlib raises is the answer.
             self.raised(error, sampler.doing, None, sampler.env_t, self.fix_at(sampler.env_t))
@@ -153,18 +160,18 @@ class _Run:
         return chunks
 
     def fix_at(self, env_t: int) -> str:
-        for chunk in self.recording.truth:
-            for violation in chunk._window.violations:
-                if violation.env_t == env_t and not chunk._window.inferred:
+        for chunk in map(ChunkView, self.recording.truth):
+            for violation in chunk.violations:
+                if violation.env_t == env_t and not chunk.inferred:
                     return f"Change the env. {violation.message}"
-        if env_t - self.recording.start < self.settings["rollout_fragment_length"]:
+        if env_t - self.recording.start < self.fragment_length:
             return "No cut came before it, so change the values that the env or the policy gives."
         longer = "" if self.lookback else ", or keep a lookback of 1"
         return f"Keep episodes whole with {WHOLE_EPISODES}{longer}."
 
     def share(self, chunks: list[Any]) -> list[Any]:
         """The chunks after RLlib has shared them among its Learners, in order."""
-        learners = self.settings["num_learners"]
+        learners = self.learners
         if learners < 2 or not chunks:
             return chunks
         try:
@@ -178,25 +185,24 @@ class _Run:
             self.raised(error, doing, None, _start_of(next(sliced, chunks[0])), _ONE_LEARNER)
             return chunks
 
-    def convert(self, theirs: Any) -> Any:
+    def convert(self, theirs: Any, whole: bool) -> Any:
         chunk = from_rllib(theirs)
         chunk.id_ = self.report.episode_id
-        chunk.custom_data[NOTES] = dict(self.settings)
-        if self.single is None:
-            chunk.agent_to_module_mapping_fn = default_module_for
-        else:
+        set_provenance(chunk, Provenance.REPLAYED_CUT if whole else Provenance.REPLAYED_SLICE)
+        note_settings(chunk, self.model)
+        if self.single:
             for name in ("agent_id", "module_id", "multi_agent_episode_id"):
-                setattr(chunk, name, getattr(self.single, name))
+                setattr(chunk, name, getattr(self.model, name))
+        else:
+            chunk.agent_to_module_mapping_fn = default_module_for
         return chunk
 
     def for_checks(self, chunks: list[Any]) -> list[MultiAgentEpisode]:
         """Copies in which agents are born with the record, which knows no earlier history."""
-        checked = [as_multi_agent(chunk) for chunk in chunks]
-        for chunk in checked:
-            if self.single is not None:
-                chunk._window.inferred = True  # The checks know RLlib's chunks by this.
-                for track in chunk._window.tracks.values():
-                    track.t0 -= self.recording.origin
+        recording, checked = self.recording, [as_multi_agent(chunk) for chunk in chunks]
+        for chunk in checked if self.single else ():
+            chunk._window.inferred = True  # The checks know RLlib's chunks by this.
+            shift_agent_steps(chunk, dict.fromkeys(recording.first_steps, -recording.origin))
         pass_on_times(checked)
         pass_on_times(chunks)
         return checked
@@ -204,10 +210,9 @@ class _Run:
     def learn(self, chunk: Any) -> None:
         """Runs the learner pieces that read history, as far as the run has them."""
         recording, env_t = self.recording, _start_of(chunk)
-        birth = 0 if self.single is None else recording.origin
-        frames = self.settings.get("num_frames") or 1
+        birth, frames = recording.origin if self.single else 0, self.frames
         for agent, episode in learner_pieces.agent_episodes(chunk):
-            if self.single is not None:
+            if self.single:
                 (agent,) = recording.first_steps
             try:
                 doing = "stacking frames in the learner pipeline"
@@ -222,10 +227,11 @@ class _Run:
 
     def history_fix(self, agent: AgentID, depth: int) -> str:
         """The lookback that keeps `depth` steps before the agent's open one, wherever the cut."""
-        times = sorted({t for track in tracks_of(agent, self.recording.truth) for t in track.obs_t})
-        spans = (t - 1 - times[max(row - 1 - depth, 0)] for row, t in enumerate(times))
+        lives = lives_of(agent, map(ChunkView, self.recording.truth))
+        times = sorted({env_t for life in lives for env_t in life.observed_at().tolist()})
+        spans = (t - 1 - times[max(step - 1 - depth, 0)] for step, t in enumerate(times))
         needed = max(spans, default=0)
-        if needed <= self.lookback and self.settings["num_learners"] > 1:
+        if needed <= self.lookback and self.learners > 1:
             return _ONE_LEARNER
         if needed <= self.lookback:
             return KEEP_WHOLE
@@ -233,7 +239,6 @@ class _Run:
 
     def confirm(self, findings: list[Finding]) -> list[Finding]:
         """Of the findings about the frame stack, keeps what running RLlib's own has shown."""
-        frames = self.settings.get("num_frames") or 1
         foreseen: dict[AgentID, Finding] = {}
         kept = []
         for finding in findings:
@@ -250,7 +255,7 @@ class _Run:
             if agent in foreseen:
                 kept.append(replace(foreseen[agent], message=f"{foreseen[agent].message} {seen}"))
             else:
-                fix = self.history_fix(agent, frames - 1)
+                fix = self.history_fix(agent, self.frames - 1)
                 self.report.add("short-lookback", "error", agent, zeroed, seen, fix)
         return kept
 

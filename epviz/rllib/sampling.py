@@ -8,6 +8,7 @@ from typing import Any
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.transitions import ALL
+from epviz.engine.view import ChunkView
 from epviz.extras import require
 from epviz.rllib.env_steps import EnvStep, Recording
 
@@ -67,12 +68,12 @@ class MultiAgentSampler:
         self._runner = require("ray.rllib.env.multi_agent_env_runner", "rllib").MultiAgentEnvRunner
 
     def _reset(self, like: MultiAgentEpisode, step: EnvStep) -> Any:
-        tracks = [item for chunk in self.recording.truth for item in chunk._window.tracks.items()]
-        modules = {agent: track.module_id for agent, track in tracks}
+        agents = [a for chunk in self.recording.truth for a in ChunkView(chunk).agents.values()]
+        modules = {agent.id: agent.module_id for agent in agents}
         episode = self._kind(
             like.id_,
-            observation_space={agent: track.observation_space for agent, track in tracks},
-            action_space={agent: track.action_space for agent, track in tracks},
+            observation_space={agent.id: agent.observation_space for agent in agents},
+            action_space={agent.id: agent.action_space for agent in agents},
             agent_to_module_mapping_fn=lambda agent, _: modules.get(agent, DEFAULT_MODULE_ID),
         )
         episode.add_env_reset(observations=step.observations, infos=step.infos)
@@ -99,9 +100,9 @@ class SingleAgentSampler(MultiAgentSampler):
         self._kind = require("ray.rllib.env.single_agent_episode", "rllib").SingleAgentEpisode
 
     def _reset(self, like: MultiAgentEpisode, step: EnvStep) -> Any:
-        ((self._agent, track),) = like._window.tracks.items()
+        ((self._agent, agent),) = ChunkView(like).agents.items()
         episode = self._kind(
-            like.id_, observation_space=track.observation_space, action_space=track.action_space
+            like.id_, observation_space=agent.observation_space, action_space=agent.action_space
         )
         episode.add_env_reset(step.observations[self._agent], step.infos.get(self._agent))
         return episode

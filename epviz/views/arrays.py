@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import leaves
-from epviz.engine.columns import Packed, Rows
-from epviz.engine.track import Track
+from epviz.engine.columns import Packed
 from epviz.engine.values import device_in, map_leaves, zip_leaves
+from epviz.engine.view import AgentView, Values
 
 
 def narrow(leaf: Any) -> Any:
@@ -20,22 +20,25 @@ def narrow(leaf: Any) -> Any:
     return leaf.float() if leaf.is_floating_point() and leaf.element_size() == 8 else leaf
 
 
-def batch_of(column: Rows | Packed, start: int, stop: int, device: Any) -> Any:
-    """Rows of a column as arrays for a model: a view, if they are packed and need no narrowing."""
-    if isinstance(column, Rows):
-        column, start, stop = Packed.from_rows(column[start:stop], device), 0, stop - start
-    batch = column.read(start, stop)
+def batch_of(values: Values, start: int, stop: int, device: Any) -> Any:
+    """Some agent steps as arrays for a model: a view, if they are packed and need no narrowing."""
+    batch = values.batch(start, stop, device)
     return narrow(batch) if type(batch) is np.ndarray else map_leaves(narrow, batch)
 
 
-def rewards_of(track: Track, start: int, stop: int, device: Any) -> Any:
+def stacked(rows: list[Any], device: Any) -> Any:
+    """A list of values as arrays for a model."""
+    return map_leaves(narrow, Packed.from_rows(rows, device).read(0, len(rows)))
+
+
+def rewards_of(agent: AgentView, start: int, stop: int) -> Any:
     """Transition rewards, as float32 whatever they were paid in."""
-    column = track.transition_rewards(start, stop)
+    column, device = agent.rewards(start, stop), agent.device
     rewards: Any = (column if column.packed else column.pack(device)).read(0, stop - start)
     if leaves.is_object(rewards):  # Such as 1.0 beside array([1.0]).
         if len(sizes := {prod(np.shape(reward)) for reward in rewards}) > 1:
             raise ValueError(
-                f"Expected rewards of one size from env step {track.obs_t[start]} on, got the "
+                f"Expected rewards of one size from env step {agent.env_t(start)} on, got the "
                 f"sizes {sorted(sizes)}. `epviz.check` names the agent and the step."
             )
         flat = (

@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from epviz.engine import leaves
+from epviz.engine.chunks import as_arrays
 from epviz.engine.conversion import as_ours, each_episode
+from epviz.engine.view import ChunkView
 from epviz.views.draft import Block, Draft, TrainBatch
-from epviz.views.inputs import agents_of, module_of
+from epviz.views.inputs import module_of
 from epviz.views.stages import STAGES
 from epviz.views.view_sets import ViewSet, views_for
 
@@ -61,12 +63,8 @@ def new_draft(episodes: Any, views: Any, max_seq_len: Any, device: Any) -> Draft
     settings: dict[Any, tuple[ViewSet, int | None]] = {}
     blocks = []
     for index, chunk in enumerate(chunks):
-        packed = chunk
-        if not chunk._window.packed:
-            packed = chunk.__copy__()
-            packed._window.pack(chunk.device)
-        for agent in agents_of(packed):
-            if agent.track.steps:
+        for agent in ChunkView(as_arrays(chunk)).agents.values():
+            if agent.steps and not agent.pruned:
                 module_id = module_of(agent)
                 if module_id not in settings:
                     settings[module_id] = _settings(module_id, views, max_seq_len)

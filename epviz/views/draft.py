@@ -11,9 +11,10 @@ from epviz.engine.chunks import Chunk
 from epviz.engine.columns import Packed
 from epviz.engine.errors import AgentID
 from epviz.engine.values import device_in, leaves_of
+from epviz.engine.view import AgentView
 from epviz.views.inputs import MissingHistory, module_of
-from epviz.views.series import Agent
 from epviz.views.view_sets import ViewSet, is_plain
+from epviz.wording import named
 
 
 class Cell(NamedTuple):
@@ -42,6 +43,8 @@ class Block:
         "_max_seq_len",
         "_per_sequence",
         "_sequenced",
+        "_start",
+        "_stop",
         "_views",
         "agent_id",
         "columns",
@@ -54,12 +57,13 @@ class Block:
         self,
         episode: Chunk,
         episode_index: int,
-        agent: Agent,
+        agent: AgentView,
         views: ViewSet,
         max_seq_len: int | None,
     ) -> None:
-        self.episode, self.agent_id, self.module_id = episode, agent.agent_id, module_of(agent)
-        self.steps = agent.track.steps
+        self.episode, self.agent_id, self.module_id = episode, agent.id, module_of(agent)
+        steps = agent.steps
+        self._start, self._stop, self.steps = steps.start, steps.stop, len(steps)
         self.columns: dict[str, Any] = {}
         self._episode_index, self._agent = episode_index, agent
         self._views, self._max_seq_len = views, max_seq_len
@@ -84,17 +88,16 @@ class Block:
         return key not in self.columns and (key not in views or is_plain(key, views[key]))
 
     def _cell(self, step: int) -> Cell:
-        track = self._agent.track
-        row = track.first + step
+        agent_t = self._start + step
         ids = self._episode_index, self.episode.id_, self.agent_id
-        return Cell(*ids, track.t0 + row, track.obs_t[row])
+        return Cell(*ids, agent_t, self._agent.env_t(agent_t))
 
     def _expect_rows(self, key: str, *allowed: int) -> None:
         found = {len(leaf) if np.ndim(leaf) else -1 for leaf in leaves_of(self.columns[key])}
         if len(found) != 1 or not found <= set(allowed):
             got = "a single value" if found == {-1} else f"{sorted(found)}"
             raise ValueError(
-                f"The column {key!r} of {self._agent.name} in episode {self.episode.id_!r}: "
+                f"The column {key!r} of {named(self.agent_id)} in episode {self.episode.id_!r}: "
                 f"expected {allowed[0]} rows, got {got}."
             )
 

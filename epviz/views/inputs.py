@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epviz.engine import SingleAgentEpisode, leaves
+from epviz.engine import leaves
 from epviz.engine.chunks import Chunk
 from epviz.engine.conversion import as_ours
 from epviz.engine.errors import AgentID
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import map_leaves
-from epviz.views.series import Agent, Origin, Series, apply_view
+from epviz.engine.view import AgentView, ChunkView
+from epviz.views.series import Agent, Origin, Series, apply_view, step_of
 from epviz.views.view_sets import ViewSet, default_views, views_for
 from epviz.wording import LONE_AGENT, named
 
@@ -92,116 +93,114 @@ def input_dict(
         env_t: The absolute env step of the agent's observation; by default its latest.
         training: Gives the step's row of the train batch instead, which may look ahead.
     """
-    agents = agents_of(as_ours(episode))
-    agent = _choose(agents, agent_id, env_t)
-    track = agent.track
-    row = len(track.obs_t) - 1 if env_t is None else track.row_at(env_t)
-    if row < track.back or (training and not track.first <= row < len(track.obs_t) - 1):
-        raise ValueError(_no_input(agent, row, track.obs_t[-1] if env_t is None else env_t))
+    chunk = ChunkView(as_ours(episode))
+    agent = _choose(agents_of(chunk), agent_id, env_t)
+    env_t = agent.env_t(agent.held[-1]) if env_t is None else env_t
+    agent_t = agent.step_at(env_t)
+    if agent_t is None or agent_t not in (agent.steps if training else agent.shown):
+        raise ValueError(_no_input(agent, agent_t, env_t))
     chosen = views_for(views, module_of(agent))
-    return build(agent, default_views() if chosen is None else chosen, row, training)
+    return build(agent, default_views() if chosen is None else chosen, agent_t, training)
 
 
 def build(
-    agent: Agent, views: ViewSet, row: int, training: bool = False, trusting: bool = False
+    agent: AgentView, views: ViewSet, agent_t: int, training: bool = False, trusting: bool = False
 ) -> InputDict:
-    """The input dict at a row of an agent's track."""
+    """The input dict at one of an agent's steps."""
+    agent_t = step_of(agent, agent_t)
     inputs = InputDict()
     inputs.elements, inputs.missing = {}, []
     for key, view in views.items():
         if not (view.used_for_training if training else view.used_for_compute_actions):
             continue
-        series = Series(agent, key, view, None if training else row, trusting=trusting)
+        series = Series(agent, key, view, None if training else agent_t, trusting=trusting)
         if not training and max(view._offsets) + series.lead > 0:
             raise ValueError(
                 f"View {key!r} looks into the future (column {view.data_col or key!r}, shift "
                 f"{view.shift!r}), which is not known when acting. Give it "
                 "`used_for_compute_actions=False`."
             )
-        inputs[key] = map_leaves(leaves.clone, apply_view(series, row, row + 1))
-        inputs.elements[key] = [_element(series, row, offset) for offset in view._offsets]
-        if (missing := missing_history(series, row, row + 1)) is not None:
+        inputs[key] = map_leaves(leaves.clone, apply_view(series, agent_t, agent_t + 1))
+        inputs.elements[key] = [_element(series, agent_t, offset) for offset in view._offsets]
+        at = agent_t - step_of(agent, 0)
+        if (missing := missing_history(series, at, at + 1)) is not None:
             inputs.missing.append(missing)
     if views.recurrent and not training:
-        inputs.setdefault("seq_lens", leaves.move(np.ones(1, np.int64), agent.window.device))
+        inputs.setdefault("seq_lens", leaves.move(np.ones(1, np.int64), agent.device))
     return inputs
 
 
 def missing_history(series: Series, start: int, stop: int, every: int = 1) -> MissingHistory | None:
-    """What a view lacks on every so many rows from `start` up to `stop`."""
+    """What a view lacks on every so many agent steps from `start` up to `stop`."""
     if series.low == series.birth:
         return None
+    start, stop = step_of(series.agent, start), step_of(series.agent, stop)
     found = (series.oldest_missing(range(start + s, stop + s, every)) for s in series.view._offsets)
     agent_t = min((step for step in found if step is not None), default=None)
     if agent_t is None:
         return None
     agent = series.agent
-    where = agent.episode_id, agent.agent_id, agent_t, agent.window.start
-    return MissingHistory(series.key, *where, *agent.lookback_for(agent_t), series.custom)
+    edge, env_t = agent.chunk.start, agent.time_of(agent_t)
+    where = agent.episode.id_, agent.id, agent_t, edge
+    return MissingHistory(series.key, *where, edge - (env_t or 0), env_t is not None, series.custom)
 
 
-def _element(series: Series, row: int, offset: int) -> Element:
-    track, origin = series.agent.track, series.origin(row + offset)
-    source = row + offset + series.lead
+def _element(series: Series, agent_t: int, offset: int) -> Element:
+    origin, source = series.origin(agent_t + offset), agent_t + offset + series.lead
     env_t = None
-    if origin is not Origin.NOT_KNOWN_YET or source == row:
+    if origin is not Origin.NOT_KNOWN_YET or source == agent_t:
         known = max(source, series.birth) if series.repeats else source
-        env_t = track.time_of(track.t0 + known) if known >= series.birth else None
-    return Element(offset, track.t0 + source, env_t, origin)
+        env_t = series.agent.time_of(known) if known >= series.birth else None
+    return Element(offset, source, env_t, origin)
 
 
-def agents_of(episode: Chunk) -> list[Agent]:
-    """The agents whose observations a chunk holds, in the order in which they first appeared."""
-    window = episode._readable()
-    if isinstance(episode, SingleAgentEpisode):
-        tracks = [(episode.agent_id, track) for track in window.tracks.values()]
-    else:
-        tracks = list(window.tracks.items())
-    return [
-        Agent(window, agent, track, episode.id_, index)
-        for index, (agent, track) in enumerate(tracks)
-        if len(track.obs_t) > track.back and not track.pruned
-    ]
+def agents_of(chunk: ChunkView | Chunk) -> list[Any]:
+    """The agents whose observations a chunk shows, in the order in which they first appeared."""
+    if not isinstance(chunk, ChunkView):
+        view = ChunkView(chunk)
+        return [Agent(view._window, a.id, a._track, chunk.id_, a.index) for a in agents_of(view)]
+    return [agent for agent in chunk.agents.values() if agent.shown and not agent.pruned]
 
 
-def module_of(agent: Agent) -> Any:
-    return DEFAULT_MODULE_ID if agent.track.module_id is None else agent.track.module_id
+def module_of(agent: AgentView) -> Any:
+    return DEFAULT_MODULE_ID if agent.module_id is None else agent.module_id
 
 
 def modules_in(chunks: Iterable[Chunk]) -> list[Any]:
-    return list(dict.fromkeys(module_of(agent) for chunk in chunks for agent in agents_of(chunk)))
+    agents = (agent for chunk in chunks for agent in agents_of(ChunkView(chunk)))
+    return list(dict.fromkeys(map(module_of, agents)))
 
 
-def _choose(agents: list[Agent], agent_id: AgentID, env_t: int | None) -> Agent:
+def _choose(agents: list[AgentView], agent_id: AgentID, env_t: int | None) -> AgentView:
     if not agents:
         raise ValueError("The episode holds no observation. Reset it first.")
     if agent_id is None and len(agents) > 1:
-        at = agents[0].window.stop if env_t is None else env_t
-        found = [agent for agent in agents if agent.track.row_at(at) >= 0]
+        at = agents[0].chunk.stop if env_t is None else env_t
+        found = [agent for agent in agents if agent.step_at(at) is not None]
         if len(found) != 1:
             raise ValueError(
                 f"{len(found)} agents observe at env step {at}. Pass one of "
-                f"{[agent.agent_id for agent in found or agents]} as agent_id."
+                f"{[agent.id for agent in found or agents]} as agent_id."
             )
         return found[0]
     for agent in agents:
-        if agent_id in (None, LONE_AGENT if agent.agent_id is None else agent.agent_id):
+        if agent_id in (None, LONE_AGENT if agent.id is None else agent.id):
             return agent
     raise ValueError(
         f"Agent {agent_id!r} has no observation in this chunk. There are "
-        f"{[agent.agent_id for agent in agents]}."
+        f"{[agent.id for agent in agents]}."
     )
 
 
-def _no_input(agent: Agent, row: int, env_t: int) -> str:
-    window, track = agent.window, agent.track
-    opening = f"There is no model input for {agent.name} at env step {env_t}"
-    if not window.start - window.lookback <= env_t <= window.stop and row < track.back:
-        return f"{opening}: this chunk covers the env steps {window.start} to {window.stop}."
-    if row >= track.first:
+def _no_input(agent: AgentView, agent_t: int | None, env_t: int) -> str:
+    chunk = agent.chunk
+    opening = f"There is no model input for {named(agent.id)} at env step {env_t}"
+    if agent_t is not None and agent_t >= agent.steps.start:
         return f"{opening} when training: no complete transition starts there."
-    if row >= track.back:
+    if agent_t is not None and agent_t in agent.shown:
         return f"{opening} when training: that step is lookback, and trained on in another chunk."
-    if (last := track.last_row_by(env_t)) >= 0:
-        return f"{opening}: it does not observe there. It last did at env step {track.obs_t[last]}."
-    return f"{opening}: it first observes at env step {track.obs_t[0]}."
+    if not chunk.start - chunk.lookback <= env_t <= chunk.stop:
+        return f"{opening}: this chunk covers the env steps {chunk.start} to {chunk.stop}."
+    if (last := agent.last_step_by(env_t)) is not None:
+        return f"{opening}: it does not observe there. It last did at env step {agent.env_t(last)}."
+    return f"{opening}: it first observes at env step {agent.env_t(agent.held.start)}."

@@ -7,20 +7,18 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from epviz.engine import leaves
+from epviz.engine import MultiAgentEpisode, leaves
 from epviz.engine.columns import Packed, Rows
-from epviz.engine.errors import AgentID
 from epviz.engine.lookups import empty_batch
-from epviz.engine.track import Track
-from epviz.engine.values import map_leaves, zip_leaves
-from epviz.engine.window import Window
+from epviz.engine.values import descend, map_leaves, names_in, zip_leaves
+from epviz.engine.view import AgentView, ChunkView, Values
 from epviz.views.arrays import (
     batch_of,
     cast,
@@ -30,9 +28,9 @@ from epviz.views.arrays import (
     repeat,
     rewards_of,
     side_by_side,
+    stacked,
     zeros,
 )
-from epviz.views.paths import descend, names_in
 from epviz.views.requirement import ViewRequirement, is_state_out
 from epviz.wording import named
 
@@ -52,38 +50,32 @@ class Origin(StrEnum):
     MISSING = "missing"  # It happened, but this chunk's lookback is too short.
 
 
-@dataclass(slots=True)
-class Agent:
-    """An agent of a chunk, as views read it."""
+class Agent(AgentView):
+    """The older form of an agent, whose callers count in rows."""
 
-    window: Window
-    agent_id: AgentID
-    track: Track
-    episode_id: Any
-    index: int  # In the order in which the agents first appeared.
+    def __init__(self, window: Any, agent_id: Any, track: Any, episode_id: Any, index: int) -> None:
+        episode = MultiAgentEpisode(episode_id)
+        episode._window = window
+        super().__init__(ChunkView(episode), agent_id, index, track)
+        self.window, self.agent_id, self.track, self.name = window, agent_id, track, named(agent_id)
 
-    @property
-    def name(self) -> str:
-        return named(self.agent_id)
 
-    def lookback_for(self, agent_t: int) -> tuple[int, bool]:
-        """A lookback in env steps that would hold an agent step, and whether it is the least."""
-        env_t = self.track.time_of(agent_t)
-        return (self.window.start, False) if env_t is None else (self.window.start - env_t, True)
+def step_of(agent: AgentView, at: int) -> int:
+    return at + agent.held.start if isinstance(agent, Agent) else at
 
 
 class Series:
-    """What one view reads from one agent.
+    """What one view reads from one agent, by `agent_t`.
 
     Args:
-        now: When acting, the row of the current observation; None when training.
+        now: When acting, the agent step of the current observation; None when training.
         written: Columns from a custom stage, with a row for each of the chunk's own steps.
         trusting: Takes an extra output that has no values yet for one that is to come.
     """
 
     def __init__(
         self,
-        agent: Agent,
+        agent: AgentView,
         key: str,
         view: ViewRequirement,
         now: int | None,
@@ -91,27 +83,25 @@ class Series:
         trusting: bool = False,
     ) -> None:
         self.agent, self.key, self.view, self.now = agent, key, view, now
-        track, written = agent.track, written or {}
+        self._device, written = agent.device, written or {}
         name = view.data_col or key
-        whole = name in COLUMNS or name in track.extras or name in written
+        whole = name in COLUMNS or name in written or name in agent.outputs
         self.column, *self.path = [name] if whole else name.split("/")
         self.lead = int(self.column == "new_obs")  # `new_obs[t]` is `obs[t + 1]`.
         self.column = "obs" if self.lead else self.column
         self.repeats = self.column in ("obs", "infos") and view.fill is None
 
-        # The rows that the chunk holds, the first of its own steps, and the first unknown one.
-        self.low, self.own = track.back, track.row0
-        self.high = (len(track.obs_t) - 1 if now is None else now) + (
-            self.column in _WITH_OBSERVATION
-        )
-        self.birth = min(-track.t0, 0)  # The row of the agent's first observation.
+        # The first step that the chunk shows, the first of its own, and the first unknown one.
+        held = agent.held
+        self.low, self.own = agent.shown.start, agent.t_started
+        self.high = (held.stop - 1 if now is None else now) + (self.column in _WITH_OBSERVATION)
+        self.birth = min(held.start, 0)  # The step of the agent's first observation.
         self.custom = False  # A custom stage wrote the column, so no lookback holds it.
         self._space: Any = view.space
         self._fetch = self._source(written, trusting)
 
     def _source(self, written: Mapping[str, Any], trusting: bool) -> Fetch:
-        agent, track, column = self.agent, self.agent.track, self.column
-        device = agent.window.device
+        agent, column, device = self.agent, self.column, self._device
         if column in _IDS or column == "t":
             # These are known without a record, for every step that has happened.
             self.low, self.own = self.birth, self.birth
@@ -119,112 +109,111 @@ class Series:
             self.repeats = column in _IDS
             return lambda a, b: leaves.move(self._counter(a, b), device)
         if column == "obs":
-            return self._payload(track.observations, 0)
+            return partial(self._payload, agent.observations)
         if column == "infos":
             if self.path:
-                return self._payload(track.infos, 0)
-            return lambda a, b: leaves.objects(track.infos.read(a, b))
+                return partial(self._payload, agent.infos)
+            return lambda a, b: leaves.objects(agent.infos.column(a, b).read(0, b - a))
         if column == "actions":
-            self._space = self._space if track.action_space is None else track.action_space
-            return self._payload(track.actions, 0)
+            self._space = self._space if agent.action_space is None else agent.action_space
+            return partial(self._payload, agent.actions)
         if column == "rewards":
             return self._rewards
         if column in _FLAGS:
             return lambda a, b: self._select(leaves.move(self._flags(a, b), device))
-        if column in track.extras:
-            self.low = max(self.low, track.extra_offset(column))
-            return self._payload(track.extras[column], track.extra_offset(column))
+        outputs = agent.outputs
+        if column in outputs:
+            self.low = max(self.low, outputs[column].steps.start)
+            return partial(self._payload, outputs[column])
         if column in written:
             self.low, self.custom = self.own, True
-            return self._payload(Packed.from_batch(written[column], device), self.own)
+            values = Values(Packed.from_batch(written[column], device), self.own)
+            return partial(self._payload, values)
         expected = trusting or self.view._has_own_space() or is_state_out(column)
-        if expected and not (track.act_t or track.extras):
-            return self._payload(Rows(), 0)
-        hint = "" if track.act_t else " If it is an output that is yet to come, give it a `space`."
+        if expected and not (agent.acted or outputs):
+            return partial(self._payload, Values(Rows(), 0))
+        hint = "" if agent.acted else " If it is an output that is yet to come, give it a `space`."
         if self.now is None:
             hint = " Record it, or have a stage of your own write it before the stage `views`."
         raise ValueError(
-            f"View {self.key!r} reads the column {column!r}, which {agent.name} does not have. "
-            f"It has {list(dict.fromkeys([*COLUMNS, *track.extras, *written]))}.{hint}"
+            f"View {self.key!r} reads the column {column!r}, which {named(agent.id)} does not "
+            f"have. It has {list(dict.fromkeys([*COLUMNS, *outputs, *written]))}.{hint}"
         )
 
     def _counter(self, start: int, stop: int) -> Any:
-        agent, track = self.agent, self.agent.track
+        agent = self.agent
         if self.path:
             raise self._no_leaf(self.path[0], None)
         if self.column == "t":
-            return np.arange(track.t0 + start, track.t0 + stop)
+            return np.arange(start, stop)
         if self.column == "eps_id":
-            return leaves.objects([agent.episode_id] * (stop - start))
-        ids = {"unroll_id": agent.window.start, "agent_index": agent.index, "env_id": 0}
+            return leaves.objects([agent.episode.id_] * (stop - start))
+        ids = {"unroll_id": agent.chunk.start, "agent_index": agent.index, "env_id": 0}
         return np.full(stop - start, ids[self.column])
 
     def _rewards(self, start: int, stop: int) -> Any:
-        track, device = self.agent.track, self.agent.window.device
-        if start < stop and len(track.rewards):
-            return self._select(rewards_of(track, start, stop, device))
+        payments = self.agent.payments
+        if start < stop and payments:
+            return self._select(rewards_of(self.agent, start, stop))
         # Nothing was paid here. Rewards may be vectors, so the zeros take the shape of any other.
-        like = batch_of(track.rewards, 0, 1, device) if len(track.rewards) else self._unrecorded()
+        paid = Values(payments.column(), 0)
+        like = batch_of(paid, 0, 1, self._device) if payments else self._unrecorded()
         blank = np.zeros((stop - start, *like.shape[1:]), np.float32)
-        return self._select(leaves.move(blank, device))
+        return self._select(leaves.move(blank, self._device))
 
     def _flags(self, start: int, stop: int) -> Any:
-        track, end = self.agent.track, self.agent.track.end
+        agent, end = self.agent, self.agent.end
         raised = end is not None and (
             (end.terminated and self.column != "truncateds")
             or (end.truncated and self.column != "terminateds")
         )
-        if self.now is not None and not track.ended_by(track.obs_t[self.now]):
+        if raised and self.now is not None and not agent.ended_by(agent.env_t(self.now)):
             raised = False  # An agent that owes an action ends after its last observation.
-        return (np.arange(start, stop) == len(track.obs_t) - 2) & raised
+        return (np.arange(start, stop) == agent.held.stop - 2) & raised
 
-    def _payload(self, column: Rows | Packed, offset: int) -> Fetch:
-        device = self.agent.window.device
+    def _payload(self, values: Values, start: int, stop: int) -> Any:
+        if not values.steps:
+            return self._emptied(values)
+        a = start if stop > start else self._example_step(values)
+        b = a + max(stop - start, 1)
+        if not self.path:
+            batch = batch_of(values, a, b, self._device)
+        elif values.packed and (leaf := self._walk(values.batch(a, b, self._device))) is not None:
+            batch = map_leaves(narrow, leaf)
+        else:
+            batch = stacked(self._parts(values, a, b), self._device)
+        return batch if stop > start else map_leaves(lambda leaf: leaf[:0], batch)
 
-        def fetch(start: int, stop: int) -> Any:
-            if not len(column):
-                return self._emptied(column)
-            a = start - offset if stop > start else self._example_row(column)
-            b = a + max(stop - start, 1)
-            if not self.path:
-                batch = batch_of(column, a, b, device)
-            elif isinstance(column, Packed) and (leaf := self._walk(column.read(a, b))) is not None:
-                batch = map_leaves(narrow, leaf)
-            else:
-                batch = batch_of(self._parts(column, a, b), 0, b - a, device)
-            return batch if stop > start else map_leaves(lambda leaf: leaf[:0], batch)
-
-        return fetch
-
-    def _example_row(self, column: Rows | Packed) -> int:
-        """The row that gives an empty range its shapes. The reset's info often lacks a key."""
+    def _example_step(self, values: Values) -> int:
+        """The step that gives an empty range its shapes. The reset's info often lacks a key."""
+        first = values.steps.start
         if self.column != "infos":
-            return 0
-        return next((k for k, info in enumerate(column.rows()) if self._find(info) is not None), 0)
+            return first
+        infos = enumerate(values.column(first, values.steps.stop).rows(), first)
+        return next((agent_t for agent_t, info in infos if self._find(info) is not None), first)
 
-    def _parts(self, column: Rows | Packed, start: int, stop: int) -> Rows:
-        """The addressed part of each row. Infos that lack it get the fill."""
-        rows = column.window(start, stop).rows()
+    def _parts(self, values: Values, start: int, stop: int) -> list[Any]:
+        """The addressed part of each value. Infos that lack it get the fill."""
+        rows = values.column(start, stop).rows()
         if self.column != "infos" or self.view.fill is None:
-            return Rows(map(self._select, rows))
+            return list(map(self._select, rows))
         parts = list(map(self._find, rows))
         if all(part is not None for part in parts):
-            return Rows(parts)
-        like = self._find(column.item(self._example_row(column)))
-        device = self.agent.window.device
-        like = self._unrecorded() if like is None else batch_of(Rows([like]), 0, 1, device)
+            return parts
+        like = self._find(values[self._example_step(values)])
+        like = self._unrecorded() if like is None else stacked([like], self._device)
         like = map_leaves(lambda leaf: holding(leaf, self.view.fill), like)
         fill = map_leaves(lambda leaf: leaf[0], self._filled(like, 1))
-        return Rows(fill if part is None else part for part in parts)
+        return [fill if part is None else part for part in parts]
 
     def _find(self, value: Any) -> Any:
         part, rest = descend(value, self.path)
         return None if rest else part
 
-    def _emptied(self, column: Rows | Packed) -> Any:
-        """An empty batch for a column without rows. Arrays that were cut off keep their shapes."""
-        if isinstance(column, Packed) and self.agent.track.t0:
-            kept = column.read(0, 0)
+    def _emptied(self, values: Values) -> Any:
+        """An empty batch for a column without values. Arrays that were cut off keep their shape."""
+        if values.packed and self.agent.held.start:
+            kept = values.batch(values.steps.start, values.steps.start, self._device)
             shapeless = leaves.is_array(kept) and kept.ndim == 1 and narrow(kept) is not kept
             if not shapeless and (part := self._walk(kept)) is not None:
                 return map_leaves(narrow, part)
@@ -236,11 +225,9 @@ class Series:
 
     def _unrecorded(self) -> Any:
         """An empty batch for a column with no values yet, shaped by a space or an initial state."""
-        device = self.agent.window.device
         if isinstance(self._space, spaces.Space):
-            return map_leaves(narrow, empty_batch(self._space, device))
-        state = batch_of(Rows([self._space]), 0, 1, device)
-        return map_leaves(lambda leaf: leaf[:0], state)
+            return map_leaves(narrow, empty_batch(self._space, self._device))
+        return map_leaves(lambda leaf: leaf[:0], stacked([self._space], self._device))
 
     def _walk(self, batch: Any) -> Any:
         """The addressed part of a batch, or None if the path leads into a ragged leaf."""
@@ -259,31 +246,31 @@ class Series:
         found = f"it has {list(names_in(value))}" if names_in(value) else "it has no parts"
         hint = " Give the view a `fill` for steps that lack it." if self.column == "infos" else ""
         return ValueError(
-            f"View {self.key!r} reads {self.view.data_col or self.key!r}, but {self.agent.name} "
-            f"has no {part!r} there: {found}.{hint}"
+            f"View {self.key!r} reads {self.view.data_col or self.key!r}, but "
+            f"{named(self.agent.id)} has no {part!r} there: {found}.{hint}"
         )
 
-    def origin(self, row: int) -> Origin:
-        """Where the value for a row of the track comes from."""
-        row += self.lead
-        if row < self.birth:
+    def origin(self, agent_t: int) -> Origin:
+        """Where the value for an agent step comes from."""
+        agent_t += self.lead
+        if agent_t < self.birth:
             return Origin.MISSING if self.repeats and self.birth < self.low else Origin.PADDING
-        if row < self.low:
+        if agent_t < self.low:
             return Origin.MISSING
-        if row < self.high:
-            return Origin.LOOKBACK if row < self.own else Origin.RECORDED
-        over = self.now is None and self.agent.track.end is not None
+        if agent_t < self.high:
+            return Origin.LOOKBACK if agent_t < self.own else Origin.RECORDED
+        over = self.now is None and self.agent.end is not None
         return Origin.PADDING if over else Origin.NOT_KNOWN_YET
 
-    def oldest_missing(self, rows: range) -> int | None:
-        """The oldest agent step that some rows need and the chunk lacks."""
-        unborn = 0 if self.repeats else bisect_left(rows, self.birth - self.lead)
-        if unborn == len(rows) or self.origin(rows[unborn]) is not Origin.MISSING:
+    def oldest_missing(self, steps: range) -> int | None:
+        """The oldest agent step that the values for `steps` need and the chunk lacks."""
+        unborn = 0 if self.repeats else bisect_left(steps, self.birth - self.lead)
+        if unborn == len(steps) or self.origin(steps[unborn]) is not Origin.MISSING:
             return None
-        return self.agent.track.t0 + max(rows[unborn] + self.lead, self.birth)
+        return max(steps[unborn] + self.lead, self.birth)
 
     def read(self, start: int, stop: int) -> Any:
-        """The values for the rows from `start` up to `stop`, padded wherever there are none."""
+        """The values for the steps from `start` up to `stop`, padded wherever there are none."""
         start, stop = start + self.lead, stop + self.lead
         low, high = max(start, self.low), min(stop, self.high)
         data = self._fetch(low, high) if low < high else self._fetch(self.low, self.low)
@@ -316,7 +303,7 @@ class Series:
             and origin is not Origin.MISSING
             and not isinstance(self._space, spaces.Space)
         ):
-            state = batch_of(Rows([self._part_of(self._space)]), 0, 1, self.agent.window.device)
+            state = stacked([self._part_of(self._space)], self._device)
             return repeat(self._as_recorded(state, like), size)
         return zeros(like, size, self.column == "infos" and not self.path)
 
@@ -346,13 +333,13 @@ class Series:
         except ValueError:
             got, expected = (map_leaves(lambda x: list(x.shape[1:]), s) for s in (state, like))
             raise ValueError(
-                f"View {self.key!r}: the initial state has the shape {got}, but {self.agent.name} "
-                f"recorded {self.column!r} with {expected}."
+                f"View {self.key!r}: the initial state has the shape {got}, but "
+                f"{named(self.agent.id)} recorded {self.column!r} with {expected}."
             ) from None
 
 
 def apply_view(series: Series, start: int, stop: int, every: int = 1) -> Any:
-    """The view at every so many rows from `start` up to `stop`. May be a read-only view."""
+    """The view at every so many steps from `start` up to `stop`. May be a read-only view."""
     offsets = series.view._offsets
     first, count = offsets[0], len(offsets)
     if count == 1:

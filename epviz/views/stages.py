@@ -33,29 +33,26 @@ def next_observations(draft: Draft) -> None:
 def _add_observations(draft: Draft, key: str, lead: int) -> None:
     for block in draft.blocks:
         if block._wants(key):
-            agent = block._agent
-            start = agent.track.first + lead
-            column, device = agent.track.observations, agent.window.device
-            block.columns[key] = batch_of(column, start, start + block.steps, device)
+            agent, start, stop = block._agent, block._start + lead, block._stop + lead
+            block.columns[key] = batch_of(agent.observations, start, stop, agent.device)
 
 
 def columns_from_episodes(draft: Draft) -> None:
     """Actions, rewards, the two flags, and each agent's own extra outputs but for its states."""
     for block in draft.blocks:
-        track, device, columns = block._agent.track, block._agent.window.device, block.columns
-        start, stop, end = track.first, track.first + block.steps, track.end
+        agent, start, stop, columns = block._agent, block._start, block._stop, block.columns
+        device, end = agent.device, agent.end
         if block._wants("actions"):
-            columns["actions"] = batch_of(track.actions, start, stop, device)
+            columns["actions"] = batch_of(agent.actions, start, stop, device)
         if block._wants("rewards"):
-            columns["rewards"] = rewards_of(track, start, stop, device)
+            columns["rewards"] = rewards_of(agent, start, stop)
         if block._wants("terminateds"):
             columns["terminateds"] = _flags(block.steps, end is not None and end.terminated)
         if block._wants("truncateds"):
             columns["truncateds"] = _flags(block.steps, end is not None and end.truncated)
-        for key, column in track.extras.items():
+        for key, values in agent.outputs.items():
             if block._wants(key) and not (is_state_in(key) or is_state_out(key)):
-                offset = track.extra_offset(key)
-                columns[key] = batch_of(column, start - offset, stop - offset, device)
+                columns[key] = batch_of(values, start, stop, device)
 
 
 @lru_cache(maxsize=64)
@@ -78,12 +75,14 @@ def _add_frames(block: Block, key: str, view: ViewRequirement) -> bool:
 
     For any other view it does nothing and says so.
     """
-    track, offsets = block._agent.track, view._offsets
+    agent, offsets = block._agent, view._offsets
     stacks = view._consecutive and offsets[0] < offsets[-1] == 0 and view.batch_repeat_value == 1
     zero_fill = type(view.fill) is int and view.fill == 0
-    if not (stacks and zero_fill and (view.data_col or key) == "obs") or track.t0 or track.first:
+    if not (stacks and zero_fill and (view.data_col or key) == "obs"):
         return False
-    frames = batch_of(track.observations, 0, block.steps, None)
+    if block._start or agent.held.start:
+        return False
+    frames = batch_of(agent.observations, 0, block.steps, None)
     if type(frames) is not np.ndarray or frames.dtype.hasobject or not frames.size:
         return False
     block.columns[key] = stacked_frames(frames, len(offsets))
@@ -107,10 +106,9 @@ def _add_view(
         )
     if length is not None and every == length and (every > 1 or _has_no_time_axis(key)):
         block._per_sequence.add(key)
-    start = block._agent.track.first
     series = Series(block._agent, key, view, None, written)
-    block.columns[key] = apply_view(series, start, start + block.steps, every)
-    if (missing := missing_history(series, start, start + block.steps, every)) is not None:
+    block.columns[key] = apply_view(series, block._start, block._stop, every)
+    if (missing := missing_history(series, block._start, block._stop, every)) is not None:
         draft.missing.append(missing)
 
 
@@ -134,7 +132,7 @@ def time_axis(draft: Draft) -> None:
 
 def _add_states(draft: Draft, block: Block) -> None:
     """The state before each sequence, and with `new_obs` the one after its first step."""
-    for name in block._agent.track.extras:
+    for name in block._agent.outputs:
         if is_state_out(name):
             key = name.replace("state_out", "state_in", 1)
             if block._wants(key):
