@@ -1,4 +1,4 @@
-"""Chunks and a view -> lanes -> layout -> marks -> a plotly figure. All pure functions."""
+"""Chunks and a view -> lanes -> layout -> rows -> a plotly figure. All pure functions."""
 
 from __future__ import annotations
 

@@ -1,14 +1,17 @@
-"""Any recorded value as parts, as an array on the host, or as one short line of plain text."""
+"""Any recorded value as an array on the host, or as one short line of plain text."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from epviz.engine.leaves import to_host
+from epviz.engine.values import is_vector, named_parts
 from epviz.wording import shorten
+
+children = named_parts
 
 
 def number(value: float, signed: bool = False) -> str:
@@ -17,28 +20,10 @@ def number(value: float, signed: bool = False) -> str:
     return sign + (f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value + 0.0:.4g}")
 
 
-def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The keys and parts of a container, or None for a leaf. A list of numbers is one leaf."""
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, tuple):
-        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    if isinstance(value, list) and not _is_vector(value):
-        return enumerate(value)
-    return None
-
-
-def _is_vector(value: list[Any]) -> bool:
-    kinds = set(map(type, value))
-    return len(kinds) == 1 and issubclass(kinds.pop(), int | float | np.number)
-
-
 def host_array(value: Any) -> np.ndarray | None:
     """A number, array or tensor as a numpy array; None for anything else."""
     value = to_host(value)
-    if isinstance(value, np.ndarray | np.number | np.bool_ | int | float) or (
-        isinstance(value, list) and _is_vector(value)
-    ):
+    if isinstance(value, np.ndarray | np.number | np.bool_ | int | float) or is_vector(value):
         return np.asarray(value)
     return None
 
@@ -53,7 +38,7 @@ def _brief(value: Any) -> str:
         return str(value)
     if isinstance(value, float | np.floating):
         return number(float(value))
-    if (items := children(value)) is not None:
+    if (items := named_parts(value)) is not None:
         if isinstance(value, Mapping):
             return "{" + ", ".join(f"{key}: {_brief(part)}" for key, part in items) + "}"
         return "(" + ", ".join(_brief(part) for _, part in items) + ")"

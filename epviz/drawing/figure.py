@@ -3,29 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
-from epviz.drawing.briefs import brief
-from epviz.drawing.labels import agent_names, for_plotly, text_width
+from epviz.drawing.badges import badges_of
+from epviz.drawing.labels import agent_names, text_width
 from epviz.drawing.lanes import Flag, Lanes
-from epviz.drawing.layout import (
-    PILL_GAP_PX,
-    RIGHT_MARGIN_PX,
-    Block,
-    Layout,
-    Pill,
-    has_orphans,
-    pill_width,
-)
-from epviz.drawing.legend import legend_of
-from epviz.drawing.marks import marks_of
-from epviz.drawing.theme import CLEAR, FONT, Palette, palette
-from epviz.drawing.traces import traces_of
-from epviz.engine.window import Window
+from epviz.drawing.layout import RIGHT_MARGIN_PX, ChunkBox, Layout
+from epviz.drawing.rows import ROW_KINDS
+from epviz.drawing.rows.kind import PILL_GAP_PX, LegendEntry, Row
+from epviz.drawing.theme import CLEAR, FONT
+from epviz.drawing.traces import Spec, areas, fitted, for_plotly, label, note
+from epviz.engine.view import ChunkView
 from epviz.wording import shorten
-
-Spec = dict[str, Any]
 
 AXIS_PX = 24
 LEGEND_LINE_PX = 19
@@ -33,31 +22,40 @@ LEGEND_LINE_PX = 19
 
 def figure_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Spec:
     """The whole picture but the cursor and the selection, which `overlay_of` adds."""
-    colours, view = palette(layout.view.dark), layout.view
-    marks = marks_of(lanes, layout, flags)
-    legend = legend_of(lanes, layout, marks, colours)
+    colours, view = layout.colours, layout.view
+    parts = [
+        kind.draw(lanes, layout, [row for row in layout.stack if row.kind is kind])
+        for kind in ROW_KINDS
+    ]
+    parts.append(badges_of(lanes, layout, flags))
+    legend = _legend(lanes, layout, (entry for part in parts for entry in part.legend))
     below = 10 + LEGEND_LINE_PX * len(legend)
     annotations = [
-        _label("env step", layout, layout.label_px - 6, 0, colours.muted, 12)
+        label("env step", layout, layout.label_px - 6, 0, colours.muted, 12)
         | {"xanchor": "right", "yref": "paper", "y": 1, "yanchor": "bottom", "yshift": -2},
         *(
-            _label(line, layout, 2, 0, colours.muted, 12)
+            label(line, layout, 2, 0, colours.muted, 12)
             | {"yref": "paper", "yanchor": "top", "yshift": -6 - i * LEGEND_LINE_PX}
             for i, line in enumerate(legend)
         ),
-        *(_pill(pill, colours) for pill in layout.pills),
+        *(text for row in layout.stack for text in _row_labels(row, layout)),
+        *(text for box in layout.boxes for text in _box_labels(lanes, box, layout)),
+        *(text for part in parts for text in part.notes),
     ]
-    shapes = []
-    for block in layout.blocks:
-        window = lanes.chunks[block.chunk]._window
-        annotations += _block_labels(lanes, block, layout, colours)
-        x0, x1 = max(window.start, view.start - 0.5), min(window.stop, view.stop + 0.5)
-        if x0 <= x1:
-            box = {"x0": x0, "x1": x1, "y0": block.top, "y1": block.bottom, "layer": "below"}
+    shapes, lookbacks = [], []
+    for index, y0, y1 in layout.boxes:
+        chunk, left, right = lanes.views[index], view.start - 0.5, view.stop + 0.5
+        if (x0 := max(chunk.start, left)) <= (x1 := min(chunk.stop, right)):
+            box = {"x0": x0, "x1": x1, "y0": y0, "y1": y1, "layer": "below"}
             line = {"color": colours.box_line, "width": 1}
             shapes.append({"type": "rect", "fillcolor": colours.box, "line": line, **box})
+        if (x0 := max(chunk.start - chunk.lookback, left)) < (x1 := min(chunk.start, right)):
+            lookbacks.append([(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)])
+    hatch = {"shape": "/", "size": 7, "solidity": 0.22, "fgcolor": colours.hatch}
+    traces = [areas("lookback area", lookbacks, CLEAR) | {"fillpattern": hatch}]
+    traces += (trace for part in parts for trace in part.traces)
     return {
-        "data": traces_of(lanes, layout, marks, colours),
+        "data": [trace for trace in traces if trace["x"]],
         "layout": {
             "width": view.width,
             "height": AXIS_PX + layout.height + below,
@@ -81,7 +79,7 @@ def figure_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Spec:
                 "align": "left",
             },
             "modebar": {"remove": ["sendChartToCloud", "sendDataToCloud", "select", "lasso"]},
-            "xaxis": _x_axis(layout, colours),
+            "xaxis": _x_axis(layout),
             "yaxis": {"range": [layout.height, 0], "visible": False, "fixedrange": True},
             "shapes": shapes,
             "annotations": annotations,
@@ -93,8 +91,8 @@ def figure_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag] = ()) -> Spec:
     }
 
 
-def _x_axis(layout: Layout, colours: Palette) -> Spec:
-    view = layout.view
+def _x_axis(layout: Layout) -> Spec:
+    view, colours = layout.view, layout.colours
     widest = max(text_width(f"{t:,}", 12) for t in (view.start, view.stop))
     least = max((widest + (40 if layout.step_px < 20 else 10)) / layout.step_px, 1)
     scale = 10 ** math.floor(math.log10(least))
@@ -114,102 +112,77 @@ def _x_axis(layout: Layout, colours: Palette) -> Spec:
     }
 
 
-def _note(text: str, x: float, y: float, colour: str, size: int) -> Spec:
-    """Text that starts at env step `x`."""
-    font = {"color": colour, "size": size}
-    return {"text": text, "x": x, "y": y, "xanchor": "left", "showarrow": False, "font": font}
+def _legend(lanes: Lanes, layout: Layout, entries: Iterable[LegendEntry]) -> list[str]:
+    """The legend's lines, as many as the width needs."""
+    if any(chunk.inferred for chunk in lanes.views):
+        where = "" if lanes.views[0].inferred else " in RLlib's chunks"
+        meaning = f"reward timing is inferred{where}: RLlib keeps only sums"
+        entries = [*entries, ([("≈", layout.colours.amber)], meaning)]
+    lines, used = [""], 0.0
+    for glyphs, meaning in entries:
+        width = text_width(meaning, 12) + 11 * len(glyphs) + 20
+        if used and used + width > layout.view.width:
+            lines.append("")
+            used = 0
+        key = "".join(f'<span style="color:{colour}">{glyph}</span>' for glyph, colour in glyphs)
+        lines[-1] += f"{key} {for_plotly(meaning)}" + "\u00a0" * 4
+        used += width
+    return lines
 
 
-def _label(text: str, layout: Layout, px: float, y: float, colour: str, size: int) -> Spec:
-    """Text that starts `px` pixels from the figure's left edge."""
-    return _note(text, 0, y, colour, size) | {"xref": "paper", "xshift": px - layout.label_px}
+def _row_labels(row: Row, layout: Layout) -> Iterator[Spec]:
+    colours = layout.colours
+    if row.name:
+        style = (colours.text, 13) if row.kind.is_lane else (colours.muted, 11)
+        name = label(for_plotly(row.name), layout, row.indent, row.y, *style)
+        if row.kind.is_lane and row.name != row.lane.name:
+            name["hovertext"] = for_plotly(shorten(row.lane.name, 200))
+        yield name
+    if row.aside:
+        yield label(for_plotly(row.aside), layout, layout.aside_px, row.y, colours.muted, 11)
+    for pill in row.pills:
+        text = for_plotly(pill.texts[layout.detail]).replace("\n", "<br>")
+        yield note(text, pill.x, row.y, colours.amber_text, 11) | {
+            "xanchor": "right" if pill.side < 0 else "left",
+            "xshift": pill.side * (PILL_GAP_PX + pill.extra_gap),
+            "width": round(pill.width(layout.detail)) - 6,
+            "borderpad": 2,
+            "bgcolor": colours.amber_fill,
+            "bordercolor": colours.amber,
+            "hovertext": "<br>".join(map(for_plotly, pill.hover)),
+            "hoverlabel": {"bgcolor": colours.page, "font": {"color": colours.text}},
+        }
 
 
-def _fitted(text: str, x: float, y: float, colour: str, layout: Layout, least: float = 0) -> Spec:
-    """A note from env step `x` on, moved to lie between pixel `least` and the right edge."""
-    left, right = layout.x_range
-    room = (right - left) * layout.step_px - text_width(text, 11)
-    px = max(min((x - left) * layout.step_px, room), least - layout.label_px)
-    return _label(for_plotly(text), layout, layout.label_px + px, y, colour, 11)
-
-
-def _block_labels(lanes: Lanes, block: Block, layout: Layout, colours: Palette) -> list[Spec]:
-    chunk, view = lanes.chunks[block.chunk], layout.view
-    window = chunk._window
-    title = f"{lanes.title(block.chunk)} · steps {window.start:,}–{window.stop:,}"
-    if lanes.repeats(block.chunk):
+def _box_labels(lanes: Lanes, box: ChunkBox, layout: Layout) -> Iterator[Spec]:
+    chunk, view, colours = lanes.views[box.chunk], layout.view, layout.colours
+    title = f"{lanes.title(box.chunk)} · steps {chunk.start:,}–{chunk.stop:,}"
+    if lanes.repeats(box.chunk):
         title += " · a repeat"
     if lanes.beneath.is_another or lanes.own[0].id_ != lanes.own[-1].id_:
-        title += f" of {shorten(str(chunk.id_), 12)}"
-    heading = _label(f"<b>{for_plotly(title)}</b>", layout, 2, block.top - 13, colours.text, 13)
-    labels = [heading | {"bgcolor": colours.page}]
-    first = window.start - window.lookback
-    if window.lookback and first <= view.stop and window.start >= view.start:
-        text = _lookback_text(window)
-        x = (first + window.start) / 2 - text_width(text, 11) / 2 / layout.step_px
-        note = _fitted(text, x, block.top - 10, colours.violet, layout, text_width(title, 15) + 12)
+        title += f" of {shorten(str(chunk.episode.id_), 12)}"
+    heading = label(f"<b>{for_plotly(title)}</b>", layout, 2, box.top - 13, colours.text, 13)
+    yield heading | {"bgcolor": colours.page}
+    first = chunk.start - chunk.lookback
+    if chunk.lookback and first <= view.stop and chunk.start >= view.start:
+        text, least = _lookback_text(chunk), text_width(title, 15) + 12
+        x = (first + chunk.start) / 2 - text_width(text, 11) / 2 / layout.step_px
         hover = "Earlier env steps that the chunk keeps for context.<br>They are not its own steps."
-        labels.append(note | {"hovertext": hover})
-    for row in block.rows:
-        lane = row.lane
-        name = _label(for_plotly(row.name), layout, 12, row.y, colours.text, 13)
-        if row.name != lane.name:
-            name["hovertext"] = for_plotly(shorten(lane.name, 200))
-        labels.append(name)
-        if row.heading:
-            y = row.y - int(layout.lane_px * 0.62) - 8
-            labels.append(
-                _label(f"<b>{for_plotly(row.heading)}</b>", layout, 6, y, colours.muted, 12)
-            )
-        if row.module:
-            module = for_plotly(row.module)
-            labels.append(_label(module, layout, layout.module_px, row.y, colours.muted, 11))
-        if has_orphans(lane) and lane.hanging_begin and view.start <= lane.last:
-            paid = brief(lane.hanging_begin.reward)
-            sign = "+" if paid[0].isdigit() else ""
-            text = f"paid before first observation: {sign}{paid} (hanging begin)"
-            x = max(lane.first, view.start) + 3 / layout.step_px
-            labels.append(_fitted(text, x, row.y + 22, colours.amber_text, layout))
-    return labels
+        yield fitted(text, layout, x, box.top - 10, colours.violet, least) | {"hovertext": hover}
 
 
-def _lookback_text(window: Window) -> str:
-    text = f"lookback {window.lookback:,}"
-    if window.lookback < window.asked_lookback:
-        return f"{text} (asked {window.asked_lookback:,}, no more is held)"
+def _lookback_text(chunk: ChunkView) -> str:
+    text = f"lookback {chunk.lookback:,}"
+    if chunk.lookback < chunk.asked_lookback:
+        return f"{text} (asked {chunk.asked_lookback:,}, no more is held)"
     causes = [
         agent
-        for agent, track in window.tracks.items()
-        if (row := track.crossing_row(window.start)) >= 0
-        and track.obs_t[row] == window.start - window.lookback
+        for agent, life in (chunk.agents.items() if chunk.lookback > chunk.asked_lookback else ())
+        if (agent_t := life.crossing) is not None
+        and life.env_t(agent_t) == chunk.start - chunk.lookback
     ]
-    if window.lookback == window.asked_lookback or not causes:
+    if not causes:
         return text
     who = shorten(agent_names(causes)[causes[0]], 22)
     others = f" and {len(causes) - 1:,} more" if len(causes) > 1 else ""
-    return f"{text} (asked {window.asked_lookback:,}, extended for {who}{others})"
-
-
-def _pill(pill: Pill, colours: Palette) -> Spec:
-    hanging, begin = pill.hanging, pill.side < 0
-    hover = [
-        f"{pill.row.name} waits at the chunk's {'left' if begin else 'right'} edge. Until then:",
-        "no action" if hanging.action is None else f"action {brief(hanging.action, 60)}",
-        f"reward {brief(hanging.reward, 60)}",
-        *(
-            f"{shorten(str(key), 30)} {brief(value, 40)}"
-            for key, value in list(hanging.extra_model_outputs.items())[:6]
-        ),
-    ]
-    text = for_plotly(pill.text).replace("\n", "<br>")
-    ended = not begin and pill.row.lane.track.end is not None
-    return _note(text, pill.x, pill.row.y, colours.amber_text, 11) | {
-        "xanchor": "right" if begin else "left",
-        "xshift": pill.side * (PILL_GAP_PX + (7 if ended else 0)),
-        "width": round(pill_width(pill)) - 6,
-        "borderpad": 2,
-        "bgcolor": colours.amber_fill,
-        "bordercolor": colours.amber,
-        "hovertext": "<br>".join(map(for_plotly, hover)),
-        "hoverlabel": {"bgcolor": colours.page, "font": {"color": colours.text}},
-    }
+    return f"{text} (asked {chunk.asked_lookback:,}, extended for {who}{others})"

@@ -1,18 +1,14 @@
-"""Labels: what agents are called, how wide a text is, and how plotly leaves it alone."""
+"""Labels: what agents are called, in which order, and how wide a text is."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from html import escape
+from functools import lru_cache
 
 
-def for_plotly(text: str) -> str:
-    """Text that plotly shows as it is: no tags, no LaTeX, no templates."""
-    return escape(text, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
-
-
+@lru_cache(maxsize=4096)
 def text_width(text: str, size: float) -> float:
     """A generous guess at the width in pixels. The kernel does not know the page's font."""
     narrow = sum(character in " .,:;'()[]|!ilftjr-" for character in text)

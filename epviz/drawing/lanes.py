@@ -11,20 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.drawing.labels import agent_names, in_order
-from epviz.engine import MultiAgentEpisode, stamps
-from epviz.engine.chunks import Chunks, agents_in
-from epviz.engine.errors import Violation
+from epviz.engine import Hanging, MultiAgentEpisode, Violation
+from epviz.engine.chunks import Chunks
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.engine.track import Hanging, Track
-from epviz.engine.view import AgentView, ChunkView
+from epviz.engine.track import Track
+from epviz.engine.view import AgentView, ChunkView, agents_in
 from epviz.engine.window import Window, amounts
-
-
-class Payments(NamedTuple):
-    """Reward events of one sign: when each was paid, and the sum of those before each."""
-
-    env_t: np.ndarray
-    running: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +27,10 @@ class Lane:
     agent: Hashable
     name: str
     episode: MultiAgentEpisode
+    view: ChunkView
     life: AgentView
+    first: int
+    last: int
 
     @property
     def window(self) -> Window:
@@ -45,14 +40,9 @@ class Lane:
     def track(self) -> Track:
         return self.window.tracks[self.agent]
 
-    @property
-    def first(self) -> int:
-        return self.window.start - self.window.lookback
-
-    @property
-    def last(self) -> int:
-        end = self.track.end
-        return self.window.stop if end is None else end.env_t
+    def amounts(self, start: int, stop: int) -> np.ndarray:
+        """Reward events `start` up to `stop` as floats on the host. A vector counts as its sum."""
+        return amounts(self.track.rewards, range(start, stop))
 
     def has(self, env_t: int) -> bool:
         return self.first <= env_t <= self.last
@@ -64,51 +54,46 @@ class Lane:
     @cached_property
     def module(self) -> str:
         """The module id as text, or "" for RLlib's default, which says nothing."""
-        module = self.episode._agent_to_module_mapping.get(self.agent, self.track.module_id)
-        return "" if module in (None, DEFAULT_MODULE_ID) else str(module)
+        return "" if self.life.module_id in (None, DEFAULT_MODULE_ID) else str(self.life.module_id)
 
     @cached_property
     def hanging_begin(self) -> Hanging | None:
-        return self.window.begin_of(self.track)
+        return self.life.hanging_begin
 
     @cached_property
     def hanging_end(self) -> Hanging | None:
-        return self.window.end_of(self.track)
+        return self.life.hanging_end
 
     @property
     def unseen_at_start(self) -> bool:
         """Whether the agent had not observed by the left edge, so that early pay is orphaned."""
-        return self.track.last_row_by(self.window.start) < 0
-
-    def amounts(self, start: int, stop: int) -> np.ndarray:
-        """Reward events `start` up to `stop` as floats on the host. A vector counts as its sum."""
-        return amounts(self.track.rewards, range(start, stop))
+        return self.life.last_step_by(self.view.start) is None
 
     @cached_property
-    def payments(self) -> tuple[Payments, Payments, np.ndarray]:
-        """Gains, losses, and the env steps of rewards that are not finite.
+    def rewards(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Gains, losses and rewards that are not finite: their env steps, and their running sums.
 
         Built once, so that any later binned view costs its bins and not its steps.
         """
-        env_t = stamps.to_array(self.track.reward_t)
-        amounts = self.amounts(0, len(env_t))
+        paid = self.life.payments
+        env_t, amounts = paid.env_t, paid.amounts
         finite = np.isfinite(amounts)
-        gains, losses = (
-            Payments(env_t[chosen], np.concatenate([[0.0], amounts[chosen].cumsum()]))
-            for chosen in (finite & (amounts > 0), finite & (amounts < 0))
-        )
-        return gains, losses, env_t[~finite]
+        kinds = {"gain": finite & (amounts > 0), "loss": finite & (amounts < 0), "odd": ~finite}
+        return {
+            kind: (times, np.concatenate([[0.0], np.where(finite, amounts, 0)[chosen].cumsum()]))
+            for kind, chosen in kinds.items()
+            if len(times := env_t[chosen])
+        }
 
     @property
-    def reward_times(self) -> tuple[np.ndarray, ...]:
+    def reward_times(self) -> list[np.ndarray]:
         """The env steps of all rewards other than 0, as several sorted arrays."""
-        gains, losses, odd = self.payments
-        return gains.env_t, losses.env_t, odd
+        return [env_t for env_t, _ in self.rewards.values()]
 
     @cached_property
     def gaps(self) -> np.ndarray:
         """The env steps at which a run of skipped steps begins."""
-        seen = stamps.to_array(self.track.obs_t)
+        seen = self.life.observed_at()
         if not len(seen) or seen[0] > self.first:
             seen = np.concatenate([[self.first - 1], seen])
         starts: np.ndarray = seen[np.diff(seen, append=self.last + 1) > 1] + 1
@@ -145,19 +130,18 @@ class Lanes:
         self.own, self.beneath = list(chunks), beneath or Beneath()
         self.chunks = chunks = [*chunks, *self.beneath.chunks]
         self.views = list(map(ChunkView, chunks))
-        self.names = agent_names(agents_in(chunks))
+        self.names = agent_names(agents_in(self.views))
         order = {agent: i for i, agent in enumerate(self.names)}
-        self.by_chunk: list[dict[Hashable, Lane]] = []
-        for index, chunk in enumerate(chunks):
-            agents = sorted(chunk._window.tracks, key=order.__getitem__)
-            lanes = (
-                Lane(index, agent, self.names[agent], chunk, self.views[index].agents[agent])
-                for agent in agents
-            )
-            # An agent that finished before the lookback has no cell here.
-            self.by_chunk.append({lane.agent: lane for lane in lanes if lane.last >= lane.first})
-        self.start = min(chunk._window.start - chunk._window.lookback for chunk in chunks)
-        self.stop = max(chunk._window.stop for chunk in chunks)
+        self.by_chunk: list[dict[Hashable, Lane]] = [{} for _ in chunks]
+        for index, (chunk, view) in enumerate(zip(chunks, self.views, strict=True)):
+            first = view.start - view.lookback
+            for life in sorted(view.agents.values(), key=lambda life: order[life.id]):
+                last = view.stop if life.end is None else life.end.env_t
+                if last >= first:  # An agent that finished before the lookback has no cell here.
+                    lane = Lane(index, life.id, self.names[life.id], chunk, view, life, first, last)
+                    self.by_chunk[index][life.id] = lane
+        self.start = min(view.start - view.lookback for view in self.views)
+        self.stop = max(view.stop for view in self.views)
         self._matched: tuple[object, list[list[Lane]]] | None = None
 
     @cached_property
@@ -244,7 +228,7 @@ class Lanes:
     def violations(self, chunk: int) -> dict[tuple[Lane | None, int], list[Violation]]:
         """A chunk's violations by lane and env step. The lane is None if they concern no lane."""
         found: dict[tuple[Lane | None, int], list[Violation]] = {}
-        for violation in self.chunks[chunk]._window.violations:
+        for violation in self.views[chunk].violations:
             lane = self.by_chunk[chunk].get(violation.agent_id)
             found.setdefault((lane, violation.env_t), []).append(violation)
         return found

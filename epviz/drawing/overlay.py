@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from epviz.drawing.figure import Spec
 from epviz.drawing.lanes import Lane
 from epviz.drawing.layout import Layout
-from epviz.drawing.theme import palette
+from epviz.drawing.traces import Spec
 
 
 class Lit(NamedTuple):
@@ -31,7 +30,7 @@ def overlay_of(
 
     With `twins`, the cursor also rings the same cell in the agent's other lanes.
     """
-    colours, view = palette(layout.view.dark), layout.view
+    colours, view = layout.colours, layout.view
     tall = {"y0": 0, "y1": layout.height}
     shapes = []
     if selection is not None and selection[0] <= view.stop and selection[1] >= view.start:

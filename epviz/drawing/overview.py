@@ -43,11 +43,11 @@ class Overview:
 
     def __init__(self, lanes: Lanes, flags: Sequence[Flag]) -> None:
         self.start, self.stop = lanes.start, lanes.stop
-        edges = {t for c in lanes.chunks for t in (c._window.start, c._window.stop)}
+        edges = {t for chunk in lanes.views for t in (chunk.start, chunk.stop)}
         marks = [Landmark(flag.env_t, flag.kind, flag.agent) for flag in flags]
-        for chunk in lanes.chunks:
-            marks += (Landmark(v.env_t, "error", v.agent_id) for v in chunk._window.violations)
-        marks += (Landmark(ln.last, "ending", ln.agent) for ln in lanes.every if ln.track.end)
+        for chunk in lanes.views:
+            marks += (Landmark(v.env_t, "error", v.agent_id) for v in chunk.violations)
+        marks += (Landmark(ln.last, "ending", ln.agent) for ln in lanes.every if ln.life.end)
         marks += (Landmark(t, "cut", None) for t in sorted(edges)[1:-1])
         self.landmarks = [mark for mark in marks if self.start <= mark.env_t <= self.stop]
 
@@ -56,7 +56,7 @@ class Overview:
         self.rewards = np.zeros(bins, np.int64)  # The number of rewards in each bin.
         for lane in lanes.every:
             if lanes.is_own(lane):
-                own = np.maximum(bounds, lane.window.start + 1) if lane.chunk else bounds
+                own = np.maximum(bounds, lane.view.start + 1) if lane.chunk else bounds
                 for paid in lane.reward_times:
                     before = paid.searchsorted(own)
                     self.rewards += before[1:] - before[:-1]

@@ -73,7 +73,3 @@ DARK = Palette(
     hatch="#473c6e",
     selection="rgba(90,162,245,0.18)",
 )
-
-
-def palette(dark: bool) -> Palette:
-    return DARK if dark else LIGHT

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Sequence
-from html import escape
 from typing import Any
+
+from markupsafe import Markup
 
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Flag, Lanes
@@ -17,14 +18,14 @@ COMPACT_LANES = 6
 COMPACT_WIDTH = 820
 
 
-def still(lanes: Lanes, view: View, caption: str, flags: Sequence[Flag] = ()) -> str:
+def still(lanes: Lanes, view: View, caption: str, flags: Sequence[Flag] = ()) -> Markup:
     """HTML for a picture. An <img> runs nothing, so JupyterLab shows it in untrusted notebooks."""
     layout = lay_out(lanes, view)
     picture = base64.b64encode(svg_of(figure_of(lanes, layout, flags)).encode()).decode()
     if layout.lane_count > len(layout.rows):
         caption += f" ({len(layout.rows):,} of {layout.lane_count:,} lanes)"
-    source = f"data:image/svg+xml;base64,{picture}"
-    return f'<div>{escape(caption)}</div><img src="{source}" alt="A timeline of the episode">'
+    html = Markup('<div>{}</div><img src="{}" alt="A timeline of the episode">')
+    return html.format(caption, f"data:image/svg+xml;base64,{picture}")
 
 
 def episode_html(episode: Any) -> str | None:

@@ -5,36 +5,52 @@ It draws just the parts of plotly's figure format that `figure_of` uses.
 
 from __future__ import annotations
 
+import html
 import math
 import re
-from collections.abc import Iterator
-from html import escape
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import pairwise, repeat
 
-from epviz.drawing.figure import Spec
+from markupsafe import Markup, escape
+
+from epviz.drawing.traces import Spec
 
 _CORNERS = {"diamond": 4, "hexagon2": 6, "octagon": 8, "triangle-up": 3, "triangle-down": 3}
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_PLOTLY_TEXT = re.compile('<b>([^<]*)</b>|<span style="color:([^"]*)">([^<]*)</span>|([^<]+)')
+_ROOT = {"xmlns": "http://www.w3.org/2000/svg", "fill": "none", "text_anchor": "middle"}
+_escaped = lru_cache(maxsize=256, typed=True)(escape)  # Colours, sizes and labels repeat.
 
 
-def svg_of(figure: Spec) -> str:
+def svg_of(figure: Spec) -> Markup:
     layout = figure["layout"]
-    page = _Page(layout)
+    plot = _Plot(layout)
     parts = [
-        f'<rect width="100%" height="100%" fill="{layout["paper_bgcolor"]}"/>',
-        *page.axis(layout["xaxis"]),
-        *map(page.box, layout["shapes"]),
-        *(part for trace in figure["data"] for part in page.trace(trace)),
-        *map(page.annotation, layout["annotations"]),
+        _tag("rect", width="100%", height="100%", fill=layout["paper_bgcolor"]),
+        *plot.axis(layout["xaxis"]),
+        *map(plot.box, layout["shapes"]),
+        *(part for trace in figure["data"] for part in plot.trace(trace)),
+        *(part for note in layout["annotations"] for part in plot.annotation(note)),
     ]
-    size = f'width="{layout["width"]}" height="{layout["height"]}"'
-    style = 'font-family="system-ui,Helvetica,Arial,sans-serif" text-anchor="middle"'
-    body = _NOT_IN_XML.sub("\ufffd", "".join(parts))
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>{body}</svg>'
+    size = {"width": layout["width"], "height": layout["height"]}
+    svg = _tag("svg", *parts, **_ROOT, **size, font_family="system-ui,Helvetica,Arial,sans-serif")
+    return Markup(_NOT_IN_XML.sub("\ufffd", svg))
 
 
-class _Page:
+def _tag(name: str, *content: str, **attributes: str | float) -> Markup:
+    """An element. Whatever in it is not `Markup` is escaped."""
+    pairs = "".join([f' {key.replace("_", "-")}="{_escaped(v)}"' for key, v in attributes.items()])
+    return Markup(f"<{name}{pairs}>{''.join(map(escape, content))}</{name}>")
+
+
+def _texts(font: Spec, texts: Iterable[tuple[tuple[int, int], str]], drop: int) -> Markup:
+    elements = (f'<text x="{x:d}" y="{y + drop:d}">{_escaped(t)}</text>' for (x, y), t in texts)
+    style = {"font_size": font.get("size", 12), "font_weight": font.get("weight", "normal")}
+    return _tag("g", Markup("".join(elements)), fill=font["color"], **style)
+
+
+class _Plot:
     def __init__(self, layout: Spec) -> None:
         margin = layout["margin"]
         self.left, self.top = margin["l"], margin["t"]
@@ -45,101 +61,82 @@ class _Page:
     def x(self, env_t: float) -> int:
         return round(self.left + (env_t - self.x0) * self.scale)
 
-    def axis(self, axis: Spec) -> Iterator[str]:
-        lines = "".join(f"M{self.x(t)} {self.top}V{self.bottom}" for t in axis["tickvals"])
-        yield f'<path d="{lines}" stroke="{axis["gridcolor"]}"/>'
-        labels = zip(axis["tickvals"], axis["ticktext"], strict=True)
-        texts = (f'<text x="{self.x(t)}" y="{self.top - 6}">{text}</text>' for t, text in labels)
-        yield f'<g font-size="12" fill="{axis["tickfont"]["color"]}">{"".join(texts)}</g>'
+    def axis(self, axis: Spec) -> Iterator[Markup]:
+        ticks = [(self.x(t), self.top) for t in axis["tickvals"]]
+        lines = "".join(f"M{x} {y}V{self.bottom}" for x, y in ticks)
+        yield _tag("path", d=lines, stroke=axis["gridcolor"])
+        yield _texts(axis["tickfont"], zip(ticks, axis["ticktext"], strict=True), -6)
 
-    def box(self, shape: Spec) -> str:
-        corners = f"M{self.x(shape['x0'])} {self.top + shape['y0']}H{self.x(shape['x1'])}"
-        corners += f"V{self.top + shape['y1']}H{self.x(shape['x0'])}z"
-        return (
-            f'<path d="{corners}" fill="{shape["fillcolor"]}" stroke="{shape["line"]["color"]}"/>'
-        )
+    def box(self, shape: Spec) -> Markup:
+        x0, x1 = self.x(shape["x0"]), self.x(shape["x1"])
+        corners = f"M{x0} {self.top + shape['y0']}H{x1}V{self.top + shape['y1']}H{x0}z"
+        return _tag("path", d=corners, fill=shape["fillcolor"], stroke=shape["line"]["color"])
 
-    def trace(self, trace: Spec) -> Iterator[str]:
+    def trace(self, trace: Spec) -> Iterator[Markup]:
         if trace["type"] == "heatmap":
             yield from self.heatmap(trace)
             return
         pairs = zip(trace["x"], trace["y"], strict=True)
-        points = [None if x is None else (self.x(x), self.top + y) for x, y in pairs]
+        points = [None if x is None else (self.x(x), round(self.top + y)) for x, y in pairs]
         if "fillpattern" in trace:
-            colour = trace["fillpattern"]["fgcolor"]
-            yield (
-                '<pattern id="h" width="7" height="7" patternUnits="userSpaceOnUse">'
-                f'<path d="M0 7L7 0" stroke="{colour}"/></pattern>'
-                f'<path d="{_path(points)}" fill="url(#h)"/>'
-            )
-        elif trace["mode"] == "lines":
+            hatch = _tag("path", d="M0 7L7 0", stroke=trace["fillpattern"]["fgcolor"])
+            yield _tag("pattern", hatch, id="h", width=7, height=7, patternUnits="userSpaceOnUse")
+        if "fill" in trace:
+            fill = "url(#h)" if "fillpattern" in trace else trace["fillcolor"]
+            yield _tag("path", d=_path(points), fill=fill)
+        if "lines" in trace["mode"]:
             line = trace["line"]
-            dash = "" if line["dash"] == "solid" else ' stroke-dasharray="4 3"'
-            yield f'<path d="{_path(points)}" stroke="{line["color"]}" stroke-width="2"{dash}/>'
-        else:
-            yield from self.marks(trace, [point for point in points if point])
+            dash = {} if line["dash"] == "solid" else {"stroke_dasharray": "4 3"}
+            yield _tag("path", d=_path(points), stroke=line["color"], stroke_width=2, **dash)
+        yield from self.marks(trace, [point for point in points if point])
 
-    def marks(self, trace: Spec, points: list[tuple[int, int]]) -> Iterator[str]:
+    def marks(self, trace: Spec, points: list[tuple[int, int]]) -> Iterator[Markup]:
         if "markers" in trace["mode"]:
             marker = trace["marker"]
-            symbol, outline = marker.get("symbol", "circle"), marker["line"]
-            stroke, width = outline.get("color", "none"), outline["width"]
+            symbol, fill = marker.get("symbol", "circle"), marker.get("color", "none")
+            stroke, width = marker["line"].get("color", "none"), marker["line"]["width"]
             if symbol == "x":
-                stroke, width = marker["color"], 2
+                stroke, width = fill, 2
             shape = _symbol(symbol, marker["size"] / 2)
             shapes = "".join(f"M{x} {y}{shape}" for x, y in points)
-            paint = f'fill="{marker.get("color", "none")}" stroke="{stroke}" stroke-width="{width}"'
-            yield f'<path d="{shapes}" {paint}/>'
+            yield _tag("path", d=shapes, fill=fill, stroke=stroke, stroke_width=width)
         if "text" in trace["mode"]:
             font, text = trace["textfont"], trace["text"]
             drop = round(font["size"] * 0.36) + (12 if "textposition" in trace else 0)
-            labels = zip(
-                points, [text] * len(points) if isinstance(text, str) else text, strict=True
-            )
-            texts = "".join(
-                f'<text x="{x}" y="{y + drop}">{escape(t)}</text>' for (x, y), t in labels
-            )
-            style = f'font-size="{font["size"]}" font-weight="{font.get("weight", "normal")}"'
-            yield f'<g {style} fill="{font["color"]}">{texts}</g>'
+            labels = repeat(text) if isinstance(text, str) else text
+            yield _texts(font, zip(points, labels, strict=False), drop)
 
-    def heatmap(self, trace: Spec) -> Iterator[str]:
+    def heatmap(self, trace: Spec) -> Iterator[Markup]:
         """The bins, with one path for each of ten shades."""
         shades: dict[int, list[str]] = {}
+        columns = list(pairwise(map(self.x, trace["x"])))
         for (y0, y1), row in zip(pairwise(trace["y"]), trace["z"], strict=True):
-            for (x0, x1), share in zip(pairwise(map(self.x, trace["x"])), row, strict=True):
+            for (x0, x1), share in zip(columns, row, strict=True):
                 if share is not None:
                     cell = f"M{x0} {self.top + y0}H{x1 - 1}v{y1 - y0}H{x0}z"
                     shades.setdefault(math.ceil(share / 10), []).append(cell)
         (_, none), _, (_, full) = trace["colorscale"]
         for shade, cells in shades.items():
-            paint = (
-                f'fill="{full}" opacity="{0.3 + 0.07 * shade:.2f}"' if shade else f'fill="{none}"'
-            )
-            yield f'<path d="{"".join(cells)}" {paint}/>'
+            opacity = {"opacity": f"{0.3 + 0.07 * shade:.2f}"} if shade else {}
+            yield _tag("path", d="".join(cells), fill=full if shade else none, **opacity)
 
-    def annotation(self, note: Spec) -> str:
-        """Its text is already escaped, and has only plotly's <b>, <br> and coloured <span>."""
+    def annotation(self, note: Spec) -> Iterator[Markup]:
         size, lines = note["font"]["size"], note["text"].split("<br>")
         x = self.left if note.get("xref") == "paper" else self.x(note["x"])
-        x += note.get("xshift", 0)
-        y: Any = self.top + note["y"]
+        x, y = x + note.get("xshift", 0), self.top + note["y"]
         if note.get("yref") == "paper":
             y = (self.top - size if note["y"] else self.bottom + size * 0.8) - note["yshift"]
-        anchor, frame = "end" if note["xanchor"] == "right" else "start", ""
+        anchor = "end" if note["xanchor"] == "right" else "start"
         if "bordercolor" in note:
             width, height = note["width"] + 6, len(lines) * (size + 3) + 5
             x -= width if anchor == "end" else 0
-            frame = (
-                f'<rect x="{x:.0f}" y="{y - height / 2:.0f}" width="{width}" height="{height}" '
-                f'rx="9" fill="{note["bgcolor"]}" stroke="{note["bordercolor"]}"/>'
-            )
+            frame = {"x": round(x), "y": round(y - height / 2), "width": width, "height": height}
+            yield _tag("rect", **frame, rx=9, fill=note["bgcolor"], stroke=note["bordercolor"])
             x, anchor = x + width / 2, "middle"
         y += size * 0.36 - (len(lines) - 1) * (size + 3) / 2
-        style = f'font-size="{size}" fill="{note["font"]["color"]}" text-anchor="{anchor}"'
-        return frame + "".join(
-            f'<text x="{x:.0f}" y="{y + i * (size + 3):.0f}" {style}>{_spans(line)}</text>'
-            for i, line in enumerate(lines)
-        )
+        style = {"font_size": size, "fill": note["font"]["color"], "text_anchor": anchor}
+        for i, line in enumerate(lines):
+            yield _tag("text", *_spans(line), x=round(x), y=round(y + i * (size + 3)), **style)
 
 
 def _path(points: list[tuple[int, int] | None]) -> str:
@@ -164,7 +161,9 @@ def _symbol(name: str, r: float) -> str:
     }.get(name, f"m-{r} 0a{r} {r} 0 1 0 {d} 0a{r} {r} 0 1 0 -{d} 0")
 
 
-def _spans(text: str) -> str:
-    text = text.replace("<b>", '<tspan font-weight="bold">')
-    text = text.replace('<span style="color:', '<tspan fill="')
-    return text.replace("</b>", "</tspan>").replace("</span>", "</tspan>")
+def _spans(line: str) -> Iterator[str]:
+    """A line of plotly's text, of whose tags the timeline has <b> and a coloured <span>."""
+    for bold, colour, coloured, plain in _PLOTLY_TEXT.findall(line):
+        text = html.unescape(bold or coloured or plain)
+        style = {"font_weight": "bold"} if bold else {"fill": colour}
+        yield text if plain else _tag("tspan", text, **style)

@@ -13,8 +13,9 @@ from epviz.drawing.briefs import brief, number
 from epviz.drawing.figure import figure_of
 from epviz.drawing.labels import agent_names
 from epviz.drawing.lanes import Lanes
-from epviz.drawing.layout import PILL_GAP_PX, View, lay_out, pill_width
-from epviz.drawing.marks import marks_of
+from epviz.drawing.layout import View, lay_out
+from epviz.drawing.rows.kind import PILL_GAP_PX
+from epviz.drawing.rows.marks import Marks
 from tests import scripts
 from tests.drawing.games import mission, scenario, solo, turns
 
@@ -202,9 +203,10 @@ def test_lanes_that_are_left_out_are_announced():
 def test_pills_fit_inside_the_plot(width, steps):
     lanes = Lanes([mission().slice(slice(*steps), len_lookback_buffer=1)])
     layout = lay_out(lanes, View(lanes.start, lanes.stop, width=width))
-    assert layout.pills
-    for pill in layout.pills:
-        tip = pill.x + pill.side * (PILL_GAP_PX + pill_width(pill)) / layout.step_px
+    pills = [pill for row in layout.rows for pill in row.pills]
+    assert pills
+    for pill in pills:
+        tip = pill.x + pill.side * (PILL_GAP_PX + pill.width(layout.detail)) / layout.step_px
         assert layout.x_range[0] <= tip <= layout.x_range[1]
 
 
@@ -214,7 +216,7 @@ def test_marks_equal_what_the_env_emitted(script, backend, data):
     at = data.draw(st.integers(0, len(script)))
     lanes = Lanes(scripts.play(script, backend=backend).split([at] if 0 < at < len(script) else []))
     layout = lay_out(lanes, View(lanes.start, lanes.stop))
-    points, ledger = marks_of(lanes, layout).points, scripts.Ledger(script)
+    points, ledger = Marks(layout, layout.rows).points, scripts.Ledger(script)
     seen, paid = ({agent: {} for agent in script.agents} for _ in range(2))
     for row in layout.rows:
         for kinds, found in ((("observation", "lookback"), seen), (("gain", "loss"), paid)):
