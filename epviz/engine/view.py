@@ -29,8 +29,16 @@ from epviz.engine.track import End, Hanging, Track
 from epviz.engine.window import Provenance, amounts, total
 
 __all__ = [
-    *("AgentView", "ChunkView", "End", "Hanging", "Ints", "Payments", "Provenance", "Values"),
-    *("agents_in", "lives_of"),
+    "AgentView",
+    "ChunkView",
+    "End",
+    "Hanging",
+    "Ints",
+    "Payments",
+    "Provenance",
+    "Values",
+    "agents_in",
+    "lives_of",
 ]
 
 Ints = NDArray[np.int64]
