@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, overload
 
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.chunks import as_given, as_multi_agent
-from epviz.engine.conversion import as_ours, is_episode, is_replay_buffer
 from epviz.engine.joins import pass_on_times
+from epviz.engine.rllib_layout.conversion import as_ours, is_episode, is_replay_buffer
 from epviz.io.catalog import Entry, Loaded
 from epviz.io.errors import LoadError
 from epviz.io.loader import catalog

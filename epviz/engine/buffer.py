@@ -11,7 +11,8 @@ from epviz.engine.columns import Column, Rows, column_of, unbatch
 from epviz.engine.index_rules import Indices
 from epviz.engine.leaves import Device
 from epviz.engine.lookups import ColumnLike
-from epviz.engine.spaces import space_from_dict, space_to_dict
+from epviz.engine.rllib_layout.space_dicts import portable_space, space_from_dict
+from epviz.engine.spaces import map_space
 from epviz.engine.values import device_in, freeze, leaves_of, map_leaves, same
 
 
@@ -64,7 +65,7 @@ class InfiniteLookbackBuffer:
     @property
     def space_struct(self) -> Any:
         """The space as nested dicts and tuples of its leaf spaces."""
-        return lookups.map_space(lambda leaf: leaf, self.space)
+        return map_space(lambda leaf: leaf, self.space)
 
     def get(
         self,
@@ -211,14 +212,6 @@ class InfiniteLookbackBuffer:
     def __repr__(self) -> str:
         past = self.get(slice(-self.lookback, 0), neg_index_as_lookback=True)
         return f"InfiniteLookbackBuffer(lookback={past}, entries={self.get()})"
-
-
-def portable_space(space: Any) -> Any:
-    """A space as plain data; a custom space, which has no such form, as it is."""
-    try:
-        return space_to_dict(space)
-    except ValueError:
-        return space
 
 
 def column_from(data: Any, devices: set[Device]) -> Column:

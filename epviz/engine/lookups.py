@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.engine.index_rules import OUTSIDE, Positions
-from epviz.engine.values import device_in, map_leaves, rebuild
+from epviz.engine.spaces import empty_batch, map_space, map_with_space, shape_and_dtype
+from epviz.engine.values import device_in, map_leaves
 
 
 class ColumnLike(Protocol):
@@ -84,31 +85,6 @@ def protected(values: Any, packed: bool) -> Any:
     return map_leaves(lambda leaf: leaf.clone() if leaves.is_tensor(leaf) else leaf, values)
 
 
-def map_space(function: Callable[[Any], Any], space: Any) -> Any:
-    """Nested values with `function` of each leaf space, in the structure of `space`."""
-    if isinstance(space, spaces.Dict | dict):
-        return {key: map_space(function, part) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple | tuple):
-        return tuple(map_space(function, part) for part in space)
-    return function(space)
-
-
-def map_with_space(function: Callable[[Any, Any], Any], value: Any, space: Any) -> Any:
-    """Calls `function(leaf, its space)`, with None where the value has left its space."""
-    if isinstance(value, dict):
-        known = space if isinstance(space, spaces.Dict | dict) else {}
-        parts = [known.get(key) for key in value]
-        children = list(value.values())
-    elif isinstance(value, (tuple, list)) and getattr(space, "shape", None) is None:
-        matches = isinstance(space, spaces.Tuple | tuple) and len(space) == len(value)
-        parts = list(space) if matches else [None] * len(value)
-        children = list(value)
-    else:
-        return function(value, space)
-    pairs = zip(children, parts, strict=True)
-    return rebuild(value, [map_with_space(function, child, part) for child, part in pairs])
-
-
 def _one_hot(leaf: Any, space: Any) -> Any:
     if isinstance(space, spaces.Discrete):
         return leaves.one_hot(leaf, np.asarray(space.n), np.asarray(space.start))
@@ -117,20 +93,9 @@ def _one_hot(leaf: Any, space: Any) -> Any:
     return leaf
 
 
-def _layout(space: Any, one_hot: bool) -> tuple[tuple[int, ...], Any] | None:
-    """The shape and dtype of a leaf space's values, if they have a fixed one."""
-    if one_hot and isinstance(space, spaces.Discrete):
-        return (int(space.n),), np.float32
-    if one_hot and isinstance(space, spaces.MultiDiscrete):
-        return (int(space.nvec.sum()),), np.float32
-    if getattr(space, "shape", None) is None or space.dtype is None:
-        return None
-    return space.shape, space.dtype
-
-
 def _cast(fill: Any, space: Any, one_hot: bool) -> Any:
     """As in RLlib, a space decides the dtype of the fill."""
-    layout = _layout(space, one_hot)
+    layout = shape_and_dtype(space, one_hot)
     if layout is None or np.ndim(fill) or isinstance(fill, str) or leaves.is_tensor(fill):
         return fill
     return np.asarray(fill).astype(layout[1]).item()
@@ -155,20 +120,10 @@ def _fill_value(source: ColumnLike, space: Any, fill: Any, one_hot: bool) -> Any
 
 
 def _full(space: Any, fill: Any, one_hot: bool) -> Any:
-    layout = _layout(space, one_hot)
+    layout = shape_and_dtype(space, one_hot)
     if layout is None or isinstance(fill, str):
         return fill
     return np.full(layout[0], _cast(fill, space, one_hot), layout[1])
-
-
-def empty_batch(space: Any, device: leaves.Device) -> Any:
-    """No rows, in the shapes that the space promises: an empty column knows none itself."""
-
-    def empty(part: Any) -> Any:
-        shape, dtype = _layout(part, False) or ((), float if part is None else object)
-        return leaves.move(np.zeros((0, *shape), dtype), device)
-
-    return map_space(empty, space)
 
 
 def _spread(leaf: Any, present: NDArray[np.intp], size: int, fill: Any) -> Any:

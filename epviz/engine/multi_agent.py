@@ -8,13 +8,14 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from epviz.engine import construction, rllib_states, states
+from epviz.engine import construction, states
 from epviz.engine.buffer import InfiniteLookbackBuffer
 from epviz.engine.episode import Episode, return_text
 from epviz.engine.errors import AgentID, EpisodeError
 from epviz.engine.getters import SKIP, time_map
 from epviz.engine.mappings import ByListedAgent, Derived
 from epviz.engine.multi_agent_access import MultiAgentAccess
+from epviz.engine.rllib_layout import exporter, importer
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.spaces import space_for
 from epviz.engine.track import Hanging, Track
@@ -406,20 +407,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
 
     def get_state(self) -> dict[str, Any]:
         """RLlib's state, plus the entry "window", from which our `from_state` rebuilds it."""
-        return {
-            **self._state(),
-            "env_t_started": self.env_t_started,
-            "env_t": self.env_t,
-            "agent_t_started": self.agent_t_started.copy(),
-            "env_t_to_agent_t": dict(self.env_t_to_agent_t),
-            "_hanging_actions_end": self._hanging_actions_end.copy(),
-            "_hanging_extra_model_outputs_end": self._hanging_extra_model_outputs_end.copy(),
-            "_hanging_rewards_end": self._hanging_rewards_end.copy(),
-            "_hanging_rewards_begin": self._hanging_rewards_begin.copy(),
-            "is_terminated": self.is_terminated,
-            "is_truncated": self.is_truncated,
-            "agent_episodes": [(a, view.get_state()) for a, view in self.agent_episodes.items()],
-        }
+        return {**self._state(), **exporter.multi_agent_state(self)}
 
     @staticmethod
     def from_state(state: Mapping[str, Any]) -> MultiAgentEpisode:
@@ -435,7 +423,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         if "window" in state:
             episode._window = states.window_from_state(state["window"])
         else:
-            episode._window = rllib_states.multi_agent_window(state)
+            episode._window = importer.multi_agent_window(state)
         for agent, track in episode._window.tracks.items():
             if track.module_id is not None:
                 episode._agent_to_module_mapping.setdefault(agent, track.module_id)

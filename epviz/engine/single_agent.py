@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from epviz.engine import construction, rllib_states, states
-from epviz.engine.buffer import InfiniteLookbackBuffer, portable_space
+from epviz.engine import construction, states
+from epviz.engine.buffer import InfiniteLookbackBuffer
 from epviz.engine.episode import Episode, return_text
 from epviz.engine.errors import AgentID, EpisodeError, Violation
 from epviz.engine.index_rules import Indices
 from epviz.engine.leaves import move
+from epviz.engine.rllib_layout import exporter, importer
 from epviz.engine.track import End, Track
 from epviz.engine.track_buffers import ExtraBuffers, TrackBuffer
 from epviz.engine.transitions import ALL, add_reset, add_step
@@ -427,22 +428,7 @@ class SingleAgentEpisode(Episode):
 
     def get_state(self) -> dict[str, Any]:
         """Plain data in RLlib's layout, which the `from_state` of either library reads."""
-        buffers = ("observations", "actions", "rewards", "infos")
-        outputs = {key: buffer.get_state() for key, buffer in self.extra_model_outputs.items()}
-        state = {
-            **self._identity(),
-            "id_": self.id_,
-            "module_id": self.module_id,
-            **{name: getattr(self, name).get_state() for name in buffers},
-            "extra_model_outputs": outputs or None,
-            "is_terminated": self.is_terminated,
-            "is_truncated": self.is_truncated,
-            "t_started": self.t_started,
-            "t": self.t,
-            "_observation_space": portable_space(self.observation_space),
-            "_action_space": portable_space(self.action_space),
-            "custom_data": dict(self.custom_data),
-        }
+        state = {**self._identity(), **exporter.single_agent_state(self)}
         if self.violations and not self._is_view:
             state["window"] = states.window_state(self._window)
         return state
@@ -453,7 +439,7 @@ class SingleAgentEpisode(Episode):
         if "window" in state:
             window = states.window_from_state(state["window"])
         else:
-            window = rllib_states.single_agent_window(state)
+            window = importer.single_agent_window(state)
         episode = SingleAgentEpisode._over(
             window, state.get("agent_id"), state.get("multi_agent_episode_id")
         )

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from epviz.engine import leaves
-from epviz.engine.lookups import map_with_space
+from epviz.engine.spaces import map_with_space
 from epviz.engine.values import NUMBERS, device_in, map_leaves
 from epviz.engine.view import AgentView
 from epviz.envs.driver import describe

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from epviz.engine import InfiniteLookbackBuffer, MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.conversion import as_ours
-from epviz.engine.leaves import to_host
+from epviz.engine import SingleAgentEpisode
+from epviz.engine.chunks import Chunk
 from epviz.engine.multi_agent import default_module_for
-from epviz.engine.values import copied, map_leaves
+from epviz.engine.rllib_layout.conversion import as_ours
+from epviz.engine.rllib_layout.exporter import ObjectBuilder
+from epviz.engine.view import ChunkView
 from epviz.extras import require
 
 
@@ -43,75 +41,16 @@ def to_rllib(episode: Any, *, prune: bool | None = None) -> Any:
     """
     if isinstance(episode, Sequence) and not isinstance(episode, str | bytes):
         return [to_rllib(one, prune=prune) for one in episode]
+    if not isinstance(episode, Chunk):
+        raise TypeError(f"Expected an epviz episode, got {type(episode).__name__}.")
+    builder = ObjectBuilder(
+        require("ray.rllib.env.utils.infinite_lookback_buffer", "rllib").InfiniteLookbackBuffer,
+        require("ray.rllib.env.single_agent_episode", "rllib").SingleAgentEpisode,
+        require("ray.rllib.env.multi_agent_episode", "rllib").MultiAgentEpisode,
+    )
     if isinstance(episode, SingleAgentEpisode):
-        return _single_agent(episode)
-    if isinstance(episode, MultiAgentEpisode):
-        for_learning = episode.is_done or episode._window.packed
-        return _multi_agent(episode, for_learning if prune is None else prune)
-    raise TypeError(f"Expected an epviz episode, got {type(episode).__name__}.")
-
-
-def _writable(value: Any) -> Any:
-    def own(leaf: Any) -> Any:
-        leaf = to_host(leaf)
-        return np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-    return map_leaves(own, value)
-
-
-def _buffer(buffer: InfiniteLookbackBuffer) -> Any:
-    module = require("ray.rllib.env.utils.infinite_lookback_buffer", "rllib")
-    # RLlib keeps a list until there is something to stack.
-    data = _writable(buffer.data) if buffer.len_incl_lookback() else []
-    result = module.InfiniteLookbackBuffer(data)
-    result.lookback = buffer.lookback  # Its constructor clips this to a nested batch's key count.
-    return result
-
-
-def _single_agent(episode: SingleAgentEpisode) -> Any:
-    module = require("ray.rllib.env.single_agent_episode", "rllib")
-    result = module.SingleAgentEpisode(
-        episode.id_,
-        agent_id=episode.agent_id,
-        module_id=episode.module_id,
-        multi_agent_episode_id=episode.multi_agent_episode_id,
-    )
-    reward_space = result.rewards.space
-    for name in ("observations", "infos", "actions", "rewards"):
-        setattr(result, name, _buffer(getattr(episode, name)))
-    result.rewards.space = reward_space
-    result.extra_model_outputs = {k: _buffer(v) for k, v in episode.extra_model_outputs.items()}
-    shared = ("observation_space", "action_space", "is_terminated", "is_truncated")
-    for name in (*shared, "t_started", "t", "_start_time", "_last_step_time"):
-        setattr(result, name, getattr(episode, name))
-    if episode.is_reset:
-        result._last_added_observation = result.get_observations(-1)
-        result._last_added_infos = result.get_infos(-1)
-    result.custom_data.update(copied(episode.custom_data))
-    return result
-
-
-def _multi_agent(episode: MultiAgentEpisode, prune: bool) -> Any:
-    module = require("ray.rllib.env.multi_agent_episode", "rllib")
+        return builder.single_agent(episode)
+    for_learning = episode.is_done or ChunkView(episode).packed
     mapping_fn = episode.agent_to_module_mapping_fn
-    result = module.MultiAgentEpisode(
-        episode.id_,
-        observation_space=episode.observation_space,
-        action_space=episode.action_space,
-        agent_module_ids=dict(episode._agent_to_module_mapping),
-        agent_to_module_mapping_fn=None if mapping_fn is default_module_for else mapping_fn,
-    )
-    shared = ("env_t_started", "env_t", "is_terminated", "is_truncated")
-    for name in (*shared, "_start_time", "_last_step_time"):
-        setattr(result, name, getattr(episode, name))
-    result._len_lookback_buffers = episode._window.lookback
-    result.agent_t_started = defaultdict(int, episode.agent_t_started)
-    for agent, view in episode.agent_episodes.items():
-        if len(view) or not prune:
-            result.agent_episodes[agent] = _single_agent(view)
-        result.env_t_to_agent_t[agent] = _buffer(episode.env_t_to_agent_t[agent])
-    for name in ("actions_end", "extra_model_outputs_end", "rewards_end", "rewards_begin"):
-        cache = getattr(episode, f"_hanging_{name}")
-        getattr(result, f"_hanging_{name}").update(_writable(dict(cache)))
-    result.custom_data.update(copied(episode.custom_data))
-    return result
+    mapping = None if mapping_fn is default_module_for else mapping_fn
+    return builder.multi_agent(episode, mapping, for_learning if prune is None else prune)

@@ -8,7 +8,7 @@ from typing import Any
 
 from epviz.engine import leaves
 from epviz.engine.chunks import as_arrays
-from epviz.engine.conversion import as_ours, each_episode
+from epviz.engine.rllib_layout.conversion import as_ours, each_episode
 from epviz.engine.view import ChunkView
 from epviz.views.draft import Block, Draft, TrainBatch
 from epviz.views.inputs import module_of

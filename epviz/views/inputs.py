@@ -9,9 +9,9 @@ import numpy as np
 
 from epviz.engine import leaves
 from epviz.engine.chunks import Chunk
-from epviz.engine.conversion import as_ours
 from epviz.engine.errors import AgentID
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.engine.rllib_layout.conversion import as_ours
 from epviz.engine.values import map_leaves
 from epviz.engine.view import AgentView, ChunkView
 from epviz.views.series import Agent, Origin, Series, apply_view, step_of

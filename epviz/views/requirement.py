@@ -11,7 +11,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from epviz.engine.leaves import to_host
-from epviz.engine.spaces import space_from_dict, space_to_dict
+from epviz.engine.rllib_layout.space_dicts import space_from_dict, space_to_dict
 from epviz.engine.values import map_leaves
 
 ARGUMENTS = (

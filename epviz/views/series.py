@@ -16,7 +16,7 @@ from gymnasium import spaces
 
 from epviz.engine import MultiAgentEpisode, leaves
 from epviz.engine.columns import Packed, Rows
-from epviz.engine.lookups import empty_batch
+from epviz.engine.spaces import empty_batch
 from epviz.engine.values import descend, map_leaves, names_in, zip_leaves
 from epviz.engine.view import AgentView, ChunkView, Values
 from epviz.views.arrays import (

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epviz import InfiniteLookbackBuffer
-from epviz.engine.spaces import space_from_dict, space_to_dict
+from epviz.engine.rllib_layout.space_dicts import space_from_dict, space_to_dict
 from tests.scripts import plain
 
 INDEX = st.integers(-9, 9)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 
-from epviz.engine.spaces import space_to_dict
+from epviz.engine.rllib_layout.space_dicts import space_to_dict
 from epviz.io import limits
 from epviz.io.errors import LoadError
 from tests.io.test_offline import SAMPLES, batch, columns, lines, pack, read, rows

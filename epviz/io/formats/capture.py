@@ -20,8 +20,8 @@ from gymnasium import spaces
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import Chunk
 from epviz.engine.columns import Rows
-from epviz.engine.conversion import from_rllib_state
 from epviz.engine.errors import AgentID, Violation
+from epviz.engine.rllib_layout.conversion import from_rllib_state
 from epviz.engine.track import NO_INFO, Track
 from epviz.engine.transitions import add_reset, add_step
 from epviz.engine.values import freeze, same

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from epviz.engine.errors import AgentID
-from epviz.engine.rllib_states import state_of
+from epviz.engine.rllib_layout.exporter import module_ids, plain_state
 from epviz.engine.spaces import space_for
 from epviz.engine.transitions import is_reward
 from epviz.envs.buffers import BufferWatch
@@ -61,8 +61,8 @@ class EpisodeLog:
     def _identity(self) -> dict[str, Any]:
         episode = self.episode
         multi_agent = hasattr(episode, "agent_episodes")
-        if multi_agent:  # Asking `module_for` could draw from the user's random generator.
-            modules = dict(episode._agent_to_module_mapping)
+        if multi_agent:
+            modules = module_ids(episode)
             ids = {agent: part.id_ for agent, part in episode.agent_episodes.items()}
         else:
             modules, ids = {None: episode.module_id}, {None: episode.id_}
@@ -107,29 +107,7 @@ def _still_open(
 
 def chunk_entry(chunk: Any) -> Entry:
     """The record of one of RLlib's chunks. It shares the chunk's data, so write it at once."""
-    state = state_of(chunk)
-    if "agent_episodes" in state:
-        start, stop = chunk.env_t_started, chunk.env_t
-        del state["agent_to_module_mapping_fn"]
-        state["agent_episodes"] = {a: _plain(part) for a, part in state["agent_episodes"]}
-        state["env_t_to_agent_t"] = _buffers(state["env_t_to_agent_t"])
-        for name, cache in state.items():
-            if name.startswith("_hanging") and cache is not None:
-                state[name] = dict(cache)
-    else:
-        start, stop, state = chunk.t_started, chunk.t, _plain(state)
-    return {"kind": CHUNK, "id": str(chunk.id_), "start": int(start), "stop": int(stop)}, state
-
-
-def _plain(state: dict[str, Any]) -> dict[str, Any]:
-    for name in ("observations", "infos", "actions", "rewards"):
-        state[name] = {"data": state[name].data, "lookback": state[name].lookback}
-    infos = state["infos"]
-    if all(info is None or (type(info) is dict and not info) for info in infos["data"]):
-        infos["data"] = []
-    state["extra_model_outputs"] = _buffers(state["extra_model_outputs"])
-    return state
-
-
-def _buffers(buffers: Any) -> dict[Any, Any]:
-    return {key: {"data": each.data, "lookback": each.lookback} for key, each in buffers.items()}
+    multi_agent = hasattr(chunk, "agent_episodes")
+    start, stop = (chunk.env_t_started, chunk.env_t) if multi_agent else (chunk.t_started, chunk.t)
+    about = {"kind": CHUNK, "id": str(chunk.id_), "start": int(start), "stop": int(stop)}
+    return about, plain_state(chunk)

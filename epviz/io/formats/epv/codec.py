@@ -20,7 +20,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from epviz.engine import leaves
-from epviz.engine.spaces import space_from_dict, space_to_dict
+from epviz.engine.rllib_layout.space_dicts import space_from_dict, space_to_dict
 from epviz.extras import require
 
 MAX_DEPTH = 100

@@ -10,7 +10,7 @@ from typing import Any
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import Chunk
-from epviz.engine.conversion import as_ours, each_episode
+from epviz.engine.rllib_layout.conversion import as_ours, each_episode
 from epviz.io.catalog import Entry
 from epviz.io.disk import atomic
 from epviz.io.errors import LoadError

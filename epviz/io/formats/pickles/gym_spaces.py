@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from epviz.engine.spaces import space_from_dict
+from epviz.engine.rllib_layout.space_dicts import space_from_dict
 from epviz.io.formats.pickles.unpickler import StandIn
 
 

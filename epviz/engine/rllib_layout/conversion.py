@@ -1,4 +1,4 @@
-"""Recognising RLlib's objects by their attributes, and making ours from them. It needs no Ray."""
+"""Recognising RLlib's objects by their attributes, and making ours from them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,13 @@ from typing import Any
 
 from epviz.engine.chunks import Chunk
 from epviz.engine.multi_agent import MultiAgentEpisode
-from epviz.engine.rllib_states import is_rllib_episode, state_of
+from epviz.engine.rllib_layout.exporter import BUFFERS, state_of
 from epviz.engine.single_agent import SingleAgentEpisode
+
+
+def is_rllib_episode(value: Any) -> bool:
+    names = ("env_t_to_agent_t",) if hasattr(value, "agent_episodes") else (*BUFFERS, "t_started")
+    return all(hasattr(value, name) for name in ("id_", *names))
 
 
 def is_episode(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Windows from RLlib's episode states. It needs no Ray.
+"""Windows from RLlib's episode states.
 
 An import never refuses and never repairs silently: each agent keeps what RLlib holds for it, and
 each contradiction becomes a violation. RLlib has only summed rewards, so each sum is stamped one
@@ -8,7 +8,7 @@ hanging begin says which part was paid before it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,22 +20,19 @@ from epviz.engine.construction import infos_column, own_clock_window, settle
 from epviz.engine.errors import AgentID, Violation, violation
 from epviz.engine.getters import SKIP
 from epviz.engine.leaves import Device
-from epviz.engine.spaces import space_for, space_from_dict
+from epviz.engine.rllib_layout.space_dicts import space_from_dict
+from epviz.engine.spaces import space_for
 from epviz.engine.track import NO_INFO, End, Track
-from epviz.engine.values import copied, freeze, leaves_of, same
+from epviz.engine.values import (
+    copied,
+    freeze,
+    leaves_of,
+    leaves_with_paths,
+    parts_of,
+    path_text,
+    same,
+)
 from epviz.engine.window import Window
-
-_BUFFERS = ("observations", "infos", "actions", "rewards")
-_SINGLE_AGENT = (
-    *("id_", "agent_id", "module_id", "multi_agent_episode_id", "is_terminated", "is_truncated"),
-    *("t_started", "_observation_space", "_action_space", "_start_time", "_last_step_time"),
-)
-_MULTI_AGENT = (
-    *("id_", "agent_to_module_mapping_fn", "_agent_to_module_mapping", "env_t_started", "env_t"),
-    *("observation_space", "action_space", "env_t_to_agent_t", "is_terminated", "is_truncated"),
-    *("_hanging_actions_end", "_hanging_extra_model_outputs_end", "_hanging_rewards_end"),
-    *("_hanging_rewards_begin", "_start_time", "_last_step_time"),
-)
 
 
 class _Problem(NamedTuple):
@@ -47,29 +44,6 @@ class _Problem(NamedTuple):
 
     def at(self, agent: AgentID, env_t: int) -> Violation:
         return violation(self.code, agent, env_t, self.text, self.data)
-
-
-def is_rllib_episode(value: Any) -> bool:
-    names = ("env_t_to_agent_t",) if hasattr(value, "agent_episodes") else (*_BUFFERS, "t_started")
-    return all(hasattr(value, name) for name in ("id_", *names))
-
-
-def state_of(episode: Any) -> dict[str, Any]:
-    """The state of an object with the attributes of an RLlib episode.
-
-    RLlib's own `get_state` fails on spaces that it cannot serialise, so this reads the attributes.
-    """
-    multi = hasattr(episode, "agent_episodes")
-    state = {
-        name: getattr(episode, name, None) for name in (_MULTI_AGENT if multi else _SINGLE_AGENT)
-    }
-    state["custom_data"] = getattr(episode, "_custom_data", None)
-    if multi:
-        state["agent_episodes"] = [(a, state_of(e)) for a, e in episode.agent_episodes.items()]
-    else:
-        state.update({name: getattr(episode, name) for name in _BUFFERS})
-        state["extra_model_outputs"] = dict(episode.extra_model_outputs)
-    return state
 
 
 def single_agent_window(state: Mapping[str, Any]) -> Window:
@@ -170,12 +144,12 @@ def _one_array(rows: Any, terminated: bool) -> list[_Problem]:
     # RLlib itself repeats the last observation of an agent that is terminated while it waits.
     if not isinstance(rows, list) or len(rows) < 2 + terminated:
         return []
-    first = dict(_leaves("observations", rows[0]))
+    first = _leaves(rows[0])
     shared = {p: a for p, a in first.items() if isinstance(a, np.ndarray) and a.flags.writeable}
     for row in rows:
         if not shared:
             break
-        found = dict(_leaves("observations", row))
+        found = _leaves(row)
         shared = {path: array for path, array in shared.items() if found.get(path) is array}
     text = "RLlib holds one and the same array for {} at all {} steps, so each has the last values."
     whole = len(shared) == len(first)
@@ -185,13 +159,10 @@ def _one_array(rows: Any, terminated: bool) -> list[_Problem]:
     ]
 
 
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(observation: Any) -> dict[str, Any]:
     """A list is one leaf: it may be empty at the reset and grow, or hold constants on purpose."""
-    if isinstance(value, dict | tuple):
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(f"{path}/{key}", child)
-    else:
-        yield path, value
+    found = leaves_with_paths(observation, lambda v: None if isinstance(v, list) else parts_of(v))
+    return {path_text("observations", *keys): leaf for keys, leaf in found}
 
 
 class _AgentImport:

@@ -1,0 +1,1 @@
+"""How RLlib lays out episodes, their states and spaces. Nothing here needs Ray."""
