@@ -15,6 +15,7 @@ from epviz.engine import (
 )
 from epviz.engine.episode import Episode as _Episode
 from epviz.envs import record
+from epviz.io import former_names as _former_names  # noqa: F401
 from epviz.io.errors import LoadError
 from epviz.io.formats.epv.epv_files import save
 from epviz.io.loader import load

@@ -5,16 +5,17 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from functools import cached_property
 from typing import Any, NamedTuple, overload
 
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.chunks import as_given, as_multi_agent
-from epviz.engine.joins import pass_on_times
+from epviz.engine.chunks import as_given, as_multi_agent, pass_on_times
 from epviz.engine.rllib_layout.conversion import as_ours, is_episode, is_replay_buffer
-from epviz.io.catalog import Entry, Loaded
+from epviz.engine.view import ChunkView
+from epviz.io.catalog import Entry, Loaded, entries_in
 from epviz.io.errors import LoadError
-from epviz.io.loader import catalog
+from epviz.io.index import Index
+from epviz.io.loader import readable_index
 
 __all__ = ["chunks_of"]
 
@@ -29,20 +30,38 @@ class Summary(NamedTuple):
     repeats: int
 
 
+class Grouped:
+    """Entries that are at hand, by episode. It is read as an `Index` is."""
+
+    def __init__(self, entries: Iterable[Entry], problems: list[LoadError]) -> None:
+        groups: dict[str, list[Entry]] = {}
+        for entry in entries:
+            groups.setdefault(entry.episode_id, []).append(entry)
+        self._groups, self.problems = list(groups.values()), problems
+        self._positions = {id_: position for position, id_ in enumerate(groups)}
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, position: int) -> list[Entry]:
+        return self._groups[position]
+
+    def ids(self) -> list[str]:
+        return list(self._positions)
+
+    def position_of(self, episode_id: str) -> int | None:
+        return self._positions.get(episode_id)
+
+
 class Episodes(Sequence[list[MultiAgentEpisode]]):
     """Chunks grouped by episode id, in order of first appearance. Each read gives new copies.
 
     A capture has each episode twice. An item is then the true episode, and `handed_on` has the
-    chunks that RLlib made of it.
+    chunks that RLlib made of it. Any thread may read.
     """
 
-    def __init__(self, entries: Iterable[Entry], problems: Iterable[LoadError] = ()) -> None:
-        groups: dict[str, tuple[list[Entry], list[Entry]]] = {}
-        for entry in entries:
-            groups.setdefault(entry.episode_id, ([], []))[entry.handed_on].append(entry)
-        self._groups = [(own, rllibs) if own else (rllibs, []) for own, rllibs in groups.values()]
-        self.ids = list(groups)
-        self.problems = list(problems)
+    def __init__(self, groups: Index | Grouped) -> None:
+        self._groups, self.problems = groups, groups.problems
 
     def __len__(self) -> int:
         return len(self._groups)
@@ -54,25 +73,43 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[i] for i in range(*index.indices(len(self)))]
-        return _read(self._groups[index][0])
+        return read(sides(self.entries(index))[0])
 
     def handed_on(self, index: int) -> list[MultiAgentEpisode]:
-        return _read(self._groups[index][1])
+        return read(sides(self.entries(index))[1])
+
+    def entries(self, index: int) -> list[Entry]:
+        return self._groups[index]
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return self._groups.ids()
+
+    def position_of(self, episode_id: Any) -> int | None:
+        """The index of the episode with this id, or None. It does not list all `ids`."""
+        return self._groups.position_of(str(episode_id))
 
     def summary(self, index: int) -> Summary:
-        entries = self._groups[index][0]
+        entries = sides(self.entries(index))[0]
         distinct = list({(e.start, e.stop): e for e in reversed(entries)}.values())
-        paid = sum(e.read()._readable().paid() if e.paid is None else e.paid for e in distinct)
+        paid = sum(ChunkView(e.read()).paid() if e.paid is None else e.paid for e in distinct)
         steps = sum(entry.stop - entry.start for entry in distinct)
-        return Summary(self.ids[index], steps, paid, len(distinct), len(entries) - len(distinct))
+        repeats = len(entries) - len(distinct)
+        return Summary(entries[0].episode_id, steps, paid, len(distinct), repeats)
 
 
-def _read(entries: list[Entry]) -> list[MultiAgentEpisode]:
+def sides(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """An episode's own chunks, and those that RLlib made of them. Alone, RLlib's are its own."""
+    own, rllibs = ([e for e in entries if e.handed_on is side] for side in (False, True))
+    return (own, rllibs) if own else (rllibs, [])
+
+
+def read(entries: list[Entry]) -> list[MultiAgentEpisode]:
+    """New copies of one side's chunks, in order."""
     ordered = sorted(entries, key=lambda entry: (entry.start, entry.stop))
-    read = (entry.read() for entry in ordered)  # Each is a copy already.
-    chunks = [c if isinstance(c, MultiAgentEpisode) else as_multi_agent(c) for c in read]
-    for left, right in pairwise(chunks):
-        pass_on_times(left._window, right._window)
+    copies = (entry.read() for entry in ordered)
+    chunks = [c if isinstance(c, MultiAgentEpisode) else as_multi_agent(c) for c in copies]
+    pass_on_times(chunks)
     return chunks
 
 
@@ -83,8 +120,10 @@ def episodes_of(source: Any) -> Episodes:
     """
     if isinstance(source, Episodes):
         return source
+    if is_path(source):
+        return Episodes(readable_index(source))
     problems: list[LoadError] = []
-    return Episodes(list(_entries(source, problems)), problems)
+    return Episodes(Grouped(_entries(source, problems), problems))
 
 
 def chunks_of(source: Any, episode: int = 0) -> list[Any]:
@@ -104,10 +143,12 @@ def is_path(source: Any) -> bool:
 
 def _entries(source: Any, problems: list[LoadError]) -> Iterator[Entry]:
     if is_path(source):
-        source = catalog(source)
-    if isinstance(source, Loaded):
+        index = readable_index(source)
+        problems += index.problems
+        yield from index.chunks("TRUE")
+    elif isinstance(source, Loaded):
         problems += source.problems
-        yield from source._entries
+        yield from entries_in(source)
     elif is_episode(source):
         yield Entry.of(copy.copy(as_ours(source)))
     elif is_replay_buffer(source):

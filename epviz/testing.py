@@ -7,15 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from epviz.checks.differences import diff_chunks
-from epviz.checks.findings import (
-    CODES,
-    SEVERITIES,
-    Finding,
-    Severity,
-)
-from epviz.checks.suite import check_episode
-from epviz.checks.summary import Case, Outcome, RunSummary
-from epviz.engine import MultiAgentEpisode
+from epviz.checks.findings import CODES, SEVERITIES, Severity
+from epviz.checks.scan import outcomes
+from epviz.checks.summary import Outcome, RunSummary
+from epviz.engine.view import ChunkView
 from epviz.envs import record
 from epviz.io.errors import LoadError
 from epviz.rllib.replaying import Replay
@@ -51,7 +46,7 @@ def assert_keeps_protocol(
             outside its space is one.
     """
     __tracebackhide__ = True
-    tally = _Verdict(ignore, severity)
+    verdict = _Verdict(ignore, severity)
     try:
         played = record(env, policy, episodes=episodes, max_steps=max_steps, seed=seed)
     except Exception as error:
@@ -60,10 +55,10 @@ def assert_keeps_protocol(
         where = [note for note in error.__notes__ if note.startswith("epviz.record was")]
         lines = [f"Playing the env raised {type(error).__name__}: {error}", *where]
         raise AssertionError(_text(lines)) from error
-    for index, chunks in enumerate(episodes_of(played)):
+    for index, outcome in enumerate(outcomes(episodes_of(played))):
         name = str(index) if seed is None else f"{index} (seed {seed + index})"
-        tally.add(check_episode(chunks), chunks, name)
-    tally.conclude("The env breaks the protocol")
+        verdict.add(outcome._replace(episode_id=name))
+    verdict.conclude("The env breaks the protocol")
 
 
 def assert_clean(
@@ -78,20 +73,16 @@ def assert_clean(
         severity: The mildest severity that fails: "error", "warning" or "info".
     """
     __tracebackhide__ = True
-    tally = _Verdict(ignore, severity)
+    verdict = _Verdict(ignore, severity)
     if isinstance(source, Replay):
         if views is not None:
             raise ValueError("A replay has been checked already. Pass `views` to `what_if`.")
-        tally.add(source.findings, source.chunks)
+        name = str(source.findings[0].episode_id) if source.findings else ""
+        verdict.add(Outcome(name, source.findings, env_steps=sum(map(len, source.chunks))))
     else:
-        episodes = _readable(source)
-        for index in range(len(episodes)):
-            try:
-                own, handed_on = episodes[index], episodes.handed_on(index)
-            except LoadError as error:
-                raise AssertionError(_unreadable([error])) from None
-            tally.add(check_episode(own, handed_on, views), own)
-    tally.conclude("The run is not clean")
+        for outcome in outcomes(_readable(source), views):
+            verdict.add(outcome)
+    verdict.conclude("The run is not clean")
 
 
 def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1e-9) -> None:
@@ -119,7 +110,7 @@ def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1
             lines += (f"  {difference}" for difference in found[:_MAX_ITEMS])
             more = ["  ... and more, which epviz.diff lists."] if found[_MAX_ITEMS:] else []
             raise AssertionError(_text(lines + more))
-        observed |= any(track.obs_t for chunk in ours for track in chunk._window.tracks.values())
+        observed |= any(agent.held for chunk in ours for agent in ChunkView(chunk).agents.values())
     if not observed:
         raise AssertionError("Nothing was compared: neither side holds an observation.")
 
@@ -139,18 +130,22 @@ class _Verdict:
         self.failing = SEVERITIES[: SEVERITIES.index(severity) + 1]
         self.summary, self.faulty = RunSummary(), 0
 
-    def add(self, findings: list[Finding], chunks: list[MultiAgentEpisode], name: str = "") -> None:
-        counted = [f for f in findings if f.severity in self.failing and f.code not in self.ignore]
-        name = name or (str(counted[0].episode_id) if counted else "")
-        cases = tuple(map(Case.of, counted))
-        self.summary.add(Outcome(name, len(chunks), sum(map(len, chunks)), cases))
+    def add(self, outcome: Outcome) -> None:
+        __tracebackhide__ = True
+        if isinstance(outcome.error, LoadError):
+            raise AssertionError(_unreadable([outcome.error]))
+        if outcome.error is not None:
+            raise outcome.error
+        found = outcome.findings
+        counted = [f for f in found if f.severity in self.failing and f.code not in self.ignore]
+        self.summary.add(outcome._replace(findings=counted))
         self.faulty += bool(counted)
 
-    def conclude(self, verdict: str) -> None:
+    def conclude(self, failure: str) -> None:
         __tracebackhide__ = True
         episodes = count(self.summary.episodes, "episode")
         if self.faulty:
-            opening = f"{verdict}: findings in {self.faulty:,} of {episodes}."
+            opening = f"{failure}: findings in {self.faulty:,} of {episodes}."
             raise AssertionError(_text([opening, *self.lines()]))
         if not self.summary.env_steps:
             raise AssertionError(f"Nothing was checked: there is no env step in {episodes}.")
@@ -158,13 +153,13 @@ class _Verdict:
     def lines(self) -> Iterator[str]:
         groups = self.summary.groups()
         for group in groups[:_MAX_ITEMS]:
-            name, case = group.examples[0]
+            name, first = group.examples[0]
             yield (
-                f"  {case.severity} {case.code} in {count(group.episodes, 'episode')}, "
-                f"as at env step {case.env_t} of episode {name}"
+                f"  {first.severity} {first.code} in {count(group.episodes, 'episode')}, "
+                f"as at env step {first.env_t} of episode {name}"
             )
-            yield f"    {case.message}"
-            yield f"    Fix: {case.fix}"
+            yield f"    {first.message}"
+            yield f"    Fix: {first.fix}"
         if rest := groups[_MAX_ITEMS:]:
             codes = ", ".join(dict.fromkeys(group.first.code for group in rest))
             yield f"  ... and more ({codes}), which epviz.check lists."

@@ -96,8 +96,8 @@ def test_nothing_to_check_exits_with_2(tmp_path, monkeypatch, path, says):
 def test_a_full_disk_exits_with_2(tmp_path, monkeypatch):
     connect = sqlite3.connect
 
-    def cramped(name):
-        database = connect(name)
+    def cramped(name, **options):
+        database = connect(name, **options)
         database.execute("PRAGMA max_page_count = 16")
         return database
 

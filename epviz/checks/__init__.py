@@ -2,6 +2,6 @@
 
 from epviz.checks.differences import diff
 from epviz.checks.findings import Finding
-from epviz.checks.suite import check
+from epviz.checks.scan import check
 
 __all__ = ["Finding", "check", "diff"]

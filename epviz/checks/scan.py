@@ -1,29 +1,53 @@
-"""Checking files that need not fit in memory, here or on other machines."""
+"""The one loop that checks a run, an episode at a time, here or on other machines."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from epviz.checks.findings import Finding
 from epviz.checks.suite import check_episode
-from epviz.checks.summary import Case, Outcome, RunSummary
-from epviz.io import streaming
-from epviz.io.errors import LoadError
+from epviz.checks.summary import Outcome, RunSummary
+from epviz.engine.chunks import Chunks
+from epviz.io.catalog import Entry
+from epviz.io.errors import LoadError, bare
+from epviz.io.index import StoredRead
+from epviz.io.loader import index_of
 from epviz.io.progress import Progress
-from epviz.io.shelf import Part, Shelf
-from epviz.io.workers import InOrder, Workers
-from epviz.sources import Episodes
+from epviz.io.workers import Job, Workers, in_order
+from epviz.sources import Episodes, episodes_of, read, sides
 from epviz.wording import count
 
-# A batch is full when it reaches one of these. It always holds whole episodes.
+# A worker's batch is full when it reaches one of these. It always holds whole episodes.
 BATCH_EPISODES = 64
 BATCH_STEPS = 20_000
 BATCH_BYTES = 4 << 20
 
-Batch = list[list[Part]]
+ViewsOf = Callable[[Chunks], Any]
+
+
+def check(source: Any, views: Any = None) -> list[Finding]:
+    """What is wrong or suspect in some episodes: by episode, and in each the worst first.
+
+    An episode that is still running, a record that starts midway and ordinary turn-based play are
+    no faults. Repeats of a finding for one agent in one episode are grouped.
+
+    Args:
+        source: Anything that `epviz.show` takes. Chunks with one id are checked together.
+        views: The policies' views, as for `epviz.input_dict`, to check the lookback against.
+
+    Raises:
+        LoadError: No file can be read. If only some cannot, a warning names them.
+        ValueError: The views name a column or modules that an episode does not have.
+    """
+    findings: list[Finding] = []
+    for outcome in outcomes(episodes_of(source), views):
+        if outcome.error is not None:
+            raise outcome.error
+        findings += outcome.findings
+    return findings
 
 
 def scan(
@@ -32,50 +56,73 @@ def scan(
     workers: Workers | None = None,
     progress: bool | None = False,
 ) -> RunSummary:
-    """What `check` finds in some files, folders or globs, grouped across episodes.
-
-    Files that cannot be read are listed in the result, and the others are still checked.
-
-    Raises:
-        FileNotFoundError: A path does not exist, or a glob matches nothing.
-        ValueError: A path is a URL.
-        sqlite3.Error: The temporary index cannot be written.
-    """
-    workers, summary = workers or Workers(), RunSummary()
-    problems: list[LoadError] = []
-    with contextlib.closing(Shelf()) as shelf:
-        streaming.list_files(shelf, paths, problems)
-        with Progress(*shelf.count_files(), progress) as bar:
-            stream = streaming.Stream(shelf, workers, bar, problems)
-            stream.fill()
-        summary.files = stream.files_read
-        for problem in problems:
-            summary.add_problem(problem.path, problem.cause)
-        total = shelf.finish()
-        with Progress(0, total, progress, f"Checking {count(total, 'episode')}") as bar:
-
-            def take(outcomes: list[Outcome]) -> None:
-                for outcome in outcomes:
-                    summary.add(outcome)
-                bar.reach(summary.episodes + summary.skipped)
-
-            queue = InOrder(workers)
-            for batch in _batches(shelf.episodes()):
-                parts = [part for episode in batch for part in episode]
-                files = {part.file for part in parts if part.file}
-                here = any(part.local for part in parts)
-                queue.put(partial(_check_batch, batch, views), files, take, here)
-            queue.drain()
+    """What `check` finds in some files, grouped across episodes. It raises as `index_of` does."""
+    index, summary = index_of(paths, progress, workers), RunSummary()
+    summary.files = index.files_read
+    for problem in index.problems:
+        summary.add_problem(problem)
+    for outcome in outcomes(Episodes(index), views, workers=workers, progress=progress):
+        summary.add(outcome)
     return summary
 
 
-def _batches(episodes: Iterable[list[Part]]) -> Iterator[Batch]:
-    batch: Batch = []
+def outcomes(
+    episodes: Episodes,
+    views: Any = None,
+    *,
+    views_of: ViewsOf | None = None,
+    workers: Workers | None = None,
+    progress: bool | None = False,
+) -> Iterator[Outcome]:
+    """The outcome of each episode, in order. Nothing that goes wrong with one episode is raised.
+
+    An episode that cannot be read whole is left out, since the rest would seem to have a gap. So is
+    one that makes a check fail. One that the views do not fit is checked without them.
+
+    Args:
+        views_of: Gives the views for an episode's chunks, in place of `views`.
+        workers: They check batches of episodes. Without them, each is checked when it is asked for.
+        progress: Whether to show a bar. With None it appears once checking takes long.
+    """
+    total = len(episodes)
+    found: Iterator[Outcome]
+    groups = map(episodes.entries, range(total))
+    if workers is None:
+        found = (_outcome(entries, views, views_of) for entries in groups)
+    else:
+        jobs = (_job(batch, views, views_of) for batch in _batches(groups))
+        found = (outcome for wait in in_order(jobs, workers) for outcome in wait())
+    with Progress(0, total, progress, f"Checking {count(total, 'episode')}") as bar:
+        for done, outcome in enumerate(found, 1):
+            bar.reach(done)
+            yield outcome
+
+
+def _outcome(entries: list[Entry], views: Any, views_of: ViewsOf | None) -> Outcome:
+    id_, misfit = entries[0].episode_id, None
+    try:
+        own, handed_on = map(read, sides(entries))
+        try:
+            findings = check_episode(own, handed_on, views_of(own) if views_of else views)
+        except ValueError as error:  # The second try raises too, unless the views are to blame.
+            findings, misfit = check_episode(own, handed_on, None), error
+    except LoadError as error:
+        return Outcome(id_, problem=bare(error), error=error)
+    except Exception as error:  # One odd episode must not cost the report on all the others.
+        cause = f"episode {id_!r} cannot be checked ({type(error).__name__}: {error!s:.300})."
+        return Outcome(id_, problem=LoadError(entries[0].source or id_, cause), error=error)
+    steps = sum(stop - start for start, stop in {(e.start, e.stop) for e in sides(entries)[0]})
+    why = None if misfit is None else str(misfit)
+    return Outcome(id_, findings, len(handed_on or own), steps, misfit=why, error=misfit)
+
+
+def _batches(groups: Iterator[list[Entry]]) -> Iterator[list[list[Entry]]]:
+    batch: list[list[Entry]] = []
     steps = size = 0
-    for parts in episodes:
-        batch.append(parts)
-        steps += sum(part.steps for part in parts)
-        size += sum(len(part.data) for part in parts)
+    for entries in groups:
+        batch.append(entries)
+        steps += sum(entry.stop - entry.start for entry in entries)
+        size += sum(entry.read.size for entry in entries if isinstance(entry.read, StoredRead))
         if len(batch) >= BATCH_EPISODES or steps >= BATCH_STEPS or size >= BATCH_BYTES:
             yield batch
             batch, steps, size = [], 0, 0
@@ -83,28 +130,10 @@ def _batches(episodes: Iterable[list[Part]]) -> Iterator[Batch]:
         yield batch
 
 
-def _check_batch(batch: Batch, views: Any) -> list[Outcome]:
-    return [_outcome(parts, views) for parts in batch]
+def _job(batch: list[list[Entry]], views: Any, views_of: ViewsOf | None) -> Job[list[Outcome]]:
+    files = {file for entries in batch for entry in entries for file in entry.files}
+    return partial(_check_batch, batch, views, views_of), files
 
 
-def _outcome(parts: list[Part], views: Any) -> Outcome:
-    """An episode with a damaged chunk is left out, since the rest would seem to have a gap."""
-    id_ = parts[0].episode_id
-    names: dict[str, str] = {}
-    try:
-        episodes = Episodes(streaming.entries_of(parts, names))
-        own, handed_on = episodes[0], episodes.handed_on(0)
-        try:
-            findings, misfit = check_episode(own, handed_on, views), None
-        except ValueError as error:  # The second try raises too, unless the views are to blame.
-            findings, misfit = check_episode(own, handed_on), str(error)
-    except LoadError as error:
-        return Outcome(id_, problem=(names.get(error.path, error.path), error.cause))
-    except Exception as error:  # One odd episode must not cost the report on all the others.
-        cause = f"episode {id_!r} cannot be checked ({type(error).__name__}: {error!s:.300})."
-        return Outcome(id_, problem=(next(iter(names.values()), id_), cause))
-    spans = {(chunk._window.start, chunk._window.stop) for chunk in own}
-    steps = sum(stop - start for start, stop in spans)
-    return Outcome(
-        id_, len(handed_on or own), int(steps), tuple(map(Case.of, findings)), None, misfit
-    )
+def _check_batch(batch: list[list[Entry]], views: Any, views_of: ViewsOf | None) -> list[Outcome]:
+    return [_outcome(entries, views, views_of)._replace(error=None) for entries in batch]

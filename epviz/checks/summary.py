@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from epviz.checks.findings import SEVERITIES, Finding
+from epviz.io.errors import LoadError
 
 VERSION = 1
 """Of the JSON. It rises when a key goes or changes its meaning, and not when one is added."""
@@ -16,47 +17,28 @@ MAX_AGENTS = 8
 MAX_GROUPS = 10
 """For one code and severity. Further kinds share one more group."""
 
-_PARTICULARS = re.compile(r"""\d+|(?<!\w)'[^']*'|"[^"]*\"""")
-
-
-class Case(NamedTuple):
-    """A finding as plain data. An agent id that JSON cannot hold is its repr."""
-
-    code: str
-    severity: str
-    topic: str
-    agent_id: str | int | None
-    env_t: int
-    times: int
-    message: str
-    fix: str
-
-    @staticmethod
-    def of(finding: Finding) -> Case:
-        agent: Any = finding.agent_id
-        if not (agent is None or type(agent) in (str, int)):
-            agent = str(agent) if isinstance(agent, str) else repr(agent)
-        where = agent, int(finding.env_t), int(finding.count)
-        kind = finding.code, finding.severity, finding._topic
-        return Case(*kind, *where, finding.message, finding.fix)
-
 
 class Outcome(NamedTuple):
     """What checking one episode gave: findings, or why there are none."""
 
     episode_id: str
+    findings: Sequence[Finding] = ()
     chunks: int = 0
     env_steps: int = 0
-    cases: tuple[Case, ...] = ()
-    problem: tuple[str, str] | None = None  # A file's name, and what is wrong with it.
+    problem: LoadError | None = None  # Why it was not checked.
     misfit: str | None = None  # Why it was checked without the views.
+    error: Exception | None = None  # What was raised for either. It does not leave a worker.
+
+    @property
+    def errors(self) -> int:
+        return sum(finding.severity == "error" for finding in self.findings)
 
 
 @dataclass
 class Group:
-    """Findings with one code, severity, leaf or view, and remedy."""
+    """Findings with one code, severity, leaf or view, and cause."""
 
-    examples: list[tuple[str, Case]] = field(default_factory=list)  # Each in another episode.
+    examples: list[tuple[str, Finding]] = field(default_factory=list)  # Each in another episode.
     agents: list[Any] = field(default_factory=list)
     more_agents: bool = False
     episodes: int = 0
@@ -64,23 +46,22 @@ class Group:
     last_episode: str | None = None
 
     @property
-    def first(self) -> Case:
+    def first(self) -> Finding:
         return self.examples[0][1]
 
-    def add(self, episode_id: str, case: Case) -> None:
+    def add(self, episode_id: str, finding: Finding) -> None:
         if episode_id != self.last_episode:
             self.episodes += 1
             self.last_episode = episode_id
             if len(self.examples) < MAX_EXAMPLES:
-                self.examples.append((episode_id, case))
-        if case.code == "short-lookback" and _numbers(case.fix) > _numbers(self.first.fix):
-            # The fix that is shown must be enough for every episode.
+                self.examples.append((episode_id, finding))
+        if finding._size > self.first._size:  # The fix that is shown must be enough for all.
             others = [example for example in self.examples if example[0] != episode_id]
-            self.examples = [(episode_id, case), *others][:MAX_EXAMPLES]
-        self.occurrences += case.times
-        if case.agent_id is not None and case.agent_id not in self.agents:
+            self.examples = [(episode_id, finding), *others][:MAX_EXAMPLES]
+        self.occurrences += int(finding.count)
+        if (agent := _agent(finding)) is not None and agent not in self.agents:
             if len(self.agents) < MAX_AGENTS:
-                self.agents.append(case.agent_id)
+                self.agents.append(agent)
             else:
                 self.more_agents = True
 
@@ -95,15 +76,26 @@ class Group:
             "agents": self.agents,
             "more_agents": self.more_agents,
             "examples": [
-                {"episode_id": id_, "agent_id": case.agent_id, "env_t": case.env_t}
-                | {"count": case.times, "message": case.message, "fix": case.fix}
-                for id_, case in self.examples
+                {"episode_id": id_, "agent_id": _agent(finding), "env_t": int(finding.env_t)}
+                | {"count": int(finding.count), "message": finding.message, "fix": finding.fix}
+                for id_, finding in self.examples
             ],
         }
 
 
-def _numbers(text: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"\d{1,18}", text)]
+def _agent(finding: Finding) -> Any:
+    """An agent id that JSON cannot hold is its repr."""
+    agent = finding.agent_id
+    if agent is None or type(agent) is int:
+        return agent
+    return str(agent) if isinstance(agent, str) else repr(agent)
+
+
+def misfit_text(outcome: Outcome) -> str:
+    return (
+        f"The views do not fit episode {outcome.episode_id}, so it and any like it were checked "
+        f"without them. {outcome.misfit}"
+    )
 
 
 class RunSummary:
@@ -116,29 +108,26 @@ class RunSummary:
         self._affected: Counter[str] = Counter()
         self._groups: dict[tuple[str, str], dict[tuple[str, str] | None, Group]] = {}
 
-    def add_problem(self, path: str, cause: str) -> None:
+    def add_problem(self, problem: LoadError) -> None:
         """Only a file's first problem is kept."""
-        self._problems.setdefault(path, cause)
+        self._problems.setdefault(problem.path, problem.cause)
 
     def add(self, outcome: Outcome) -> None:
         if outcome.problem is not None:
             self.skipped += 1
-            self.add_problem(*outcome.problem)
+            self.add_problem(outcome.problem)
             return
         if outcome.misfit is not None and self._misfit is None:
-            self._misfit = (
-                f"The views do not fit episode {outcome.episode_id}, so it and any like it were "
-                f"checked without them. {outcome.misfit}"
-            )
+            self._misfit = misfit_text(outcome)
         self.episodes += 1
         self.chunks += outcome.chunks
         self.env_steps += outcome.env_steps
-        self._affected.update({case.severity for case in outcome.cases})
-        for case in outcome.cases:
-            kinds = self._groups.setdefault((case.code, case.severity), {})
-            kind = case.topic, _PARTICULARS.sub("", case.fix)
+        self._affected.update({finding.severity for finding in outcome.findings})
+        for finding in outcome.findings:
+            kinds = self._groups.setdefault((finding.code, finding.severity), {})
+            kind = finding._topic, finding._cause
             key = kind if kind in kinds or len(kinds) < MAX_GROUPS else None
-            kinds.setdefault(key, Group()).add(outcome.episode_id, case)
+            kinds.setdefault(key, Group()).add(outcome.episode_id, finding)
 
     @property
     def exit_status(self) -> int:

@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 
 from epviz.cli.check_command import check
-from epviz.cli.exits import fail
 from epviz.cli.export_command import export
 from epviz.cli.notebooks import open_lab, place_course, place_notebook
+from epviz.cli.shared import OnePath, fail
 from epviz.io.errors import LoadError
-from epviz.io.loader import catalog
+from epviz.io.loader import readable_index
 
 app = typer.Typer(
     add_completion=False,
@@ -73,7 +73,7 @@ def demo(
 
 @app.command()
 def show(
-    path: Annotated[str, typer.Argument(help="A file, a folder or a quoted glob.", metavar="PATH")],
+    path: OnePath,
     lab_arguments: _LabArguments = None,
     folder: _NotebookFolder = None,
 ) -> None:
@@ -84,7 +84,7 @@ def show(
     source = str(Path(path).expanduser().absolute())
     try:
         with warnings.catch_warnings(action="ignore"):  # The debugger lists the unreadable files.
-            found = catalog(source)
+            found = readable_index(source)
     except (LoadError, OSError, ImportError) as error:
         fail(str(error), 2)
     if not found:

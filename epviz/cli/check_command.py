@@ -2,20 +2,16 @@
 
 import contextlib
 import json
-import sqlite3
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from epviz.checks.scan import scan
 from epviz.checks.summary import RunSummary
 from epviz.cli.check_text import text_of
-from epviz.io.errors import DAMAGE
-from epviz.io.workers import Workers
+from epviz.cli.shared import ViewsFile, read_views
 from epviz.rllib.cluster import ClusterError, connect
-from epviz.views.view_sets import is_by_module, views_for
 from epviz.wording import printable
 
 
@@ -27,15 +23,7 @@ def check(
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    views: Annotated[
-        Path | None,
-        typer.Option(
-            help="A JSON file of the models' views, to check the lookback against.",
-            metavar="FILE",
-            readable=False,
-            show_default=False,
-        ),
-    ] = None,
+    views: ViewsFile = None,
     ray: Annotated[
         str | None,
         typer.Option(
@@ -61,14 +49,12 @@ def check(
         progress = True
     summary, failure = RunSummary(), None
     try:
-        named = None if views is None else _read_views(views)
-        workers = contextlib.nullcontext(Workers()) if ray is None else connect(ray)
+        named = read_views(views)
+        workers = contextlib.nullcontext() if ray is None else connect(ray)
         with contextlib.redirect_stdout(sys.stderr), workers as ready:  # Stdout is the report's.
             summary = scan(paths, named, ready, progress)
     except (OSError, ValueError, ImportError, ClusterError) as error:
         failure = str(error)
-    except sqlite3.Error as error:
-        failure = f"Cannot keep a temporary index: {error}. Set TMPDIR to a folder with room."
     report = summary.to_dict()
     failure, has_results = failure or report["failure"], report["episodes"] or report["unreadable"]
     if failure is None and not has_results:
@@ -81,19 +67,3 @@ def check(
         encoding = sys.stdout.encoding or "utf-8"
         typer.echo(text_of(report).encode(encoding, "backslashreplace").decode(encoding))
     raise typer.Exit(summary.exit_status)
-
-
-def _read_views(path: Path) -> Any:
-    """`{key: view}` or `{module id: {key: view}}`, where a view is a `to_dict()`."""
-    try:
-        data = json.loads(path.expanduser().read_bytes())
-        if not isinstance(data, dict):
-            raise ValueError(f"Expected an object of views by key, got a {type(data).__name__}.")
-        if is_by_module(data):
-            return {module: views_for(data, module) for module in data}
-        return views_for(data, None)
-    except (OSError, *DAMAGE) as error:
-        cause = getattr(error, "strerror", None) or error
-        if isinstance(error, json.JSONDecodeError | UnicodeError):
-            cause = f"it is not JSON ({error})"
-        raise ValueError(f"Cannot read the views in {path}: {str(cause).rstrip('.')}.") from error

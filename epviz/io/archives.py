@@ -8,41 +8,55 @@ import shutil
 import tempfile
 import weakref
 import zipfile
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
 from typing import IO
 
-from epviz.io import discovery, limits
+from epviz.io import limits
+
+GZIP = b"\x1f\x8b"
+ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+
+_FOLDERS: set[Path] = set()  # Those of this process's scratches.
 
 
 class Scratch:
-    """A temporary folder that lasts as long as this object. Its files are named by number."""
+    """A temporary folder that lasts as long as this object. It is made when it is first needed."""
 
     def __init__(self) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="epviz-"))
         self._numbers = itertools.count()
-        self.names: dict[str, str] = {}  # What the user calls each file.
-        weakref.finalize(self, _remove, self._folder, os.getpid())
 
-    def unpack(self, stream: IO[bytes], name: str, allowance: Allowance) -> Path:
-        """Writes a stream to a new file, unless its start shows that it is of no known kind."""
-        head = stream.read(discovery.HEAD_BYTES)
-        discovery.kind_of(head)
+    @cached_property
+    def _folder(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="epviz-")).absolute()
+        _FOLDERS.add(folder)
+        weakref.finalize(self, _remove, folder, os.getpid())
+        return folder
+
+    def write(self, blocks: Iterable[bytes], allowance: Allowance) -> Path:
+        """A new file, which is named by a number."""
         path = self._folder / str(next(self._numbers))
         try:
             with path.open("xb") as file:
-                for block in itertools.chain([head], iter(lambda: stream.read(1 << 20), b"")):
+                for block in blocks:
                     allowance.take(len(block))
                     file.write(block)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-        self.names[str(path)] = name
         return path
 
 
 def _remove(folder: Path, owner: int) -> None:
+    _FOLDERS.discard(folder)
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def is_unpacked(path: str | Path) -> bool:
+    """Whether a file is in a scratch folder, where other machines cannot see it."""
+    return Path(path).parent in _FOLDERS
 
 
 class Allowance:
@@ -60,17 +74,6 @@ class Allowance:
         self._left -= size
 
 
-def members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
-    """The members that would be read if the archive were a folder, in that order."""
-    wanted = [
-        member
-        for member in archive.infolist()
-        if not member.filename.endswith("/")
-        and not any(map(discovery.is_skipped, PurePosixPath(member.filename).parts))
-    ]
-    return sorted(wanted, key=lambda member: discovery.natural_order(member.filename))
-
-
 def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     if member.flag_bits & 1:
         raise ValueError("it is encrypted. Unpack it first")
@@ -85,10 +88,3 @@ def read_member(archive: zipfile.ZipFile, name: str, allowance: Allowance) -> by
     allowance.take(member.file_size)
     with open_member(archive, member) as stream:
         return limits.read_within(stream, member.file_size)
-
-
-def torch_folder(archive: zipfile.ZipFile) -> str | None:
-    """The folder of the archive that holds `data.pkl`, if `torch.save` wrote the archive."""
-    names = archive.namelist()
-    folder = names[0].partition("/")[0] if names else ""
-    return folder if f"{folder}/data.pkl" in names and f"{folder}/version" in names else None

@@ -1,57 +1,35 @@
-"""Which files a path stands for, and what kind of file each is."""
+"""Which files and folders a path stands for, what is packed in them, and the format of each."""
 
 from __future__ import annotations
 
 import glob
+import gzip
 import os
 import re
+import stat
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
-from pathlib import Path, PurePath
-from typing import Literal
+from pathlib import Path, PurePath, PurePosixPath
+from typing import IO, NamedTuple
 
-from epviz.io.errors import LoadError
-from epviz.io.formats.epv import container
+from epviz.io import archives, limits
+from epviz.io.errors import LoadError, bare, reporting
+from epviz.io.formats import FORMATS
+from epviz.io.formats.contract import HEAD_BYTES, Format
 
-Kind = Literal["epv", "pickle", "parquet", "json", "gzip", "zip"]
 Sorter = Callable[[Iterable[str]], Iterable[str]]
 """Takes all of some paths at once, and gives them in natural order."""
 
-HEAD_BYTES = 1024
 _UNFINISHED = (".partial", ".part", ".tmp", ".crdownload")
 _SIDECARS = ("__MACOSX", "__pycache__", "_SUCCESS", "_metadata", "_common_metadata")
-_SIGNS: dict[Kind, re.Pattern[bytes]] = {
-    "zip": re.compile(rb"PK(\x03\x04|\x05\x06)"),
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "parquet": re.compile(rb"PAR1"),
-    "pickle": re.compile(rb"\x80[\x02-\x0f]|\(+[ld]p\d|\(*[\]}]q|\(*c[\w.]+\n[\w.]+\n[pq(]"),
-    "json": re.compile(rb"(\xef\xbb\xbf)?\s*([\[{]|\Z)|(\xff\xfe|\xfe\xff)[\0\s]*[\[{]"),
-}
 _FOREIGN = {
     rb"BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": (
         "it is a tar, bzip2, xz, zstd or 7z archive. Unpack it, or use gzip or zip"
     ),
     rb"version \S+git-lfs": "it is a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
-
-
-def kind_of(head: bytes) -> Kind:
-    """The kind of a file that starts with these bytes, or ValueError."""
-    if not head:
-        raise ValueError("it is empty")
-    if container.is_epv(head):
-        return "epv"
-    for kind, sign in _SIGNS.items():
-        if sign.match(head):
-            return kind
-    for pattern, cause in _FOREIGN.items():
-        if re.match(pattern, head, re.DOTALL):
-            raise ValueError(cause)
-    raise ValueError(
-        "its format is unknown. Expected an .epv, pickle, Parquet, JSON, gzip or zip file, got "
-        f"one that starts with {head[:16]!r}"
-    )
 
 
 def natural_order(path: str | PurePath) -> bytes:
@@ -70,13 +48,11 @@ def is_skipped(name: str) -> bool:
     return hidden or name.endswith(_UNFINISHED) or name in _SIDECARS
 
 
-def files_of(path: str | os.PathLike[str], problems: list[LoadError]) -> list[Path]:
-    """The files that a file, folder or glob stands for. Unreadable folders go to `problems`."""
-    return list(dict.fromkeys(walk(path, problems, partial(sorted, key=natural_order))))
-
-
 def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) -> Iterator[Path]:
-    """Like `files_of`, but one by one. A file that a glob reaches in two ways comes twice."""
+    """The files that a file, folder or glob stands for, and the folders that a format knows.
+
+    A file that a glob reaches in two ways comes twice. Unreadable folders go to `problems`.
+    """
     text = os.fsdecode(path)
     if "://" in text:
         raise ValueError(f"Expected a local path, got {text}. Download or mount it first.")
@@ -96,17 +72,134 @@ def _walk(tops: Iterator[Path], problems: list[LoadError], sort: Sorter) -> Iter
     """Follows links, but enters each folder once."""
     waiting = [tops]
     seen: set[Path] = set()
+    whole: Path | None = None  # A glob may also match what is inside a format's folder.
     while waiting:
         if (path := next(waiting[-1], None)) is None:
             waiting.pop()
+            continue
+        if whole is not None and path.is_relative_to(whole):
             continue
         try:
             if not path.is_dir():
                 yield path
             elif (real := path.resolve()) not in seen:
                 seen.add(real)
+                if any(kind.knows_folder(path) for kind in FORMATS):
+                    yield (whole := path)
+                    continue
                 with os.scandir(path) as children:
                     names = sort(child.name for child in children if not is_skipped(child.name))
                 waiting.append(map(path.joinpath, names))
         except OSError as error:
             problems.append(LoadError(path, f"{error.strerror or error}."))
+
+
+class Found(NamedTuple):
+    """A file, which may have come out of `depth` archives, and its share of the progress bar."""
+
+    path: Path
+    name: str
+    done: float
+    share: float
+    depth: int = 0
+
+
+_Contents = Iterator[tuple[Format, Found] | LoadError]
+
+
+def contents(path: Path, done: int, size: int, scratch: archives.Scratch) -> _Contents:
+    """What `walk` gave, with its format. An archive gives each file in it, or why it cannot."""
+    unpacker, file = (
+        _Unpacker(scratch, archives.Allowance(size)),
+        Found(path, str(path), done, size),
+    )
+    return _noting(file.name, unpacker.contents(file))
+
+
+def _noting(name: str, found: _Contents) -> _Contents:
+    try:
+        with reporting(name):
+            yield from found
+    except LoadError as error:
+        yield bare(error)
+
+
+def _format_of(head: bytes) -> Format | None:
+    """The format of a file that starts with these bytes, None for an archive, or ValueError."""
+    if not head:
+        raise ValueError("it is empty")
+    known = next((kind for kind in FORMATS if kind.knows_file(head)), None)
+    if known is not None or head.startswith((archives.GZIP, *archives.ZIP)):
+        return known
+    for pattern, cause in _FOREIGN.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise ValueError(cause)
+    names = ", ".join(kind.name for kind in FORMATS)
+    raise ValueError(
+        f"its format is unknown. Expected an {names}, gzip or zip file, got one that starts with "
+        f"{head[:16]!r}"
+    )
+
+
+class _Unpacker(NamedTuple):
+    """Opens one file on disk, and the archives inside it."""
+
+    scratch: archives.Scratch
+    allowance: archives.Allowance
+
+    def contents(self, file: Found) -> _Contents:
+        mode = file.path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            yield from [(kind, file) for kind in FORMATS if kind.knows_folder(file.path)][:1]
+            return
+        if not stat.S_ISREG(mode):
+            raise ValueError("it is a pipe or a device, not a file")
+        with file.path.open("rb") as stream:
+            head = stream.read(HEAD_BYTES)
+        if (kind := _format_of(head)) is not None:
+            yield kind, file
+        elif head.startswith(archives.GZIP):
+            yield from self._unpacked(partial(gzip.open, file.path), file)
+            if file.depth:
+                file.path.unlink()
+        else:
+            yield from self._zip(file)
+
+    def _zip(self, file: Found) -> _Contents:
+        with zipfile.ZipFile(file.path) as archive:
+            names = archive.namelist()
+            if (kind := next((k for k in FORMATS if k.knows_zip(names)), None)) is None:
+                yield from self._members(archive, file)
+                return
+        yield kind, file
+
+    def _members(self, archive: zipfile.ZipFile, file: Found) -> _Contents:
+        """Those that would be read if the archive were a folder, in that order."""
+        members = [
+            member
+            for member in archive.infolist()
+            if not member.filename.endswith("/")
+            and not any(map(is_skipped, PurePosixPath(member.filename).parts))
+        ]
+        if not members:
+            raise ValueError("it holds no files")
+        self.allowance.check(sum(member.file_size for member in members))
+        members.sort(key=lambda member: natural_order(member.filename))
+        share = file.share / len(members)
+        for number, member in enumerate(members):
+            name = f"{file.name}/{member.filename}"
+            part = file._replace(name=name, done=file.done + number * share, share=share)
+            opener = partial(archives.open_member, archive, member)
+            yield from _noting(name, self._unpacked(opener, part))
+
+    def _unpacked(self, opener: Callable[[], IO[bytes] | gzip.GzipFile], file: Found) -> _Contents:
+        with opener() as stream:
+            if file.depth >= limits.MAX_ARCHIVE_DEPTH:
+                raise ValueError(
+                    f"its archives are nested deeper than the limit of {limits.MAX_ARCHIVE_DEPTH}"
+                )
+            head = stream.read(HEAD_BYTES)
+            _format_of(head)  # A file of no known format is not worth unpacking.
+            blocks = chain([head], iter(partial(stream.read, 1 << 20), b""))
+            path = self.scratch.write(blocks, self.allowance)
+        yield from self.contents(file._replace(path=path, depth=file.depth + 1))

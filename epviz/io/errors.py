@@ -29,6 +29,11 @@ class LoadError(ValueError):
         return f"Cannot read {self.path}: {self.cause}"
 
 
+def bare(error: LoadError) -> LoadError:
+    """A copy to keep. The original's traceback holds on to all that was read of the file."""
+    return LoadError(error.path, error.cause)
+
+
 @contextlib.contextmanager
 def reporting(name: str | os.PathLike[str], explained: bool = True) -> Iterator[None]:
     """Turns what reading a file raises into a LoadError.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, AnyStr
 
 from epviz.extras import require
 
@@ -40,7 +40,7 @@ def too_deep() -> ValueError:
     return ValueError(f"a value is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
-def blocks_within(file: IO[bytes], limit: int) -> Iterator[bytes]:
+def blocks_within(file: IO[AnyStr], limit: int) -> Iterator[AnyStr]:
     """The rest of a stream, a block at a time, until it passes `limit` bytes."""
     size = 0
     while block := file.read(_BLOCK):

@@ -1,27 +1,28 @@
-"""`load`: the episodes of files, folders, globs and archives, each file known by its content."""
+"""`load`, and the one pass over files, folders, globs and archives that fills an index."""
 
 from __future__ import annotations
 
 import os
+import sqlite3
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from epviz.engine.chunks import Chunk
-from epviz.io import archives, discovery
+from epviz.io import discovery, disk
+from epviz.io.archives import Scratch, is_unpacked
 from epviz.io.catalog import Entry, Loaded
-from epviz.io.disk import size_of
-from epviz.io.errors import LoadError, reporting
-from epviz.io.formats import capture
-from epviz.io.formats.epv import container, epv_files
-from epviz.io.formats.offline.offline_files import OfflineReader
-from epviz.io.formats.pickles.files import PickleFiles
-from epviz.io.progress import Progress, watched
-from epviz.io.unpacking import Source, Unpacker, renamed
+from epviz.io.errors import LoadError, bare, reporting
+from epviz.io.formats.contract import Format, Fragment, Input
+from epviz.io.index import Index, pickled
+from epviz.io.progress import Progress
+from epviz.io.workers import Job, Workers, in_order
 from epviz.wording import printable
+
+HELD_FILES = 8
+"""So many files of a run stay readable if they are deleted or saved over meanwhile."""
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -45,15 +46,14 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
         FileNotFoundError: A path does not exist, or a glob matches nothing.
         LoadError: No file can be read. It is a ValueError that gives the name and the cause.
     """
-    return _load(path, progress, rllib_chunks)
+    index = readable_index(path, progress)
+    if rllib_chunks:
+        return Loaded(index.chunks("NOT is_truth"), index.problems, [])
+    return Loaded(index.chunks("NOT handed_on"), index.problems, index.chunks("handed_on"))
 
 
-def catalog(path: Paths, progress: bool | None = None) -> Loaded:
-    """Like `load`, but with both a capture's true episodes and RLlib's chunks."""
-    return _load(path, progress, None)
-
-
-def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
+def readable_index(path: Any, progress: bool | None = None) -> Index:
+    """The index of what `load` takes. It raises and warns as `load` does."""
     several = isinstance(path, Iterable) and not isinstance(path, str | bytes | os.PathLike)
     paths = list(path) if several else [path]
     for each in paths:
@@ -61,27 +61,19 @@ def _load(path: Any, progress: bool | None, handed_on: bool | None) -> Loaded:
             raise TypeError(f"Expected a path or a list of paths, got {type(each).__name__}.")
     if not paths:
         raise ValueError("Expected at least one path to load, got none.")
-    problems: list[LoadError] = []
-    files = [file for each in paths for file in discovery.files_of(each, problems)]
-    sizes = [size_of(file) for file in files]
-    with Progress(len(files), sum(sizes), progress) as bar:
-        reader = _Reader(bar, problems)
-        reader.read(zip(files, sizes, strict=True))
-        entries = reader.finish(handed_on or None)
-    if not reader.files_read:
+    index = index_of(paths, progress, repeats=True)
+    problems = index.problems
+    if not index.files_read:
         if len(problems) == 1 and Path(problems[0].path) == Path(paths[0]).expanduser():
             raise problems[0]
         name = os.fspath(paths[0]) + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
         cause = f"none of its files can be read.{_listed(problems)}"
         raise LoadError(name, cause if problems else "it holds no files.")
     if problems:
-        count = f"{len(problems):,} of {len(problems) + reader.files_read:,}"
+        count = f"{len(problems):,} of {len(problems) + index.files_read:,}"
         text = f"{count} files could not be read. `epviz.load(path).problems` has them all."
         warnings.warn(text + _listed(problems), stacklevel=3)
-    if handed_on is False:
-        own, beside = ([e for e in entries if e.handed_on is side] for side in (False, True))
-        return Loaded(own, problems, beside)
-    return Loaded(entries, problems)
+    return index
 
 
 def _listed(problems: list[LoadError], most: int = 5) -> str:
@@ -91,68 +83,113 @@ def _listed(problems: list[LoadError], most: int = 5) -> str:
     return "".join(f"\n  {printable(line)}" for line in lines)
 
 
-class _Reader(Unpacker):
-    """Collects the entries of one load. A file that fails adds nothing but a problem."""
+def index_of(
+    paths: Iterable[str | os.PathLike[str]],
+    progress: bool | None = None,
+    workers: Workers | None = None,
+    repeats: bool = False,
+) -> Index:
+    """Lists the chunks of some files, folders or globs. What is unreadable is in its `problems`.
 
-    def __init__(self, progress: Progress, problems: list[LoadError]) -> None:
-        super().__init__(progress, problems)
-        self._entries: list[Entry] = []
-        self._captured: list[container.Record] = []
-        self._captures_at = 0
-        self._pickles = PickleFiles()
-        self._offline = OfflineReader()
+    Args:
+        workers: They parse the files that have to be parsed whole.
+        repeats: A file that several of the paths stand for is read for each, and not only once.
 
-    def _take(self, source: Source, kind: discovery.Kind) -> None:
-        self._entries += self._entries_of(source, kind)
-        self.files_read += 1
-
-    def finish(self, handed_on: bool | None) -> list[Entry]:
-        """All entries; of a capture's, those with this `handed_on`, or all if it is None."""
-        entries, at = self._entries, self._captures_at
-        entries[at:at] = [e for e in self._capture_entries() if handed_on in (None, e.handed_on)]
-        entries += self._offline.finish()
-        if self._scratch is None:
-            return entries
-        return [replace(e, read=partial(_read_unpacked, self._scratch, e.read)) for e in entries]
-
-    def _entries_of(self, source: Source, kind: discovery.Kind) -> list[Entry]:
-        if kind == "epv":
-            records = container.read_records(source.path)
-            entries = [epv_files.entry_of(record) for record in records if not record.is_captured]
-            if not self._captured:
-                self._captures_at = len(self._entries)
-            self._captured += [record for record in records if record.is_captured]
-            return entries
-        scale = source.share / max(source.path.stat().st_size, 1)
-
-        def tell(position: int) -> None:
-            self._progress.reach(source.done + min(position * scale, source.share))
-
-        if kind == "pickle":
-            return self._pickles.add(source.path, source.name, tell)
-        add = self._offline.add_parquet if kind == "parquet" else self._offline.add_json
-        with watched(source.path, tell) as file:
-            return list(add(file, source.name))
-
-    def _capture_entries(self) -> list[Entry]:
-        """A capture's episodes span files, so a file that fails is left out of the next try."""
-        records = self._captured
-        while records:
-            try:
-                with reporting(str(records[0].path.parent)):
-                    return capture.entries_of(records)
-            except LoadError as error:
-                self._problems.append(renamed(error, self._scratch))
-                rest = [record for record in records if str(record.path) != error.path]
-                rest = rest if len(rest) < len(records) else []
-                self.files_read -= len({r.path for r in records}) - len({r.path for r in rest})
-                records = rest
-        return []
-
-
-def _read_unpacked(scratch: archives.Scratch, read: Callable[[], Chunk]) -> Chunk:
-    """An entry that reads through this keeps the temporary files alive."""
+    Raises:
+        FileNotFoundError: A path does not exist, or a glob matches nothing.
+        ValueError: A path is a URL.
+        OSError: There is no room for the index.
+    """
     try:
-        return read()
+        index = Index()
+        for number, path in enumerate(paths):
+            for file in discovery.walk(path, index.problems, index.sorted):
+                index.add_file(file, disk.size_of(file), number if repeats else 0)
+        with Progress(*index.count_files(), progress) as bar:
+            _Pass(index, bar, workers).run()
+        index.finish()
+    except sqlite3.Error as error:
+        cause = f"Cannot keep a temporary index: {error}. Set TMPDIR to a folder with room."
+        raise OSError(cause) from error
+    return index
+
+
+_Listed = Iterable[Entry | Fragment] | LoadError
+
+
+class _Pass:
+    """Has each of an index's files listed by its format, and adds the listings in order."""
+
+    def __init__(self, index: Index, bar: Progress, workers: Workers | None) -> None:
+        self._index, self._bar, self._workers = index, bar, workers
+        self._scratch = Scratch()
+        self._held: list[disk.HeldFile | None] = []
+        index.kept += self._scratch, self._held
+
+    def run(self) -> None:
+        for wait in in_order(self._jobs(), self._workers):
+            self._add(*wait())
+
+    def _add(self, name: str, listed: _Listed) -> None:
+        if isinstance(listed, LoadError):
+            self._index.problems.append(listed)
+            return
+        try:
+            with reporting(name):
+                self._index.add(listed)
+        except LoadError as error:
+            self._index.problems.append(bare(error))
+
+    def _jobs(self) -> Iterator[Job[tuple[str, _Listed]]]:
+        done = 0
+        for path, size in self._index.files():
+            for found in discovery.contents(path, done, size, self._scratch):
+                if isinstance(found, LoadError):
+                    yield partial(_refused, found), None
+                else:
+                    yield self._job(*found)
+            done += size
+            self._bar.reach(done)
+
+    def _job(self, kind: Format, file: discovery.Found) -> Job[tuple[str, _Listed]]:
+        self._bar.reach(file.done)
+        given = Input(file.path.absolute(), file.name)
+        if not kind.parsed_whole:
+            if len(self._held) < HELD_FILES and not file.depth:
+                self._held.append(disk.hold(given.path, given.name))
+            return lambda: (given.name, _referring(kind, given)), None
+        if self._workers is None:
+            given = given._replace(tell=self._teller(file))
+        return partial(_parsed, kind, given), [str(given.path)]
+
+    def _teller(self, file: discovery.Found) -> Callable[[int], None]:
+        scale = file.share / max(disk.size_of(file.path), 1)
+        return lambda position: self._bar.reach(file.done + min(position * scale, file.share))
+
+
+def _refused(problem: LoadError) -> tuple[str, _Listed]:
+    return problem.path, problem
+
+
+def _referring(kind: Format, given: Input) -> Iterator[Entry | Fragment]:
+    """The listing of a file whose entries will open it again."""
+    for item in kind.entries(given):
+        if isinstance(item, Entry):
+            item = replace(item, source=given.name, files=(str(given.path),))
+        yield item
+
+
+def _parsed(kind: Format, given: Input) -> tuple[str, _Listed]:
+    """All that a file holds, ready for the index, or why it cannot be read. A worker may run it."""
+    try:
+        with reporting(given.name):
+            return given.name, [_packed(item, given.name) for item in kind.entries(given)]
     except LoadError as error:
-        raise renamed(error, scratch) from error.__cause__
+        return _refused(bare(error))
+    finally:
+        if is_unpacked(given.path):
+            given.path.unlink()
+
+
+def _packed(item: Entry | Fragment, name: str) -> Entry | Fragment:
+    return item if isinstance(item, Fragment) else replace(item, source=name, read=pickled(item))

@@ -83,6 +83,6 @@ class _Watched(io.FileIO):
         return size
 
 
-def watched(path: Path, tell: Callable[[int], None]) -> io.BufferedReader:
+def watched(path: Path, tell: Callable[[int], None] | None) -> io.BufferedReader:
     """An open file that tells how many bytes have been read from it."""
-    return io.BufferedReader(_Watched(path, tell), 1 << 16)
+    return io.BufferedReader(io.FileIO(path) if tell is None else _Watched(path, tell), 1 << 16)

@@ -1,46 +1,36 @@
-"""Work that may run elsewhere, and whose results are still taken in order."""
+"""Work that may run on other machines, and whose results are still taken in order."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from epviz.io.archives import is_unpacked
 
 T = TypeVar("T")
+Job = tuple[Callable[[], T], Collection[str] | None]
+"""A call, and the files that it opens. With None for them, it is for this process alone."""
 
 
-class Workers:
-    """This process alone. A subclass has others do the work."""
+class Workers(Protocol):
+    """Other processes. `width` is how many calls may be under way at once."""
 
-    width = 1
-    """How many calls may be under way at once."""
+    width: int
 
     def start(self, call: Callable[[], T], files: Collection[str]) -> Callable[[], T]:
         """Begins a picklable call that reads `files`. Returns a function that waits for it."""
-        return call
 
 
-class InOrder:
-    """Starts calls ahead of time, and hands on their results in the order of the calls."""
-
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        self._waiting: deque[Callable[[], None]] = deque()
-
-    def put(
-        self, call: Callable[[], T], files: Collection[str], take: Callable[[T], None], here: bool
-    ) -> None:
-        """With `here`, this process makes the call, when its turn comes."""
-        self._waiting.append(
-            partial(_hand_on, call if here else self._workers.start(call, files), take)
-        )
-        self.drain(self._workers.width - 1)
-
-    def drain(self, leave: int = 0) -> None:
-        while len(self._waiting) > leave:
-            self._waiting.popleft()()
-
-
-def _hand_on(wait: Callable[[], Any], take: Callable[[Any], None]) -> None:
-    take(wait())
+def in_order(jobs: Iterable[Job[T]], workers: Workers | None) -> Iterator[Callable[[], T]]:
+    """For each job, a function that gives its result. Workers get their jobs ahead of time."""
+    waiting: deque[Callable[[], Any]] = deque()
+    for call, files in jobs:
+        if workers is None or files is None or any(map(is_unpacked, files)):
+            waiting.append(call)
+        else:
+            waiting.append(workers.start(call, files))
+        if workers is None or len(waiting) >= workers.width:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()

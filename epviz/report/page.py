@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import os
 from collections.abc import Iterable, Sequence
-from html import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
 
 from epviz.checks.findings import Finding
-from epviz.checks.suite import check_episode
+from epviz.checks.scan import outcomes
+from epviz.checks.summary import misfit_text
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
 from epviz.drawing.layout import View, lay_out
@@ -25,7 +28,7 @@ CLOSE_UPS = 3
 CLOSE_UP_STEPS = 24
 
 # The policy lets the page run its own scripts and styles, and load nothing from anywhere.
-_PAGE = """<!doctype html>
+_PAGE = Markup("""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
  content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:">
@@ -52,7 +55,12 @@ for (const element of document.querySelectorAll(".figure")) {{
   Plotly.newPlot(element, data, {{ ...layout, dragmode: false }}, config);
 }}
 </script></body></html>
-"""
+""")
+_FINDING = Markup(
+    '<div class="finding {f.severity}"><p><b>{f.severity} {f.code}</b> <span class="muted">at env '
+    "step {f.env_t:,}{times}</span></p><p>{f.message}</p><p><b>Fix:</b> {f.fix}</p></div>"
+)
+_ASIDE = Markup('<p class="muted">{}</p>')
 
 
 class Section(NamedTuple):
@@ -73,34 +81,41 @@ def flags_of(findings: Iterable[Finding]) -> list[Flag]:
     ]
 
 
-def export(episodes: Episodes, path: Path, most: int, progress: Iterable[int]) -> str:
-    """Checks every episode, and writes a report of the `most` worst. Returns its first sentence.
+class Exported(NamedTuple):
+    """What a report says at its top."""
 
-    `progress` yields the episodes' indices.
-    """
-    problems = list(episodes.problems)
-    scores = {}
-    for index in progress:
-        try:
-            found = check_episode(episodes[index], episodes.handed_on(index))
-        except LoadError as error:
-            problems.append(error)
-        else:
-            scores[index] = sum(finding.severity == "error" for finding in found), len(found)
-    if not scores:
+    sentence: str
+    problems: list[LoadError]
+    misfit: str | None
+
+
+def export(episodes: Episodes, path: Path, most: int, views: Any, progress: bool) -> Exported:
+    """Checks every episode, and writes a report of the `most` worst."""
+    problems, misfit = list(episodes.problems), None
+    checked = with_errors = 0
+    worst: list[tuple[int, int, int, Sequence[Finding], str]] = []  # A heap, the mildest on top.
+    for index, outcome in enumerate(outcomes(episodes, views, progress=progress)):
+        if outcome.problem is not None:
+            problems.append(outcome.problem)
+            continue
+        if misfit is None and outcome.misfit is not None:
+            misfit = misfit_text(outcome)
+        checked, with_errors = checked + 1, with_errors + bool(outcome.errors)
+        keep = heapq.heappush if len(worst) < most else heapq.heappushpop
+        found = outcome.findings
+        keep(worst, (outcome.errors, len(found), -index, found, outcome.episode_id))
+    if not checked:
         raise problems[0] if problems else ValueError("There is no episode to export.")
     sections = []
-    for index in sorted(scores, key=scores.__getitem__, reverse=True)[:most]:
-        lanes = Lanes(episodes[index], Beneath(episodes.handed_on(index)))
-        found = check_episode(lanes.own, lanes.beneath.chunks)
-        title = f"Episode {index + 1:,} of {len(episodes):,}: {episodes.ids[index]}"
+    for _, _, negated, found, episode_id in sorted(worst, reverse=True):
+        lanes = Lanes(episodes[-negated], Beneath(episodes.handed_on(-negated)))
+        title = f"Episode {1 - negated:,} of {len(episodes):,}: {episode_id}"
         sections.append(Section(title, lanes, found, flags_of(found)))
-    with_errors = sum(errors > 0 for errors, _ in scores.values())
-    summary = f"{count(len(scores), 'episode')} checked, {with_errors:,} with errors."
-    if len(scores) > most:
-        summary += f" The {most:,} with the most findings are shown."
-    write(path, sections, [summary, *map(str, problems[:20])])
-    return summary
+    sentence = f"{count(checked, 'episode')} checked, {with_errors:,} with errors."
+    if checked > most:
+        sentence += f" The {most:,} with the most findings are shown."
+    write(path, sections, [sentence, *filter(None, [misfit]), *map(str, problems[:20])])
+    return Exported(sentence, problems, misfit)
 
 
 def require_report_path(path: Path) -> None:
@@ -114,43 +129,38 @@ def require_report_path(path: Path) -> None:
 def write(path: str | os.PathLike[str], sections: Iterable[Section], notes: Iterable[str]) -> None:
     from plotly.offline import get_plotlyjs
 
-    body = "".join(f"<p>{escape(note)}</p>" for note in notes) + "".join(map(_section, sections))
-    page = _PAGE.format(width=WIDTH, body=body, plotly=get_plotlyjs())
+    body = [*map(Markup("<p>{}</p>").format, notes), *map(_section, sections)]
+    page = _PAGE.format(width=WIDTH, body=Markup().join(body), plotly=Markup(get_plotlyjs()))
     with atomic(Path(path)) as file:
         file.write(page.encode(errors="replace"))
 
 
-def _section(section: Section) -> str:
+def _section(section: Section) -> Markup:
     lanes = section.lanes
     whole = section.view or View(lanes.start, lanes.stop)
     html, binned = _figure(section, whole.start, whole.stop, whole.agents)
     for finding in section.findings:
         times = f", {finding.count:,} times" if finding.count > 1 else ""
-        html += (
-            f'<div class="finding {finding.severity}"><p><b>{finding.severity} '
-            f'{escape(finding.code)}</b> <span class="muted">at env step {finding.env_t:,}{times}'
-            f"</span></p><p>{escape(finding.message)}</p>"
-            f"<p><b>Fix:</b> {escape(finding.fix)}</p></div>"
-        )
+        html += _FINDING.format(f=finding, times=times)
     # Bins hide the single steps, so those around the first findings get figures of their own.
     places = dict.fromkeys((f.agent_id, f.env_t) for f in section.findings) if binned else {}
     for agent, env_t in list(places)[:CLOSE_UPS]:
         start = max(env_t - CLOSE_UP_STEPS // 2, lanes.start)
         agents = (agent,) if agent in lanes.names and len(lanes.names) > 8 else None
-        html += f"<h3>Around env step {env_t:,}</h3>"
+        html += Markup("<h3>Around env step {:,}</h3>").format(env_t)
         html += _figure(section, start, min(start + CLOSE_UP_STEPS, lanes.stop), agents)[0]
-    html += "" if section.findings else '<p class="muted">No findings.</p>'
-    return f"<h2>{escape(section.title)}</h2>{html}"
+    html += "" if section.findings else _ASIDE.format("No findings.")
+    return Markup("<h2>{}</h2>{}").format(section.title, html)
 
 
 def _figure(
     section: Section, start: int, stop: int, agents: tuple[object, ...] | None
-) -> tuple[str, bool]:
+) -> tuple[Markup, bool]:
     """The figure's HTML, and whether it leaves single steps or lanes out."""
     view = View(start, stop, agents, page_size=MAX_LANES, width=WIDTH, observations=True)
     layout = lay_out(section.lanes, view)
     figure = json.dumps(figure_of(section.lanes, layout, section.flags), separators=(",", ":"))
-    html = f'<div class="figure" data-figure="{escape(figure)}"></div>'
+    html = Markup('<div class="figure" data-figure="{}"></div>').format(figure)
     if layout.lane_count > MAX_LANES:
-        html += f'<p class="muted">The first {MAX_LANES} of {layout.lane_count:,} lanes.</p>'
+        html += _ASIDE.format(f"The first {MAX_LANES} of {layout.lane_count:,} lanes.")
     return html, layout.bin_steps > 0 or layout.lane_count > MAX_LANES

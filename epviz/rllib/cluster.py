@@ -79,7 +79,7 @@ def _run(call: Callable[[], Any], files: Collection[str]) -> Any:
     return call()
 
 
-class _Cluster(Workers):
+class _Cluster:
     def __init__(self, ray: Any) -> None:
         self._ray, self._task = ray, ray.remote(_run)
         # Two calls for each CPU keep it busy, and a few more wake a cluster that scales from zero.

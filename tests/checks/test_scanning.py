@@ -70,7 +70,10 @@ def same_as_loaded(monkeypatch):
         return check_episode(own, handed_on, views)
 
     def run(path):
-        report, loaded = scan([path]).to_dict(), episodes_of(path)
+        with monkeypatch.context() as patch:
+            patch.setattr(scanning, "check_episode", spy)
+            report = scan([path]).to_dict()
+        loaded = episodes_of(epviz.load(path))
         assert report["unreadable"] == []
         assert seen == {
             id_: described(loaded[at], loaded.handed_on(at)) for at, id_ in enumerate(loaded.ids)
@@ -80,7 +83,6 @@ def same_as_loaded(monkeypatch):
         assert sum(group["occurrences"] for group in report["findings"]) == found
         return report
 
-    monkeypatch.setattr(scanning, "check_episode", spy)
     return run
 
 
@@ -89,8 +91,7 @@ def test_rllibs_files(same_as_loaded, path):
     same_as_loaded(path)
 
 
-def test_chunks_meet_across_files_formats_and_batches(same_as_loaded, tmp_path, monkeypatch):
-    monkeypatch.setattr(scanning, "BATCH_EPISODES", 2)
+def test_chunks_meet_across_files_and_formats(same_as_loaded, tmp_path):
     spread(tmp_path, 5)
     report = same_as_loaded(tmp_path)
     assert (report["files"], report["episodes"], report["chunks"]) == (3, 5, 15)
@@ -150,14 +151,16 @@ def test_archives_are_read_and_cleaned_away(same_as_loaded, tmp_path, monkeypatc
 def test_an_index_is_read_in_blocks_or_else_whole(same_as_loaded, tmp_path, monkeypatch):
     monkeypatch.setattr(zip_layout, "_BLOCK", 37)
     epviz.save([chunk for n in range(4) for chunk in nap(f'"],\n{n}')], path := tmp_path / "a.epv")
-    listed = [record.about for record in container.read_records(path)]
-    assert [record.about for record in zip_layout.records_of(path)] == listed
+    with zipfile.ZipFile(path) as archive:
+        listed = json.loads(archive.read("epviz.json"))["records"]
+    assert [(r.about, bool(r.place)) for r in container.read_records(path)] == [
+        (about, True) for about in listed
+    ]
     with zipfile.ZipFile(path) as archive:
         first, *rest = archive.namelist()
         members = {name: archive.read(name) for name in [first, *reversed(rest)]}
     path.write_bytes(zipped(members, zipfile.ZIP_STORED))
-    with pytest.raises(zip_layout.OtherLayoutError):
-        list(zip_layout.records_of(path))
+    assert [record.about for record in container.read_records(path)] == listed
     assert same_as_loaded(path)["chunks"] == 12
 
 
@@ -218,9 +221,10 @@ def test_repeats_are_grouped_worst_first(tmp_path):
 def test_groups_are_few_and_the_longest_lookback_is_shown():
     total = summary.RunSummary()
     for n, needed in enumerate([2, 9, 12, 3] * 10):
-        short = summary.Case("short-lookback", "error", "", "a", 0, 1, "", f"Keep {needed} steps.")
-        leaf = short._replace(code="non-finite", topic=f"obs/{n}")
-        total.add(summary.Outcome(str(n), 1, 1, (short, leaf)))
+        fix = f"Keep {needed} steps."
+        short = epviz.Finding("short-lookback", "error", n, "a", 0, "", fix, _size=needed)
+        leaf = epviz.Finding("non-finite", "error", n, "a", 0, "", "", _topic=f"obs/{n}")
+        total.add(summary.Outcome(str(n), (short, leaf)))
     first, *leaves = total.to_dict()["findings"]
     assert (first["fix"], first["examples"][0]["episode_id"]) == ("Keep 12 steps.", "2")
     assert [group["episodes"] for group in leaves] == [30] + [1] * summary.MAX_GROUPS
@@ -243,20 +247,18 @@ def unfinished_steps(folder, episodes):
 
 @pytest.mark.parametrize("fill", [one_file, many_files, unfinished_steps])
 def test_memory_does_not_follow_the_number_of_episodes(tmp_path, monkeypatch, fill):
-    monkeypatch.setattr(scanning, "BATCH_EPISODES", 10)
     found = epviz.check(broken("any"))
-    monkeypatch.setattr(scanning, "check_episode", lambda *_: found)  # Slow when traced.
-    check_batch, kept = scanning._check_batch, {}
+    kept = {}
 
-    def weighed(batch, views):
-        """What is alive when the last batch starts."""
-        if batch[-1][0].episode_id == str(episodes - 1):
+    def weighed(own, *_):
+        """What is alive when the last episode is checked. A real check is slow when traced."""
+        if own[0].id_ == str(episodes - 1):
             sys._clear_type_cache()
             gc.collect()
             kept[episodes] = tracemalloc.get_traced_memory()[0]
-        return check_batch(batch, views)
+        return found
 
-    monkeypatch.setattr(scanning, "_check_batch", weighed)
+    monkeypatch.setattr(scanning, "check_episode", weighed)
     for episodes in (10, 30, 280):
         (folder := tmp_path / str(episodes)).mkdir()
         fill(folder, episodes)

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epviz
-from epviz.io.formats.epv import container
+from epviz.io.formats.epv import container, zip_layout
 from epviz.io.formats.epv.codec import Decoder, Encoder
 from tests import scripts
 from tests.engine.support import scenario, single
@@ -127,14 +127,15 @@ def test_it_is_json_and_safetensors_only():
 
 def test_listing_and_reading_one_touch_no_other_page(path, monkeypatch):
     epviz.save((single([t, t]) for t in range(300)), path)
-    opened, read = [], zipfile.ZipFile.read
+    opened, read = [], zip_layout.read
     monkeypatch.setattr(
-        zipfile.ZipFile, "read", lambda zip_, info: opened.append(info.filename) or read(zip_, info)
+        zip_layout, "read", lambda *where: opened.append(read(*where)) or opened[-1]
     )
     loaded = epviz.load(path)
     assert len(loaded) == 300
     assert loaded[200].get_observations() == [200, 200]
-    assert opened == ["epviz.json", "pages/200.safetensors"]
+    with zipfile.ZipFile(path) as archive:
+        assert opened == [archive.read("pages/200.safetensors")]
 
 
 def test_each_read_is_independent_and_a_file_can_be_saved_over_itself(path):

@@ -15,7 +15,6 @@ import pytest
 import epviz
 from epviz.io import limits, progress
 from epviz.io.errors import LoadError
-from epviz.io.formats.pickles import files as pickle_files
 from epviz.io.formats.pickles import pickled_episodes as pickles
 from epviz.io.loader import load
 
@@ -165,16 +164,13 @@ def test_unpacked_files_last_as_long_as_their_entries(tmp_path, monkeypatch):
     assert not list(scratch.iterdir())
 
 
-def test_pickles_are_read_again_when_they_were_let_go(tmp_path, monkeypatch):
-    monkeypatch.setattr(pickle_files, "KEPT_BYTES", 1)
+def test_pickles_are_never_opened_again(tmp_path):
     write(tmp_path, {name: pickled(name) for name in "abc"})
     loaded = load(tmp_path)
-    assert ids(loaded) == ["a", "b", "c"]
     loaded[0].set_rewards(new_data=9.0, at_indices=0)
     assert loaded[0].get_return() == 3.0
     write(tmp_path, {"b": pickled("another")})
-    with pytest.raises(LoadError, match="has changed"):
-        loaded[1]
+    assert ids(loaded) == ["a", "b", "c"]
 
 
 def test_progress_shows_only_for_long_loads(tmp_path, monkeypatch, capsys):

@@ -1,10 +1,13 @@
 """RLlib's own sample files, and steps that are written here in its JSON forms."""
 
 import base64
+import contextlib
 import io
 import json
 import math
 import pickle
+import re
+import tempfile
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,24 +17,31 @@ import pyarrow.parquet as pq
 import pytest
 
 from epviz import MultiAgentEpisode, SingleAgentEpisode, concat
-from epviz.io.errors import LoadError
-from epviz.io.formats.offline.offline_files import OfflineReader
+from epviz.engine.view import ChunkView
+from epviz.io.loader import index_of
 
 SAMPLES = Path(__file__).parents[1] / "data" / "rllib"
 
 
+def indexed(*files):
+    """The index of some files' bytes."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for number, data in enumerate(files):
+            Path(folder, f"file-{number}").write_bytes(data)
+        return index_of(["."])
+
+
 def read(*files):
     """The chunks of some files' bytes."""
-    reader, entries = OfflineReader(), []
-    for number, data in enumerate(files):
-        add = reader.add_parquet if data.startswith(b"PAR1") else reader.add_json
-        entries += add(io.BytesIO(data), f"file-{number}")
-    entries += reader.finish()
+    index = indexed(*files)
+    if index.problems:
+        raise index.problems[0]
+    entries = index.chunks("TRUE")
     chunks = [entry.read() for entry in entries]
     for entry, chunk in zip(entries, chunks, strict=True):
         chunk.validate()
-        window = chunk._window
-        assert (entry.episode_id, entry.start, entry.stop) == (chunk.id_, window.start, window.stop)
+        view = ChunkView(chunk)
+        assert (entry.episode_id, entry.start, entry.stop) == (chunk.id_, view.start, view.stop)
     return chunks
 
 
@@ -188,12 +198,9 @@ def test_the_way_that_text_is_saved_changes_nothing(rewrite):
 @pytest.mark.parametrize("timed", [True, False])
 def test_interleaved_episodes_span_files_and_keep_their_order(timed):
     a, b, c = rows("a", 4, timed=timed), rows("b", 2, timed=timed), rows("c", 1, 0, False, timed)
-    reader = OfflineReader()
-    assert reader.add_json(io.BytesIO(lines([a[0], b[0], a[1], b[1]])), "one") == []
-    done = reader.add_json(io.BytesIO(lines([c[0], batch(a[2:])])), "two")
-    assert spans(entry.read() for entry in done) == [("a", 0, 4, True), ("b", 0, 2, True)]
-    assert done[0].read().get_actions() == [10, 11, 12, 13]
-    assert spans(entry.read() for entry in reader.finish()) == [("c", 0, 1, False)]
+    done = read(lines([a[0], b[0], a[1], b[1]]), lines([c[0], batch(a[2:])]))
+    assert spans(done) == [("a", 0, 4, True), ("b", 0, 2, True), ("c", 0, 1, False)]
+    assert done[0].get_actions() == [10, 11, 12, 13]
 
 
 @pytest.mark.parametrize("timed", [True, False])
@@ -348,8 +355,8 @@ def test_steps_of_an_agent_that_left_come_again_while_the_others_go_on():
     ids=range(9),
 )
 def test_a_bad_file_names_its_line_and_adds_nothing(bad, cause):
-    reader, steps = OfflineReader(), rows("a", 3)
-    reader.add_json(io.BytesIO(lines(steps[:1])), "good.json")
-    with pytest.raises(LoadError, match=f"Cannot read bad.json: {cause}"):
-        reader.add_json(io.BytesIO(lines(steps[1:]) + bad), "bad.json")
-    assert spans(entry.read() for entry in reader.finish()) == [("a", 0, 1, False)]
+    steps = rows("a", 3)
+    index = indexed(lines(steps[:1]), lines(steps[1:]) + bad)
+    (problem,) = index.problems
+    assert re.match(f"Cannot read file-1: {cause}", str(problem))
+    assert spans(entry.read() for entry in index.chunks("TRUE")) == [("a", 0, 1, False)]

@@ -171,11 +171,7 @@ def test_a_registered_extension_type_is_never_called():
 
 
 def test_reading_imports_no_ray():
-    script = (
-        "import sys; from epviz.io.formats.offline.offline_files import OfflineReader\n"
-        "got = OfflineReader().add_parquet(open(sys.argv[1], 'rb'), 'name')\n"
-        "print(len(got[0].read()), 'ray' in sys.modules)"
-    )
+    script = "import sys, epviz; print(len(epviz.load(sys.argv[1])[0]), 'ray' in sys.modules)"
     command = [sys.executable, "-c", script, SAMPLES / "sa_cartpole_columns_lz4.parquet"]
     assert subprocess.check_output(command, text=True).split() == ["11", "False"]
 

@@ -25,8 +25,10 @@ from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
 import epviz
 from epviz.engine.values import same
 from epviz.io.errors import LoadError
-from epviz.io.formats.capture import NOTES, entries_of
-from epviz.io.formats.epv.container import Record, read_records
+from epviz.io.formats.capture import NOTES
+from epviz.io.formats.epv.codec import Encoder
+from epviz.io.formats.epv.container import Record, Writer
+from epviz.io.loader import index_of
 from epviz.rllib import capture
 from epviz.rllib.capturing import writer
 from tests.rllib.runners import ScriptedEnv, sample, scripted_config
@@ -132,7 +134,7 @@ def files(folder):
 
 
 def entries(folder):
-    return entries_of([record for file in files(folder) for record in read_records(file)])
+    return index_of(files(folder)).chunks("TRUE")
 
 
 def true_episodes(folder):
@@ -385,10 +387,12 @@ def test_listing_reads_only_the_index(tmp_path, monkeypatch):
     monkeypatch.setattr(Record, "read", lambda *_: pytest.fail("A page was read."))
     listed = [(e.start, e.stop, e.handed_on) for e in entries(tmp_path)]
     assert listed == [(0, 6, False), (0, 3, True), (3, 6, True)]
-    record = read_records(files(tmp_path)[0])[1]
-    del record.about["stop"]
+    with files(tmp_path)[0].open("wb") as file:
+        damaged = Writer(file, Encoder())
+        damaged.add({"kind": "capture-steps", "id": "no stop", "start": 0}, None)
+        damaged.close()
     with pytest.raises(LoadError, match=r"00000000\.epv: its index is damaged"):
-        entries_of([record])
+        epviz.load(files(tmp_path)[0])
 
 
 def test_the_steps_before_a_crash_are_written(tmp_path):

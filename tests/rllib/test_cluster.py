@@ -20,9 +20,8 @@ from tests.test_cli_check import check
 # A driver that can neither check nor parse, so its report must be the work of the cluster.
 HELPLESS = """
 from epviz.checks import scan as scanning
-from epviz.io.formats.offline import offline_files as reader
-from epviz.io.formats.pickles import files
-scanning.check_episode = reader.contents = files.chunks_of = None
+from epviz.io.formats import OfflineFormat, PickleFormat
+scanning.check_episode = OfflineFormat.entries = PickleFormat.entries = None
 """
 
 

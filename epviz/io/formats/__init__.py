@@ -1,1 +1,15 @@
-"""The kinds of file that hold episodes."""
+"""The formats that epviz reads. A new one is a `contract.Format`, and a line in `FORMATS`."""
+
+from __future__ import annotations
+
+from epviz.io.formats.contract import Format
+from epviz.io.formats.epv.epv_files import EpvFormat
+from epviz.io.formats.offline.offline_files import OfflineFormat
+from epviz.io.formats.pickles.pickle_files import PickleFormat
+
+FORMATS: list[Format] = [
+    EpvFormat(),
+    PickleFormat(),
+    OfflineFormat(),
+]
+"""The first that knows a file or folder gets it."""

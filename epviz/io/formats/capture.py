@@ -8,11 +8,11 @@ true episode, and a `CHUNK` record for each chunk that RLlib handed on.
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
@@ -28,6 +28,7 @@ from epviz.engine.values import freeze, same
 from epviz.engine.window import Window
 from epviz.io.catalog import Entry
 from epviz.io.errors import DAMAGE, LoadError
+from epviz.io.formats.contract import Fragment, Joint, Placed, Unfinished
 from epviz.io.formats.epv.container import Record
 
 RUN, STEPS, CHUNK = "capture-run", "capture-steps", "capture-chunk"
@@ -157,41 +158,9 @@ def _unpack(packed: dict[str, Any]) -> list[LoggedStep]:
     return [LoggedStep(*parts) for parts in zip(*columns, strict=True)]
 
 
-def entries_of(records: Sequence[Record]) -> list[Entry]:
-    """The true episodes and RLlib's chunks of a capture, in order of first appearance.
+class LogPiece(NamedTuple):
+    """Some consecutive steps of a true episode, not yet read."""
 
-    Only the files' indexes are used. A true episode whose middle is missing gives an entry for
-    each unbroken stretch.
-
-    Raises:
-        LoadError: An index is damaged.
-    """
-    settings: dict[Path, Any] = {}
-    order: list[Entry | list[_Piece]] = []
-    episodes: dict[str, list[_Piece]] = {}
-    for record in records:
-        told = record.about
-        try:
-            if told["kind"] == RUN:
-                settings[record.path] = dict(told["settings"])
-            elif told["kind"] in (STEPS, CHUNK):
-                notes = settings.get(record.path, {})
-                name, start, stop = str(told["id"]), int(told["start"]), int(told["stop"])
-                if told["kind"] == CHUNK:
-                    read = partial(record.read, partial(_chunk, notes))
-                    order.append(Entry(name, start, stop, None, read, handed_on=True))
-                    continue
-                if told["key"] not in episodes:
-                    order.append(episodes.setdefault(told["key"], []))
-                paid = None if told["paid"] is None else float(told["paid"])
-                episodes[told["key"]].append(_Piece(start, stop, name, paid, record, notes))
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise LoadError(record.path, f"its index is damaged ({error!r}).") from error
-    groups = ([item] if isinstance(item, Entry) else _true_entries(item) for item in order)
-    return list(chain.from_iterable(groups))
-
-
-class _Piece(NamedTuple):
     start: int
     stop: int
     episode_id: str
@@ -200,18 +169,65 @@ class _Piece(NamedTuple):
     settings: dict[str, Any]
 
 
-def _true_entries(pieces: list[_Piece]) -> Iterator[Entry]:
-    stretches: list[list[_Piece]] = []
-    for piece in sorted(pieces, key=lambda piece: piece[:2]):
-        if stretches and piece.start == stretches[-1][-1].stop:
-            stretches[-1].append(piece)
-        elif piece.stop > piece.start and (not stretches or piece.start > stretches[-1][-1].stop):
-            stretches.append([piece])  # What is left is a copy of a file, or has no steps.
-    for stretch in stretches:
-        sums = [piece.paid for piece in stretch if piece.paid is not None]
-        paid = sum(sums) if len(sums) == len(stretch) else None
-        first = stretch[0]
-        yield Entry(first.episode_id, first.start, stretch[-1].stop, paid, partial(_true, stretch))
+class CapturedFile(Fragment):
+    """RLlib's chunks in one file of a capture, and its pieces of true episodes, from its index."""
+
+    def __init__(self) -> None:
+        self._settings: dict[str, Any] = {}
+        self._listed: list[Entry | tuple[str, LogPiece]] = []
+
+    def add(self, record: Record) -> None:
+        kind = record.about["kind"]
+        if kind == RUN:
+            self._settings = dict(record.about["settings"])
+        elif kind == CHUNK:
+            read, file = partial(record.read, partial(_chunk, self._settings)), record.file
+            where: dict[str, Any] = {"source": file.name, "files": (str(file.path),)}
+            self._listed.append(Entry(*record.span(), None, read, handed_on=True, **where))
+        elif kind == STEPS:
+            episode_id, start, stop = record.span()
+            piece = LogPiece(start, stop, episode_id, record.paid(), record, self._settings)
+            self._listed.append((str(record.about["key"]), piece))
+
+    def join(self, joint: Joint) -> Iterator[Placed]:
+        for item in self._listed:
+            if isinstance(item, Entry):
+                yield joint.next_place(), item
+                continue
+            episode = joint.unfinished(_TrueEpisode, item[0])
+            if not episode.pieces:
+                episode.place = joint.next_place()
+            episode.pieces.append(item[1])
+
+
+@dataclass
+class _TrueEpisode(Unfinished):
+    place: int = 0
+    pieces: list[LogPiece] = field(default_factory=list)
+
+    def entries(self) -> Iterator[Placed]:
+        """One for each unbroken stretch, since files in the middle may be missing."""
+        stretches: list[list[LogPiece]] = []
+        for piece in sorted(self.pieces, key=lambda piece: piece[:2]):
+            reached = stretches[-1][-1].stop if stretches else -math.inf
+            if piece.start == reached:
+                stretches[-1].append(piece)
+            elif reached < piece.start < piece.stop:
+                stretches.append([piece])  # What is left is a copy of a file, or has no steps.
+        for stretch in stretches:
+            sums = [piece.paid for piece in stretch if piece.paid is not None]
+            first, files = stretch[0], (str(piece.record.file.path) for piece in stretch)
+            entry = Entry(
+                first.episode_id,
+                first.start,
+                stretch[-1].stop,
+                sum(sums) if len(sums) == len(stretch) else None,
+                partial(_true, stretch),
+                is_truth=True,
+                source=first.record.file.name,
+                files=tuple(dict.fromkeys(files)),
+            )
+            yield self.place, entry
 
 
 def _chunk(settings: dict[str, Any], state: dict[str, Any]) -> Chunk:
@@ -220,14 +236,14 @@ def _chunk(settings: dict[str, Any], state: dict[str, Any]) -> Chunk:
     return chunk
 
 
-def _true(stretch: list[_Piece]) -> Chunk:
+def _true(stretch: list[LogPiece]) -> Chunk:
     logs = [piece.record.read() for piece in stretch]
     try:
         episode = _replay(stretch[0].start, logs)
         notes = {"handed_on": False, "abandoned": bool(logs[-1]["abandoned"])}
     except DAMAGE as error:
         cause = f"the steps of episode {stretch[0].episode_id!r} are damaged ({error!r:.200})."
-        raise LoadError(stretch[0].record.path, cause) from error
+        raise LoadError(stretch[0].record.file.name, cause) from error
     episode.custom_data[NOTES] = {**copy.deepcopy(stretch[-1].settings), **notes}
     return episode
 

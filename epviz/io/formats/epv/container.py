@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import json
-import os
 import zipfile
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
 
 from epviz.io.disk import FileVersion
-from epviz.io.errors import LoadError, reporting
+from epviz.io.errors import DAMAGE, LoadError, reporting
+from epviz.io.formats.epv import zip_layout
 from epviz.io.formats.epv.codec import Decoder, Encoder
+from epviz.io.formats.epv.zip_layout import Place
 
 VERSION = 1
 INDEX = "epviz.json"
 MAGIC = "epviz-format"
 """The name of the zip's first member, which is empty. It marks even a file that is cut short."""
 PAGE_BYTES = 1 << 20
-
-
-def is_epv(head: bytes) -> bool:
-    """Whether a file that starts with these bytes, of which 64 are enough, is an `.epv` file."""
-    return head[:4] == b"PK\x03\x04" and head[30:].startswith(MAGIC.encode())
+_OPENING, _CLOSING = f'{{"version":{VERSION},"records":[', "]}"
 
 
 class Writer:
@@ -78,14 +74,6 @@ class Writer:
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-class Place(NamedTuple):
-    """Where the bytes of a zip's member lie, and their checksum."""
-
-    offset: int
-    size: int
-    crc: int
-
-
 @dataclass(frozen=True, slots=True)
 class Record:
     """An entry of a file's index. Only `read` touches its page."""
@@ -94,57 +82,56 @@ class Record:
     file: FileVersion
     place: Place | None = None  # Its page's. With it, the zip's list of members is not needed.
 
-    @property
-    def path(self) -> Path:
-        return self.file.path
-
-    @property
-    def is_captured(self) -> bool:
-        return str(self.about.get("kind")).startswith("capture")
-
     def read(self, build: Callable[[Any], Any] = lambda value: value) -> Any:
         """`build` of the stored value, whose arrays are shared and must not be changed."""
-        with reporting(self.path, explained=False):
+        with reporting(self.file.name, explained=False):
             decoder, lines = _page(self.file, self.about["page"], self.place)
             return build(decoder.decode(json.loads(lines[self.about["line"]])))
 
+    def span(self) -> tuple[str, int, int]:
+        """The episode id, and the first and last env step, of a record that has them."""
+        start, stop = (int(np.int64(self.about[edge])) for edge in ("start", "stop"))
+        return str(self.about["id"]), start, stop
 
-def read_records(path: Path) -> list[Record]:
-    """The records of an `.epv` file, from its index alone."""
-    with reporting(path, explained=False):
-        file = FileVersion.at(path)
-        index = json.loads(_member(file, INDEX))
-        if index["version"] > VERSION:
-            raise LoadError(
-                path,
-                f"it has format version {index['version']}, and this epviz reads up to version "
-                f"{VERSION}. Upgrade epviz.",
-            )
-        return [Record(dict(about), file) for about in index["records"]]
+    def paid(self) -> float | None:
+        return None if self.about["paid"] is None else float(self.about["paid"])
 
 
-@lru_cache(maxsize=8)
-def _opened(file: FileVersion, process: int) -> zipfile.ZipFile:
-    """Kept open, since opening lists all members. A forked process must not share the handle."""
-    file.require_unchanged()
-    return zipfile.ZipFile(file.path)
+def read_records(path: Path, name: str = "") -> Iterator[Record]:
+    """The records of an `.epv` file, from its index alone. They hold if the iteration ends well."""
+    given = 0
+    with reporting(name or path, explained=False):
+        file = FileVersion.at(path, name)
+        try:
+            for record in _in_flat_memory(file):
+                yield record
+                given += 1
+        except (zip_layout.OtherLayoutError, *DAMAGE):
+            yield from _all_at_once(file)[given:]
 
 
-def _member(file: FileVersion, name: str) -> bytes:
-    archive = _opened(file, os.getpid())
-    member = archive.getinfo(name)
-    if member.compress_type != zipfile.ZIP_STORED or member.compress_size > file.size:
-        raise ValueError(f"its member {name} is compressed, or larger than the file")
-    return archive.read(member)
-
-
-def _bytes_at(file: FileVersion, place: Place) -> bytes:
+def _in_flat_memory(file: FileVersion) -> Iterator[Record]:
+    """For a file as `Writer` writes it, whose pages follow each other in the index's order."""
     with file.path.open("rb") as stream:
-        stream.seek(place.offset)
-        data = stream.read(place.size)
-    if zlib.crc32(data) != place.crc:
-        raise ValueError("a page has a wrong checksum, or the file has changed meanwhile")
-    return data
+        index = zip_layout.find(zip_layout.members(stream, file.size), INDEX)
+        pages, number, place = zip_layout.members(stream, file.size), None, None
+        for about in zip_layout.items(stream, index, _OPENING, _CLOSING):
+            if about["page"] != number:
+                number = about["page"]
+                place = zip_layout.find(pages, page_name(number))
+            yield Record(about, file, place)
+
+
+def _all_at_once(file: FileVersion) -> list[Record]:
+    """For a file that is repacked, damaged or of another version."""
+    index = json.loads(zip_layout.read(file, zip_layout.place_of(file, INDEX)))
+    if index["version"] > VERSION:
+        raise LoadError(
+            file.name,
+            f"it has format version {index['version']}, and this epviz reads up to version "
+            f"{VERSION}. Upgrade epviz.",
+        )
+    return [Record(dict(about), file) for about in index["records"]]
 
 
 def page_name(number: int) -> str:
@@ -153,7 +140,7 @@ def page_name(number: int) -> str:
 
 @lru_cache(maxsize=4)
 def _page(file: FileVersion, number: int, place: Place | None) -> tuple[Decoder, list[bytes]]:
-    data = _member(file, page_name(number)) if place is None else _bytes_at(file, place)
+    data = zip_layout.read(file, place or zip_layout.place_of(file, page_name(number)))
     pools = safetensors.numpy.load(data)
     lines = pools.pop("json").tobytes().split(b"\n")
     for pool in pools.values():

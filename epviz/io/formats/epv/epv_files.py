@@ -1,9 +1,11 @@
-"""Episodes in `.epv` files."""
+"""Episodes in `.epv` files: `save`, and the format that lists them."""
 
 from __future__ import annotations
 
 import math
 import os
+from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,13 @@ from typing import Any
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import Chunk
 from epviz.engine.rllib_layout.conversion import as_ours, each_episode
+from epviz.engine.view import ChunkView
 from epviz.io.catalog import Entry
 from epviz.io.disk import atomic
-from epviz.io.errors import LoadError
+from epviz.io.formats.capture import CapturedFile
+from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.epv.codec import Encoder, UnstorableError
-from epviz.io.formats.epv.container import Record, Writer
+from epviz.io.formats.epv.container import MAGIC, Writer, read_records
 
 KINDS: dict[str, Any] = {"multi-agent": MultiAgentEpisode, "single-agent": SingleAgentEpisode}
 
@@ -44,16 +48,16 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
 
 
 def _add(writer: Writer, chunk: Chunk) -> None:
-    state, window = chunk._state(), chunk._readable()
+    state, view = chunk._state(), ChunkView(chunk)
     state.pop("agent_to_module_mapping_fn", None)
-    if window.device is not None and window.device.type == "meta":
+    if view.device is not None and view.device.type == "meta":
         raise ValueError(f"Cannot save episode {chunk.id_!r}: meta tensors have no values.")
-    paid = window.paid()
+    paid = view.paid()
     about = {
         "kind": "multi-agent" if isinstance(chunk, MultiAgentEpisode) else "single-agent",
         "id": str(chunk.id_),
-        "start": int(window.start),
-        "stop": int(window.stop),
+        "start": int(view.start),
+        "stop": int(view.stop),
         "paid": paid if math.isfinite(paid) else None,
     }
     try:
@@ -81,12 +85,26 @@ def _where(state: dict[str, Any], path: list[Any]) -> str:
     return f"{owner} {path[0]}" + "".join(f"[{key!r}]" for key in path[1:6])
 
 
-def entry_of(record: Record) -> Entry:
-    """The entry for a record that `save` wrote."""
-    about = record.about
-    try:
-        read = partial(record.read, KINDS[about["kind"]].from_state)
-        paid = None if about["paid"] is None else float(about["paid"])
-        return Entry(str(about["id"]), int(about["start"]), int(about["stop"]), paid, read)
-    except (KeyError, TypeError, ValueError) as error:
-        raise LoadError(record.path, f"its index is damaged ({error!r}).") from error
+class EpvFormat(Format):
+    """What `save` writes, and the files of a capture."""
+
+    name = ".epv"
+
+    def knows_file(self, head: bytes) -> bool:
+        return head[:4] == b"PK\x03\x04" and head[30:].startswith(MAGIC.encode())
+
+    def entries(self, given: Input) -> Iterator[Entry | Fragment]:
+        captured = CapturedFile()
+        records = read_records(given.path, given.name)
+        for record in records:
+            try:
+                if str(kind := record.about["kind"]).startswith("capture"):
+                    captured.add(record)
+                    continue
+                read = partial(record.read, KINDS[kind].from_state)
+                entry = Entry(*record.span(), record.paid(), read)
+            except (KeyError, TypeError, ValueError, OverflowError) as error:
+                deque(records, 0)  # A wrong checksum at the index's end is the better cause.
+                raise ValueError(f"its index is damaged ({error!r})") from error
+            yield entry
+        yield captured

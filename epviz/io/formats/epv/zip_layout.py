@@ -1,7 +1,7 @@
-"""The records of an `.epv` file one by one, in memory that does not grow with the file.
+"""The members of an uncompressed zip by their place, in memory that does not grow with the file.
 
-`zipfile` lists all members when it opens an archive, and `json` parses a whole index at once. What
-`container.Writer` writes needs neither, since its pages follow each other in the index's order.
+`zipfile` lists all members when it opens an archive, and `json` parses a whole text at once. Here
+members and the items of a JSON list come one by one.
 """
 
 from __future__ import annotations
@@ -11,56 +11,79 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, Any
+from functools import lru_cache
+from typing import IO, Any, NamedTuple
 
 from epviz.io.disk import FileVersion
-from epviz.io.errors import DAMAGE
-from epviz.io.formats.epv.container import INDEX, VERSION, Place, Record, page_name
 
 _HEADER = struct.Struct("<4s2xHH4xLLLHH")  # What a zip puts before each member.
-_OPENING, _CLOSING = f'{{"version":{VERSION},"records":[', "]}"
 _BLOCK = 1 << 16
 
 
+class Place(NamedTuple):
+    """Where the bytes of a member lie, and their checksum."""
+
+    offset: int
+    size: int
+    crc: int
+
+
 class OtherLayoutError(Exception):
-    """The file is repacked, damaged or of another version. `container.read_records` can tell."""
+    """The file cannot be read one by one. It may be sound, and `place_of` can tell."""
 
 
-def records_of(path: Path) -> Iterator[Record]:
-    """What `container.read_records` gives. They are valid only if the iteration ends well."""
-    version = FileVersion.at(path)
-    with path.open("rb") as file:
-        try:
-            if not zipfile.is_zipfile(file):
-                raise OtherLayoutError
-            index = _find(_members(file, version.size), INDEX)
-            pages, number, place = _members(file, version.size), None, None
-            for about in _items(_blocks(file, index)):
-                if about["page"] != number:
-                    number = about["page"]
-                    place = _find(pages, page_name(number))
-                yield Record(about, version, place)
-        except (*DAMAGE, struct.error) as error:
-            raise OtherLayoutError from error
+def read(file: FileVersion, place: Place) -> bytes:
+    with file.opened() as stream:
+        stream.seek(place.offset)
+        data = stream.read(place.size)
+    if zlib.crc32(data) != place.crc:
+        file.require_unchanged()
+        raise ValueError("a member has a wrong CRC checksum")
+    return data
 
 
-def _members(file: IO[bytes], end: int) -> Iterator[tuple[bytes, Place]]:
+def place_of(file: FileVersion, name: str) -> Place:
+    """A member's place in a zip of any layout."""
+    member = _directory(file).getinfo(name)
+    if member.compress_type != zipfile.ZIP_STORED or member.compress_size > file.size:
+        raise ValueError(f"its member {name} is compressed, or larger than the file")
+    with file.opened() as stream:
+        *_, name_size, extra = _header(stream, member.header_offset)
+    offset = member.header_offset + _HEADER.size + name_size + extra
+    return Place(offset, member.compress_size, member.CRC)
+
+
+@lru_cache(maxsize=2)
+def _directory(file: FileVersion) -> zipfile.ZipFile:
+    """A closed archive, which still lists its members."""
+    file.require_unchanged()
+    with zipfile.ZipFile(file.path) as archive:
+        return archive
+
+
+def _header(stream: IO[bytes], offset: int) -> tuple[Any, ...]:
+    stream.seek(offset)
+    if len(data := stream.read(_HEADER.size)) < _HEADER.size:
+        raise EOFError("a member's header is missing")
+    return _HEADER.unpack(data)
+
+
+def members(stream: IO[bytes], end: int) -> Iterator[tuple[bytes, Place]]:
+    """Each member's name and place, from the start of the file for as long as they are plain."""
+    if not zipfile.is_zipfile(stream):
+        return
     offset = 0
     while True:
-        file.seek(offset)
-        sign, flags, method, crc, size, unpacked, name, extra = _HEADER.unpack(
-            file.read(_HEADER.size)
-        )
+        sign, flags, method, crc, size, unpacked, name, extra = _header(stream, offset)
         offset += _HEADER.size + name + extra
         plain = not (flags or method) and size == unpacked < 0xFFFFFFFF
         if sign != b"PK\x03\x04" or not plain or offset + size > end:
             return
-        yield file.read(name), Place(offset, size, crc)
+        yield stream.read(name), Place(offset, size, crc)
         offset += size
 
 
-def _find(members: Iterator[tuple[bytes, Place]], name: str) -> Place:
+def find(members: Iterator[tuple[bytes, Place]], name: str) -> Place:
     wanted = name.encode()
     for found, place in members:
         if found == wanted:
@@ -79,9 +102,11 @@ def _blocks(file: IO[bytes], place: Place) -> Iterator[str]:
         raise OtherLayoutError
 
 
-def _items(blocks: Iterator[str]) -> Iterator[Any]:
-    text, at, decoder = next(blocks, ""), len(_OPENING), json.JSONDecoder()
-    if not text.startswith(_OPENING):
+def items(stream: IO[bytes], place: Place, opening: str, closing: str) -> Iterator[Any]:
+    """The JSON values that a member lists between two texts."""
+    blocks = _blocks(stream, place)
+    text, at, decoder = next(blocks, ""), len(opening), json.JSONDecoder()
+    if not text.startswith(opening):
         raise OtherLayoutError
     while True:
         try:
@@ -92,5 +117,5 @@ def _items(blocks: Iterator[str]) -> Iterator[Any]:
             text, at = text[at:] + block, 0
         else:
             yield item
-    if text[at:] != _CLOSING:
+    if text[at:] != closing:
         raise OtherLayoutError

@@ -19,17 +19,17 @@ _NUMBERS = {int, float, bool}
 
 
 @contextmanager
-def at(place: str) -> Iterator[None]:
+def at(place: str | None) -> Iterator[None]:
     """Turns whatever damaged data makes a decoder raise into a ValueError that says where."""
     try:
         yield
     except ModuleNotFoundError:
         raise
     except Exception as error:
-        raise ValueError(f"{place}: {cause_of(error)}") from error
+        raise ValueError(_cause(error) if place is None else f"{place}: {_cause(error)}") from error
 
 
-def cause_of(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return str(limits.too_deep())
     if isinstance(error, KeyError):

@@ -13,8 +13,9 @@ from epviz.engine.errors import violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.track import End, Track
 from epviz.engine.window import Window
-from epviz.io.formats.offline.runs import StepRun, follows
-from epviz.io.formats.offline.steps import ABSENT, StoredStep
+from epviz.io.errors import reporting
+from epviz.io.formats.offline.cells import at
+from epviz.io.formats.offline.steps import ABSENT, StepRun, StoredStep, follows
 
 Times = dict[Any, list[int]]
 """The env steps at which each agent observed."""
@@ -69,9 +70,12 @@ def span(times: Times) -> tuple[int, int]:
 
 
 def episode_of(run: StepRun) -> Chunk:
-    times = observation_times(run)
-    if run.multi_agent:
-        return _multi_agent(run, times)
+    with reporting(run.source), at(f"episode {run.episode_id}"):
+        build = _multi_agent if run.multi_agent else _single_agent
+        return build(run, observation_times(run))
+
+
+def _single_agent(run: StepRun, times: Times) -> SingleAgentEpisode:
     ((agent, steps),) = run.agents.items()
     violations: list[Violation] = []
     track = _track(run.episode_id, None, steps, times[agent], violations)

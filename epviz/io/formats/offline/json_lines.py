@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -11,23 +12,33 @@ from epviz.io import limits
 from epviz.io.formats.offline.cells import Cells, at
 
 _BLANK = re.compile(r"[\s\ufeff]*")
-_LONG_WHOLE = re.compile(rb"\.0(?<=\d{16}\.0)(?!\d)")  # An id that a float would round.
+_OPENING = re.compile(r"[\s\ufeff]*([\[{]|\Z)", re.ASCII)
+_LONG_WHOLE = re.compile(r"\.0(?<=\d{16}\.0)(?!\d)")  # An id that a float would round.
 
 
-def json_records(file: IO[bytes], cells: Cells) -> Iterator[tuple[str, Any]]:
+def is_json(head: bytes) -> bool:
+    return bool(_OPENING.match(head.decode(json.detect_encoding(head), "replace")))
+
+
+def json_records(file: io.BufferedReader, cells: Cells) -> Iterator[tuple[str, Any]]:
     """Each record with its place. A list at the top stands for its items."""
-    for line, document in _documents(file, cells):
-        if isinstance(document, list):
-            for index, record in enumerate(document, 1):
-                yield f"item {index} of the list on line {line}", record
-        else:
-            yield f"line {line}", document
+    with io.TextIOWrapper(file, json.detect_encoding(file.peek()), "surrogatepass") as text:
+        for line, document in _documents(text, cells):
+            if isinstance(document, list):
+                for index, record in enumerate(document, 1):
+                    yield f"item {index} of the list on line {line}", record
+            else:
+                yield f"line {line}", document
 
 
-def _documents(file: IO[bytes], cells: Cells) -> Iterator[tuple[int, Any]]:
+def _documents(file: IO[str], cells: Cells) -> Iterator[tuple[int, Any]]:
     number = 0
-    while line := file.readline(limits.MAX_CELL_BYTES + 1):
+    while True:
         number += 1
+        with at(f"from line {number} on"):
+            line = file.readline(limits.MAX_CELL_BYTES + 1)
+        if not line:
+            return
         with at(f"line {number}"):
             if len(line) > limits.MAX_CELL_BYTES:
                 raise limits.too_large(limits.MAX_CELL_BYTES)
@@ -35,10 +46,11 @@ def _documents(file: IO[bytes], cells: Cells) -> Iterator[tuple[int, Any]]:
         if line.isspace():
             continue
         try:
-            document = json.loads(line, parse_float=_exact if _LONG_WHOLE.search(line) else None)
+            exact = _exact if _LONG_WHOLE.search(line) else None
+            document = json.loads(line.lstrip("\ufeff"), parse_float=exact)
         except (ValueError, RecursionError):
             with at(f"line {number} is no complete JSON value, and with what follows"):
-                rest = limits.read_within(file, limits.MAX_CELL_BYTES)
+                rest = "".join(limits.blocks_within(file, limits.MAX_CELL_BYTES))
             yield from _free_form(line + rest, number)
             return
         yield number, document
@@ -48,10 +60,8 @@ def _exact(number: str) -> int | float:
     return int(number[:-2]) if number.endswith(".0") and 17 < len(number) < 23 else float(number)
 
 
-def _free_form(data: bytes, line: int) -> Iterator[tuple[int, Any]]:
+def _free_form(text: str, line: int) -> Iterator[tuple[int, Any]]:
     """The documents in the rest of a file, wherever its lines break."""
-    with at(f"from line {line} on"):
-        text = data.decode(json.detect_encoding(data))
     decoder, start, stop = json.JSONDecoder(parse_float=_exact), 0, 0
     while (blank := _BLANK.match(text, stop)) and blank.end() < len(text):
         line += text.count("\n", start, blank.end())

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import Any
 
 from gymnasium import spaces
 
@@ -13,73 +11,38 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import Chunk
 from epviz.engine.columns import Rows
 from epviz.io.catalog import Entry
-from epviz.io.errors import LoadError
-from epviz.io.formats.offline.cells import Cells, at, cause_of
-from epviz.io.formats.offline.episodes import episode_of, observation_times, span
-from epviz.io.formats.offline.json_lines import json_records
-from epviz.io.formats.offline.parquet import parquet_rows
-from epviz.io.formats.offline.runs import Runs, StepRun
-from epviz.io.formats.offline.steps import StepReader, StoredStep
-
-_Records = Callable[[IO[bytes], Cells], Iterator[tuple[str, Any]]]
+from epviz.io.formats.contract import Format, Fragment, Input
+from epviz.io.formats.offline.cells import Cells, at
+from epviz.io.formats.offline.json_lines import is_json, json_records
+from epviz.io.formats.offline.parquet import MAGIC, parquet_rows
+from epviz.io.formats.offline.runs import LooseSteps
+from epviz.io.formats.offline.steps import StepReader
+from epviz.io.progress import watched
 
 
-class OfflineReader:
-    """Reads the files of one load, in order. The steps of an episode may span any number of them.
+class OfflineFormat(Format):
+    """A record is a whole chunk, or loose steps, whose episode may span any number of files."""
 
-    `add_parquet` and `add_json` return the chunks that are complete so far, and `finish` the rest.
-    Chunks that are made of steps come in the order of their first steps. A file that raises
-    `LoadError` has added nothing.
-    """
+    name = "Parquet, JSON"
+    parsed_whole = True
 
-    def __init__(self) -> None:
-        self._runs = Runs()
+    def knows_file(self, head: bytes) -> bool:
+        return head.startswith(MAGIC) or is_json(head)
 
-    def add_parquet(self, file: IO[bytes], name: str) -> list[Entry]:
-        return self._add(parquet_rows, file, name)
-
-    def add_json(self, file: IO[bytes], name: str) -> list[Entry]:
-        return self._add(json_records, file, name)
-
-    def finish(self) -> list[Entry]:
-        return [entry_of(run) for run in self._runs.finish()]
-
-    def _add(self, records: _Records, file: IO[bytes], name: str) -> list[Entry]:
-        whole, steps = contents(records, file, name)
-        return [*map(Entry.of, whole), *map(entry_of, self._runs.add(steps, name))]
-
-
-def contents(records: _Records, file: IO[bytes], name: str) -> tuple[list[Chunk], list[StoredStep]]:
-    """The chunks that one file holds whole, and its loose steps."""
-    cells = Cells()
-    reader, whole = StepReader(cells), []
-    with _reading(name):
-        for place, record in records(file, cells):
-            if (packed := _packed_episode(record)) is None:
-                reader.add(place, record)
-            else:
-                with at(place):
-                    whole.append(_from_state(cells.unpack(packed)))
-        return whole, reader.steps()
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (LoadError, ModuleNotFoundError):
-        raise
-    except Exception as error:  # The file may be a stream that is unpacked as it is read.
-        raise LoadError(name, cause_of(error)) from error
-
-
-def entry_of(run: StepRun) -> Entry:
-    return Entry(run.episode_id, *span(observation_times(run)), None, partial(_read, run))
-
-
-def _read(run: StepRun) -> Chunk:
-    with _reading(run.source), at(f"episode {run.episode_id}"):
-        return episode_of(run)
+    def entries(self, given: Input) -> Iterator[Entry | Fragment]:
+        cells = Cells()
+        reader = StepReader(cells)
+        with watched(given.path, given.tell) as file, at(None):
+            records = parquet_rows if file.peek().startswith(MAGIC) else json_records
+            for place, record in records(file, cells):
+                if (packed := _packed_episode(record)) is None:
+                    reader.add(place, record)
+                else:
+                    with at(place):
+                        entry = Entry.of(_from_state(cells.unpack(packed)))
+                    yield entry
+            steps = reader.steps()
+        yield LooseSteps(steps, given.name)
 
 
 def _packed_episode(record: Any) -> bytes | None:

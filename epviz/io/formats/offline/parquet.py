@@ -22,7 +22,7 @@ from epviz.io import limits
 from epviz.io.formats.offline.cells import Cells, at, stacked
 from epviz.io.formats.pickles import unpickler
 
-_MAGIC = b"PAR1"
+MAGIC = b"PAR1"
 _BATCH_ROWS = 4096
 # Keys that pyarrow acts on, each with a name of the same length that it ignores.
 _SCHEMA, _INERT_SCHEMA = b"ARROW:schema", b"inert:schema"
@@ -37,7 +37,7 @@ def parquet_rows(file: IO[bytes], cells: Cells) -> Iterator[tuple[str, dict[str,
     arrow, parquet = require("pyarrow", "offline"), require("pyarrow.parquet", "offline")
     footer = _footer(file, cells).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
     with at("its Parquet footer is damaged"):
-        metadata = parquet.read_metadata(io.BytesIO(_MAGIC + footer))
+        metadata = parquet.read_metadata(io.BytesIO(MAGIC + footer))
         stored = _stored_fields(arrow, metadata)
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         stated = sum(max(group.total_byte_size, group.num_rows, 0) for group in groups)
@@ -79,7 +79,7 @@ def _footer(file: IO[bytes], cells: Cells) -> bytes:
     if tail[4:] == b"PARE":
         raise ValueError("it is encrypted Parquet. Decrypt it first")
     length = int.from_bytes(tail[:4], "little") + 8
-    if tail[4:] != _MAGIC or length > size - len(_MAGIC):
+    if tail[4:] != MAGIC or length > size - len(MAGIC):
         raise ValueError("it has no Parquet footer, so it is cut short or still being written")
     cells.spend(length)
     file.seek(size - length)

@@ -2,104 +2,94 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from epviz.engine.values import same
-from epviz.io.formats.offline.steps import ABSENT, StoredStep
+from epviz.io.catalog import Entry
+from epviz.io.formats.contract import Fragment, Joint, Placed, Unfinished
+from epviz.io.formats.offline.episodes import episode_of, observation_times, span
+from epviz.io.formats.offline.steps import StepRun, StoredStep, follows
 
 
-@dataclass(slots=True, eq=False)
-class StepRun:
-    """What becomes one chunk. Where its steps have a `t`, it rises for each agent."""
+@dataclass
+class _OpenRuns(Unfinished):
+    """The runs of one episode id that further steps may continue."""
 
-    episode_id: str
-    source: str  # The file in which it begins.
-    multi_agent: bool
-    timed: bool
-    original: StepRun | None  # The episode's first run, if this one repeats agents of it.
-    agents: dict[Any, list[StoredStep]] = field(default_factory=dict)
-    is_open: bool = True
-    repeats_seen: int = 0  # The stream's count of repeats when this run last grew.
+    runs: list[StepRun] = field(default_factory=list)
+    has_begun: bool = False
+
+    def entries(self) -> Iterator[Placed]:
+        for run in self.runs:
+            edges, read = span(observation_times(run)), partial(episode_of, run)
+            yield run.place, Entry(run.episode_id, *edges, None, read, source=run.source)
 
 
-class Runs:
-    """Takes the steps of files in order, and gives out runs in the order in which they began."""
+class _Repeats(Unfinished):
+    """How often the files so far have begun an episode again."""
 
-    def __init__(self) -> None:
-        self._queue: deque[StepRun] = deque()
-        self._open: dict[str | None, list[StepRun]] = {}
-        self._known: set[str] = set()
-        self._repeats = 0
+    count = 0
 
-    def add(self, steps: list[StoredStep], source: str) -> list[StepRun]:
-        """Returns the runs that are complete, and that no open one precedes."""
-        multi_agent = _has_several_agents(steps)
-        for number, step in enumerate(steps, 1):
-            run = self._run_for(step, source, number)
-            own = run.agents.setdefault(step.agent, [])
-            run.multi_agent |= multi_agent or len(run.agents) > 1 or _waited(own, step)
-            own.append(step)
-            run.repeats_seen = self._repeats
-            # That all known agents are done does not end a multi-agent run: another may follow.
-            if step.done and not run.multi_agent:
-                self._close(step.episode_id)
-        complete = []
-        while self._queue and not self._queue[0].is_open:
-            complete.append(self._queue.popleft())
-        return complete
 
-    def add_to(
-        self,
-        opened: dict[str | None, list[StepRun]],
-        known: set[str],
-        steps: list[StoredStep],
-        source: str,
-    ) -> list[StepRun]:
-        """Like `add`, for a caller that stores the runs itself. Returns those that it closed.
+@dataclass
+class LooseSteps(Fragment):
+    """The steps of one file, in order."""
 
-        Args:
-            opened: The open runs of these steps' episodes, by id. It is brought up to date.
-            known: Those of their ids that have had a run.
-        """
-        self._open, self._known = opened, known
-        self._queue.extend(run for runs in opened.values() for run in runs)
-        runs = [*self.add(steps, source), *self._queue]
-        self._queue.clear()
-        self._open, self._known = {}, set()
-        return [run for run in runs if not run.is_open]
+    steps: list[StoredStep]
+    source: str
 
-    def finish(self) -> list[StepRun]:
-        rest = list(self._queue)
-        self._queue.clear()
-        self._open.clear()
-        return rest
+    def join(self, joint: Joint) -> Iterator[Placed]:
+        sorter = _Sorter(joint, self.source, _has_several_agents(self.steps))
+        ids = dict.fromkeys(step.episode_id for step in self.steps)
+        opened = {id_: joint.unfinished(_OpenRuns, id_) for id_ in ids}
+        for number, step in enumerate(self.steps, 1):
+            sorter.add(opened[step.episode_id], step, number)
+        return sorter.closed.entries()
 
-    def _close(self, episode_id: str | None) -> None:
-        for run in self._open.pop(episode_id):
-            run.is_open = False
 
-    def _run_for(self, step: StoredStep, source: str, number: int) -> StepRun:
+class _Sorter:
+    """Adds the steps of one file to their runs. `closed` has the runs that are complete."""
+
+    def __init__(self, joint: Joint, source: str, multi_agent: bool) -> None:
+        self._joint, self._source, self._multi_agent = joint, source, multi_agent
+        self._repeats = joint.unfinished(_Repeats)
+        self.closed = _OpenRuns()
+
+    def add(self, episode: _OpenRuns, step: StoredStep, number: int) -> None:
+        run = self._run_for(episode, step, number)
+        own = run.agents.setdefault(step.agent, [])
+        run.multi_agent |= self._multi_agent or len(run.agents) > 1 or _waited(own, step)
+        own.append(step)
+        run.repeats_seen = self._repeats.count
+        # That all known agents are done does not end a multi-agent run: another may follow.
+        if step.done and not run.multi_agent:
+            self._close(episode)
+
+    def _close(self, episode: _OpenRuns) -> None:
+        self.closed.runs += episode.runs
+        episode.runs.clear()
+
+    def _run_for(self, episode: _OpenRuns, step: StoredStep, number: int) -> StepRun:
         """Each agent moves on to the episode's next run by itself, when its steps start over.
 
         The old stack writes the steps of an agent that left early again, while the others go on.
         """
-        if runs := self._open.get(step.episode_id):
+        if runs := episode.runs:
             index = _current(runs, step.agent)
             if self._continues(runs[index], step, number == 1):
                 return runs[index]
             if step.episode_id is None or not runs[index].multi_agent:
-                self._close(step.episode_id)
+                self._close(episode)
             elif index + 1 < len(runs) and self._continues(runs[index + 1], step, False):
                 return runs[index + 1]
-        name = f"{source}#{number}" if step.episode_id is None else step.episode_id
-        runs = self._open.setdefault(step.episode_id, [])
-        run = StepRun(name, source, bool(runs), step.t is not None, runs[0] if runs else None)
+        name = f"{self._source}#{number}" if step.episode_id is None else step.episode_id
+        run = StepRun(name, self._source, bool(runs), step.t is not None, runs[0] if runs else None)
+        run.place = self._joint.next_place()
         runs.append(run)
-        self._queue.append(run)
-        self._repeats += name in self._known
-        self._known.add(name)
+        self._repeats.count += episode.has_begun
+        episode.has_begun = step.episode_id is not None
         return run
 
     def _continues(self, run: StepRun, step: StoredStep, new_file: bool) -> bool:
@@ -119,7 +109,7 @@ class Runs:
             return follows(last, step)
         # With no clock, a repeat shows by its first step. An env can also come back to that step,
         # so it takes a second sign: a jump, or that other episodes have begun to repeat.
-        second_sign = run.repeats_seen != self._repeats or not follows(last, step)
+        second_sign = run.repeats_seen != self._repeats.count or not follows(last, step)
         return not (second_sign and _same_step(own[0], step))
 
 
@@ -130,11 +120,6 @@ def _current(runs: list[StepRun], agent: Any) -> int:
             return index
     acting = (i for i, run in enumerate(runs) if any(not s[-1].done for s in run.agents.values()))
     return max(acting, default=0)
-
-
-def follows(last: StoredStep, step: StoredStep) -> bool:
-    """Whether nothing says that steps are missing between these two."""
-    return last.new_obs is ABSENT or same(last.new_obs, step.obs)
 
 
 def _same_step(a: StoredStep, b: StoredStep) -> bool:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from epviz.engine.transitions import is_reward
+from epviz.engine.values import same
 from epviz.io import limits
 from epviz.io.formats.offline.cells import Cells, at, is_compressed
 
@@ -51,6 +52,25 @@ class StoredStep:
     @property
     def done(self) -> bool:
         return self.terminated or self.truncated
+
+
+@dataclass(slots=True, eq=False)
+class StepRun:
+    """What becomes one chunk. Where its steps have a `t`, it rises for each agent."""
+
+    episode_id: str
+    source: str  # The file in which it begins.
+    multi_agent: bool
+    timed: bool
+    original: StepRun | None  # The episode's first run, if this one repeats agents of it.
+    agents: dict[Any, list[StoredStep]] = field(default_factory=dict)
+    place: int = 0  # Among the chunks of all files.
+    repeats_seen: int = 0  # The stream's count of repeats when this run last grew.
+
+
+def follows(last: StoredStep, step: StoredStep) -> bool:
+    """Whether nothing says that steps are missing between these two."""
+    return last.new_obs is ABSENT or same(last.new_obs, step.obs)
 
 
 class StepReader:

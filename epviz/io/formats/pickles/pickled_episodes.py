@@ -11,6 +11,7 @@ import numpy as np
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
 from epviz.engine.chunks import Chunk
 from epviz.engine.values import ATOMS, rebuild
+from epviz.engine.view import ChunkView
 from epviz.io.formats.pickles import unpickler
 from epviz.io.formats.pickles.gym_spaces import Spaces
 from epviz.io.formats.pickles.unpickler import StandIn
@@ -136,7 +137,7 @@ def _chunk(fields: dict[Any, Any], spaces: Spaces) -> Chunk:
         chunk = SingleAgentEpisode.from_state(_single_agent_state(fields, spaces))
     hash(chunk.id_)
     chunk.validate()
-    chunk._readable().paid()
+    ChunkView(chunk).paid()
     return chunk
 
 

@@ -1,0 +1,46 @@
+"""The modules that the first release's pickles of a `load` result name, and that have moved."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+
+from epviz.engine.chunks import Chunk
+from epviz.io.disk import FileVersion
+from epviz.io.errors import reporting
+from epviz.io.formats import capture
+from epviz.io.formats.contract import Input
+from epviz.io.formats.epv.container import Record
+from epviz.io.formats.offline import episodes, steps
+from epviz.io.formats.pickles.pickle_files import chunks_of
+
+
+class _KeptPickles:
+    _kept: Mapping[FileVersion, list[Chunk]]
+
+    def _read(self, file: FileVersion, name: str, index: int) -> Chunk:
+        with reporting(name):
+            if file not in self._kept:
+                file.require_unchanged()
+                self._kept = {file: chunks_of(Input(file.path, name))}
+            return copy.copy(self._kept[file][index])
+
+
+def _read_unpacked(scratch: object, read: Callable[[], Chunk]) -> Chunk:
+    return read()
+
+
+_MOVED: dict[str, dict[str, object]] = {
+    "container": {"Record": Record},
+    "captures": {"_Piece": capture.LogPiece, "_chunk": capture._chunk, "_true": capture._true},
+    "loading": {"_read_unpacked": _read_unpacked},
+    "offline.reader": {"_read": episodes.episode_of},
+    "offline.runs": {"Run": steps.StepRun},
+    "offline.steps": {"Step": steps.StoredStep, "_Mark": steps._Absence},
+    "pickles.files": {"PickleFiles": _KeptPickles},
+}
+for _name, _members in _MOVED.items():
+    _module = sys.modules[f"epviz.io.{_name}"] = ModuleType(f"epviz.io.{_name}")
+    vars(_module).update(_members)
