@@ -11,13 +11,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import tree
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.engine.leaves import Array, Device
 from epviz.engine.values import ATOMS, freeze, map_leaves, rebuild, thaw
 
-_NO_CONTAINERS = ATOMS | {np.ndarray}
+_NO_CONTAINERS = ATOMS | {ndarray}
 
 
 class Rows(list[Any]):
@@ -144,9 +145,12 @@ class Packed:
         """A range of rows, as a read-only view."""
         store, start, stop = self._store, self._start + start, self._start + stop
         store.shared = True
-        if store.structure is None:
-            return leaves.read_only(store.leaves[0][start:stop])
-        return self._nest([leaves.read_only(leaf[start:stop]) for leaf in store.leaves])
+        if store.structure is not None:
+            return self._nest([leaves.read_only(leaf[start:stop]) for leaf in store.leaves])
+        rows = store.leaves[0][start:stop]
+        if isinstance(rows, ndarray):
+            rows.setflags(False)  # type: ignore[call-arg]  # As in `read_only`, less a call.
+        return rows
 
     def take(self, rows: NDArray[np.intp]) -> Any:
         """The given rows, as a copy."""
@@ -289,7 +293,7 @@ def _own_array(leaf: Any, devices: set[Device]) -> Array:
 
 
 def _detach(leaf: Array, row: int) -> Any:
-    if type(leaf) is not np.ndarray:
+    if type(leaf) is not ndarray:
         return leaves.clone(leaf[row])
     return leaf[row].copy() if leaf.ndim > 1 else thaw(leaf[row])
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from epviz.engine.errors import AgentID
+from epviz.engine.values import thaw
 from epviz.engine.window import Window
 
 V = TypeVar("V")
@@ -62,3 +63,19 @@ class ByListedAgent(Mapping[AgentID, V]):
 
     def __repr__(self) -> str:
         return repr(self.copy())
+
+
+class Thawed(Mapping[Any, Any]):
+    """A dict of frozen values, each of which is read as a copy."""
+
+    def __init__(self, frozen: Mapping[Any, Any]) -> None:
+        self._frozen = frozen
+
+    def __getitem__(self, key: Any) -> Any:
+        return thaw(self._frozen[key])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._frozen)
+
+    def __len__(self) -> int:
+        return len(self._frozen)

@@ -114,7 +114,8 @@ class Track:
     @property
     def row0(self) -> int:
         """The row of the agent episode's observation 0."""
-        return max(min(self.first, len(self.obs_t) - 1), 0)
+        seen = len(self.obs_t)
+        return self.first if self.first < seen else max(seen - 1, 0)
 
     @property
     def steps(self) -> int:
@@ -207,7 +208,9 @@ class Track:
         if start >= stop:
             return self.rewards.window(0, 0)
         obs_t, reward_t = self.obs_t, self.reward_t
-        if 0 < len(reward_t) == len(obs_t) - 1 >= stop and self._is_paid_at_every_step():
+        # With a reward for each transition and no gap in time, the ends tell that they line up.
+        gapless = stop <= len(reward_t) == len(obs_t) - 1 == obs_t[-1] - obs_t[0]
+        if gapless and reward_t[0] == obs_t[1] and reward_t[-1] == obs_t[-1]:
             return self.rewards.window(start, stop)
         first = bisect_right(reward_t, obs_t[start])
         last = bisect_right(reward_t, obs_t[stop]) if stop < len(obs_t) else len(reward_t)
@@ -215,12 +218,6 @@ class Track:
             return self.rewards.window(first, last)
         edges = stamps.search(self.reward_t, stamps.to_array(self.obs_t[start:stop]), "right")
         return self.rewards.segment_sums(np.append(edges, last))
-
-    def _is_paid_at_every_step(self) -> bool:
-        """With a reward for each transition: whether there is no gap, judged by the ends alone."""
-        obs_t, reward_t = self.obs_t, self.reward_t
-        gapless = obs_t[-1] - obs_t[0] == len(reward_t)
-        return gapless and reward_t[0] == obs_t[1] and reward_t[-1] == obs_t[-1]
 
     def set_rewards(self, rows: Sequence[int], values: Sequence[Any]) -> None:
         """Replaces the events of each transition by one, stamped as the last of them was."""

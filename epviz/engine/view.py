@@ -23,6 +23,7 @@ from epviz.engine import joins, stamps
 from epviz.engine.columns import Column, Packed, Rows
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.leaves import Device
+from epviz.engine.mappings import Thawed
 from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.track import End, Hanging, Track
@@ -80,9 +81,10 @@ class ChunkView:
     def agents(self) -> Mapping[AgentID, AgentView]:
         """All of which the chunk knows anything, in the order in which they first appeared."""
         if self._agents is None:
-            tracks, episode = self._window.tracks, self.episode
-            ids = [episode.agent_id] if isinstance(episode, SingleAgentEpisode) else tracks
-            pairs = enumerate(zip(ids, tracks.values(), strict=True))
+            tracks = self._window.tracks
+            if not isinstance(self.episode, MultiAgentEpisode):
+                tracks = {self.episode.agent_id: tracks[None]}
+            pairs = enumerate(tracks.items())
             found = {id_: AgentView(self, id_, index, track) for index, (id_, track) in pairs}
             self._agents = MappingProxyType(found)
         return self._agents
@@ -121,6 +123,9 @@ class Values:
             raise IndexError(f"Expected an agent step in {self.steps}, got {agent_t}.")
         return self._column.item(agent_t - self._first)
 
+    def __len__(self) -> int:
+        return len(self._column)
+
     def __iter__(self) -> Iterator[Any]:
         return map(self._column.item, range(len(self._column)))
 
@@ -131,9 +136,9 @@ class Values:
     def batch(self, start: int, stop: int, device: Device) -> Any:
         """The same as an array a leaf. Packed values stay where they are; lists go to `device`."""
         column, first = self._column, self._first
-        if start < first or start > stop or stop - first > len(column):
+        if not first <= start <= stop <= first + len(column):
             raise IndexError(f"Expected agent steps in {self.steps}, got {range(start, stop)}.")
-        if isinstance(column, Rows):
+        if type(column) is Rows:
             column, first = Packed.from_rows(column[start - first : stop - first], device), start
         return column.read(start - first, stop - first)
 
@@ -222,8 +227,8 @@ class AgentView:
     def steps(self) -> range:
         """The complete transitions that the chunk owns. Its start holds even if it is empty."""
         track = self._track
-        first = track.t0 + track.first
-        return range(first, max(first, track.t0 + len(track.obs_t) - 1))
+        first, last = track.t0 + track.first, track.t0 + len(track.obs_t) - 1
+        return range(first, last if last > first else first)
 
     @property
     def t_started(self) -> int:
@@ -311,8 +316,10 @@ class AgentView:
     @property
     def outputs(self) -> dict[str, Values]:
         """The extra model outputs. Each ends with the last action, and may lack the oldest."""
-        track = self._track
-        return {k: Values(c, track.t0 + track.extra_offset(k)) for k, c in track.extras.items()}
+        track, found = self._track, {}
+        for key, column in track.extras.items():
+            found[key] = Values(column, track.t0 + len(track.act_t) - len(column))
+        return found
 
     def outputs_at(self, agent_t: int) -> dict[str, Any]:
         return self._track.extras_at(self._row(agent_t))
@@ -320,7 +327,7 @@ class AgentView:
     @property
     def inputs(self) -> Mapping[int, Any]:
         """What a capture saw the model get, by env step."""
-        return MappingProxyType(self._track.inputs)
+        return Thawed(self._track.inputs)
 
     # Its rewards
 
@@ -345,7 +352,10 @@ class AgentView:
 
     def rewards(self, start: int, stop: int) -> Column:
         """The reward of each agent step from `start` up to `stop`."""
-        return self._track.transition_rewards(start - self._track.t0, stop - self._track.t0)
+        track = self._track
+        if start < track.t0 and start < stop:
+            raise IndexError(f"Expected agent steps in {self.held}, got {range(start, stop)}.")
+        return track.transition_rewards(start - track.t0, stop - track.t0)
 
     @property
     def hanging_begin(self) -> Hanging | None:

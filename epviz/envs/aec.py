@@ -12,7 +12,7 @@ import numpy as np
 
 from epviz.engine.transitions import is_reward
 from epviz.engine.values import freeze
-from epviz.envs.driver import ByAgent, Driver, Outcome, describe, is_zero
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_zero
 
 
 class AecDriver(Driver):
@@ -24,14 +24,14 @@ class AecDriver(Driver):
         self._playing: dict[Hashable, None] = {}  # agents that have observed and not ended
         self._ended: set[Hashable] = set()
 
-    def reset(self, seed: int | None) -> Outcome:
+    def reset(self, seed: int | None) -> EnvResult:
         self.call_reset(seed)
-        return self._advance(Outcome())
+        return self._advance(EnvResult())
 
-    def step(self, actions: ByAgent) -> Outcome:
+    def step(self, actions: ByAgent) -> EnvResult:
         (action,) = actions.values()
         self.env.step(action)
-        step = Outcome()
+        step = EnvResult()
         for agent, reward in self._rewards().items():
             if not is_zero(reward):
                 step.rewards[agent] = reward = freeze(reward)
@@ -47,7 +47,7 @@ class AecDriver(Driver):
         self.report_once("bad-return", None, message)
         return {}
 
-    def _advance(self, step: Outcome) -> Outcome:
+    def _advance(self, step: EnvResult) -> EnvResult:
         """Retire finished agents until a live one is to move, or none is left."""
         retired: set[Hashable] = set()
         while self.running and self.env.agents and not step.actors:
@@ -71,7 +71,7 @@ class AecDriver(Driver):
             self.report_vanished(agent)
         return step
 
-    def _take_turn(self, step: Outcome, agent: Hashable) -> bool:
+    def _take_turn(self, step: EnvResult, agent: Hashable) -> bool:
         """Put what `env.last()` shows into the step. Returns whether the agent has finished."""
         observation, reported, terminated, truncated, info = self.env.last()
         finished = bool(terminated or truncated)
@@ -85,7 +85,7 @@ class AecDriver(Driver):
 
     def _observe(
         self,
-        step: Outcome,
+        step: EnvResult,
         agent: Any,
         observation: Any,
         info: Any,
@@ -107,7 +107,7 @@ class AecDriver(Driver):
             self._playing[agent] = None
         step.observations[agent], step.infos[agent] = observation, info
 
-    def _settle(self, step: Outcome, agent: Hashable, reported: Any) -> None:
+    def _settle(self, step: EnvResult, agent: Hashable, reported: Any) -> None:
         """Make the agent's rewards since its last turn add up to what `env.last()` reports."""
         parts = [np.asarray(part) for part in self._owed.pop(agent, [])]
         if not parts and is_zero(reported):
@@ -139,7 +139,7 @@ class AecDriver(Driver):
             data,
         )
 
-    def _stop(self, step: Outcome, agent: Hashable, problem: str) -> None:
+    def _stop(self, step: EnvResult, agent: Hashable, problem: str) -> None:
         """Keep the endings that the env has announced, though it cannot hand them out."""
         remedy = "Begin step() by passing finished agents to _was_dead_step(action)."
         self.give_up("bad-dead-step", agent, f"{problem} {remedy}")

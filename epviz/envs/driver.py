@@ -17,7 +17,7 @@ ByAgent = dict[Any, Any]
 
 
 @dataclass
-class Outcome:
+class EnvResult:
     """What one reset or step gave, and who is to act next."""
 
     observations: ByAgent = field(default_factory=dict)
@@ -52,11 +52,11 @@ class Driver(ABC):
         self._reported: set[Hashable] = set()
 
     @abstractmethod
-    def reset(self, seed: int | None) -> Outcome | None:
+    def reset(self, seed: int | None) -> EnvResult | None:
         """Start the episode. None means that the env's answer could not be read."""
 
     @abstractmethod
-    def step(self, actions: ByAgent) -> Outcome | None:
+    def step(self, actions: ByAgent) -> EnvResult | None:
         """Take env step `env_t`. None means that the env's answer could not be read."""
 
     def space(self, kind: str, agent_id: Any) -> Space[Any] | None:

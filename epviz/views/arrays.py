@@ -6,24 +6,29 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from epviz.engine import leaves
 from epviz.engine.columns import Packed
 from epviz.engine.values import device_in, map_leaves, zip_leaves
 from epviz.engine.view import AgentView, Values
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 def narrow(leaf: Any) -> Any:
     """float64 becomes float32 on its way to a model, as in RLlib."""
-    if type(leaf) is np.ndarray:
-        return leaf.astype(np.float32) if leaf.dtype.char == "d" else leaf
+    if type(leaf) is ndarray:
+        return leaf.astype(_FLOAT32) if leaf.dtype.char == "d" else leaf
     return leaf.float() if leaf.is_floating_point() and leaf.element_size() == 8 else leaf
 
 
 def batch_of(values: Values, start: int, stop: int, device: Any) -> Any:
     """Some agent steps as arrays for a model: a view, if they are packed and need no narrowing."""
     batch = values.batch(start, stop, device)
-    return narrow(batch) if type(batch) is np.ndarray else map_leaves(narrow, batch)
+    if type(batch) is ndarray and batch.dtype.char != "d":
+        return batch
+    return map_leaves(narrow, batch)
 
 
 def stacked(rows: list[Any], device: Any) -> Any:
@@ -35,7 +40,7 @@ def rewards_of(agent: AgentView, start: int, stop: int) -> Any:
     """Transition rewards, as float32 whatever they were paid in."""
     column, device = agent.rewards(start, stop), agent.device
     rewards: Any = (column if column.packed else column.pack(device)).read(0, stop - start)
-    if leaves.is_object(rewards):  # Such as 1.0 beside array([1.0]).
+    if type(rewards) is ndarray and rewards.dtype.hasobject:  # Such as 1.0 beside array([1.0]).
         if len(sizes := {prod(np.shape(reward)) for reward in rewards}) > 1:
             raise ValueError(
                 f"Expected rewards of one size from env step {agent.env_t(start)} on, got the "
@@ -46,7 +51,9 @@ def rewards_of(agent: AgentView, start: int, stop: int) -> Any:
             for reward in rewards
         )
         rewards = leaves.stack(list(flat), device).squeeze(-1 if sizes == {1} else ())
-    return rewards.astype(np.float32, copy=False) if device is None else rewards.float()
+    if device is not None:
+        return rewards.float()
+    return rewards if rewards.dtype is _FLOAT32 else rewards.astype(_FLOAT32)
 
 
 def zeros(like: Any, size: int, infos: bool = False) -> Any:
@@ -58,17 +65,20 @@ def zeros(like: Any, size: int, infos: bool = False) -> Any:
             return leaves.objects([{} if infos else None for _ in range(prod(shape))]).reshape(
                 shape
             )
-        return np.zeros(shape, leaf.dtype) if type(leaf) is np.ndarray else leaf.new_zeros(shape)
+        return np.zeros(shape, leaf.dtype) if type(leaf) is ndarray else leaf.new_zeros(shape)
 
     return map_leaves(blank, like)
 
 
 def stacked_frames(rows: Any, count: int) -> Any:
     """Each row of a numpy array with the `count - 1` before it, and zeros before the first."""
-    padded = np.empty((count - 1 + len(rows), *rows.shape[1:]), rows.dtype)
+    size, frame, dtype = len(rows), rows.shape[1:], rows.dtype
+    padded = np.empty((count - 1 + size, *frame), dtype)
     padded[: count - 1], padded[count - 1 :] = 0, rows
-    shape, strides = (len(rows), count, *rows.shape[1:]), (padded.strides[0], *padded.strides)
-    return leaves.read_only(np.ndarray(shape, rows.dtype, padded, 0, strides))
+    strides = padded.strides
+    return leaves.read_only(
+        ndarray((size, count, *frame), dtype, padded, 0, (strides[0], *strides))
+    )
 
 
 def repeat(row: Any, size: int) -> Any:

@@ -64,11 +64,11 @@ def new_draft(episodes: Any, views: Any, max_seq_len: Any, device: Any) -> Draft
     blocks = []
     for index, chunk in enumerate(chunks):
         for agent in ChunkView(as_arrays(chunk)).agents.values():
-            if agent.steps and not agent.pruned:
+            if steps := agent.steps:
                 module_id = module_of(agent)
                 if module_id not in settings:
                     settings[module_id] = _settings(module_id, views, max_seq_len)
-                blocks.append(Block(chunk, index, agent, *settings[module_id]))
+                blocks.append(Block(chunk, index, agent, module_id, steps, *settings[module_id]))
     named = list(max_seq_len) if isinstance(max_seq_len, Mapping) else []
     if named and settings and settings.keys().isdisjoint(named):
         # No error, since a batch may just happen to lack the recurrent modules.

@@ -12,7 +12,7 @@ from epviz.engine.columns import Packed
 from epviz.engine.errors import AgentID
 from epviz.engine.values import device_in, leaves_of
 from epviz.engine.view import AgentView
-from epviz.views.inputs import MissingHistory, module_of
+from epviz.views.inputs import MissingHistory
 from epviz.views.view_sets import ViewSet, is_plain
 from epviz.wording import named
 
@@ -58,16 +58,17 @@ class Block:
         episode: Chunk,
         episode_index: int,
         agent: AgentView,
+        module_id: Any,
+        steps: range,
         views: ViewSet,
         max_seq_len: int | None,
     ) -> None:
-        self.episode, self.agent_id, self.module_id = episode, agent.id, module_of(agent)
-        steps = agent.steps
+        self.episode, self.agent_id, self.module_id = episode, agent.id, module_id
         self._start, self._stop, self.steps = steps.start, steps.stop, len(steps)
         self.columns: dict[str, Any] = {}
         self._episode_index, self._agent = episode_index, agent
         self._views, self._max_seq_len = views, max_seq_len
-        self._per_sequence: set[str] = set()  # Columns that get no time axis.
+        self._per_sequence: tuple[str, ...] = ()  # Columns that get no time axis.
         self._sequenced = False
 
     @property

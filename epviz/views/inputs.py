@@ -132,10 +132,11 @@ def build(
 
 def missing_history(series: Series, start: int, stop: int, every: int = 1) -> MissingHistory | None:
     """What a view lacks on every so many agent steps from `start` up to `stop`."""
-    if series.low == series.birth:
-        return None
     start, stop = step_of(series.agent, start), step_of(series.agent, stop)
-    found = (series.oldest_missing(range(start + s, stop + s, every)) for s in series.view._offsets)
+    offsets = series.view._offsets
+    if series.low == series.birth or start + min(offsets) >= series.low:
+        return None
+    found = (series.oldest_missing(range(start + s, stop + s, every)) for s in offsets)
     agent_t = min((step for step in found if step is not None), default=None)
     if agent_t is None:
         return None

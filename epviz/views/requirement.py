@@ -111,6 +111,12 @@ class ViewRequirement:
             raise ValueError(f"Expected only the keys {ARGUMENTS} and 'fill', got {unknown}.")
         return cls(**{**d, "space": _space_from_data(d.get("space"))})
 
+    def __copy__(self) -> ViewRequirement:
+        """Each input dict copies its views, and the general way takes four times as long."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ViewRequirement) and self.to_dict() == other.to_dict()
 

@@ -6,9 +6,8 @@ Acting and training both read through a `Series`, which is why they cannot disag
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import StrEnum
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,12 +33,11 @@ from epviz.views.arrays import (
 from epviz.views.requirement import ViewRequirement, is_state_out
 from epviz.wording import named
 
-Fetch = Callable[[int, int], Any]
-
 _WITH_OBSERVATION = ("obs", "infos", "t")
 _IDS = ("eps_id", "unroll_id", "agent_index", "env_id")
+_COUNTERS = ("t", *_IDS)
 _FLAGS = ("terminateds", "truncateds", "dones")
-COLUMNS = ("obs", "new_obs", "infos", "actions", "rewards", *_FLAGS, "t", *_IDS)
+COLUMNS = ("obs", "new_obs", "infos", "actions", "rewards", *_FLAGS, *_COUNTERS)
 
 
 class Origin(StrEnum):
@@ -98,40 +96,32 @@ class Series:
         self.birth = min(held.start, 0)  # The step of the agent's first observation.
         self.custom = False  # A custom stage wrote the column, so no lookback holds it.
         self._space: Any = view.space
-        self._fetch = self._source(written, trusting)
+        self._values = self._recorded(written, trusting)
 
-    def _source(self, written: Mapping[str, Any], trusting: bool) -> Fetch:
-        agent, column, device = self.agent, self.column, self._device
-        if column in _IDS or column == "t":
-            # These are known without a record, for every step that has happened.
+    def _recorded(self, written: Mapping[str, Any], trusting: bool) -> Values | None:
+        """The values that the view reads, or None for a column that `_fetch` works out."""
+        agent, column = self.agent, self.column
+        if column == "obs":
+            return agent.observations
+        if column == "actions":
+            self._space = self._space if agent.action_space is None else agent.action_space
+            return agent.actions
+        if column in _COUNTERS:  # These are known without a record, for every step so far.
             self.low, self.own = self.birth, self.birth
             self.high += column in _IDS
             self.repeats = column in _IDS
-            return lambda a, b: leaves.move(self._counter(a, b), device)
-        if column == "obs":
-            return partial(self._payload, agent.observations)
-        if column == "infos":
-            if self.path:
-                return partial(self._payload, agent.infos)
-            return lambda a, b: leaves.objects(agent.infos.column(a, b).read(0, b - a))
-        if column == "actions":
-            self._space = self._space if agent.action_space is None else agent.action_space
-            return partial(self._payload, agent.actions)
-        if column == "rewards":
-            return self._rewards
-        if column in _FLAGS:
-            return lambda a, b: self._select(leaves.move(self._flags(a, b), device))
+        if column in COLUMNS:
+            return agent.infos if column == "infos" and self.path else None
         outputs = agent.outputs
         if column in outputs:
             self.low = max(self.low, outputs[column].steps.start)
-            return partial(self._payload, outputs[column])
+            return outputs[column]
         if column in written:
             self.low, self.custom = self.own, True
-            values = Values(Packed.from_batch(written[column], device), self.own)
-            return partial(self._payload, values)
+            return Values(Packed.from_batch(written[column], self._device), self.own)
         expected = trusting or self.view._has_own_space() or is_state_out(column)
         if expected and not (agent.acted or outputs):
-            return partial(self._payload, Values(Rows(), 0))
+            return Values(Rows(), 0)
         hint = "" if agent.acted else " If it is an output that is yet to come, give it a `space`."
         if self.now is None:
             hint = " Record it, or have a stage of your own write it before the stage `views`."
@@ -139,6 +129,18 @@ class Series:
             f"View {self.key!r} reads the column {column!r}, which {named(agent.id)} does not "
             f"have. It has {list(dict.fromkeys([*COLUMNS, *outputs, *written]))}.{hint}"
         )
+
+    def _fetch(self, start: int, stop: int) -> Any:
+        """The values of some steps that are known."""
+        if self._values is not None:
+            return self._payload(self._values, start, stop)
+        if self.column == "rewards":
+            return self._rewards(start, stop)
+        if self.column == "infos":
+            return leaves.objects(self.agent.infos.column(start, stop).read(0, stop - start))
+        if self.column in _FLAGS:
+            return self._select(leaves.move(self._flags(start, stop), self._device))
+        return leaves.move(self._counter(start, stop), self._device)
 
     def _counter(self, start: int, stop: int) -> Any:
         agent = self.agent
@@ -172,10 +174,10 @@ class Series:
         return (np.arange(start, stop) == agent.held.stop - 2) & raised
 
     def _payload(self, values: Values, start: int, stop: int) -> Any:
-        if not values.steps:
+        if not values:
             return self._emptied(values)
         a = start if stop > start else self._example_step(values)
-        b = a + max(stop - start, 1)
+        b = stop if stop > start else a + 1
         if not self.path:
             batch = batch_of(values, a, b, self._device)
         elif values.packed and (leaf := self._walk(values.batch(a, b, self._device))) is not None:

@@ -63,7 +63,7 @@ def _flags(steps: int, raised: bool) -> Any:
 
 
 def views(draft: Draft) -> None:
-    for block in draft.blocks:
+    for block in (block for block in draft.blocks if block._views):
         written = dict(block.columns)  # So that no view reads another, which it cannot when acting.
         for key, view in block._views.items():
             if view.used_for_training and key not in written and not _add_frames(block, key, view):
@@ -75,12 +75,12 @@ def _add_frames(block: Block, key: str, view: ViewRequirement) -> bool:
 
     For any other view it does nothing and says so.
     """
+    zero_fill = type(view.fill) is int and view.fill == 0
+    if block._start or not zero_fill or (view.data_col or key) != "obs":
+        return False
     agent, offsets = block._agent, view._offsets
     stacks = view._consecutive and offsets[0] < offsets[-1] == 0 and view.batch_repeat_value == 1
-    zero_fill = type(view.fill) is int and view.fill == 0
-    if not (stacks and zero_fill and (view.data_col or key) == "obs"):
-        return False
-    if block._start or agent.held.start:
+    if not stacks or agent.held.start:
         return False
     frames = batch_of(agent.observations, 0, block.steps, None)
     if type(frames) is not np.ndarray or frames.dtype.hasobject or not frames.size:
@@ -105,7 +105,7 @@ def _add_view(
             "Make its batch_repeat_value 1 or max_seq_len."
         )
     if length is not None and every == length and (every > 1 or _has_no_time_axis(key)):
-        block._per_sequence.add(key)
+        block._per_sequence += (key,)
     series = Series(block._agent, key, view, None, written)
     block.columns[key] = apply_view(series, block._start, block._stop, every)
     if (missing := missing_history(series, block._start, block._stop, every)) is not None:
@@ -158,9 +158,9 @@ def batching(draft: Draft) -> None:
     """Joins each module's blocks. The result is a copy, which the caller may change."""
     agent_to_module_mapping(draft)  # A custom stage may have dropped or moved blocks since.
     for module_id, blocks in draft._groups.items():
-        first = blocks[0]
+        first, keys = blocks[0], blocks[0].columns.keys()
         for block in blocks:
-            if block.columns.keys() != first.columns.keys():
+            if block.columns.keys() != keys:
                 raise ValueError(_other_columns(first, block))
         batch = draft.modules.setdefault(module_id, {})
         for key in first.columns:

@@ -161,7 +161,7 @@ def _is_view_data(data: Mapping[Any, Any]) -> bool:
 def is_policy(value: Any) -> bool:
     """Whether a value is a policy, a model or a torch module."""
     marks = ("view_requirements", "get_initial_state", "forward")
-    return any(hasattr(value, mark) for mark in marks)
+    return value is not None and any(hasattr(value, mark) for mark in marks)
 
 
 def _model_of(policy: Any) -> Any:

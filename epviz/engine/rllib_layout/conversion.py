@@ -31,7 +31,7 @@ def each_episode(episodes: Any) -> Iterator[Any]:
         episodes = episodes.episodes
     if isinstance(episodes, Iterable) and not isinstance(episodes, str | bytes | Mapping):
         for part in episodes:
-            yield from each_episode(part)
+            yield from [part] if isinstance(part, Chunk) else each_episode(part)
     else:
         yield episodes
 

@@ -35,7 +35,7 @@ from epviz.engine.values import (
 from epviz.engine.window import Window
 
 
-class _Problem(NamedTuple):
+class _Contradiction(NamedTuple):
     """A contradiction, found before it is known at which env step the agent's data stops."""
 
     code: str
@@ -47,7 +47,7 @@ class _Problem(NamedTuple):
 
 
 def single_agent_window(state: Mapping[str, Any]) -> Window:
-    problems: list[_Problem] = []
+    problems: list[_Contradiction] = []
     devices: set[Device] = set()
     track = _unstamped_track(state, devices, problems)
     flags = bool(state["is_terminated"]), bool(state["is_truncated"])
@@ -95,7 +95,7 @@ def _unwrap(buffer: Any) -> tuple[Any, int]:
 
 
 def _unstamped_track(
-    state: Mapping[str, Any], devices: set[Device], problems: list[_Problem]
+    state: Mapping[str, Any], devices: set[Device], problems: list[_Contradiction]
 ) -> Track:
     """The columns of a single-agent state, cropped to fit each other; `first` is the lookback."""
     given = (state.get(f"_{name}_space") for name in ("observation", "action"))
@@ -119,7 +119,9 @@ def _unstamped_track(
     def crop(name: str, column: Column, past: int, size: int) -> Column:
         if len(column) - past > size:
             text = f"RLlib holds {len(column) - past} {name} for {steps} complete steps."
-            problems.append(_Problem("column-length", text, {name: column.rows()[past + size :]}))
+            problems.append(
+                _Contradiction("column-length", text, {name: column.rows()[past + size :]})
+            )
         return column.window(max(past - track.first, 0), past + size)
 
     problems += _one_array(_unwrap(state["observations"])[0], bool(state["is_terminated"]))
@@ -135,11 +137,11 @@ def _unstamped_track(
             track.extras[key] = crop(f"values of {key!r}", column, past, steps)
         else:
             text = f"RLlib holds {len(column) - past} values of {key!r} for {steps} steps."
-            problems.append(_Problem("column-length", text, {key: column.rows()}))
+            problems.append(_Contradiction("column-length", text, {key: column.rows()}))
     return track
 
 
-def _one_array(rows: Any, terminated: bool) -> list[_Problem]:
+def _one_array(rows: Any, terminated: bool) -> list[_Contradiction]:
     """The leaves for which a list of observations holds the very same array at every step."""
     # RLlib itself repeats the last observation of an agent that is terminated while it waits.
     if not isinstance(rows, list) or len(rows) < 2 + terminated:
@@ -154,7 +156,9 @@ def _one_array(rows: Any, terminated: bool) -> list[_Problem]:
     text = "RLlib holds one and the same array for {} at all {} steps, so each has the last values."
     whole = len(shared) == len(first)
     return [
-        _Problem("reused-buffer", text.format(path, len(rows)), {"leaf": path, "whole": whole})
+        _Contradiction(
+            "reused-buffer", text.format(path, len(rows)), {"leaf": path, "whole": whole}
+        )
         for path in shared
     ]
 
@@ -172,7 +176,7 @@ class _AgentImport:
         self, window: Window, state: Mapping[str, Any], agent: AgentID, devices: set[Device]
     ) -> None:
         self.window, self.state, self.agent, self.devices = window, state, agent, devices
-        self.problems: list[_Problem] = []
+        self.problems: list[_Contradiction] = []
 
     def cached(self, name: str) -> Any:
         return freeze((self.state.get(f"_hanging_{name}") or {}).get(self.agent), self.devices)
@@ -252,7 +256,7 @@ class _AgentImport:
     def _time_map(self, problem: str, understood: bool) -> None:
         outcome = "Its times were corrected." if understood else "Its times are a guess."
         text = f"RLlib's env_t_to_agent_t {problem}. {outcome}"
-        self.problems.append(_Problem("time-map", text, {"understood": understood}))
+        self.problems.append(_Contradiction("time-map", text, {"understood": understood}))
 
     def _add_hanging_end(self, track: Track) -> None:
         action, reward = self.cached("actions_end"), self.cached("rewards_end")
@@ -266,7 +270,7 @@ class _AgentImport:
                     "agent is not waiting."
                 )
                 self.problems.append(
-                    _Problem("stale-hanging", text, {"action": action, "reward": reward})
+                    _Contradiction("stale-hanging", text, {"action": action, "reward": reward})
                 )
             return
         if action is not None:
@@ -276,7 +280,7 @@ class _AgentImport:
                 column.append(outputs.get(key))
             if unknown := {k: v for k, v in outputs.items() if k not in track.extras}:
                 text = f"only its hanging action has the extra outputs {list(unknown)}."
-                self.problems.append(_Problem("column-length", text, unknown))
+                self.problems.append(_Contradiction("column-length", text, unknown))
             track.act_t.append(track.obs_t[-1])
             track.actions.append(action)
         if _is_paid(reward):
@@ -296,7 +300,7 @@ class _AgentImport:
                 text = (
                     f"RLlib hangs the reward {begin} at the begin, where the agent is not waiting."
                 )
-                self.problems.append(_Problem("stale-hanging", text, {"reward": begin}))
+                self.problems.append(_Contradiction("stale-hanging", text, {"reward": begin}))
 
     def _split_at_edge(self, track: Track, row: int, begin: Any) -> None:
         events, edge = track.events_of(row), self.window.start

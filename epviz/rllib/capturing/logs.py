@@ -9,7 +9,7 @@ from epviz.engine.errors import AgentID
 from epviz.engine.rllib_layout.exporter import module_ids, plain_state
 from epviz.engine.spaces import space_for
 from epviz.engine.transitions import is_reward
-from epviz.envs.buffers import BufferWatch
+from epviz.envs.buffer_watch import BufferWatch
 from epviz.io.formats.capture import CHUNK, STEPS, ByAgent, LoggedStep, Open, pack
 
 _SPACES = ("observation_space", "action_space")

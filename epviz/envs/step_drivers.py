@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from epviz.engine.transitions import ALL
-from epviz.envs.driver import ByAgent, Driver, Outcome, describe, is_zero
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_zero
 
 _FIVE = "(observation, reward, terminated, truncated, info)"
 
@@ -80,16 +80,16 @@ class GymnasiumDriver(_ReturningDriver):
 
     multi_agent = False
 
-    def reset(self, seed: int | None) -> Outcome:
+    def reset(self, seed: int | None) -> EnvResult:
         observation, info = self._reset_env(seed)
-        return Outcome({None: observation}, infos={None: self._dict(info, "info")}, actors=[None])
+        return EnvResult({None: observation}, infos={None: self._dict(info, "info")}, actors=[None])
 
-    def step(self, actions: ByAgent) -> Outcome | None:
+    def step(self, actions: ByAgent) -> EnvResult | None:
         result = self._step_env(actions[None])
         if result is None:
             return None
         observation, reward, terminated, truncated, info = result
-        step = Outcome(
+        step = EnvResult(
             observations={None: observation},
             rewards={None: reward},
             terminateds={None: self._flag(terminated, "terminated", None)},
@@ -109,17 +109,17 @@ class RllibDriver(_ReturningDriver):
         self._seen: set[Hashable] = set()
         self._ended: set[Hashable] = set()
 
-    def reset(self, seed: int | None) -> Outcome | None:
+    def reset(self, seed: int | None) -> EnvResult | None:
         observations, infos = self._reset_env(seed)
         return self._read(observations, {}, {}, {}, infos)
 
-    def step(self, actions: ByAgent) -> Outcome | None:
+    def step(self, actions: ByAgent) -> EnvResult | None:
         result = self._step_env(dict(actions))
         return None if result is None else self._read(*result)
 
     def _read(
         self, observations: Any, rewards: Any, terminateds: Any, truncateds: Any, infos: Any
-    ) -> Outcome | None:
+    ) -> EnvResult | None:
         if not isinstance(observations, Mapping):
             self._unreadable(
                 f"Observations must be a dict by agent id, not {describe(observations)}. "
@@ -127,7 +127,7 @@ class RllibDriver(_ReturningDriver):
                 observations,
             )
             return None
-        step = Outcome(
+        step = EnvResult(
             dict(observations),
             self._dict(rewards, "rewards"),
             self._flags(terminateds, "terminateds"),
@@ -140,7 +140,7 @@ class RllibDriver(_ReturningDriver):
         self._plan_next(step)
         return step
 
-    def _plan_next(self, step: Outcome) -> None:
+    def _plan_next(self, step: EnvResult) -> None:
         step.actors = [agent for agent in step.observations if agent not in self._ended]
         # With no word on "__all__", the end of the last agent is the end of the episode.
         goes_on = ALL in step.terminateds or ALL in step.truncateds or self._seen != self._ended
@@ -169,7 +169,7 @@ class ParallelDriver(RllibDriver):
         super().__init__(env)
         self._listed: dict[Hashable, None] = {}
 
-    def _plan_next(self, step: Outcome) -> None:
+    def _plan_next(self, step: EnvResult) -> None:
         listed = dict.fromkeys(self.env.agents)
         for agent in {**self._listed, **step.observations}:
             if agent not in listed and agent not in self._ended:

@@ -14,10 +14,10 @@ from epviz.engine.values import freeze
 from epviz.engine.view import AgentView, ChunkView
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
-from epviz.envs.buffers import BufferWatch
-from epviz.envs.driver import Driver, Outcome, describe, env_attribute
+from epviz.envs.buffer_watch import BufferWatch
+from epviz.envs.driver import Driver, EnvResult, describe, env_attribute
 from epviz.envs.policies import Choice, Situation
-from epviz.envs.stepwise import GymnasiumDriver, ParallelDriver, RllibDriver
+from epviz.envs.step_drivers import GymnasiumDriver, ParallelDriver, RllibDriver
 from epviz.wording import named
 
 _ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
@@ -121,7 +121,7 @@ class _Playthrough:
         driver = self._driver
         try:
             step = driver.reset(self._seed)
-            self._add_reset(step or Outcome())
+            self._add_reset(step or EnvResult())
             while step is not None and driver.running and driver.env_t != max_steps:
                 choices = {agent: self._choose(agent) for agent in step.actors}
                 actions = {agent: choice.action for agent, (choice, _) in choices.items()}
@@ -153,7 +153,7 @@ class _Playthrough:
         choice = self._chooser.choose(Situation(agent, module_id, history, *latest))
         return choice, freeze(choice)
 
-    def _add_reset(self, step: Outcome) -> None:
+    def _add_reset(self, step: EnvResult) -> None:
         self._meet(step)
         if self._driver.multi_agent:
             self.episode.add_env_reset(observations=step.observations, infos=step.infos)
@@ -161,7 +161,7 @@ class _Playthrough:
             self.episode.add_env_reset(step.observations[None], step.infos[None])
         self._watch_buffers(step)
 
-    def _add_step(self, step: Outcome, choices: dict[Hashable, Choice]) -> None:
+    def _add_step(self, step: EnvResult, choices: dict[Hashable, Choice]) -> None:
         self._meet(step)
         actions = {agent: choice.action for agent, choice in choices.items()}
         outputs = {agent: choice.outputs for agent, choice in choices.items()}
@@ -169,12 +169,13 @@ class _Playthrough:
         record_step(self.episode, data, step.terminateds, step.truncateds, outputs)
         self._watch_buffers(step)
 
-    def _watch_buffers(self, step: Outcome) -> None:
+    def _watch_buffers(self, step: EnvResult) -> None:
+        env_t = len(self.episode)
         for field, returned in (("observations", step.observations), ("infos", step.infos)):
-            found = self._buffers.see(field, returned, freeze(returned), len(self.episode))
-            note_violations(self.episode, found)
+            if found := self._buffers.see(field, returned, freeze(returned), env_t):
+                note_violations(self.episode, found)
 
-    def _meet(self, step: Outcome) -> None:
+    def _meet(self, step: EnvResult) -> None:
         """Ask for spaces as agents appear, since some envs make up their agents as they go."""
         if self._driver.multi_agent:
             for agent in {**step.observations, **step.rewards}:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from epviz.engine.errors import Violation, violation
-from epviz.engine.values import same
+from epviz.engine.values import Keys, parts_of, path_text, same
 from epviz.envs.driver import ByAgent
 
 
@@ -14,8 +14,8 @@ class BufferWatch:
     """Watches one episode, and reports each agent's leaf once."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[Any, ...], tuple[Any, Any]] = {}
-        self._reused: set[tuple[Any, ...]] = set()
+        self._last: dict[Keys, tuple[Any, Any]] = {}
+        self._reused: set[Keys] = set()
 
     def see(self, field: str, returned: ByAgent, copies: ByAgent, env_t: int) -> list[Violation]:
         """Takes the env's own "observations" or "infos", and copies of them that never change."""
@@ -30,7 +30,7 @@ class BufferWatch:
                     found.append(_violation(path, leaf, env_t))
         return found
 
-    def _is_reused(self, path: tuple[Any, ...], leaf: Any, kept: Any) -> bool:
+    def _is_reused(self, path: Keys, leaf: Any, kept: Any) -> bool:
         before, was = self._last.get(path, (None, None))
         self._last[path] = leaf, kept
         if type(before) is not type(leaf) or path in self._reused:
@@ -45,8 +45,8 @@ class BufferWatch:
         return changed
 
 
-def _violation(path: tuple[Any, ...], leaf: Any, env_t: int) -> Violation:
-    agent, name = path[0], "/".join(map(str, path[1:]))
+def _violation(path: Keys, leaf: Any, env_t: int) -> Violation:
+    agent, name = path[0], path_text(*path[1:])
     text = (
         f"the env returned the same {'dict' if type(leaf) is dict else 'array'} for {name} again, "
         "changed in place. Whatever keeps the earlier one without a copy now holds the new values."
@@ -54,14 +54,12 @@ def _violation(path: tuple[Any, ...], leaf: Any, env_t: int) -> Violation:
     return violation("reused-buffer", agent, env_t, text, {"leaf": name})
 
 
-def _arrays(path: tuple[Any, ...], value: Any, kept: Any) -> Iterator[tuple[Any, Any, Any]]:
+def _arrays(path: Keys, value: Any, kept: Any) -> Iterator[tuple[Keys, Any, Any]]:
     """The arrays in a nested value, with their paths and their copies in `kept`."""
     if isinstance(value, np.ndarray):
         if isinstance(kept, np.ndarray | np.generic):
             yield path, value, kept
-    elif isinstance(value, dict) and isinstance(kept, dict):
-        for key, child in kept.items():
-            yield from _arrays((*path, key), value.get(key), child)
-    elif isinstance(value, tuple | list) and isinstance(kept, tuple | list):
-        for at, pair in enumerate(zip(value, kept, strict=False)):
-            yield from _arrays((*path, at), *pair)
+    elif (copies := parts_of(kept)) is not None:
+        parts = dict(parts_of(value) or ())
+        for key, copy in copies:
+            yield from _arrays((*path, key), parts.get(key), copy)
