@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from epviz.checks.differences import diff_chunks
-from epviz.checks.findings import CODES, SEVERITIES, Severity
+from epviz.checks.findings import SEVERITIES, Severity
 from epviz.checks.scan import outcomes
+from epviz.checks.suite import known_codes
 from epviz.checks.summary import Outcome, RunSummary
 from epviz.engine.view import ChunkView
 from epviz.envs import record
@@ -120,10 +121,10 @@ class _Verdict:
 
     def __init__(self, ignore: Iterable[str], severity: Severity) -> None:
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
-        if unknown := self.ignore - CODES:
+        if unknown := self.ignore - known_codes():
             raise ValueError(
                 f"Expected codes of findings in `ignore`, got {sorted(unknown, key=repr)}. The "
-                f"codes are {', '.join(sorted(CODES))}."
+                f"codes are {', '.join(sorted(known_codes()))}."
             )
         if severity not in SEVERITIES:
             raise ValueError(f"Expected one of {SEVERITIES} as `severity`, got {severity!r}.")

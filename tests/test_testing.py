@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import epviz
-from epviz.checks.findings import CODES
+from epviz.checks.suite import known_codes
 from epviz.envs.examples import TicTacToe
 from epviz.testing import assert_clean, assert_episodes_equal, assert_keeps_protocol
 from tests.engine.support import scenario, scenario_chunks
@@ -114,9 +114,9 @@ def test_every_code_is_listed_and_documented():
     files = [*package.glob("checks/*.py"), *package.glob("rllib/*.py")]
     before_severity = re.compile(r'"([a-z-]+)",\s+(?:"error"|"warning"|"info"|severity)')
     used = {code for file in files for code in before_severity.findall(file.read_text())}
-    assert used - {"error", "warning", "info"} == CODES
+    assert used - {"error", "warning", "info"} == known_codes()
     manual = (package.parent / "docs" / "findings.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"### `(.+)`", manual)) == CODES
+    assert set(re.findall(r"### `(.+)`", manual)) == known_codes()
 
 
 def test_clean_runs_pass(tmp_path):

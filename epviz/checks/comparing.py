@@ -83,9 +83,12 @@ class Comparer(NamedTuple):
 
 
 def _block(column: Column, rows: NDArray[np.intp]) -> Any:
+    """Some rows in rising order, as arrays. Most often they are consecutive."""
+    start, stop = int(rows[0]), int(rows[-1]) + 1
+    whole = stop - start == len(rows)
     if isinstance(column, Rows):
-        return np.fromiter(map(column.__getitem__, rows.tolist()), object, len(rows))
-    return column.take(rows)
+        return np.fromiter(column[start:stop] if whole else (column[i] for i in rows), object)
+    return column.read(start, stop) if whole else column.take(rows)
 
 
 def _pickled(value: Any) -> bytes | None:

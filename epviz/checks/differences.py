@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import heapq
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,13 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epviz.checks.comparing import ABSENT, Comparer
-from epviz.engine import EpisodeError, MultiAgentEpisode, concat, leaves, stamps
+from epviz.engine import EpisodeError, MultiAgentEpisode, concat, leaves
 from epviz.engine.chunks import Chunks
 from epviz.engine.columns import Column, Packed, Rows
 from epviz.engine.errors import AgentID
-from epviz.engine.track import Track
 from epviz.engine.values import map_leaves
-from epviz.engine.window import Window
+from epviz.engine.view import AgentView, ChunkView, Ints, Values, agents_in, lives_of
 from epviz.sources import episodes_of
 from epviz.wording import shorten
 
@@ -113,12 +113,11 @@ def diff_chunks(
         raise ValueError(f"Expected finite tolerances of 0 or more, got {rtol=} and {atol=}.")
     if limit is not None and limit < 1:
         raise ValueError(f"Expected a limit of 1 or more, or None, got {limit}.")
-    left, right, comparer = _Side(a), _Side(b), Comparer(rtol, atol)
-    windows = [*left.windows, *right.windows]
-    summed = any(window.inferred for window in windows)
+    left, right, comparer = _joined(a), _joined(b), Comparer(rtol, atol)
+    summed = any(chunk.inferred for chunk in left + right)
     streams = [_ranked(iter([found]), found.leaf) for found in _outlines(left, right)]
-    for agent in dict.fromkeys(agent for window in windows for agent in window.tracks):
-        ours, theirs = left.series(agent, summed), right.series(agent, summed)
+    for agent in agents_in(left + right):
+        ours, theirs = (_series(lives_of(agent, side), summed) for side in (left, right))
         for name in {**ours, **theirs}:
             found = _compare(comparer, agent, name, ours.get(name, _NONE), theirs.get(name, _NONE))
             streams.append(
@@ -133,13 +132,24 @@ def _ranked(found: Iterator[Difference], name: str) -> Iterator[tuple[int, int, 
     return ((difference.env_t, rank, difference) for difference in found)
 
 
-def _outlines(a: _Side, b: _Side) -> Iterator[Difference]:
-    if a.start != b.start:
-        yield Difference(min(a.start, b.start), None, "episode/start", a.start, b.start)
-    if a.stop != b.stop:
-        yield Difference(min(a.stop, b.stop), None, "episode/stop", a.stop, b.stop)
-    elif (endings := (_ending(a.windows[-1]), _ending(b.windows[-1])))[0] != endings[1]:
-        yield Difference(a.stop, None, "episode/end", *endings)
+def _joined(chunks: Chunks) -> list[ChunkView]:
+    """One episode, as arrays. Chunks that cannot be joined are compared for the steps they hold."""
+    with suppress(EpisodeError):
+        chunks = [concat(chunks)]
+    views: list[ChunkView] = []
+    for chunk in chunks:
+        if not views or chunk.env_t > views[-1].stop:  # Else it is a repeat.
+            views.append(ChunkView(copy.copy(chunk).to_numpy()))
+    return views
+
+
+def _outlines(a: list[ChunkView], b: list[ChunkView]) -> Iterator[Difference]:
+    if len(set(starts := (a[0].start, b[0].start))) > 1:
+        yield Difference(min(starts), None, "episode/start", *starts)
+    if len(set(stops := (a[-1].stop, b[-1].stop))) > 1:
+        yield Difference(min(stops), None, "episode/stop", *stops)
+    elif len(set(endings := (_ending(a[-1]), _ending(b[-1])))) > 1:
+        yield Difference(stops[0], None, "episode/end", *endings)
 
 
 def _ending(flags: Any) -> Any:
@@ -147,71 +157,51 @@ def _ending(flags: Any) -> Any:
 
 
 class _Series(NamedTuple):
-    env_t: NDArray[np.int64]
+    env_t: Ints
     values: Column
 
 
 _NONE = _Series(np.zeros(0, np.int64), Rows())
 
 
-class _Side:
-    """One episode. Chunks that cannot be joined are compared for the steps that they hold."""
-
-    def __init__(self, chunks: Chunks) -> None:
-        try:
-            chunks = [concat(chunks)]
-        except EpisodeError:
-            chunks = list(chunks)
-        self.windows: list[Window] = []
-        for chunk in chunks:
-            if not self.windows or chunk.env_t > self.windows[-1].stop:  # Else it is a repeat.
-                self.windows.append(copy.copy(chunk).to_numpy()._window)
-        self.start, self.stop = self.windows[0].start, self.windows[-1].stop
-
-    def series(self, agent: AgentID, summed: bool) -> dict[str, _Series]:
-        merged: dict[str, _Series] = {}
-        for window in self.windows:
-            if (track := window.tracks.get(agent)) is None:
-                continue
-            for name, (env_t, values) in _series_of(window, track, summed).items():
-                if name in merged and len(env_t):  # The later chunk knows more of a shared step.
-                    kept = int(np.searchsorted(merged[name].env_t, env_t[0]))
-                    earlier = merged[name].values.window(0, kept)
-                    earlier.join(values)
-                    env_t, values = np.append(merged[name].env_t[:kept], env_t), earlier
-                if len(env_t):
-                    merged[name] = _Series(env_t, values)
-        return merged
+def _series(lives: list[AgentView], summed: bool) -> dict[str, _Series]:
+    """Each column of an agent, over all its chunks."""
+    merged: dict[str, _Series] = {}
+    for name, (env_t, values) in (pair for life in lives for pair in _series_of(life, summed)):
+        if name in merged and len(env_t):  # The later chunk knows more of a shared step.
+            kept = int(np.searchsorted(merged[name].env_t, env_t[0]))
+            earlier = merged[name].values.window(0, kept)
+            earlier.join(values)
+            env_t, values = np.append(merged[name].env_t[:kept], env_t), earlier
+        if len(env_t):
+            merged[name] = _Series(env_t, values)
+    return merged
 
 
-def _series_of(window: Window, track: Track, summed: bool) -> dict[str, _Series]:
-    if summed and not track.t0 and len(track.obs_t) == 1 and track.end is not None:
-        return {}  # RLlib has no place for an agent whose first observation is its last.
-    crossing = track.crossing_row(window.start)
-    first = crossing if crossing >= 0 else min(track.first, len(track.obs_t))
-    times, acted = stamps.to_array(track.obs_t), max(len(track.act_t), first)
-    found = {"actions": _Series(times[first:acted], track.actions.window(first, acted))}
-    if not track.pruned:
-        found["obs"] = _Series(times[first:], track.observations.window(first, len(times)))
-        found["infos"] = _Series(times[first:], track.infos.window(first, len(times)))
-    for key, column in track.extras.items():
-        offset = track.extra_offset(key)
-        start = max(first, offset)
-        name = f"{_EXTRAS}/{key}" if key in _ORDER else str(key)
-        found[name] = _Series(times[start:acted], column.window(start - offset, len(column)))
+def _series_of(life: AgentView, summed: bool) -> Iterator[tuple[str, _Series]]:
+    if summed and life.held == range(1) and life.end is not None:
+        return  # RLlib has no place for an agent whose first observation is its last.
+    first = min(life.steps.start, life.held.stop) if life.crossing is None else life.crossing
+    columns: dict[str, Values] = {"actions": life.actions}
+    if not life.pruned:
+        columns |= {"obs": life.observations, "infos": life.infos}
+    for key, values in life.outputs.items():
+        columns[f"{_EXTRAS}/{key}" if key in _ORDER else str(key)] = values
+    times, acted = life.observed_at(range(first, life.held.stop)), range(first, life.acted.stop)
+    for name, values in columns.items():
+        steps = values.steps
+        column, lacking = values.column(first, steps.stop), max(steps.start - first, 0)
+        yield name, _Series(times[lacking : lacking + len(column)], column)
     if summed:
-        found["rewards"] = _Series(times[first:acted], track.transition_rewards(first, acted))
+        yield "rewards", _Series(times[: len(acted)], life.rewards(acted.start, acted.stop))
     else:
-        events = window.counted_events(track)
-        paid = stamps.to_array(track.reward_t[events.start : events.stop])
-        found["rewards"] = _Series(paid, track.rewards.window(events.start, events.stop))
-        when = Packed.from_batch(stamps.to_array(track.act_t[first:]), None)
-        found["acted_at"] = _Series(times[first:acted], when)
-    end = track.end
-    if end is not None and len(times) and end.env_t >= window.start and _ending(end) is not ABSENT:
-        ended = times[-1:] if summed else np.array([end.env_t])  # RLlib keeps no time for an end.
-        found["end"] = _Series(ended, Rows([_ending(end)]))
-    return found
+        paid, when = life.counted, Packed.from_batch(life.acted_at(acted), None)
+        yield "rewards", _Series(paid.env_t, paid.column())
+        yield "acted_at", _Series(times[: len(acted)], when)
+    end = life.end
+    if end and life.held and end.env_t >= life.chunk.start and _ending(end) is not ABSENT:
+        ended = life.env_t(life.held[-1]) if summed else end.env_t  # RLlib keeps no time for it.
+        yield "end", _Series(np.array([ended]), Rows([_ending(end)]))
 
 
 def _compare(

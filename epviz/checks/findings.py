@@ -10,18 +10,10 @@ from epviz.engine.errors import AgentID
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
-CODES = frozenset(
-    {
-        *("lost-transition", "orphan-reward", "changed-reward", "stale-hanging"),
-        *("time-map", "chunk-gap", "duplicate-chunk", "ragged-columns", "module-changed"),
-        *("after-done", "no-final-observation", "terminated-and-truncated", "reused-buffer"),
-        *("protocol", "rllib-exception", "short-lookback", "input-mismatch"),
-        *("non-finite", "out-of-space", "shape-drift"),
-    }
-)
 MAX_PLACES = 200
 WHOLE_EPISODES = 'config.env_runners(batch_mode="complete_episodes")'
 KEEP_WHOLE = f"Keep episodes whole with {WHOLE_EPISODES}."
+ONE_COPY = "Keep one copy of these steps, since training on all of them counts them again."
 
 
 @dataclass(frozen=True)

@@ -7,48 +7,43 @@ from typing import Any
 
 import numpy as np
 
+from epviz.checks.evidence import Evidence, finds
 from epviz.checks.findings import Report, Severity
-from epviz.engine.chunks import Chunks, tracks_of
 from epviz.engine.leaves import to_host
-from epviz.engine.track import Track
-from epviz.io.formats.capture import NOTES
+from epviz.engine.values import parts_of
+from epviz.engine.view import AgentView, lives_of
 from epviz.views.inputs import agents_of, module_of
-from epviz.views.series import Agent
 from epviz.views.view_sets import ViewSet, is_by_module
-
-_RESULTS = ("actions", "rewards")
-
-
-def check(
-    report: Report, chunks: Chunks, truth: Chunks, views: Mapping[Any, ViewSet], given: Any
-) -> None:
-    """`views` are merged and by module, and `given` is what the user passed for them."""
-    unchecked = dict(views)
-    for chunk in chunks:
-        for agent in agents_of(chunk):
-            if merged := unchecked.pop(module_of(agent), None):
-                _views_differ(report, agent, merged, given)
-            _recorded_differs(report, agent, truth, chunk.custom_data.get(NOTES) or {})
+from epviz.wording import named
 
 
-def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> None:
+@finds("input-mismatch")
+def acting_and_training(episode: Evidence, report: Report) -> None:
+    unchecked, settings = dict(episode.views), episode.settings
+    # A true episode has the observations from before the env-to-module pieces.
+    recorded = settings.handed_on and settings.model_inputs
+    for chunk in episode.chunks if unchecked or recorded else ():
+        for life in agents_of(chunk):
+            if merged := unchecked.pop(module_of(life), None):
+                _views_differ(report, life, merged, episode.given_views)
+            if recorded:
+                _recorded_differs(episode, report, life)
+
+
+def _views_differ(report: Report, life: AgentView, views: ViewSet, given: Any) -> None:
     """Views that are used both for acting and for training, but not with the same values."""
     both = {k: v for k, v in views.items() if v.used_for_compute_actions and v.used_for_training}
-    env_t = agent.track.obs_t[agent.track.row0]
+    agent, env_t = life.id, life.env_t(life.t_started)
     for key, view in both.items():
         column = (view.data_col or key).partition("/")[0]
-        comes_later = column in _RESULTS or column in agent.track.extras
-        if comes_later and key != column and 0 in view._offsets:
+        if column in ("actions", "rewards", *life.outputs) and key != column and 0 in view._offsets:
             message = (
-                f"The view {key!r} of {agent.name} includes offset 0 of {column!r}. "
+                f"The view {key!r} of {named(agent)} includes offset 0 of {column!r}. "
                 "That is not known yet when acting, but is there in training."
             )
             fix = "End the shift at -1, or give the view used_for_compute_actions=False."
-            report.add(
-                "input-mismatch", "error", agent.agent_id, env_t, message, fix, key, "offset 0"
-            )
-    given = given.get(module_of(agent)) if is_by_module(given) else given
-    if not _is_old_stack(given):
+            report.add("input-mismatch", "error", agent, env_t, message, fix, key, "offset 0")
+    if not _is_old_stack(given.get(module_of(life)) if is_by_module(given) else given):
         return
     depth = max(
         -min(v._offsets) + ((v.data_col or k) in ("obs", "infos")) for k, v in views.items()
@@ -57,18 +52,16 @@ def _views_differ(report: Report, agent: Agent, views: ViewSet, given: Any) -> N
         if key in both and depth > 1:
             message = (
                 f"With a view that reaches {depth} steps back, RLlib's AgentCollector gives "
-                f"{agent.name} a {key!r} that is one step stale when acting, but not in "
-                "training."
+                f"{named(agent)} a {key!r} that is one step stale when acting, but not in training."
             )
-            offsets = [offset + 1 for offset in both[key]._offsets]
+            shift = [offset + 1 for offset in both[key]._offsets]
             fix = (
                 f"Give {key!r} used_for_compute_actions=False. When acting, read a view of another "
                 f"name instead: ViewRequirement({key.removeprefix('prev_')!r}, "
-                f"shift={offsets[0] if len(offsets) == 1 else offsets}, used_for_training=False). "
+                f"shift={shift[0] if len(shift) == 1 else shift}, used_for_training=False). "
                 "There RLlib's offset 0 is the last completed step."
             )
-            cause = f"stale at {offsets}"
-            report.add("input-mismatch", "error", agent.agent_id, env_t, message, fix, key, cause)
+            report.add("input-mismatch", "error", agent, env_t, message, fix, key, f"stale {shift}")
 
 
 def _is_old_stack(policy: Any) -> bool:
@@ -77,60 +70,40 @@ def _is_old_stack(policy: Any) -> bool:
     return any(kind.__module__.startswith("ray.") for kind in kinds)
 
 
-def _recorded_differs(
-    report: Report, agent: Agent, truth: Chunks, settings: Mapping[str, Any]
-) -> None:
+def _recorded_differs(episode: Evidence, report: Report, life: AgentView) -> None:
     """Compares what a capture saw the model get with what RLlib's chunk gives the learner."""
-    if not (settings.get("handed_on") and settings.get("model_inputs")):
-        return  # A true episode has the observations from before the env-to-module pieces.
-    recorded = [track.inputs for track in tracks_of(agent.agent_id, truth) if track.inputs]
-    track = agent.track
-    for row in range(track.first, track.first + track.steps) if recorded else ():
-        env_t = track.obs_t[row]
+    recorded = [true.inputs for true in lives_of(life.id, episode.truth) if true.inputs]
+    observations, states = life.observations, life.outputs.get("state_out")
+    severity: Severity = "info" if episode.settings.learner_connector else "error"
+    for agent_t in life.steps if recorded else ():
+        env_t, stored = life.env_t(agent_t), {"obs": observations[agent_t]}
+        if states is not None and agent_t > life.shown.start and agent_t - 1 in states.steps:
+            stored["state_in"] = states[agent_t - 1]
         inputs: Any = next((found[env_t] for found in recorded if env_t in found), {})
-        for key, stored in _stored(track, row).items():
-            stacked = key == "obs" and (settings.get("num_frames") or 1) > 1
-            path = _first_difference(key, inputs[key], stored, stacked) if key in inputs else None
-            if path is not None:
+        for key in filter(inputs.__contains__, stored):
+            stacked = key == "obs" and episode.settings.num_frames > 1
+            if path := _first_difference(key, inputs[key], stored[key], stacked):
                 message = (
-                    f"At env step {env_t} the model of {agent.name} acted on another "
+                    f"At env step {env_t} the model of {named(life.id)} acted on another "
                     f"{path} than the episode holds for training."
                 )
+                if severity == "info":
+                    message += " That is fine if your learner pieces make the same change."
                 fix = (
                     "Have the env-to-module piece write its result into the episode, with "
                     "set_observations, or add the same piece to the learner pipeline."
                 )
-                severity: Severity = "error"
-                if settings.get("learner_connector"):
-                    severity = "info"
-                    message += " That is fine if your learner pieces make the same change."
-                report.add(
-                    "input-mismatch",
-                    severity,
-                    agent.agent_id,
-                    env_t,
-                    message,
-                    fix,
-                    path,
-                    "not stored",
-                )
-
-
-def _stored(track: Track, row: int) -> dict[str, Any]:
-    stored = {"obs": track.observations.item(row)}
-    if row > track.back and "state_out" in (previous := track.extras_at(row - 1)):
-        stored["state_in"] = previous["state_out"]
-    return stored
+                report.add("input-mismatch", severity, life.id, env_t, message, fix, path, "stored")
 
 
 def _first_difference(path: str, got: Any, stored: Any, stacked: bool) -> str | None:
     """The first leaf that differs. `got` has a batch axis of 1, and may have a time axis of 1."""
     if isinstance(stored, dict | tuple):
-        keys = list(stored) if isinstance(stored, dict) else range(len(stored))
+        ours, theirs = dict(parts_of(stored) or ()), dict(parts_of(got) or ())
         same_kind = isinstance(got, dict if isinstance(stored, dict) else tuple | list)
-        if not same_kind or len(got) != len(stored) or any(_lacks(got, key) for key in keys):
+        if not same_kind or ours.keys() != theirs.keys():
             return path
-        found = (_first_difference(f"{path}/{k}", got[k], stored[k], stacked) for k in keys)
+        found = (_first_difference(f"{path}/{k}", theirs[k], ours[k], stacked) for k in ours)
         return next(filter(None, found), None)
     if isinstance(got, dict | tuple):
         return path
@@ -146,7 +119,3 @@ def _first_difference(path: str, got: Any, stored: Any, stacked: bool) -> str | 
         return path
     close = np.allclose(got.ravel(), stored.ravel(), rtol=1e-5, atol=1e-7, equal_nan=True)
     return None if close else path
-
-
-def _lacks(value: Any, key: Any) -> bool:
-    return isinstance(value, dict) and key not in value

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -11,13 +9,13 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from epviz.checks.evidence import Evidence, finds
 from epviz.checks.findings import Report, Severity
-from epviz.engine import leaves, stamps
-from epviz.engine.chunks import Chunks
+from epviz.engine import leaves
 from epviz.engine.columns import Column, Packed
 from epviz.engine.errors import AgentID
-from epviz.engine.track import Track
-from epviz.engine.values import leaves_of
+from epviz.engine.values import leaves_of, parts_of
+from epviz.engine.view import AgentView, Ints
 from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.wording import named
 
@@ -25,69 +23,69 @@ BLOCK_ELEMENTS = 1 << 24
 """Columns are scanned in blocks of about this many numbers, so that images take little memory."""
 
 _RAGGED = (spaces.Sequence, spaces.Graph, spaces.Text, spaces.OneOf)
-Times = NDArray[np.int64]
 
 
-def check(report: Report, chunks: Chunks) -> None:
-    layouts: dict[tuple[AgentID, str], Any] = {}
-    for chunk in chunks:
-        window = chunk._window
-        if window.device is not None and window.device.type == "meta":
-            continue
-        for agent, track in window.tracks.items():
-            if not track.pruned:
-                _Scan(report, agent, layouts, window.inferred).track(track)
+@finds("non-finite", "out-of-space", "shape-drift")
+def values(episode: Evidence, report: Report) -> None:
+    scans: dict[AgentID, _Scan] = {}
+    for chunk in episode.own:
+        if chunk.device is None or chunk.device.type != "meta":
+            for agent, life in chunk.agents.items():
+                if not life.pruned:
+                    scans.setdefault(agent, _Scan(report, agent)).life(life, chunk.inferred)
 
 
-@dataclass
 class _Scan:
-    report: Report
-    agent: AgentID
-    layouts: dict[tuple[AgentID, str], Any]  # The first shape or nesting that each path had.
-    imported: bool
-    unclipped: bool = False
+    """One agent's values, chunk after chunk."""
+
+    def __init__(self, report: Report, agent: AgentID) -> None:
+        self.report, self.agent, self.unclipped = report, agent, False
+        self.layouts: dict[str, Any] = {}  # The first shape or nesting that each path had.
 
     def subject(self, path: str) -> str:
         return f"The leaf {path!r} of {named(self.agent)}"
 
-    def track(self, track: Track) -> None:
-        times, first = stamps.to_array(track.obs_t), track.row0
-        space = track.observation_space
-        if self.imported and isinstance(space, spaces.Dict) and self.agent in space.spaces:
+    def life(self, life: AgentView, imported: bool) -> None:
+        space, outputs, paid = life.observation_space, life.outputs, life.payments
+        if imported and isinstance(space, spaces.Dict) and self.agent in space.spaces:
             space = None  # RLlib's FlattenObservations leaves the space of all agents here.
-        self.column("obs", track.observations, times, first, space)
         # RLlib stores a model's actions before it rescales or clips them. A capture has both.
-        sampled = self.imported or "action_dist_inputs" in track.extras
-        self.unclipped = sampled and MODEL_ACTIONS not in track.extras
-        self.column("actions", track.actions, times, first, track.action_space)
-        self.column("rewards", track.rewards, stamps.to_array(track.reward_t), 0, None)
-        for key, column in track.extras.items():
-            offset = track.extra_offset(key)
-            self.column(str(key), column, times[offset:], max(first - offset, 0), None)
+        sampled = imported or "action_dist_inputs" in outputs
+        self.unclipped = sampled and MODEL_ACTIONS not in outputs
+        start, stop = life.t_started, life.held.stop
+        times = life.observed_at(range(start, stop))
+        self.column("obs", life.observations.column(start, stop), times, space)
+        self.column("actions", life.actions.column(start, stop), times, life.action_space)
+        self.column("rewards", paid.column(), paid.env_t, None)
+        for key, output in outputs.items():
+            lacking = max(output.steps.start - start, 0)
+            self.column(str(key), output.column(start, stop), times[lacking:], None)
 
-    def column(self, name: str, column: Column, times: Times, first: int, space: Any) -> None:
-        if first >= len(column):
+    def column(self, name: str, column: Column, times: Ints, space: Any) -> None:
+        if not len(column):
             return
-        sizes = (prod(getattr(leaf, "shape", ())) for leaf in leaves_of(column.item(first)))
+        sizes = (prod(getattr(leaf, "shape", ())) for leaf in leaves_of(column.item(0)))
         block = max(BLOCK_ELEMENTS // max(sum(sizes), 1), 1)
-        for start in range(first, len(column), block):
-            part = copy.copy(column.window(start, min(start + block, len(column)))).pack(None)
+        for start in range(0, len(column), block):
+            part = (column if len(column) <= block else column.window(start, start + block)).pack(
+                None
+            )
             self.batch(name, part.read(0, len(part)), times[start : start + len(part)], space)
 
-    def batch(self, path: str, value: Any, times: Times, space: Any) -> None:
-        ragged = isinstance(space, _RAGGED)
+    def batch(self, path: str, value: Any, times: Ints, space: Any) -> None:
+        ragged = space is not None and isinstance(space, _RAGGED)
         if leaves.is_object(value):
             self.objects(path, value, times, space)
             return
         if not ragged:
             self.layout(path, _layout(value, 1), times, space)
-        if isinstance(value, dict | tuple | list):
-            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+        if (parts := parts_of(value)) is not None:
+            for key, child in parts:
                 self.batch(f"{path}/{key}", child, times, space if ragged else _part(space, key))
         else:
             self.numbers(path, value, times, space)
 
-    def objects(self, path: str, rows: NDArray[Any], times: Times, space: Any) -> None:
+    def objects(self, path: str, rows: NDArray[Any], times: Ints, space: Any) -> None:
         """Rows that do not stack: each kind of row is checked as a batch of its own."""
         kinds: dict[Any, list[int]] = {}
         for at, row in enumerate(rows):
@@ -102,8 +100,8 @@ class _Scan:
                 outside = np.array([not space.contains(row) for row in rows[chosen]])
                 self.outside(path, rows[chosen], outside, times[chosen], space)
 
-    def layout(self, path: str, layout: Any, times: Times, space: Any) -> None:
-        first = self.layouts.setdefault((self.agent, path), layout)
+    def layout(self, path: str, layout: Any, times: Ints, space: Any) -> None:
+        first = self.layouts.setdefault(path, layout)
         if layout != first:
             if "NoneType" in (layout, first) and self.report.has("ragged-columns", self.agent):
                 return  # None stands in for an extra output that is missing.
@@ -119,11 +117,9 @@ class _Scan:
                 f"{self.subject(path)} is {_words(layout)}, but its space says {_words(expected)}."
             )
             fix = "Declare the space that the values really have."
-            self.report.add(
-                "out-of-space", "warning", self.agent, times, message, fix, path, "layout"
-            )
+            self.report.add("out-of-space", "warning", self.agent, times, message, fix, path)
 
-    def numbers(self, path: str, leaf: NDArray[Any], times: Times, space: Any) -> None:
+    def numbers(self, path: str, leaf: NDArray[Any], times: Ints, space: Any) -> None:
         column = path.partition("/")[0]
         if leaf.dtype.kind in "fc":
             # A model's outputs may be infinite on purpose, as the logits of masked actions are.
@@ -147,25 +143,26 @@ class _Scan:
             start: Any = getattr(space, "start", 0)
             size: Any = space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n
             stop = start + (2 if isinstance(space, spaces.MultiBinary) else size)
-            with np.errstate(invalid="ignore"):
-                outside = (leaf < start) | (leaf >= stop) | (leaf % 1 > 0)
+            outside = (leaf < start) | (leaf >= stop)
+            if leaf.dtype.kind == "f":
+                outside |= np.floor(leaf) < leaf
             self.outside(path, leaf, outside, times, space)
 
-    def outside(self, path: str, leaf: Any, bad: NDArray[Any], times: Times, space: Any) -> None:
+    def outside(self, path: str, leaf: Any, bad: NDArray[Any], times: Ints, space: Any) -> None:
         if (rows := _rows_with(bad)).size:
             declared = " ".join(str(space).split())
             message = (
                 f"{self.subject(path)} has the value {leaf[bad].flat[0]} at env step "
                 f"{times[rows[0]]}, which is outside {declared[:120]}."
             )
-            fix = "Clip the values, or widen the space."
-            self.report.add(
-                "out-of-space", "warning", self.agent, times[rows], message, fix, path, "bounds"
-            )
+            fix, where = "Clip the values, or widen the space.", (self.agent, times[rows])
+            self.report.add("out-of-space", "warning", *where, message, fix, path, "bounds")
 
 
 def _rows_with(bad: NDArray[Any]) -> NDArray[np.intp]:
-    return np.nonzero(bad.any(axis=tuple(range(1, bad.ndim))) if bad.ndim > 1 else bad)[0]
+    if bad.ndim > 1 and np.count_nonzero(bad):  # The reduction is slow, and seldom needed.
+        bad = bad.reshape(len(bad), -1).any(axis=1)  # type: ignore[assignment]
+    return bad.ravel().nonzero()[0]
 
 
 def _layout(value: Any, batch_axes: int) -> Any:
@@ -180,9 +177,12 @@ def _layout(value: Any, batch_axes: int) -> Any:
 
 
 def _declared(space: Any) -> Any:
+    """The layout that a space asks for, if any."""
+    if (shape := getattr(space, "shape", None)) is not None or space is None:
+        return shape
     if isinstance(space, spaces.Dict):
         return frozenset(space.keys())
-    return len(space) if isinstance(space, spaces.Tuple) else getattr(space, "shape", None)
+    return len(space) if isinstance(space, spaces.Tuple) else None
 
 
 def _words(layout: Any) -> str:

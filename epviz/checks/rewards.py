@@ -2,125 +2,106 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from epviz.checks import ledger
+from epviz.checks.evidence import Evidence, finds, is_rllibs
 from epviz.checks.findings import KEEP_WHOLE, WHOLE_EPISODES, Report, amount
-from epviz.checks.ledger import NO_ACTION, Fate
-from epviz.engine import MultiAgentEpisode
-from epviz.engine.chunks import Chunks, agents_in, tracks_of
+from epviz.checks.ledger import NO_ACTION, Account, Fate, Transitions, last_seen
 from epviz.engine.errors import AgentID
-from epviz.engine.track import Track
-from epviz.io.formats.capture import NOTES
+from epviz.engine.view import AgentView, ChunkView, Ints, agents_in, lives_of
 from epviz.wording import named, sentence
 
-
-class _Cause(NamedTuple):
-    remedy: str  # Names the fix, which several causes may share.
-    text: str  # Follows "is never trained on: ".
-    fix: str
-
-
-_SILENT_ENDING = _Cause(
-    "silent ending",
-    "the agent was waiting at the cut at env step {cut} and then ended with no final observation, "
-    "so RLlib dropped the transition",
-    "Have the env give every agent a final observation in the step that ends it, or keep "
-    f"episodes whole with {WHOLE_EPISODES}.",
-)
-_SILENT_AFTER_CUT = _Cause(
-    "silent ending",
-    "the agent ended with no final observation in the step after the cut at env step {cut}, so "
-    "RLlib dropped the transition",
-    _SILENT_ENDING.fix,
-)
-_NO_LOOKBACK = _Cause(
-    "no lookback",
-    "the agent was waiting at the cut at env step {cut}, which kept no lookback, so RLlib dropped "
-    "the transition",
-    "Keep some history at each cut, with config.env_runners(episode_lookback_horizon=1).",
-)
-_SLICED_BY_RLLIB = _Cause(
-    "sliced by RLlib",
-    "the agent was waiting when RLlib sliced the episode at env step {cut}, and neither slice has "
-    "the transition",
-    "RLlib slices episodes to share a batch among Learners, so use one Learner: "
+# The fix for each cause of a lost transition.
+_FIXES = {
+    "silent ending": "Have the env give every agent a final observation in the step that ends it, "
+    f"or keep episodes whole with {WHOLE_EPISODES}.",
+    "no lookback": "Keep some history at each cut, with "
+    "config.env_runners(episode_lookback_horizon=1).",
+    "sliced by RLlib": "RLlib slices episodes to share a batch among Learners, so use one Learner: "
     "config.learners(num_learners=1). In your own code, use epviz.from_rllib(episode).split(...).",
-)
-_SLICE_LACKS = _Cause(
-    "sliced by RLlib",
-    "RLlib's slice from env step {cut} lacks the transition",
-    _SLICED_BY_RLLIB.fix,
-)
-_SLICED = _Cause(
-    "sliced",
-    "the agent was waiting when the episode was sliced at env step {cut}, and neither slice has "
-    "the transition among its steps",
-    "Use split(), or slice with keep_crossing=True.",
-)
-_NEVER_COMPLETED = _Cause(
-    "never completed",
-    "the agent was still waiting for its next observation when it ended at env step {cut}",
-    "Have the env give every waiting agent a final observation in the step that ends it.",
-)
-_DROPPED = _Cause(
-    "dropped", "the chunk that starts at env step {cut} lacks the transition", KEEP_WHOLE
-)
+    "sliced": "Use split(), or slice with keep_crossing=True.",
+    "never completed": "Have the env give every waiting agent a final observation in the step that "
+    "ends it.",
+    "dropped": KEEP_WHOLE,
+}
+_NEVER_COMPLETED = "the agent was still waiting for its next observation when it ended at {cut}"
+_DROPPED = "the chunk that starts at {cut} lacks the transition"
 
 
-def check(report: Report, chunks: Chunks, truth: Chunks) -> None:
-    for agent in agents_in([*truth, *chunks]):
-        actions = ledger.transitions(agent, chunks, truth)
-        account = ledger.settle(agent, truth or chunks, actions)
-        _lost_transitions(report, agent, chunks, truth, actions, account)
-        _orphans(report, agent, truth or chunks, account)
-        if truth:
-            _changed_rewards(report, agent, chunks, actions, account)
-    for chunk in chunks:
-        _counted_twice(report, chunk)
+@finds("lost-transition", "orphan-reward", "changed-reward")
+def accounts(episode: Evidence, report: Report) -> None:
+    for agent in agents_in([*episode.truth, *episode.chunks]):
+        actions = ledger.transitions(agent, episode.chunks, episode.truth)
+        account = ledger.settle(agent, episode.own, actions)
+        _lost_transitions(episode, report, agent, actions, account)
+        _orphans(episode, report, agent, account)
+        if episode.truth:
+            _changed_rewards(episode, report, agent, actions, account)
 
 
 def _lost_transitions(
-    report: Report,
-    agent: AgentID,
-    chunks: Chunks,
-    truth: Chunks,
-    actions: ledger.Transitions,
-    account: ledger.Account,
+    episode: Evidence, report: Report, agent: AgentID, actions: Transitions, account: Account
 ) -> None:
     lost = (actions.fate == Fate.LOST.value).nonzero()[0].tolist()
     if not lost:
         return
-    starting_at = {window.start: chunks[at] for at, window in ledger.distinct(chunks)}
-    ending_at = {chunk.env_t: chunk for chunk in chunks if len(chunk)}
-    endings = [track for track in tracks_of(agent, truth) if track.end is not None]
-    rows_by_cause: dict[_Cause, list[int]] = {}
-    for row in lost:
-        env_t, cut = int(actions.env_t[row]), int(actions.cut[row])
-        unfinished = any(track.waiting and track.obs_t[-1] == env_t for track in endings)
-        if unfinished or actions.chunk[row] != ledger.NO_CHUNK:
-            if report.has("no-final-observation", agent):
-                continue
-            cause = _NEVER_COMPLETED
-        else:
-            silent = any(_ends_silently(track, env_t) for track in endings)
-            sides = ending_at.get(cut), starting_at[cut]
-            cause = _cause(agent, env_t, *sides, silent if truth else None)
-        rows_by_cause.setdefault(cause, []).append(row)
-    timed = not (truth or chunks)[0]._window.inferred
-    for cause, rows in rows_by_cause.items():
-        times, why = actions.env_t[rows], cause.text.format(cut=actions.cut[rows[0]])
-        message = _loss_in_words(agent, times, why, account, timed)
-        report.add(
-            "lost-transition", "error", agent, times, message, cause.fix, cause, cause.remedy
-        )
+    starting_at = {chunk.start: chunk for _, chunk in ledger.distinct(episode.chunks)}
+    ending_at = {chunk.stop: chunk for chunk in episode.chunks if len(chunk)}
+    endings = [life for life in lives_of(agent, episode.truth) if life.end is not None]
+    losses: dict[tuple[str, str], list[int]] = {}
+    for at in lost:
+        env_t, cut = int(actions.env_t[at]), int(actions.cut[at])
+        unfinished = any(life.waiting and last_seen(life) == env_t for life in endings)
+        if not unfinished and actions.chunk[at] == ledger.NO_CHUNK:
+            loss = _loss(episode, agent, env_t, ending_at.get(cut), starting_at[cut], endings)
+            losses.setdefault(loss, []).append(at)
+        elif not report.has("no-final-observation", agent):
+            losses.setdefault(("never completed", _NEVER_COMPLETED), []).append(at)
+    for loss, chosen in losses.items():
+        cause, text = loss
+        times, why = actions.env_t[chosen], text.format(cut=f"env step {actions.cut[chosen[0]]}")
+        message = _loss_in_words(agent, times, why, account, timed=not episode.own[0].inferred)
+        report.add("lost-transition", "error", agent, times, message, _FIXES[cause], loss, cause)
 
 
-def _loss_in_words(
-    agent: AgentID, times: ledger.Ints, why: str, account: ledger.Account, timed: bool
-) -> str:
+def _loss(
+    episode: Evidence,
+    agent: AgentID,
+    env_t: int,
+    before: ChunkView | None,
+    after: ChunkView,
+    endings: list[AgentView],
+) -> tuple[str, str]:
+    """Why an action was lost between two chunks: the cause, and how a message tells it."""
+    waited, life = env_t < after.start, after.agents.get(agent)
+    waiting, dropped = "the agent was waiting", "so RLlib dropped the transition"
+    neither = "and neither slice has the transition"
+    if not is_rllibs(after):
+        text = f"{waiting} when the episode was sliced at {{cut}}, {neither} among its steps"
+        return ("sliced", text) if waited else ("dropped", _DROPPED)
+    agent_t = None if life is None else life.step_at(env_t)
+    # A cut hands the observation on as the agent's first. A slice leaves it in the lookback.
+    handed_on = life and agent_t is not None and agent_t >= life.steps.start and not life.waiting
+    repeated = [true for true in endings if true.end is not None and true.end.repeated]
+    silent = not episode.truth or any(true.env_t(true.held[-2]) == env_t for true in repeated)
+    if handed_on and silent and env_t <= after.start:
+        text = "the agent ended with no final observation in the step after the cut at {cut}"
+        if waited:
+            text = f"{waiting} at the cut at {{cut}} and then ended with no final observation"
+        return "silent ending", f"{text}, {dropped}"
+    if not after.provenance.cut_by_rllib:
+        if not waited:
+            return "sliced by RLlib", "RLlib's slice from {cut} lacks the transition"
+        if before is None or not before.provenance.cut_by_rllib:
+            text = f"{waiting} when RLlib sliced the episode at {{cut}}, {neither}"
+            return "sliced by RLlib", text
+    if agent_t is None and waited and not episode.settings.episode_lookback_horizon:
+        return "no lookback", f"{waiting} at the cut at {{cut}}, which kept no lookback, {dropped}"
+    return "dropped", _DROPPED
+
+
+def _loss_in_words(agent: AgentID, times: Ints, why: str, account: Account, timed: bool) -> str:
     """Without `timed`, only RLlib's sums are known, and only up to the cut."""
     parts = account.action_t == times[0]
     reward, paid = amount(account.amount[parts].sum()), account.env_t[parts]
@@ -149,47 +130,15 @@ def _loss_in_words(
     return sentence(message)
 
 
-def _ends_silently(track: Track, env_t: int) -> bool:
-    return track.end is not None and track.end.repeated and track.obs_t[-2] == env_t
-
-
-def _cause(
-    agent: AgentID,
-    env_t: int,
-    before: MultiAgentEpisode | None,
-    after: MultiAgentEpisode,
-    silent: bool | None,
-) -> _Cause:
-    """How an action was lost between two chunks. `silent` is None if no true episode says."""
-    window = after._window
-    if not window.inferred:
-        return _SLICED if env_t < window.start else _DROPPED
-    track = window.tracks.get(agent)
-    row = -1 if track is None else track.row_at(env_t)
-    # A cut hands the observation on as the agent's first. A slice leaves it in the lookback.
-    handed_on = track is not None and row >= track.first and not track.waiting
-    if handed_on and silent is not False and env_t <= window.start:
-        return _SILENT_ENDING if env_t < window.start else _SILENT_AFTER_CUT
-    if after._start_time is None:  # RLlib's slices do not keep it.
-        if env_t >= window.start:
-            return _SLICE_LACKS
-        if before is None or before._start_time is None:
-            return _SLICED_BY_RLLIB
-    lookback = (after.custom_data.get(NOTES) or {}).get("episode_lookback_horizon")
-    return _NO_LOOKBACK if row < 0 and env_t < window.start and not lookback else _DROPPED
-
-
-def _orphans(report: Report, agent: AgentID, chunks: Chunks, account: ledger.Account) -> None:
-    tracks = tracks_of(agent, chunks)
+def _orphans(episode: Evidence, report: Report, agent: AgentID, account: Account) -> None:
     orphaned = (account.action_t == NO_ACTION) & (account.fate == Fate.LOST.value)
-    if not (tracks and orphaned.any()):
+    if not (orphaned.any() and (lives := lives_of(agent, episode.own))):
         return
-    if (end := tracks[-1].end) is not None:
+    if (end := lives[-1].end) is not None:
         orphaned &= account.env_t <= end.env_t  # Later ones are "after-done".
-    first_seen = next((track.obs_t[0] for track in tracks if track.obs_t), None)
-    early = account.env_t <= (np.inf if first_seen is None else first_seen)
+    early = account.env_t <= next((t.env_t(t.held.start) for t in lives if t.held), np.inf)
     # A record that starts midway cannot tell a newcomer from an agent that was already waiting.
-    from_the_start = chunks[0].env_t_started <= 0 or not tracks[0].t0
+    from_the_start = episode.own[0].start <= 0 or not lives[0].held.start
     for chosen, when, fix in (
         (
             orphaned & early & from_the_start,
@@ -212,24 +161,19 @@ def _orphans(report: Report, agent: AgentID, chunks: Chunks, account: ledger.Acc
 
 
 def _changed_rewards(
-    report: Report,
-    agent: AgentID,
-    chunks: Chunks,
-    actions: ledger.Transitions,
-    true: ledger.Account,
+    episode: Evidence, report: Report, agent: AgentID, actions: Transitions, true: Account
 ) -> None:
     """Transitions that are trained on with another reward than the env paid."""
-    held = ledger.settle(agent, chunks, actions)
-    times = actions.env_t[actions.fate == Fate.TRAINED]
     sums = []
-    for account in (true, held):
-        trained = (account.fate == Fate.TRAINED) & np.isin(account.action_t, times)
-        rows = np.searchsorted(times, account.action_t[trained])
-        sums.append(np.bincount(rows, account.amount[trained], len(times)))
+    for account in (true, ledger.settle(agent, episode.chunks, actions)):
+        trained = account.fate == Fate.TRAINED.value
+        at = actions.env_t.searchsorted(account.action_t[trained])
+        sums.append(np.bincount(at, account.amount[trained], len(actions.env_t)))
+    if (sums[0] == sums[1]).all():
+        return
+    times, close = actions.env_t, np.isclose(sums[0], sums[1], rtol=1e-5, atol=1e-8, equal_nan=True)
     known = np.isin(times, true.action_t) | (times < true.env_t.max(initial=-1))
-    wrong = np.flatnonzero(
-        known & ~np.isclose(sums[0], sums[1], rtol=1e-5, atol=1e-8, equal_nan=True)
-    )
+    wrong = np.flatnonzero(known & ~close)
     if len(wrong):
         paid, got = (amount(side[wrong[0]]) for side in sums)
         message = (
@@ -243,15 +187,16 @@ def _changed_rewards(
         report.add("changed-reward", "warning", agent, times[wrong], message, fix)
 
 
-def _counted_twice(report: Report, chunk: MultiAgentEpisode) -> None:
-    window = chunk._window
-    was_cut = window.inferred and chunk._start_time is not None  # Slices and splits have none.
-    for agent, track in window.tracks.items() if was_cut else ():
-        begin = window.begin_of(track) if track.crossing_row(window.start) >= track.first else None
-        if begin is not None and np.any(begin.reward):
+@finds("stale-hanging")
+def counted_twice(episode: Evidence, report: Report) -> None:
+    cut = (chunk for chunk in episode.chunks if chunk.provenance.cut_by_rllib)
+    for life in (life for chunk in cut for life in chunk.agents.values()):
+        owned = (agent_t := life.crossing) is not None and agent_t >= life.steps.start
+        if owned and (begin := life.hanging_begin) is not None and np.any(begin.reward):
+            agent, chunk = life.id, life.chunk
             message = (
                 f"RLlib keeps the reward of {amount(np.sum(begin.reward))} that {named(agent)} "
-                f"had pending at the cut at env step {window.start} both in its transition and in "
+                f"had pending at the cut at env step {chunk.start} both in its transition and in "
                 "the hanging begin, so get_return(include_hanging_rewards=True) counts it twice. "
                 "Training is not affected."
             )
@@ -259,4 +204,4 @@ def _counted_twice(report: Report, chunk: MultiAgentEpisode) -> None:
                 "Leave include_hanging_rewards off, or call get_return on epviz.from_rllib(chunk). "
                 f"With {WHOLE_EPISODES} there is no cut."
             )
-            report.add("stale-hanging", "info", agent, window.start, message, fix, "twice")
+            report.add("stale-hanging", "info", agent, chunk.start, message, fix, "twice")

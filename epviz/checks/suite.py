@@ -1,37 +1,35 @@
-"""`check`: all checks, an episode at a time."""
+"""The list of all checks, and running it on an episode."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from epviz.checks import history, model_inputs, payloads, rewards, structure
+from epviz.checks import history, model_inputs, payloads, rewards, structure, violations
+from epviz.checks.evidence import Check, Evidence
 from epviz.checks.findings import Finding, Report
 from epviz.engine.chunks import Chunks
-from epviz.sources import episodes_of
+from epviz.engine.view import ChunkView
+from epviz.io.formats.capture import settings_of
 from epviz.views.inputs import modules_in
 from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 
+# Causes come before their symptoms, since a check may keep quiet about what is reported already.
+CHECKS: list[Check] = [
+    violations.set_aside,
+    violations.endings,
+    rewards.accounts,
+    rewards.counted_twice,
+    structure.edges,
+    structure.columns,
+    payloads.values,
+    history.lookback,
+    model_inputs.acting_and_training,
+]
 
-def check(source: Any, views: Any = None) -> list[Finding]:
-    """What is wrong or suspect in some episodes: by episode, and in each the worst first.
 
-    An episode that is still running, a record that starts midway and ordinary turn-based play are
-    no faults. Repeats of a finding for one agent in one episode are grouped.
-
-    Args:
-        source: Anything that `epviz.show` takes. Chunks with one id are checked together.
-        views: The policies' views, as for `epviz.input_dict`, to check the lookback against.
-
-    Raises:
-        LoadError: No file can be read. If only some cannot, a warning names them.
-        ValueError: The views name a column or modules that an episode does not have.
-    """
-    episodes = episodes_of(source)
-    return [
-        finding
-        for index, chunks in enumerate(episodes)
-        for finding in check_episode(chunks, episodes.handed_on(index), views)
-    ]
+def known_codes() -> set[str]:
+    """Those of the checks, and the one that only running RLlib in `what_if` can give."""
+    return {code for check in CHECKS for code in check.codes} | {"rllib-exception"}
 
 
 def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> list[Finding]:
@@ -40,16 +38,12 @@ def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> lis
     With `handed_on`, the chunks that RLlib made of it, `own` is the truth to hold them against.
     """
     chunks, truth = (handed_on, own) if handed_on else (own, ())
+    seen, true = tuple(map(ChunkView, chunks)), tuple(map(ChunkView, truth))
     by_module = _views_by_module(views, own, chunks)
+    episode = Evidence(seen, true, by_module, views, settings_of(chunks[0]))
     report = Report(own[0].id_)
-    structure.violations(report, [*own, *handed_on])
-    structure.endings(report, own)
-    rewards.check(report, chunks, truth)
-    structure.edges(report, chunks)
-    structure.columns(report, chunks)
-    payloads.check(report, own)
-    history.check(report, chunks, truth, by_module)
-    model_inputs.check(report, chunks, truth, by_module, views)
+    for check in CHECKS:
+        check.run(episode, report)
     return report.findings()
 
 
