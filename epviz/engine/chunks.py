@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from epviz.engine import joins
 from epviz.engine.construction import settle
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
@@ -69,7 +69,12 @@ def as_given(episode: MultiAgentEpisode) -> Chunk:
 def pass_on_times(chunks: Sequence[Chunk]) -> None:
     """Tells each chunk when its agents' earlier steps were, if the chunk before it knows."""
     for left, right in pairwise(chunks):
-        joins.pass_on_times(left._window, right._window)
+        for agent, track in right._window.tracks.items():
+            earlier = left._window.tracks.get(agent)
+            if earlier is not None and not track.past_t and track.obs_t:
+                row = bisect_left(earlier.obs_t, track.obs_t[0])
+                if earlier.t0 + row == track.t0:
+                    track.past_t = earlier.times_before(row)
 
 
 def set_provenance(chunk: Chunk, provenance: Provenance) -> None:

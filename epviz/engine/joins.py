@@ -42,16 +42,6 @@ def join(left: Window, right: Window) -> None:
     left.truncated |= right.truncated
 
 
-def pass_on_times(left: Window, right: Window) -> None:
-    """Tells an imported chunk when its agents' earlier steps were, from the chunk before it."""
-    for agent, track in right.tracks.items():
-        earlier = left.tracks.get(agent)
-        if earlier is not None and not track.past_t and track.obs_t:
-            row = bisect_left(earlier.obs_t, track.obs_t[0])
-            if earlier.t0 + row == track.t0:
-                track.past_t = earlier.times_before(row)
-
-
 def _check_edges(left: Window, right: Window) -> None:
     where = f"The left chunk stops at env step {left.stop}, the right one starts at {right.start}"
     if right.start > left.stop:

@@ -26,6 +26,7 @@ from epviz.engine.chunks import (
 )
 from epviz.engine.errors import AgentID, require_int
 from epviz.engine.multi_agent import default_module_for
+from epviz.engine.rllib_layout.exporter import span_of
 from epviz.engine.view import ChunkView, Provenance, lives_of
 from epviz.io.formats.capture import note_settings, settings_of
 from epviz.rllib import learner_pieces, sampling
@@ -175,14 +176,15 @@ class _Replayer:
         if learners < 2 or not chunks:
             return chunks
         try:
-            return sorted(sampling.shards(chunks, learners, self.lookback), key=_start_of)
+            pieces = sampling.shards(chunks, learners, self.lookback)
+            return sorted(pieces, key=lambda piece: span_of(piece)[0])
         except Exception as error:
             frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
             sliced = (
                 names["self"] for names in frames if type(names.get("self")) is type(chunks[0])
             )
             doing = f"slicing a chunk to share the batch among {learners} Learners"
-            self.raised(error, doing, None, _start_of(next(sliced, chunks[0])), _ONE_LEARNER)
+            self.raised(error, doing, None, span_of(next(sliced, chunks[0]))[0], _ONE_LEARNER)
             return chunks
 
     def convert(self, theirs: Any, whole: bool) -> Any:
@@ -209,7 +211,7 @@ class _Replayer:
 
     def learn(self, chunk: Any) -> None:
         """Runs the learner pieces that read history, as far as the run has them."""
-        recording, env_t = self.recording, _start_of(chunk)
+        recording, env_t = self.recording, span_of(chunk)[0]
         birth, frames = recording.origin if self.single else 0, self.frames
         for agent, episode in learner_pieces.agent_episodes(chunk):
             if self.single:
@@ -274,7 +276,3 @@ class _Replayer:
         message = f"RLlib raises {type(error).__name__} at env step {env_t}, while {doing}{whose}"
         message += f": {text}" if text else "."
         self.report.add("rllib-exception", "error", agent, env_t, message, fix, doing)
-
-
-def _start_of(chunk: Any) -> int:
-    return int(chunk.env_t_started if hasattr(chunk, "agent_episodes") else chunk.t_started)

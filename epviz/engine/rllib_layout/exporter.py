@@ -99,6 +99,13 @@ def _plain_buffers(buffers: Any) -> dict[Any, Any]:
     return {key: {"data": each.data, "lookback": each.lookback} for key, each in buffers.items()}
 
 
+def span_of(episode: Any) -> tuple[int, int]:
+    """The steps at which a chunk starts and stops: the env's, or those of its lone agent."""
+    if hasattr(episode, "agent_episodes"):
+        return int(episode.env_t_started), int(episode.env_t)
+    return int(episode.t_started), int(episode.t)
+
+
 def module_ids(episode: Any) -> dict[AgentID, Any]:
     """Those chosen so far. Asking `module_for` could draw from the user's random generator."""
     return dict(episode._agent_to_module_mapping)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from epviz.engine.errors import AgentID
-from epviz.engine.rllib_layout.exporter import module_ids, plain_state
+from epviz.engine.rllib_layout.exporter import module_ids, plain_state, span_of
 from epviz.engine.spaces import space_for
 from epviz.engine.transitions import is_reward
 from epviz.envs.buffer_watch import BufferWatch
@@ -107,7 +107,5 @@ def _still_open(
 
 def chunk_entry(chunk: Any) -> Entry:
     """The record of one of RLlib's chunks. It shares the chunk's data, so write it at once."""
-    multi_agent = hasattr(chunk, "agent_episodes")
-    start, stop = (chunk.env_t_started, chunk.env_t) if multi_agent else (chunk.t_started, chunk.t)
-    about = {"kind": CHUNK, "id": str(chunk.id_), "start": int(start), "stop": int(stop)}
-    return about, plain_state(chunk)
+    start, stop = span_of(chunk)
+    return {"kind": CHUNK, "id": str(chunk.id_), "start": start, "stop": stop}, plain_state(chunk)
