@@ -81,7 +81,7 @@ def assert_clean(
         name = str(source.findings[0].episode_id) if source.findings else ""
         verdict.add(Outcome(name, source.findings, env_steps=sum(map(len, source.chunks))))
     else:
-        for outcome in outcomes(_readable(source), views):
+        for outcome in outcomes(_episodes(source), views):
             verdict.add(outcome)
     verdict.conclude("The run is not clean")
 
@@ -96,7 +96,7 @@ def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1
         atol: As for `epviz.diff`.
     """
     __tracebackhide__ = True
-    left, right = _readable(a), _readable(b)
+    left, right = _episodes(a), _episodes(b)
     if len(left) != len(right):
         raise AssertionError(f"a has {count(len(left), 'episode')}, but b has {len(right):,}.")
     observed = False
@@ -166,7 +166,7 @@ class _Verdict:
             yield f"  ... and more ({codes}), which epviz.check lists."
 
 
-def _readable(source: Any) -> Episodes:
+def _episodes(source: Any) -> Episodes:
     __tracebackhide__ = True
     try:
         with warnings.catch_warnings():

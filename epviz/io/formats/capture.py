@@ -17,15 +17,12 @@ from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
-from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.chunks import Chunk
-from epviz.engine.columns import Rows
+from epviz.engine.assembly import LoggedStep, Open, Roster, from_log
+from epviz.engine.chunks import Chunk, set_provenance
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.rllib_layout.conversion import from_rllib_state
-from epviz.engine.track import NO_INFO, Track
-from epviz.engine.transitions import add_reset, add_step
 from epviz.engine.values import freeze, same
-from epviz.engine.window import Window
+from epviz.engine.view import Provenance
 from epviz.io.catalog import Entry
 from epviz.io.errors import DAMAGE, LoadError
 from epviz.io.formats.contract import Fragment, Joint, Placed, Unfinished
@@ -83,36 +80,6 @@ def note_settings(chunk: Chunk, like: Chunk | None = None, **settings: Any) -> N
     """Leaves settings on a chunk: a copy of those of `like`, with `settings` in their place."""
     inherited = {} if like is None else like.custom_data.get(NOTES) or {}
     chunk.custom_data[NOTES] = copy.deepcopy({**inherited, **settings})
-
-
-class LoggedStep(NamedTuple):
-    """What went into an env step and came out, by agent. A lone agent's id is None.
-
-    A reset is a step with observations and infos only.
-    """
-
-    observations: ByAgent
-    infos: ByAgent
-    actions: ByAgent
-    rewards: ByAgent
-    terminateds: ByAgent
-    truncateds: ByAgent
-    outputs: ByAgent
-    inputs: ByAgent
-
-
-class Open(NamedTuple):
-    """An agent's last observation before a piece, and what followed it.
-
-    With these, a piece can be read although the one before it is missing.
-    """
-
-    agent_t: int
-    env_t: int
-    observation: Any
-    info: Any
-    acted: list[Any]  # Its action and model outputs, if it has acted.
-    rewards: list[tuple[int, Any]]
 
 
 def pack(steps: Sequence[LoggedStep]) -> dict[str, Any]:
@@ -232,6 +199,7 @@ class _TrueEpisode(Unfinished):
 
 def _chunk(settings: dict[str, Any], state: dict[str, Any]) -> Chunk:
     chunk = from_rllib_state(state)
+    set_provenance(chunk, Provenance.RLLIB_CUT)  # A runner hands on what it has cut.
     chunk.custom_data[NOTES] = {**copy.deepcopy(settings), "handed_on": True}
     return chunk
 
@@ -252,51 +220,17 @@ def _replay(start: int, logs: list[dict[str, Any]]) -> Chunk:
     def merged(name: str) -> ByAgent:
         return {agent: value for log in logs for agent, value in log[name].items()}
 
-    modules, ids = merged("modules"), merged("agent_episode_ids")
-    observation_spaces, action_spaces = merged("observation_spaces"), merged("action_spaces")
-
-    def introduce(agent: AgentID, track: Track) -> None:
-        track.id_, track.module_id = ids.get(agent, track.id_), modules.get(agent)
-        track.observation_space = observation_spaces.get(agent)
-        track.action_space = action_spaces.get(agent)
-
+    names = "agent_episode_ids", "modules", "observation_spaces", "action_spaces"
+    roster, first = Roster(*map(merged, names)), logs[0]
     steps = [step for log in logs for step in _unpack(log["steps"])]
-    opened = {agent: Open(*parts) for agent, parts in logs[0]["open"].items()}
-    _settle_outputs(steps, opened, action_spaces)
-    if start:
-        window = _resumed(start, opened, introduce)
-    else:
-        window, reset = Window(), steps.pop(0)
-        add_reset(window, reset.observations, reset.infos, introduce)
-    _add_steps(window, steps, introduce)
-    for log in logs:
-        for code, agent, env_t, text, data in log["violations"]:
-            window.violations.append(Violation(code, agent, env_t, text, freeze(data)))
-    window.violations.sort(key=lambda violation: violation.env_t)
-    if not logs[0]["multi_agent"]:
-        return SingleAgentEpisode._over(window, None, None)
-    episode = MultiAgentEpisode(
-        logs[0]["id"],
-        observation_space=observation_spaces,
-        action_space=action_spaces,
-        agent_episode_ids=ids,
-        agent_module_ids=modules,
-    )
-    episode._window = window
-    return episode
-
-
-def _add_steps(window: Window, steps: list[LoggedStep], introduce: Any) -> None:
-    for done, step in enumerate(steps):
-        if window.is_done:
-            text = f"The env took {len(steps) - done} more steps after every agent had finished."
-            window.violations.append(Violation("after-done", None, window.stop, text))
-            return
-        for agent, inputs in step.inputs.items():
-            if agent in window.tracks:
-                window.tracks[agent].inputs[window.stop] = freeze(inputs)
-        data = step.observations, step.actions, step.rewards, step.infos
-        add_step(window, *data, step.terminateds, step.truncateds, step.outputs, introduce, False)
+    opened = {agent: Open(*parts) for agent, parts in first["open"].items()}
+    _settle_outputs(steps, opened, roster.action_spaces)
+    violations = [
+        Violation(code, agent, env_t, text, freeze(data))
+        for log in logs
+        for code, agent, env_t, text, data in log["violations"]
+    ]
+    return from_log(first["id"], roster, start, opened, steps, violations, first["multi_agent"])
 
 
 def _settle_outputs(
@@ -327,26 +261,3 @@ def _is_continuous(space: Any) -> bool:
     if isinstance(space, spaces.Tuple):
         return any(map(_is_continuous, space))
     return isinstance(space, spaces.Box)
-
-
-def _resumed(start: int, opened: dict[AgentID, Open], introduce: Any) -> Window:
-    """The empty window that a cut at `start` would have given."""
-    earliest = min((last.env_t for last in opened.values()), default=start)
-    window = Window(earliest, start, is_reset=True)
-    for agent, last in opened.items():
-        track = window.tracks[agent] = Track()
-        introduce(agent, track)
-        track.t0 = last.agent_t
-        track.obs_t.append(last.env_t)
-        track.observations.append(freeze(last.observation))
-        track.infos.append(NO_INFO if last.info is None else freeze(last.info))
-        if last.acted:
-            action, outputs = freeze(last.acted)
-            track.act_t.append(last.env_t)
-            track.actions.append(action)
-            track.extras = {key: Rows([value]) for key, value in outputs.items()}
-        for env_t, reward in last.rewards:
-            track.reward_t.append(env_t)
-            track.rewards.append(freeze(reward))
-    window.validate()
-    return window.cut(0)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from epviz.engine.assembly import LoggedStep
 from epviz.engine.leaves import is_array, to_host
 from epviz.engine.transitions import ALL
 from epviz.engine.values import freeze, map_leaves
-from epviz.io.formats.capture import MODEL_ACTIONS, ByAgent, LoggedStep
+from epviz.io.formats.capture import MODEL_ACTIONS, ByAgent
 
 NOTHING: ByAgent = {}
 _FOR_ENV = "actions_for_env"

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from epviz.engine.assembly import LoggedStep, Open
 from epviz.engine.errors import AgentID
 from epviz.engine.rllib_layout.exporter import module_ids, plain_state, span_of
 from epviz.engine.spaces import space_for
 from epviz.engine.transitions import is_reward
 from epviz.envs.buffer_watch import BufferWatch
-from epviz.io.formats.capture import CHUNK, STEPS, ByAgent, LoggedStep, Open, pack
+from epviz.io.formats.capture import CHUNK, STEPS, ByAgent, pack
 
 _SPACES = ("observation_space", "action_space")
 

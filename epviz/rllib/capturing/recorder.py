@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from epviz.engine.assembly import LoggedStep
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.io.formats.capture import ByAgent, LoggedStep
+from epviz.io.formats.capture import ByAgent
 from epviz.rllib.capturing import writer
 from epviz.rllib.capturing.env_shares import NOTHING, MultiAgentSteps, SingleAgentSteps, host_copy
 from epviz.rllib.capturing.logs import EpisodeLog, chunk_entry

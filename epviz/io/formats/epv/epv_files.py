@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.assembly import stored_state
 from epviz.engine.chunks import Chunk
 from epviz.engine.rllib_layout.conversion import as_ours, each_episode
 from epviz.engine.view import ChunkView
@@ -48,8 +49,7 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
 
 
 def _add(writer: Writer, chunk: Chunk) -> None:
-    state, view = chunk._state(), ChunkView(chunk)
-    state.pop("agent_to_module_mapping_fn", None)
+    state, view = stored_state(chunk), ChunkView(chunk)
     if view.device is not None and view.device.type == "meta":
         raise ValueError(f"Cannot save episode {chunk.id_!r}: meta tensors have no values.")
     paid = view.paid()

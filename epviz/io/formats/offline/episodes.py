@@ -5,14 +5,10 @@ from __future__ import annotations
 from itertools import count, islice, pairwise
 from typing import Any
 
-from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, Violation, stamps
+from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, Violation
+from epviz.engine.assembly import AgentColumns, multi_agent_from, single_agent_from
 from epviz.engine.chunks import Chunk
-from epviz.engine.columns import column_of
-from epviz.engine.construction import infos_column, own_clock_window
 from epviz.engine.errors import violation
-from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.engine.track import End, Track
-from epviz.engine.window import Window
 from epviz.io.errors import reporting
 from epviz.io.formats.offline.cells import at
 from epviz.io.formats.offline.steps import ABSENT, StepRun, StoredStep, follows
@@ -78,48 +74,42 @@ def episode_of(run: StepRun) -> Chunk:
 def _single_agent(run: StepRun, times: Times) -> SingleAgentEpisode:
     ((agent, steps),) = run.agents.items()
     violations: list[Violation] = []
-    track = _track(run.episode_id, None, steps, times[agent], violations)
-    window = own_clock_window(track, 0, times[agent][0], steps[-1].terminated, steps[-1].truncated)
-    window.violations = violations
-    return SingleAgentEpisode._over(window, None if agent == 0 else agent, None)
+    own = _columns(run.episode_id, None, steps, times[agent], violations)
+    return single_agent_from(own, None if agent == 0 else agent, violations)
 
 
 def _multi_agent(run: StepRun, times: Times) -> MultiAgentEpisode:
-    window = Window(*span(times), is_reset=True)
-    in_step = all(
-        own == list(range(window.start, window.start + len(own))) for own in times.values()
-    )
-    window.inferred = not (run.timed and in_step)
+    start, stop = span(times)
+    agents: dict[Any, AgentColumns] = {}
+    violations: list[Violation] = []
     for agent in sorted(times, key=lambda agent: (times[agent][0], _rank(agent))):
         own, stored = times[agent], run.agents[agent]
         steps = stored[: len(own) - 1]
-        track = _track(f"{run.episode_id}/{agent}", agent, steps, own, window.violations)
-        track.module_id = DEFAULT_MODULE_ID if track.module_id is None else track.module_id
-        track.obs_t = stamps.from_array(own)
-        track.act_t = track.obs_t[:-1]
-        track.reward_t = stamps.from_array([env_t + 1 for env_t in own[:-1]])
-        track.t0 = window.start if in_step else 0
-        if steps[-1].done:
-            track.end = End(own[-1], steps[-1].terminated, steps[-1].truncated)
+        agents[agent] = _columns(f"{run.episode_id}/{agent}", agent, steps, own, violations)
         if surplus := stored[len(steps) :]:
             text = f"the file has {len(surplus)} more steps after its end."
             data = [_set_aside(step) for step in surplus]
-            window.violations.append(violation("steps-after-end", agent, own[-1], text, data))
-        window.tracks[agent] = track
-    ends = [track.end for track in window.tracks.values() if track.end]
-    all_ended = len(ends) == len(window.tracks)
-    if all_ended and run.original and window.stop < span(observation_times(run.original))[1]:
+            violations.append(violation("steps-after-end", agent, own[-1], text, data))
+    terminated = truncated = False
+    all_ended = all(own.terminated or own.truncated for own in agents.values())
+    if all_ended and run.original and stop < span(observation_times(run.original))[1]:
         for agent, own in times.items():
             text = "the file holds its steps again, after it had finished."
-            window.violations.append(violation("repeated-steps", agent, own[0], text))
+            violations.append(violation("repeated-steps", agent, own[0], text))
     elif all_ended:
-        last = [end for end in ends if end.env_t == window.stop]
-        window.truncated = any(end.truncated for end in last)
-        window.terminated = all(end.terminated for end in last) or not window.truncated
-    modules = {agent: track.module_id for agent, track in window.tracks.items()}
-    episode = MultiAgentEpisode(run.episode_id, agent_module_ids=modules)
-    episode._window = window
-    return episode
+        last = [own for own in agents.values() if own.observed_at[-1] == stop]
+        truncated = any(own.truncated for own in last)
+        terminated = all(own.terminated for own in last) or not truncated
+    in_step = all(own == list(range(start, start + len(own))) for own in times.values())
+    return multi_agent_from(
+        run.episode_id,
+        agents,
+        violations,
+        first_agent_t=start if in_step else 0,
+        inferred=not (run.timed and in_step),
+        terminated=terminated,
+        truncated=truncated,
+    )
 
 
 def _rank(agent: Any) -> int:
@@ -136,15 +126,15 @@ def _set_aside(step: StoredStep) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if value is not ABSENT}
 
 
-def _track(
+def _columns(
     id_: str, agent: Any, steps: list[StoredStep], times: list[int], violations: list[Violation]
-) -> Track:
-    """An agent's columns, not yet stamped."""
+) -> AgentColumns:
+    """What is wrong with the steps is added to `violations`."""
 
     def report(code: str, row: int, problem: str, data: Any = None) -> None:
         violations.append(violation(code, agent, times[row], problem, data))
 
-    track, last = Track(id_, steps[0].module), steps[-1]
+    last = steps[-1]
     for row, (before, step) in enumerate(pairwise(steps), 1):
         if not follows(before, step):
             problem = (
@@ -162,10 +152,6 @@ def _track(
         problem = f"the file has no reward for {len(unpaid)} of its steps. They count as 0."
         report("missing-rewards", unpaid[0] + 1, problem)
 
-    final = last.obs if last.new_obs is ABSENT else last.new_obs
-    track.observations = column_of([*(step.obs for step in steps), final])
-    track.actions = column_of([step.action for step in steps])
-    track.rewards = column_of([0.0 if step.reward is ABSENT else step.reward for step in steps])
     infos: list[Any] = [None] * len(times)
     for row, step in enumerate(steps):
         if step.info is not None:
@@ -173,10 +159,20 @@ def _track(
         if step.misfits:
             problem = f"its batch has no value for each step in the columns {list(step.misfits)}."
             report("column-length", row, problem, step.misfits)
-    track.infos = infos_column(infos, len(times))
-    for key in dict.fromkeys(key for step in steps for key in step.extras):
-        track.extras[key] = column_of([step.extras.get(key) for step in steps])
+    keys = dict.fromkeys(key for step in steps for key in step.extras)
+    for key in keys:
         if lacking := [row for row, step in enumerate(steps) if key not in step.extras]:
             problem = f"{len(lacking)} of its steps lack the column {key!r}, and have None for it."
             report("extra-outputs-changed", lacking[0], problem)
-    return track
+    return AgentColumns(
+        id_,
+        steps[0].module,
+        times,
+        [*(step.obs for step in steps), last.obs if last.new_obs is ABSENT else last.new_obs],
+        infos,
+        [step.action for step in steps],
+        [0.0 if step.reward is ABSENT else step.reward for step in steps],
+        {key: [step.extras.get(key) for step in steps] for key in keys},
+        last.terminated,
+        last.truncated,
+    )

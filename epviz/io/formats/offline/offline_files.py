@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from gymnasium import spaces
-
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.assembly import restore_tuples
 from epviz.engine.chunks import Chunk
-from epviz.engine.columns import Rows
 from epviz.io.catalog import Entry
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.offline.cells import Cells, at
@@ -59,19 +57,6 @@ def _from_state(state: Any) -> Chunk:
     if "agent_episodes" in state:
         return MultiAgentEpisode.from_state(state)
     episode = SingleAgentEpisode.from_state(state)
-    track = episode._track
-    for name in ("observation", "action"):
-        space, column = getattr(track, f"{name}_space"), getattr(track, f"{name}s")
-        if isinstance(space, (spaces.Tuple, spaces.Dict)) and not column.packed:
-            setattr(track, f"{name}s", Rows(_with_tuples(value, space) for value in column))
+    restore_tuples(episode)
     episode.validate()
     return episode
-
-
-def _with_tuples(value: Any, space: Any) -> Any:
-    """msgpack stores tuples as lists, and the space says which they were."""
-    if isinstance(space, spaces.Tuple) and isinstance(value, list) and len(value) == len(space):
-        return tuple(map(_with_tuples, value, space.spaces))
-    if isinstance(space, spaces.Dict) and isinstance(value, dict):
-        return {key: _with_tuples(child, space.spaces.get(key)) for key, child in value.items()}
-    return value
