@@ -22,8 +22,9 @@ import ipywidgets
 import numpy as np
 
 import epviz
-from epviz.debugger.operations import Replay
-from epviz.debugger.state import State
+from epviz.debugger.session.commands import KEYS
+from epviz.debugger.session.operations import Rerun
+from epviz.debugger.session.state import State
 
 BUDGET = 3
 BUDGET_KB = 100
@@ -74,8 +75,19 @@ def windows(steps: int) -> list[tuple[int, int]]:
     return [(start := int(rng.integers(steps - span + 1)), start + span) for span in spans]
 
 
+def shown(source: Any) -> Any:
+    """A debugger that sends its messages, as one on a page does."""
+    debugger = epviz.show(source)
+    ipywidgets.Box([debugger])
+    return debugger
+
+
+def do(debugger: Any, *command: Any) -> None:
+    debugger._receive({"id": 0, "command": command})
+
+
 def look(debugger: Any, start: int, stop: int) -> None:
-    debugger._run(lambda state: state.look(start, stop))
+    do(debugger, "look", start, stop)
 
 
 def cost(work: Callable[[], Any]) -> tuple[float, float]:
@@ -121,7 +133,7 @@ def redraws_in_kernel() -> None:
     epviz.show(plain())  # The imports.
     for name, size in SIZES.items():
         episode, start = crowd(*size), time.process_time()
-        debuggers[name] = epviz.show(episode)
+        debuggers[name] = shown(episode)
         opening[name] = (time.process_time() - start) * 1e3
     costs: dict[str, Any] = {name: [[] for _ in range(ROUNDS)] for name in SIZES}
     gc.collect()
@@ -133,15 +145,15 @@ def redraws_in_kernel() -> None:
     report_redraws("kernel", costs)
     table("Agents x steps, kernel", "Open", "Next lanes", "Next reward", "Next gap", "Cut", "Undo")
     for name, debugger in debuggers.items():
-        debugger._run(State.fit)
+        do(debugger, "fit")
         debugger.cursor = ("agent_0", SIZES[name][1] // 2)
-        turn_page = partial(debugger._run, lambda state: state.turn_page(1))
+        turn_page = partial(do, debugger, "turn_page", 1)
         works = [turn_page, *(partial(press, debugger, key) for key in "wgcu")]
         row(name, f"{opening[name]:.0f} ms", *(f"{cost(work)[0]:.0f} ms" for work in works))
 
 
 def press(debugger: Any, key: str) -> None:
-    debugger._on_event({"type": "key", "key": key, "shift": False})
+    do(debugger, *KEYS[key.lower()])
 
 
 def medians(costs: list[tuple[float, float]]) -> str:
@@ -154,7 +166,7 @@ def sources_in_kernel() -> None:
     table("Source, kernel", "Open", "Step", "Pick an episode")
     for name, build in SOURCES.items():
         source, start = build(), time.process_time()
-        debugger = epviz.show(source)
+        debugger = shown(source)
         opening = (time.process_time() - start) * 1e3
         steps = [cost(partial(press, debugger, "ArrowRight")) for _ in range(9)]
         picks = [cost(partial(setattr, debugger, "episode", i)) for i in picked(len(source))]
@@ -169,7 +181,7 @@ def picked(episodes: int) -> list[int]:
 def history_kilobytes(steps: int, replay: bool) -> float:
     """The memory that is freed by forgetting 20 operations, once they have been undone."""
     state = State(crowd(2, steps))
-    split = partial(state.replay, Replay(steps, steps // 2, 1, 1)) if replay else state.cut
+    split = partial(state.replay, Rerun(steps, steps // 2, 1, 1)) if replay else state.cut
     tracemalloc.start()
     for _ in range(10):
         state.place("agent_0", steps // 2)
@@ -187,7 +199,7 @@ def history_kilobytes(steps: int, replay: bool) -> float:
 
 
 def history() -> None:
-    State(crowd(2, 20)).replay(Replay(20, 10, 1, 1))  # The imports.
+    State(crowd(2, 20)).replay(Rerun(20, 10, 1, 1))  # The imports.
     table("History of 20 operations", "Short episode", "Long episode")
     for name, replay, lengths in (("Cuts", False, (1000, 10**6)), ("What if", True, (20, 200))):
         row(name, *(f"{history_kilobytes(n, replay):.1f} KB at {n:,} steps" for n in lengths))

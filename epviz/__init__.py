@@ -24,7 +24,7 @@ from epviz.rllib.exchange import from_rllib, to_rllib
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 
 if TYPE_CHECKING:
-    from epviz.debugger import show
+    from epviz.debugger.widget import show
 
 __all__ = [
     "EpisodeError",
@@ -54,7 +54,7 @@ _Episode._draw = _episode_html
 
 def __getattr__(name: str) -> Any:
     if name == "show":  # The widgets take a second to import, so they wait until they are used.
-        from epviz.debugger import show
+        from epviz.debugger.widget import show
 
         return show
     if name == "course":

@@ -17,7 +17,7 @@ import typer.main
 import epviz
 from epviz import cli, course
 from epviz.checks.differences import Difference
-from epviz.debugger.debugger import Debugger
+from epviz.debugger.widget import Debugger
 from epviz.engine import Hanging, Violation
 from epviz.engine.episode import _as_subclass
 from epviz.envs.examples import Rescue
@@ -34,7 +34,7 @@ MODULES = [epviz, epviz.rllib, epviz.testing, epviz.sources, epviz.envs.examples
 # Users get these from public functions, and use their attributes. They never import or build them.
 RESULTS = [
     *(Hanging, Violation, Loaded, InputDict, Element, MissingHistory, TrainBatch, Cell),
-    *(Draft, Block, Difference, Replay, Debugger, course.widget.Sandbox),
+    *(Draft, Block, Difference, Replay, Debugger, course.playground.Sandbox),
 ]
 
 

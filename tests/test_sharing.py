@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 
 import epviz
 from epviz import cli
-from epviz.debugger.keepsakes import still_of
+from epviz.debugger.screen import still_of
 from epviz.envs.examples import Rescue
+from tests.debugger.support import click, screen
 from tests.engine.support import scenario, single
 
 LOST = Path(__file__).parent / "data" / "rllib" / "ma_lost_reward_chunks.pkl"
@@ -107,9 +108,9 @@ def test_the_button_exports_what_is_shown_under_a_free_name(tmp_path, monkeypatc
     d = epviz.show(scenario("nap"))
     d.cursor = ("a", 2)
     d.cut()
-    d._controls.export.click()
+    click(d, "Export")
     assert Path("epviz-report.html").read_text() == "mine"
-    assert "epviz-report-2.html" in d._message.html
+    assert "epviz-report-2.html" in screen(d).notice
     assert "hanging end: action 100, reward 3" in str(figures(Path("epviz-report-2.html")))
 
 
@@ -143,4 +144,4 @@ def test_stills_are_small(make):
     episode = make()
     assert len(episode._repr_html_()) < 100_000
     d = epviz.show(episode)
-    assert len(still_of(d._state, d._diagnosis)["text/html"]) < 100_000
+    assert len(still_of(d._session)["text/html"]) < 100_000

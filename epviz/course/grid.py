@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
-from html import escape
 from typing import Any
+
+from markupsafe import Markup
 
 from epviz.course.script import (
     ACTION_BASE,
     MAX_AGENTS,
     MAX_STEPS,
     TERMINATED,
-    Cell,
     Problem,
     Script,
+    Square,
     chunks_of,
     play,
 )
-from epviz.debugger import markup
+from epviz.debugger.html import markup
+from epviz.debugger.html.markup import Content, bold, button, tag
 from epviz.engine import MultiAgentEpisode
 from epviz.wording import shorten
 
 _PARTS = {"observes": "observes", "reward": "is paid", "end": "ends"}
-_button = partial(markup.button, kind="")
+_group = partial(tag, "div", "epviz-group")
 _HELP = (
     "Click a cell to change it, and again for its next value. T is terminated, X truncated. An "
     f"observation is its env step, and the agent answers it at once with action {ACTION_BASE} + "
@@ -32,64 +34,79 @@ _HELP = (
 )
 
 
-def render(script: Script, can_undo: bool) -> str:
+def grid(script: Script) -> Markup:
     episode, problems = play(script)
-    rows = [_head(script), _cut_row(script, len(episode))]
+    head = (tag("td", "", bold(str(t))) for t in range(script.steps + 1))
+    rows = [_row("", "env step", head), _cut_row(script, len(episode))]
     for index, agent in enumerate(script.rows):
         rows += _agent_rows(script, index, agent, problems)
     for number, chunk in enumerate(chunks_of(script, episode), 1):
         rows += _chunk_rows(script, number, chunk)
-    return (
-        f"{_toolbar(script, len(episode), can_undo)}<table>{''.join(rows)}</table>"
-        f'<p class="sb-muted">{escape(_HELP)}</p>'
+    return tag("div", "epviz-scroll", tag("table", "", rows)) + tag("p", "sb-muted", _HELP)
+
+
+def _named(text: str, name: str, *do: Any, kind: str = "", enabled: bool = True) -> Markup:
+    """A button whose text says too little."""
+    return button(
+        text, *do, kind=f"epviz-button {kind}", enabled=enabled, aria_label=name, title=name
     )
 
 
-def _toolbar(script: Script, played: int, can_undo: bool) -> str:
+def toolbar(script: Script, can_undo: bool) -> Markup:
+    """Its commands say by how much, and not to what, so that every quick click counts."""
     steps, lookback = script.steps, script.lookback
-    free = set(range(1, played)) - set(script.cuts)
-    groups = [
-        _button("+ step", f"steps {steps + 1}", enabled=steps < MAX_STEPS)
-        + _button("− step", f"steps {steps - 1}", enabled=steps > 1),
-        _button("+ agent", "add-agent", enabled=len(script.rows) < MAX_AGENTS)
-        + _button("+ cut", "add-cut", enabled=bool(free)),
-        "lookback"
-        + _button("−", f"lookback {lookback - 1}", label="Less lookback", enabled=lookback > 0)
-        + f"<b>{lookback}</b>"
-        + _button(
-            "+", f"lookback {lookback + 1}", label="More lookback", enabled=lookback < MAX_STEPS
+    free = set(range(1, len(play(script)[0]))) - set(script.cuts)
+    return tag(
+        "div",
+        "epviz-bar epviz-navigation",
+        _group(
+            button("+ step", "steps", 1, enabled=steps < MAX_STEPS),
+            button("− step", "steps", -1, enabled=steps > 1),
         ),
-        _button("Undo", "undo", enabled=can_undo)
-        + _button("Start over", "reset", enabled=can_undo),
-    ]
-    return f'<div class="sb-bar">{"".join(f"<span>{group}</span>" for group in groups)}</div>'
-
-
-def _row(name: str, left: str, cells: Iterable[str], right: str = "", kind: str = "") -> str:
-    return (
-        f'<tr class="{kind}"><th>{name}</th><td class="sb-left">{left}</td>{"".join(cells)}'
-        f'<td class="sb-right">{right}</td></tr>'
+        _group(
+            button("+ agent", "add_agent", enabled=len(script.rows) < MAX_AGENTS),
+            button("+ cut", "add_cut", enabled=bool(free)),
+        ),
+        _group(
+            markup.muted("lookback"),
+            _named("−", "Less lookback", "lookback", -1, enabled=lookback > 0),
+            bold(str(lookback)),
+            _named("+", "More lookback", "lookback", 1, enabled=lookback < MAX_STEPS),
+        ),
+        _group(
+            button("Undo", "undo", enabled=can_undo),
+            button("Start over", "reset", enabled=can_undo),
+        ),
     )
 
 
-def _td(script: Script, env_t: int, html: str, kind: str = "") -> str:
-    return f'<td class="{kind}{" sb-cut" if env_t in script.cuts else ""}">{html}</td>'
+def _row(
+    name: Content, left: str, cells: Iterable[Markup], right: str = "", kind: str = ""
+) -> Markup:
+    return tag(
+        "tr",
+        kind,
+        tag("th", "", name),
+        tag("td", "sb-left", left),
+        cells,
+        tag("td", "sb-right", right),
+    )
 
 
-def _head(script: Script) -> str:
-    return _row("", "env step", (f"<td><b>{t}</b></td>" for t in range(script.steps + 1)))
+def _td(script: Script, env_t: int, content: str, kind: str = "") -> Markup:
+    return tag("td", f"sb-cell {kind}{' sb-cut' * (env_t in script.cuts)}", content)
 
 
-def _cut_row(script: Script, played: int) -> str:
+def _cut_row(script: Script, played: int) -> Markup:
     def scissors(t: int) -> str:
         if t in script.cuts:
-            return _button("✂", f"cut {t}", kind="sb-scissors", label=f"Remove the cut at {t}")
-        return _button("", f"cut {t}", label=f"Cut at {t}") if 0 < t < played else ""
+            return _named("✂", f"Remove the cut at {t}", "cut", t, kind="sb-scissors")
+        return _named("", f"Cut at {t}", "cut", t) if 0 < t < played else ""
 
     return _row("", "cut", (_td(script, t, scissors(t)) for t in range(script.steps + 1)))
 
 
-def _mark(cell: Cell, part: str) -> tuple[str, str]:
+def _mark(cell: Square, part: str) -> tuple[str, str]:
     """A button's text and class."""
     if part == "observes" and cell.observes:
         return "●", "sb-seen"
@@ -102,45 +119,38 @@ def _mark(cell: Cell, part: str) -> tuple[str, str]:
 
 def _agent_rows(
     script: Script, index: int, agent: Hashable, problems: list[Problem]
-) -> Iterator[str]:
+) -> Iterator[Markup]:
     own = [problem for problem in problems if problem.agent == agent]
     bad, name = {problem.env_t for problem in own}, shorten(str(agent), 24)
-    remove = _button(
-        "×",
-        f"remove {index}",
-        kind="sb-remove",
-        label=f"Remove {name}",
-        enabled=len(script.rows) > 1,
-    )
+    others = len(script.rows) > 1
+    remove = _named("×", f"Remove {name}", "remove", repr(agent), kind="sb-remove", enabled=others)
     for part, verb in _PARTS.items():
         cells, first = [], part == "observes"
         for t, cell in enumerate(script.rows[agent]):
             text, kind = _mark(cell, part)
-            button = _button(text, f"{part} {index} {t}", kind=kind, label=f"{name} {verb} at {t}")
-            cells.append(_td(script, t, button if t or first else "", "sb-bad" * (t in bad)))
-        yield _row((escape(name) + remove) * first, verb, cells, kind="sb-first" * first)
+            control = _named(text, f"{name} {verb} at {t}", part, index, t, kind=kind)
+            cells.append(_td(script, t, control if t or first else "", "sb-bad" * (t in bad)))
+        yield _row((name + remove) * first, verb, cells, kind="sb-first" * first)
     if own:
-        lines = f"<div>{escape(own[0].message)}</div>"
-        if len(own) > 1:
-            rest = "".join(f"<div>{escape(problem.message)}</div>" for problem in own[1:])
-            lines += markup.fold(f"problems {index}", f"{len(own) - 1} more", rest)
-        yield (
-            f'<tr><td colspan="{script.steps + 4}"><div class="sb-problem" role="alert">'
-            f"<b>This breaks the env protocol.</b>{lines}</div></td></tr>"
+        said, *rest = (tag("div", "", problem.message) for problem in own)
+        more = markup.fold(f"problems {index}", f"{len(rest)} more", rest) if rest else None
+        box = tag(
+            "div", "sb-problem", bold("This breaks the env protocol."), said, more, role="alert"
         )
+        yield tag("tr", "sb-problems", tag("td", "", box, colspan=script.steps + 4))
 
 
-def _cache(hanging: Any, edge: str) -> str:
+def _cache(hanging: Any, edge: str) -> Markup:
     if hanging is None:
-        return f'<span data-cache="{edge}">–</span>'
+        return tag("span", "", "–", data_cache=edge)
     action = "no action" if hanging.action is None else f"action {hanging.action}"
-    text = f"{action} · reward {hanging.reward:g}"
-    return f'<span class="sb-hanging" data-cache="{edge}">{text}</span>'
+    parts = tag("span", "", action, " ·"), " ", tag("span", "", f"reward {hanging.reward:g}")
+    return tag("span", "sb-hanging", parts, data_cache=edge)
 
 
-def _chunk_rows(script: Script, number: int, chunk: MultiAgentEpisode) -> Iterator[str]:
+def _chunk_rows(script: Script, number: int, chunk: MultiAgentEpisode) -> Iterator[Markup]:
     start, stop = chunk.env_t_started, chunk.env_t
-    title = f'<td colspan="{script.steps + 1}">time map, env steps {start} to {stop}</td>'
+    title = tag("td", "", f"time map, env steps {start} to {stop}", colspan=script.steps + 1)
     yield _row(f"Chunk {number}", "hanging begin", [title], "hanging end", "sb-first sb-title")
     for agent in script.rows:
         entries = chunk.env_t_to_agent_t[agent].data if agent in chunk.agent_ids else []
@@ -149,9 +159,9 @@ def _chunk_rows(script: Script, number: int, chunk: MultiAgentEpisode) -> Iterat
         for t in range(script.steps + 1):
             entry = by_step.get(t, "")
             repeat = "" if script.rows[agent][t].observes else " sb-repeat"
-            html = f'<span class="sb-step{repeat}">{entry}</span>' if type(entry) is int else entry
+            html = tag("span", f"sb-step{repeat}", str(entry)) if type(entry) is int else entry
             kind = "" if t not in by_step else "sb-map sb-lookback" if t < start else "sb-map"
             cells.append(_td(script, t, html, kind))
         begin = _cache(chunk.hanging_begin.get(agent), "begin")
         end = _cache(chunk.hanging_end.get(agent), "end")
-        yield _row(escape(shorten(str(agent), 24)), begin, cells, end, "sb-result")
+        yield _row(shorten(str(agent), 24), begin, cells, end, "sb-result")

@@ -23,7 +23,7 @@ _CYCLES: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Cell(NamedTuple):
+class Square(NamedTuple):
     """What the env does for one agent at one env step."""
 
     observes: bool = False
@@ -41,7 +41,7 @@ class Problem(NamedTuple):
 class Script:
     """`rows[agent][env_t]` is a cell. Env step 0 is the reset."""
 
-    rows: Mapping[Hashable, tuple[Cell, ...]]
+    rows: Mapping[Hashable, tuple[Square, ...]]
     cuts: tuple[int, ...] = ()
     lookback: int = 1
 
@@ -59,7 +59,7 @@ class Script:
 
     def resized(self, steps: int) -> Script:
         steps = min(max(steps, 1), MAX_STEPS)
-        rows = {agent: (*row, *[Cell()] * steps)[: steps + 1] for agent, row in self.rows.items()}
+        rows = {agent: (*row, *[Square()] * steps)[: steps + 1] for agent, row in self.rows.items()}
         return replace(self, rows=rows, cuts=tuple(cut for cut in self.cuts if cut < steps))
 
     def with_agent(self) -> Script:
@@ -67,7 +67,7 @@ class Script:
             return self
         names = (f"agent {number}" for number in itertools.count(len(self.rows) + 1))
         name = next(name for name in names if name not in self.rows)
-        return replace(self, rows={**self.rows, name: (Cell(True), *[Cell()] * self.steps)})
+        return replace(self, rows={**self.rows, name: (Square(True), *[Square()] * self.steps)})
 
     def without(self, agent: Hashable) -> Script:
         rows = {name: row for name, row in self.rows.items() if name != agent}
@@ -102,13 +102,13 @@ def parse(rows: Mapping[Any, str], cuts: int | Iterable[int] = (), lookback: int
         raise ValueError(f"Expected cuts after env step 0 and before env step {steps}, got {at}.")
     if not 0 <= operator.index(lookback) <= MAX_STEPS:
         raise ValueError(f"Expected a lookback of 0 to {MAX_STEPS}, got {lookback}.")
-    filled = {agent: (*row, *[Cell()] * (steps + 1 - len(row))) for agent, row in cells.items()}
+    filled = {agent: (*row, *[Square()] * (steps + 1 - len(row))) for agent, row in cells.items()}
     return Script(filled, tuple(at), lookback)
 
 
-def _cell(word: str, agent: Hashable, env_t: int) -> Cell:
+def _cell(word: str, agent: Hashable, env_t: int) -> Square:
     if word == ".":
-        return Cell()
+        return Square()
     found = _CELL.fullmatch(word)
     if found is None:
         form = "`.`, or any of `o`, a signed reward, and `T` or `X`, in this order"
@@ -116,7 +116,7 @@ def _cell(word: str, agent: Hashable, env_t: int) -> Cell:
     seen, paid, end = found.groups()
     if env_t == 0 and (paid or end):
         raise ValueError(about(agent, 0, f"a reset only gives observations, got {word!r}."))
-    return Cell(bool(seen), float(paid) if paid else None, end or "")
+    return Square(bool(seen), float(paid) if paid else None, end or "")
 
 
 def play(script: Script) -> tuple[MultiAgentEpisode, list[Problem]]:
@@ -129,7 +129,7 @@ def play(script: Script) -> tuple[MultiAgentEpisode, list[Problem]]:
     episode.add_env_reset(observations=dict.fromkeys(acting, 0))
     joined, ended = set(acting), set()
     for env_t in range(1, script.steps + 1):
-        cells = {agent: row[env_t] for agent, row in script.rows.items() if row[env_t] != Cell()}
+        cells = {agent: row[env_t] for agent, row in script.rows.items() if row[env_t] != Square()}
         if episode.is_done:
             text = (
                 f"the episode ended at env step {episode.env_t}, when its last agent finished, so "

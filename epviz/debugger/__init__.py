@@ -1,5 +1,1 @@
-"""The debugger: its state as a plain object, and the widgets that show it."""
-
-from epviz.debugger.debugger import Debugger, show
-
-__all__ = ["Debugger", "show"]
+"""The debugger: a plain session, the HTML and figures that show it, and one widget around them."""

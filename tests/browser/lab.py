@@ -1,4 +1,4 @@
-"""A private JupyterLab on loopback, and a real Chromium that drives the notebooks in it."""
+"""A private Jupyter on loopback, and a real Chromium that drives the notebooks in it."""
 
 import ast
 import json
@@ -25,14 +25,6 @@ QUIET_CHROMIUM = [
     "--disable-quic",
 ]
 PANEL = "window.jupyterapp?.shell.currentWidget"
-
-# JupyterLab's widget manager polls for a model for two seconds, with no last look. A restore that
-# keeps a slow page busy across that deadline gives "model not found" for a model that is there.
-# This stops the clock for that poll alone. A model that never comes still fails the test.
-PATIENT_WIDGET_MANAGER = """{
-    const now = Date.now;
-    Date.now = () => (new Error().stack.split("\\n")[2]?.includes("get_model") ? 0 : now());
-}"""
 
 
 def chromium_path():
@@ -79,6 +71,7 @@ def _server(folder):
         *("--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={token}"),
         f"--ServerApp.root_dir={folder / 'notebooks'}",
         "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.news_url=None",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -118,8 +111,11 @@ class Lab:
     def __init__(self, browser, url, token, folder):
         self.browser, self.url, self.token, self.folder = browser, url, token, folder
 
-    def open(self, *cells, width=1400, height=1300, scale=1):
-        """Write a notebook of these code cells, open it in a new page and run it."""
+    def open(self, *cells, width=1400, height=1300, scale=1, app="lab", prepare=None):
+        """Write a notebook of these code cells, open it in a new page and run it.
+
+        `app` is "lab" or "notebook". `prepare` gets the page before anything is loaded.
+        """
         name = f"n{secrets.token_hex(4)}"
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
@@ -129,7 +125,10 @@ class Lab:
         )
         page.set_default_timeout(TIMEOUT_S * 1000)
         opened = Notebook(page)
-        page.goto(f"{self.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={self.token}")
+        if prepare is not None:
+            prepare(page)
+        route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
+        page.goto(f"{self.url}/{route}/{name}.ipynb?token={self.token}")
         opened.wait_for_kernel()
         page.evaluate("window.jupyterapp.shell.collapseLeft()")
         opened.command("notebook:run-all-cells")
@@ -140,7 +139,7 @@ class Notebook:
     """An open notebook. `errors` and `requests` list the page's exceptions and its URLs."""
 
     def __init__(self, page):
-        self.page, self.errors, self.requests = page, [], []
+        self.page, self.errors, self.requests, self.devtools = page, [], [], None
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("dialog", lambda dialog: dialog.accept())
@@ -164,9 +163,16 @@ class Notebook:
         self.page.wait_for_selector(f"body[data-jp-theme-light={light}]", state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
+    def throttle(self, rate):
+        """Makes the page's CPU so many times slower."""
+        self.devtools = self.devtools or self.page.context.new_cdp_session(self.page)
+        self.devtools.send("Emulation.setCPUThrottlingRate", {"rate": rate})
+
+    def cells(self):
+        return self.page.evaluate(f"{PANEL}.model.toJSON().cells.map(c => [c.cell_type, c.source])")
+
     def reload(self):
         self.command("docmanager:save")
-        self.page.add_init_script(PATIENT_WIDGET_MANAGER)
         self.page.reload()
         self.wait_for_kernel()
 
@@ -214,7 +220,7 @@ class DebuggerView:
     def __init__(self, page, root):
         self.page, self.root = page, root
         self.plot = root.locator(".epviz-plot")
-        self.panel = root.locator(".widget-tab-contents")
+        self.panel = root.get_by_role("tabpanel")
 
     def settle(self):
         """Wait until the kernel has laid the figure out for the width that it has on the page."""
@@ -227,7 +233,7 @@ class DebuggerView:
         return self.root.get_by_role("button", name=name, exact=True)
 
     def tab(self, name):
-        self.root.locator(".lm-TabBar-tab", has_text=name).click()
+        self.root.get_by_role("tab", name=name).click()
 
     def point(self, agent, env_t, chunk=0):
         """The page's pixel for a cell. `chunk` counts the lanes that show this agent."""

@@ -11,7 +11,7 @@ from tests.drawing.games import mission, solo, turns
 games = epviz.record(tictactoe_v3.env(), episodes=3, seed=1)
 """
 EDGES = "[(c.env_t_started, c.env_t) for c in d.chunks]"
-LANES = "[[row.lane.name, row.y] for row in d._canvas.layout.rows]"
+LANES = "[[row.lane.name, row.y] for row in d._session.layout.rows]"
 COUNT_LOADS = """\
 from epviz.debugger import host
 loads, read = [], host.get_plotlyjs
@@ -57,7 +57,7 @@ def test_click_select_slice_cut_concat_and_undo_on_a_pettingzoo_game(notebook, s
     view.click("player_1", 3)
     expect(view.panel).to_contain_text("waiting for the next one, which comes at env step 4")
 
-    view.button("Cut at cursor").click()
+    view.button("Cut").click()
     expect(view.plot).to_contain_text(f"chunk 2 · steps 3–{steps}")
     action = notebook.value("int(games[0].agent_episodes['player_1'].get_actions(1))")
     expect(view.plot).to_contain_text(f"hanging end: action {action}, reward 0")
@@ -73,7 +73,7 @@ def test_click_select_slice_cut_concat_and_undo_on_a_pettingzoo_game(notebook, s
     notebook.wait_for("d.selection", (1, 4))
     view.click("player_1", 2)  # Inside the selection, which must not swallow the click.
     expect(view.panel).to_contain_text("player_1 at env step 2")
-    view.button("Slice selection").click()
+    view.button("Slice").click()
     expect(view.plot).to_contain_text("chunk 1 · steps 1–4")
     assert notebook.value(EDGES) == [(1, 4)]
 
@@ -93,14 +93,14 @@ def test_click_select_slice_cut_concat_and_undo_on_a_pettingzoo_game(notebook, s
 
 def test_refusal_lookback_and_hover(notebook, show):
     view = show("mission()")
-    view.button("Slice selection").click()
+    view.button("Slice").click()
     expect(view.root.get_by_role("alert")).to_contain_text("Nothing is selected")
     view.hover("carrier", 5)
     expect(view.plot.locator(".hovertext")).to_contain_text("agent step 2action 0, until 9")
     view.click("carrier", 7)
     expect(view.root.get_by_role("alert")).to_have_count(0)
     view.root.locator("input[type=number]:visible").fill("4")
-    view.button("Cut at cursor").click()
+    view.button("Cut").click()
     expect(view.plot).to_contain_text("lookback 4")
     view.click("scout", 4, chunk=1)
     expect(view.panel).to_contain_text("Lookback: this chunk's own steps start at env step 7")
@@ -128,13 +128,13 @@ def test_keys_and_play_stay_inside_the_debugger(notebook, show):
 
 def test_picker_filter_and_ids_as_text(notebook, show):
     view = show("[games[0], mission(('<b>x</b>', '$y$', 7))]")
-    view.root.locator(".widget-dropdown select").select_option(index=1)
+    view.root.locator(".epviz-picker select").select_option(index=1)
     expect(view.plot).to_contain_text("<b>x</b>")
     expect(view.plot).to_contain_text("$y$")
     expect(view.panel).to_contain_text("<b>x</b> at env step 0")
     view.hover("<b>x</b>", 3)
     expect(view.plot.locator(".hovertext")).to_contain_text("<b>x</b> · env step 3")
-    view.button("agents: all ▾").click()
+    view.button("agents ▾").click()
     view.root.locator("select[multiple] option").nth(2).click()
     expect(view.plot).not_to_contain_text("<b>x</b>")
     assert notebook.value("(d.episode, d.agents)") == (1, [7])
@@ -163,14 +163,14 @@ def test_a_long_episode_is_binned_and_zooms(notebook, show):
     view.page.mouse.wheel(0, -100)
     view.page.keyboard.up("Control")
     notebook.wait_for("d._state.view.start > 100_000", True)
-    while notebook.value("d._canvas.layout.bin_steps"):
-        start, stop = notebook.value("d._canvas.layout.x_range")
+    while notebook.value("d._session.layout.bin_steps"):
+        start, stop = notebook.value("d._session.layout.x_range")
         view.page.wait_for_function(
             "([plot, x]) => plot.layout.xaxis.range[0] === x",
             arg=[view.plot.element_handle(), start],
         )
         view.click("p1", (start + stop) / 2)
-        notebook.wait_for(f"d._canvas.layout.x_range[0] > {start}", True)
+        notebook.wait_for(f"d._session.layout.x_range[0] > {start}", True)
     expect(view.plot).to_contain_text("observation (agent step)")
     view.button("Fit").click()
     expect(view.plot).to_contain_text("in bins of")
@@ -191,6 +191,7 @@ def test_theme_resize_and_reload(lab, notebook, show):
     expect(view.plot).to_contain_text("chunk 2")
     notebook.run(COUNT_LOADS)
 
+    notebook.throttle(3)
     notebook.reload()
     view = notebook.debugger()
     expect(view.plot).to_contain_text("chunk 2 · steps 7–14")
@@ -199,6 +200,7 @@ def test_theme_resize_and_reload(lab, notebook, show):
     assert notebook.value("d.cursor") == ("carrier", 9)
     view.page.locator(".jp-Cell").last.scroll_into_view_if_needed()
     notebook.debugger(1)
+    notebook.throttle(1)
     assert notebook.value("len(loads)") == 1
     assert [
         url for url in notebook.requests if not url.startswith((lab.url, "blob:", "data:"))
@@ -216,4 +218,37 @@ def test_no_cursor_line_is_left_behind_when_shapes_go(lab):
     expect(view.plot).not_to_contain_text("chunk 2")
     # The chunk's box, the cursor's line and its ring.
     expect(view.plot.locator(".shapelayer path")).to_have_count(3)
+    notebook.close()
+
+
+def test_a_capture_has_two_toolbar_rows_and_is_readable_on_any_ground(lab):
+    notebook = lab.open(
+        "import epviz\nfrom epviz.course.lessons import course_folder\n"
+        "d = epviz.show(course_folder() / 'nim-capture')\nd.episode = 2\nd",
+        width=1000,
+    )
+    view = notebook.debugger()
+    expect(view.button("1 finding")).to_be_visible()
+    boxes = [
+        control.bounding_box()
+        for control in view.root.locator(".epviz-bar :is(button, select)").all()
+    ]
+    frame = view.root.bounding_box()
+    assert len({round(box["y"]) for box in boxes}) == 2
+    assert max(box["x"] + box["width"] for box in boxes) <= frame["x"] + frame["width"]
+
+    # VS Code says that its theme is dark, but gives widgets a white ground.
+    notebook.set_theme("dark")
+    expect(view.root).to_have_css("color", "rgb(230, 232, 235)")
+    view.root.evaluate(
+        """root => {
+            root.parentElement.style.background = "white";
+            document.body.dataset.vscodeThemeKind = "vscode-dark";
+        }"""
+    )
+    expect(view.root).to_have_css("color", "rgb(31, 35, 40)")
+    expect(view.root).to_have_css("background-color", "rgb(255, 255, 255)")
+    expect(view.plot.locator(".annotation-text", has_text="true episode")).to_have_css(
+        "fill", "rgb(31, 35, 40)"
+    )
     notebook.close()

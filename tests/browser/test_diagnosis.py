@@ -25,7 +25,7 @@ def test_sort_by_findings_jump_and_replay(lab):
     expect(view.plot).to_contain_text("RLlib's chunk 2", timeout=90_000)
     expect(view.panel.locator(".epviz-finding:visible")).to_contain_text("lost-transition")
     view.tab("Rewards")
-    view.panel.locator("tr[data-action]:visible", has_text="-1 ✗").click()
+    view.panel.locator("tr[data-do]:visible", has_text="-1 ✗").click()
     expect(view.panel).to_contain_text("✗ lost")
     view.button("Undo").click()
     expect(view.plot).not_to_contain_text("RLlib's chunk")

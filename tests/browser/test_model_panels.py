@@ -73,7 +73,7 @@ def test_the_batch_is_padded_and_a_row_moves_the_cursor(notebook):
     view.page.keyboard.press("Enter")
     expect(view.panel).to_contain_text("loss_mask")
     expect(view.panel.locator(".epviz-padded").first).to_contain_text("padding")
-    view.panel.locator("tr[data-action]", has_text="medic").first.click()
+    view.panel.locator("tr[data-do]", has_text="medic").first.click()
     notebook.wait_for("d.cursor", ("medic", 3))
     expect(view.panel.locator(".epviz-here")).to_contain_text("medic")
     view.button("observations").click()

@@ -68,3 +68,16 @@ def test_the_keyboard_stays_on_its_button_through_an_edit(lab):
     expect(cells).to_have_count(before)
     assert notebook.errors == []
     notebook.close()
+
+
+def test_quick_clicks_count_and_the_hanging_end_stays_in_sight(lab):
+    notebook = lab.open(CELL, width=900)
+    box = notebook.page.locator(".epviz-sandbox")
+    box.get_by_role("button", name="+ step").click(click_count=3)
+    notebook.wait_for("len(box.episode)", 7)
+    for _ in range(12):
+        box.get_by_role("button", name="+ step").click()
+    expect(box.get_by_label("a ends at 19")).to_be_attached()
+    frame, end = box.bounding_box(), box.locator(".sb-hanging[data-cache=end]").last.bounding_box()
+    assert frame["x"] < end["x"] < end["x"] + end["width"] < frame["x"] + frame["width"]
+    notebook.close()

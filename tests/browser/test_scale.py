@@ -10,7 +10,7 @@ from tests.debugger.test_scale import needles
 """
 STICKING_OUT = """root => {
     const edge = root.getBoundingClientRect().right + 1;
-    return [...root.querySelectorAll("button, input, select, .lm-TabBar-tab, .epviz-caption *")]
+    return [...root.querySelectorAll("button, input, select, .epviz-caption *")]
         .filter((part) => part.getBoundingClientRect().right > edge)
         .map((part) => part.outerHTML);
 }"""
@@ -64,7 +64,9 @@ def test_search_and_grouping_fit_a_narrow_window(notebook):
     expect(view.root).to_contain_text("lanes 1–11 of 11")
     view.click("agent_997", 0)
     expect(view.panel).to_contain_text("agent_997 at env step 0")
-    notebook.run("d._navigation.search.value = ''; d._navigation.grouped.value = False")
+    view.root.get_by_placeholder("Find agent or module").fill("")
+    view.button("By module").click()
+    notebook.wait_for("d._state.view.grouped", False)
     notebook.run("d.episode = 1")
     expect(view.root.locator(".epviz-overview")).to_be_hidden()
     expect(view.button("reward ›")).to_be_hidden()

@@ -42,7 +42,7 @@ def test_a_saved_notebook_shows_a_picture_without_its_kernel(lab):
     expect(page.locator(".jp-OutputArea img:visible")).to_have_count(1)  # The episode's.
     before = still.get_attribute("src")
     view.click("a", 2)
-    view.button("Cut at cursor").click()
+    view.button("Cut").click()
     expect(still).not_to_have_attribute("src", before)
     expect(still).to_be_hidden()
     notebook.command("docmanager:save")

@@ -8,22 +8,24 @@ import pytest
 
 import epviz
 from epviz import course
-
-BUTTON = re.compile(r'<button[^>]* data-action="([^"]*)"(?: aria-label="([^"]*)")?([^>]*)>([^<]*)')
+from tests.debugger import support
 
 
 def buttons(box):
-    found = BUTTON.findall(box.html)
-    return {label or text: action for action, label, rest, text in found if "disabled" not in rest}
+    return support.buttons(box._toolbar, box._panel)
 
 
 def click(box, *names):
     for name in names:
-        box._handle_custom_msg({"action": buttons(box)[name]}, [])
+        support.do(box, *buttons(box)[name])
 
 
 def caches(box):
-    return re.findall(r'data-cache="\w+">([^<]*)', box.html)
+    return [
+        "".join(span.itertext())
+        for span in support.elements(box._panel, "span")
+        if span.get("data-cache")
+    ]
 
 
 def test_clicks_change_the_time_map_and_both_caches():
@@ -32,7 +34,7 @@ def test_clicks_change_the_time_map_and_both_caches():
     click(box, "a observes at 1", "a is paid at 2", "a is paid at 3", "a observes at 4")
     assert box.episode.env_t_to_agent_t["a"].data == [0, 1, "S", "S", "S"]
     assert caches(box) == ["–", *["action 101 · reward 4"] * 2, "action 101 · reward 5"]
-    assert re.findall(r"sb-map( sb-lookback)?[^>]*>(?:<span[^>]*>)?(\w)", box.html) == [
+    assert re.findall(r"sb-map( sb-lookback)?[^>]*>(?:<span[^>]*>)?(\w)", box._panel) == [
         *[("", entry) for entry in "01S"],
         (" sb-lookback", "1"),
         *[("", "S")] * 3,
@@ -78,15 +80,15 @@ def test_agents_steps_and_lookback_can_be_added():
 )
 def test_a_bad_step_is_explained_in_place(row, explanation, codes):
     box = course.sandbox({"a": "o o o oT", "b": row})
-    assert f"Agent 'b', {explanation}" in unescape(box.html)
-    assert box.html.count("sb-bad") == 3
+    assert f"Agent 'b', {explanation}" in unescape(box._panel)
+    assert box._panel.count("sb-bad") == 3
     assert [violation.code for violation in box.episode.violations] == codes
 
 
 def test_a_sound_episode_has_no_complaint():
     box = course.sandbox({"a": "o o+1 . oX", "b": ". +2 o -1T"})
-    assert "sb-bad" not in box.html and "sb-problem" not in box.html
-    assert re.findall(r'sb-repeat">(\d)', box.html) == ["1"]
+    assert "sb-bad" not in box._panel and "sb-problem" not in box._panel
+    assert re.findall(r'sb-repeat">(\d)', box._panel) == ["1"]
     assert box.episode.get_return(include_hanging_rewards=True) == 2
     assert box.episode.get_truncateds()["a"] and box.episode.get_terminateds()["b"]
 
@@ -96,20 +98,20 @@ def test_any_clicks_give_chunks_that_rejoin(seed):
     rng, box = random.Random(seed), course.sandbox(cuts=3)
     for _ in range(80):
         action = rng.choice(list(buttons(box).values()))
-        box._act(action)  # Unlike a message from the page, this lets an error through.
+        support.do(box, *action)
         assert not epviz.diff(epviz.concat(box.chunks), box.episode), action
 
 
 def test_a_click_on_a_cell_that_has_gone_changes_nothing():
     box = course.sandbox({"a": "o o"})
-    before = box.html
-    for action in ("observes 1 0", "reward 0 2", "remove 3", "cut 1", "undo"):
-        box._act(action)
-    assert box.html == before
+    before = box._panel
+    for action in (["observes", 1, 0], ["reward", 0, 2], ["remove", "'b'"], ["cut", 1], ["undo"]):
+        support.do(box, *action)
+    assert box._panel == before
 
 
 def test_names_stay_text():
-    assert "<img" not in course.sandbox({'"><img src=x>': "o oT o"}).html
+    assert "<img" not in course.sandbox({'"><img src=x>': "o oT o"})._panel
 
 
 @pytest.mark.parametrize(
@@ -127,3 +129,12 @@ def test_names_stay_text():
 def test_bad_arguments_are_named(rows, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         course.sandbox(rows, **options)
+
+
+def test_clicks_that_come_before_the_next_redraw_all_count():
+    box = course.sandbox({"a": "o o", "b": "o o", "c": "o o"})
+    shown = buttons(box)
+    for name in ("+ step", "More lookback", "Remove a") * 3:
+        support.do(box, *shown[name])
+    assert repr(box) == "<epviz Sandbox: 2 agents, 4 env steps>"
+    assert "lookback − 4 +" in support.as_text(box._toolbar)

@@ -9,10 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epviz
-from epviz.debugger import accounting, canvas, show
-from epviz.debugger.operations import Cut
-from epviz.debugger.state import State
+from epviz import show
+from epviz.debugger.session import accounting
+from epviz.debugger.session.operations import Cut
+from epviz.debugger.session.state import State
 from tests import scripts
+from tests.debugger.support import (
+    do,
+    episodes,
+    press,
+    screen,
+)
 from tests.drawing.games import mission, turns
 
 
@@ -57,11 +64,6 @@ def cut_at(d, *steps):
     return d
 
 
-def press(d, *keys, shift=False):
-    for key in keys:
-        d._on_event({"type": "key", "key": key, "shift": shift})
-
-
 def window(d):
     return d._state.view.start, d._state.view.stop
 
@@ -70,13 +72,13 @@ def test_cut_concat_undo_redo():
     d = cut_at(show(mission()), 7)
     assert edges(d.chunks) == [(0, 7), (7, 14)]
     assert d.chunks[1].hanging_begin["carrier"].reward == -0.5
-    assert d._state.account == ("transitions 23 = 11 + 12 · all 9 reward accounted for", True)
+    assert d._state.balance == ("transitions 23 = 11 + 12 · all 9 reward accounted for", True)
     d.concat()
     assert contents(d.chunks) == contents([mission()])
-    assert d._state.account.text == "transitions 11 + 12 = 23 · all 9 reward accounted for"
+    assert d._state.balance.text == "transitions 11 + 12 = 23 · all 9 reward accounted for"
     d.undo()
     d.undo()
-    assert d._state.account == ("transitions 23 · reward 9", None)
+    assert d._state.balance == ("transitions 23 · reward 9", None)
     d.redo()
     assert edges(d.chunks) == [(0, 7), (7, 14)]
     cut_at(d, 3)
@@ -89,7 +91,7 @@ def test_slice_accounts_for_what_it_leaves_out():
     d.selection, d.lookback = (3, 10), 2
     d.slice()
     assert contents(d.chunks) == contents([mission().slice(slice(3, 10), len_lookback_buffer=2)])
-    assert d._state.account == (
+    assert d._state.balance == (
         "transitions 23 = 12 kept + 1 crossing + 10 outside · reward 9 = 2.5 kept + 6.5 outside",
         True,
     )
@@ -111,7 +113,7 @@ def test_slice_and_concat_work_on_the_selected_chunks():
 def test_concat_of_slices_restores_the_crossing_transitions():
     d = show([mission()[0:7], mission()[7:14]])
     d.concat()
-    assert d._state.account.text.startswith("transitions 11 + 10 + 2 crossing = 23 ")
+    assert d._state.balance.text.startswith("transitions 11 + 10 + 2 crossing = 23 ")
 
 
 def test_the_account_notices_a_loss():
@@ -141,7 +143,7 @@ def test_any_operations_balance_replay_and_undo(script, backend, data):
             getattr(state, name)()
         except ValueError as refusal:
             assert not isinstance(refusal, epviz.EpisodeError)
-        assert state.account.balanced is not False, state.account.text
+        assert state.balance.balanced is not False, state.balance.text
         if state.cursor is None:
             break
     assert contents(replayed(state.code(), episode)) == contents(state.chunks)
@@ -168,10 +170,10 @@ def test_rllib_episodes_are_shown_and_replayed():
     source = [epviz.to_rllib(chunk) for chunk in turns(2, 8).split([4])]
     d = cut_at(show(source), 6)
     d.concat()
-    assert d._state.account.balanced
+    assert d._state.balance.balanced
     assert contents(replayed(d.code, source)) == contents(d.chunks)
     assert edges(source) == [(0, 4), (4, 8)]
-    assert "inferred" in d._tabs.sheets[0].html
+    assert "inferred" in screen(d).panel
 
 
 def test_the_users_objects_never_change():
@@ -198,17 +200,17 @@ def test_a_refusal_is_raised_and_shown_until_the_next_action(operation, message)
     d = show(mission())
     with pytest.raises(ValueError, match=message):
         getattr(d, operation)()
-    d._on_event({"type": "page", "width": 900, "dark": False})
-    assert message in d._message.html
+    do(d, "resize", 900, False)
+    assert message in screen(d).notice
     assert edges(d.chunks) == [(0, 14)]
     press(d, "ArrowRight")
-    assert d._message.html == ""
+    assert screen(d).notice == ""
 
 
 def test_the_engines_refusal_is_shown_and_changes_nothing():
     d = show([mission()[0:4], mission()[6:9]])
     press(d, "j")
-    assert "there is a gap" in d._message.html
+    assert "there is a gap" in screen(d).notice
     assert edges(d.chunks) == [(0, 4), (6, 9)]
     assert not d._state.history.done
 
@@ -247,16 +249,16 @@ def test_each_episode_keeps_its_history():
     d = cut_at(show([mission(), turns(2, 6)]), 7)
     press(d, "]")
     assert (d.episode, edges(d.chunks)) == (1, [(0, 6)])
-    d._controls.picker.menu.value = 0
+    do(d, "open", 0)
     assert edges(d.chunks) == [(0, 7), (7, 14)]
-    assert d._controls.picker.menu.label == "episode 1 of 2 · mission · 14 steps · return 9"
+    assert episodes(d)[1] == "episode 1 of 2 · mission · 14 steps · return 9"
 
 
 def test_the_picker_lists_only_nearby_episodes():
     d = show([turns(1, 2) for _ in range(300)])
-    d._controls.picker.number.value = 222
+    do(d, "open_number", "222")
     assert d.episode == 221
-    assert [i for _, i in d._controls.picker.menu.options] == list(range(199, 251))
+    assert list(episodes(d)[0]) == list(range(199, 251))
 
 
 def test_keys_walk_through_lanes_and_chunks():
@@ -278,18 +280,18 @@ def test_play_stops_at_the_end_and_starts_over():
     d.cursor = ("scout", 12)
     press(d, " ")
     for _ in range(3):
-        d._on_event({"type": "tick"})
-    assert (d.cursor, d._host.playing) == (("scout", 14), False)
+        do(d, "tick")
+    assert (d.cursor, screen(d).playing) == (("scout", 14), False)
     press(d, " ")
-    assert (d.cursor, d._host.playing) == (("scout", 0), True)
+    assert (d.cursor, screen(d).playing) == (("scout", 0), True)
 
 
 def test_filter_moves_the_cursor_to_a_shown_agent():
     d = show(mission())
-    d._controls.agents.menu.value = (1, 2)
+    do(d, "show_agents", [1, 2])
     assert d.agents == ["carrier", "medic"]
     assert d.cursor == ("carrier", 0)
-    assert [row.name for row in d._canvas.layout.rows] == ["carrier", "medic"]
+    assert [row.lane.name for row in d._session.layout.rows] == ["carrier", "medic"]
     d.cursor = ("scout", 3)
     assert "scout" in d.agents
 
@@ -297,9 +299,9 @@ def test_filter_moves_the_cursor_to_a_shown_agent():
 def test_a_click_on_a_bin_zooms_in_and_the_view_follows_the_cursor():
     d = show(turns(2, 100_000))
     for _ in range(3):
-        if d._canvas.layout.bin_steps:
-            d._on_event({"type": "click", "x": 50_000.2, "y": d._canvas.layout.rows[1].y})
-    assert (d.cursor, d._canvas.layout.bin_steps) == (("p1", 50_000), 0)
+        if d._session.layout.bin_steps:
+            do(d, "click", 50_000.2, d._session.layout.rows[1].y)
+    assert (d.cursor, d._session.layout.bin_steps) == (("p1", 50_000), 0)
     d.cursor = ("p0", 70_000)
     assert window(d)[0] < 70_000 < window(d)[1] < 70_100
     press(d, "0")
@@ -312,20 +314,20 @@ def test_a_click_on_a_bin_zooms_in_and_the_view_follows_the_cursor():
 def test_any_window_is_small_to_send(agents, steps):
     d = show(turns(agents, steps, np.random.default_rng(0).standard_normal))
     d.cursor = (f"p{agents - 1}", steps - 1)
-    assert d._canvas.layout.rows[-1].name == f"p{agents - 1}"
+    assert d._session.layout.rows[-1].lane.name == f"p{agents - 1}"
     while window(d)[1] - window(d)[0] > 4:
-        assert len(d._host.figure.encode()) < 100_000
-        d._run(lambda state: state.zoom(0.7))
+        assert len(screen(d).figure.encode()) < 100_000
+        do(d, "zoom", 0.7)
 
 
 def test_moving_the_cursor_sends_no_new_figure():
     d = show(mission())
     changed = []
-    d._host.observe(lambda change: changed.append(change["name"]), ["figure", "overlay"])
+    d.observe(lambda change: changed.append(change["name"]))
     d.cursor = ("carrier", 9)
-    assert changed == ["overlay"]
-    ring = d._host.overlay[-1]
-    lanes = dict(json.loads(d._host.figure)["layout"]["meta"]["lanes"])
+    assert changed == ["_overlay", "_panel"]
+    ring = screen(d).overlay[-1]
+    lanes = dict(json.loads(screen(d).figure)["layout"]["meta"]["lanes"])
     assert (ring["xanchor"], ring["yanchor"]) == (9, lanes["carrier"])
 
 
@@ -336,17 +338,17 @@ def test_history_holds_no_episode_data():
 
 
 def test_a_timeline_that_fails_leaves_the_rest_working(monkeypatch):
-    monkeypatch.setattr(canvas, "figure_of", lambda *_: 1 / 0)
+    monkeypatch.setattr("epviz.debugger.screen.figure_of", lambda *_: 1 / 0)
     d = cut_at(show(mission()), 7)
-    assert "The timeline could not be drawn: ZeroDivisionError" in d._message.html
-    assert "at env step 7" in d._tabs.sheets[0].html
+    assert "The timeline could not be drawn: ZeroDivisionError" in screen(d).notice
+    assert "at env step 7" in screen(d).panel
 
 
 def test_an_episode_with_no_agents():
     d = show(epviz.MultiAgentEpisode())
     for key in ("ArrowRight", "ArrowDown", "+", "-", " ", "End"):
         press(d, key)
-        assert d._message.html == ""
+        assert screen(d).notice == ""
     assert d.cursor is None
     with pytest.raises(ValueError, match="no agent has a step"):
         d.cut()

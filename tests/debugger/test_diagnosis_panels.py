@@ -11,14 +11,22 @@ import pytest
 import epviz
 from epviz import ViewRequirement
 from epviz.rllib import sampling
+from tests.debugger.support import (
+    Page,
+    buttons,
+    click,
+    elements,
+    episodes,
+    screen,
+)
 from tests.debugger.test_files import captured
-from tests.debugger.test_model_panels import Page, counting
+from tests.debugger.test_model_panels import counting
 from tests.engine.support import scenario, scenario_chunks, single
 
 
 def marks(debugger, kind):
     """The env steps at which the timeline has marks of a kind."""
-    traces = json.loads(debugger._host.figure)["data"]
+    traces = json.loads(screen(debugger).figure)["data"]
     return [round(x) for trace in traces if trace["name"] == kind for x in trace["x"]]
 
 
@@ -29,16 +37,16 @@ def run(tmp_path_factory):
 
 def test_a_lost_reward_is_counted_marked_and_a_click_goes_there(run):
     d = epviz.show(run)
-    assert d._controls.findings.badge.description == "1 finding"
-    assert "Findings (1)" in d._tabs.widget.titles
+    assert "1 finding" in buttons(screen(d).toolbar)
+    assert "Findings (1)" in buttons(screen(d).tabs)
     assert set(marks(d, "error")) == {1}
-    d._controls.findings.badge.click()
-    assert d._tabs.open.title == "Findings"
+    click(d, "1 finding")
+    assert d._session.panel.title == "Findings"
     page = Page(d, "Findings")
     assert "error lost-transition o at env step 1" in page.text
     assert "-1" in page.text
     assert "final observation" in page.text
-    page.act("go=0:1")
+    page.act("go", 0, 1)
     assert d.cursor == ("o", 1)
     assert d.findings == epviz.check(run)[:1]
 
@@ -48,14 +56,14 @@ def test_a_healthy_episode_says_so_and_stays_healthy_when_it_is_cut():
     d.cursor = ("x", 3)
     d.cut()
     assert "Nothing is wrong" in Page(d, "Findings").text
-    assert d._controls.findings.badge.layout.display == "none"
+    assert "epviz-badge" not in screen(d).toolbar
 
 
 def test_only_views_that_the_user_named_are_held_against_the_lookback():
     d = epviz.show(counting().split([3], len_lookback_buffer=0))
     assert d.findings == []
     page = Page(d, "Model input")
-    page.act("add")
+    page.click("+ add view")
     page.save(key="stack", source="obs", shift="-2:0")
     assert [(f.code, f.count) for f in d.findings] == [("short-lookback", 1)]
     d.views = {"obs": ViewRequirement()}
@@ -65,19 +73,19 @@ def test_only_views_that_the_user_named_are_held_against_the_lookback():
 def test_the_picker_sorts_by_findings():
     names = ["turns", "paid_early", "nap", "paid_after_death"]
     d = epviz.show([scenario(name, add="_record_step") for name in names])
-    d._controls.findings.sort.value = True
-    options = d._controls.picker.menu.options
-    assert [index for _, index in options] == [3, 1, 0, 2]
-    assert [label.rpartition(" · ")[2] for label, _ in options[:3]] == [
+    click(d, "Sort by findings")
+    options, _ = episodes(d)
+    assert list(options) == [3, 1, 0, 2]
+    assert [label.rpartition(" · ")[2] for label in options.values()][:3] == [
         "1 error",
         "1 finding",
         "0 findings",
     ]
     assert d.episode == 3
-    d._controls.picker.forward.click()
+    click(d, "▶")
     assert d.episode == 1
-    d._controls.findings.sort.value = False
-    assert [index for _, index in d._controls.picker.menu.options] == [0, 1, 2, 3]
+    click(d, "Sort by findings")
+    assert list(episodes(d)[0]) == [0, 1, 2, 3]
 
 
 def test_a_long_episode_is_checked_on_request_and_its_finding_shows_in_the_bins():
@@ -93,9 +101,9 @@ def test_a_long_episode_is_checked_on_request_and_its_finding_shows_in_the_bins(
     assert "non-finite <b>a</b>" in page.text
     assert "<b>a</b>" not in page.html
     assert len(marks(d, "error")) == 1
-    page.act("go=0:123457")
+    page.act("go", 0, 123457)
     assert d.cursor == ("<b>a</b>", 123_457)
-    assert d._canvas.layout.bin_steps == 0
+    assert d._session.layout.bin_steps == 0
 
 
 def test_the_ledger_of_a_capture_shows_the_lost_reward(run):
@@ -108,11 +116,11 @@ def test_the_ledger_of_a_capture_shows_the_lost_reward(run):
         ["all", "0", "1", "0", "-1"],
     ]
     assert page.rows()[-1][3:] == ["RLlib's chunk 2", "✓ trained on"]
-    page.act("agent=1")
+    page.act(*json.loads(elements(page.html, "tr")[2].get("data-do")))
     paid_at, amount, action, holder, fate = page.rows()[-1]
     assert (paid_at, amount, holder, fate) == ("3", "-1", "none", "✗ lost")
     assert action.endswith("at env step 1")
-    page.act("go=3")
+    page.act(*json.loads(elements(page.html, "tr")[-1].get("data-do")))
     assert d.cursor == ("o", 3)
 
 
@@ -132,13 +140,13 @@ def test_the_ledger_is_paged_around_the_cursor():
     d.cursor = ("a", 50)
     page = Page(d, "Rewards")
     assert "49 to 60 of 100" in page.text
-    page.act("page=8")
+    page.click("later ›", times=4)
     assert page.rows()[-1][:2] == ["100", "+10,000"]
 
 
 def replay(page, fragment, lookback=1, learners=1):
     settings = {"fragment_length": fragment, "lookback": lookback, "num_learners": learners}
-    page.act("run=" + json.dumps({name: str(value) for name, value in settings.items()}))
+    page.act("replay", {name: str(value) for name, value in settings.items()})
 
 
 def test_what_if_shows_the_losers_reward_vanish_and_can_be_undone():
@@ -148,7 +156,7 @@ def test_what_if_shows_the_losers_reward_vanish_and_can_be_undone():
     replay(page, 2)
     assert "lost-transition o" in page.text
     for title in ("as it should be, chunk 2 · steps 2–3", "RLlib's chunk 2 · steps 2–3"):
-        assert title in d._host.figure
+        assert title in screen(d).figure
     assert d.chunks[1].get_rewards(env_steps=False)["o"] == [-1]
     assert Page(d, "Rewards").row("o") == ["o", "-1", "0", "0", "-1 ✗"]
     namespace = {"source": source}
@@ -159,7 +167,7 @@ def test_what_if_shows_the_losers_reward_vanish_and_can_be_undone():
     page = Page(d, "What if")
     replay(page, 3)
     assert "lost-transition" not in page.text
-    page.act("close")
+    page.click("Back to the episode")
     assert len(d._state.lanes.chunks) == 1
 
 
@@ -169,7 +177,7 @@ def test_what_if_gives_a_lone_agent_to_rllibs_single_agent_runner(monkeypatch):
     d = epviz.show(source)
     replay(Page(d, "What if"), 2)
     assert [len(chunk) for chunk in d._state.lanes.beneath.chunks] == [2, 2, 1]
-    assert "RLlib's chunk 3 · steps 4–5" in d._host.figure
+    assert "RLlib's chunk 3 · steps 4–5" in screen(d).figure
     assert d.findings == epviz.rllib.what_if(source, fragment_length=2).findings
 
 
@@ -191,9 +199,9 @@ def test_two_episodes_share_a_cursor_and_their_differences_are_marked():
     assert sorted(marks(d, "difference")) == [3, 3, 5, 5]
     page = Page(d, "Diff")
     assert page.rows()[1:] == [["3", "o", "obs", "3", "99"], ["5", "x", "rewards", "16", "16.001"]]
-    page.act("go=0")
+    page.act("go", 0)
     assert d.cursor == ("o", 3)
-    assert sum(shape["name"] == "cursor" for shape in d._host.overlay) == 2
+    assert sum(shape["name"] == "cursor" for shape in screen(d).overlay) == 2
     assert len(Page(epviz.show(a, compare=b, atol=0.01), "Diff").rows()) == 2
 
 

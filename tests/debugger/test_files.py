@@ -7,7 +7,12 @@ import pytest
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
 import epviz
-from tests.debugger.test_model_panels import Page
+from tests.debugger.support import (
+    Page,
+    click,
+    episodes,
+    screen,
+)
 from tests.engine.support import SCENARIOS, scenario, single
 from tests.rllib.runners import sample, scripted_config
 
@@ -30,8 +35,8 @@ def run(tmp_path_factory):
 def test_a_capture_shows_rllibs_chunks_beneath_the_true_episode(run):
     d = epviz.show(run)
     for title in ("true episode · steps 0–3", "RLlib's chunk 1 · steps 0–2", "RLlib's chunk 2"):
-        assert title in d._host.figure
-    assert "timing is inferred in RLlib's chunks" in d._host.figure
+        assert title in screen(d).figure
+    assert "timing is inferred in RLlib's chunks" in screen(d).figure
     (true,) = d.chunks
     assert true.get_rewards()["o"] == [-1]
 
@@ -40,8 +45,8 @@ def test_operations_work_on_the_true_episode_and_the_code_names_the_folder(run):
     d = epviz.show(run)
     d._run(lambda state: state.point(state.lanes.by_chunk[2]["x"], 2))
     d.cut()
-    assert "true episode, chunk 2" in d._host.figure
-    assert "RLlib's chunk 2" in d._host.figure
+    assert "true episode, chunk 2" in screen(d).figure
+    assert "RLlib's chunk 2" in screen(d).figure
     namespace = {}
     exec(d.code, namespace)
     assert [chunk.get_rewards() for chunk in namespace["chunks"]] == [
@@ -67,7 +72,7 @@ def test_the_train_batch_is_that_of_the_chunks_under_the_cursor(run):
     assert page.column("rewards") == ["0.0", "1.0", "-1.0"]
     d._run(lambda state: state.point(state.lanes.by_chunk[1]["x"], 0))
     assert page.column("rewards") == ["0.0", "1.0"]
-    page.act("line=1")
+    page.act("go", 1)
     assert (d.cursor, d._state.cursor.lane.chunk) == (("x", 2), 2)
 
 
@@ -79,16 +84,16 @@ def test_refresh_picks_up_new_files_and_keeps_the_place(tmp_path):
     epviz.save(scenario("turns"), tmp_path / "1.epv")
     (tmp_path / "<b>3.epv").write_bytes(b"\x00 not an episode")
     with pytest.warns(UserWarning):
-        d._controls.reload.click()
+        click(d, "↻ Refresh")
     assert repr(d) == "<epviz Debugger: episode 2 of 2, 2 chunks>"
     assert d.cursor == ("b", 3)
-    assert "1 file could not be read" in d._controls.problems.value
-    assert "&lt;b&gt;3.epv" in d._controls.problems.value
+    assert "1 file could not be read" in screen(d).toolbar
+    assert "&lt;b&gt;3.epv" in screen(d).toolbar
 
 
 def test_only_the_open_episode_is_read(tmp_path, monkeypatch):
-    episodes = [epviz.MultiAgentEpisode(observations=[{"a": t}]) for t in range(200)]
-    epviz.save(episodes, tmp_path / "many.epv")
+    many = [epviz.MultiAgentEpisode(observations=[{"a": t}]) for t in range(200)]
+    epviz.save(many, tmp_path / "many.epv")
     opened, read = [], zipfile.ZipFile.read
     monkeypatch.setattr(
         zipfile.ZipFile, "read", lambda z, i: opened.append(i.filename) or read(z, i)
@@ -99,9 +104,9 @@ def test_only_the_open_episode_is_read(tmp_path, monkeypatch):
 
 def test_repeats_stay_visible():
     d = epviz.show([single([0, 1, 2]), single([0, 1, 2])])
-    assert "chunk 2 · steps 0–2 · a repeat" in d._host.figure
-    assert d._controls.picker.menu.options[0][0].endswith("2 steps · return 3 · 1 repeat")
+    assert "chunk 2 · steps 0–2 · a repeat" in screen(d).figure
+    assert episodes(d)[1].endswith("2 steps · return 3 · 1 repeat")
 
 
 def test_inferred_timing_is_said():
-    assert "timing is inferred" in epviz.show(SAMPLES / "old_ma_tictactoe_lz4.json")._host.figure
+    assert "timing is inferred" in screen(epviz.show(SAMPLES / "old_ma_tictactoe_lz4.json")).figure

@@ -1,9 +1,6 @@
 """The Model input and Train batch panels, driven as the page drives them but with no browser."""
 
 import copy
-import html
-import json
-import re
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +13,13 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 import epviz
 from epviz import ViewRequirement
+from epviz.debugger.panels import input_panel
 from epviz.envs.examples import Rescue
+from tests.debugger.support import (
+    Page,
+    buttons,
+    screen,
+)
 from tests.rllib.games import SCENARIOS
 from tests.rllib.runners import sample, scripted_config
 
@@ -25,42 +28,6 @@ VIEWS = {
     "pos_stack": ViewRequirement("obs/pos", shift="-3:0"),
     "prev_rewards": ViewRequirement("rewards", shift=-1),
 }
-
-
-class Page:
-    def __init__(self, debugger, title):
-        self.debugger, self.tabs = debugger, debugger._tabs
-        self.index = [panel.title for panel in self.tabs.panels].index(title)
-        self.tabs.widget.selected_index = self.index
-
-    @property
-    def html(self):
-        return self.tabs.sheets[self.index].html
-
-    @property
-    def text(self):
-        return as_text(self.html)
-
-    def rows(self):
-        rows = re.findall(r"<tr.*?</tr>", self.html)
-        return [[as_text(cell) for cell in re.findall(r"<t[dh].*?</t[dh]>", row)] for row in rows]
-
-    def row(self, first):
-        return next(row for row in self.rows() if row[0] == first)
-
-    def column(self, name):
-        head, _, *rows = self.rows()
-        return [row[head.index(name)] for row in rows]
-
-    def act(self, action):
-        self.tabs.sheets[self.index]._handle_custom_msg({"action": action}, [])
-
-    def save(self, **fields):
-        self.act("save=" + json.dumps({"acting": "on", "training": "on", **fields}))
-
-
-def as_text(markup):
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", markup)).split())
 
 
 def rescue():
@@ -99,14 +66,17 @@ def test_values_origins_and_the_lookback_that_would_do(inputs):
 
 
 def test_source_cells_are_lit_and_lost_ones_in_the_chunk_before(inputs):
-    lit = {(cell.lane.chunk, cell.env_t, cell.missing) for cell in inputs.tabs.open.lit}
+    lit = {
+        (cell.lane.chunk, cell.env_t, cell.missing)
+        for cell in input_panel.render(inputs.debugger._session).lit
+    }
     seen = [
         t for t, step in enumerate(rescue().get_observations(return_list=True)) if "carrier" in step
     ]
     assert lit == {(0, seen[0], True), (0, seen[1], True), (1, seen[2], False), (1, 9, False)}
-    assert sum(shape["name"] == "source" for shape in inputs.debugger._host.overlay) == 4
+    assert sum(shape["name"] == "source" for shape in screen(inputs.debugger).overlay) == 4
     Page(inputs.debugger, "Step")
-    assert all(shape["name"] != "source" for shape in inputs.debugger._host.overlay)
+    assert all(shape["name"] != "source" for shape in screen(inputs.debugger).overlay)
 
 
 def test_acting_never_shows_the_future_and_training_does():
@@ -117,7 +87,7 @@ def test_acting_never_shows_the_future_and_training_does():
     page = Page(epviz.show(counting(), views), "Model input")
     assert page.row("actions")[5] == "pad 0 ? 0"
     assert "not used when acting: next" in page.text
-    page.act("mode=1")
+    page.act("choose", "training", 1)
     assert (page.row("actions")[5], page.row("next")[5]) == ("pad 0 1", "11.0")
     page.debugger.cursor = ("a", 6)
     assert "No complete transition starts here" in page.text
@@ -147,17 +117,17 @@ def test_who_asked_for_each_key():
 
 def test_views_are_added_edited_and_removed_on_copies(inputs):
     before = copy.deepcopy(VIEWS)
-    inputs.act("add")
+    inputs.click("+ add view")
     inputs.save(key="<b>hp</b>", source="obs/hp", shift="-1, 0")
     assert inputs.row("<b>hp</b>")[1:5] == ["obs/hp", "[-1, 0]", "you", "(1, 2) int8"]
     assert "<b>hp" not in inputs.html
-    inputs.act("edit=1")
+    inputs.act("edit", "pos_stack")
     assert 'value="-3:0"' in inputs.html
     inputs.save(key="two", source="obs/pos", shift="-1:0", fill="0")
     assert list(inputs.debugger.views) == ["obs/hp", "two", "prev_rewards", "<b>hp</b>"]
     assert inputs.debugger.views["two"] == ViewRequirement("obs/pos", shift="-1:0", fill=0)
     assert "no longer holds" not in inputs.text
-    inputs.act("edit=0")
+    inputs.act("edit", "obs/hp")
     inputs.act("remove")
     assert "obs/hp" not in inputs.debugger.views
     assert before == VIEWS
@@ -175,7 +145,7 @@ def test_views_are_added_edited_and_removed_on_copies(inputs):
     ],
 )
 def test_a_bad_view_is_explained_in_place_and_what_was_typed_stays(inputs, fields, problem):
-    inputs.act("add")
+    inputs.click("+ add view")
     inputs.save(**fields)
     assert problem in inputs.text
     assert all(f'value="{value}"' in inputs.html for value in fields.values())
@@ -193,24 +163,24 @@ def test_one_bad_view_leaves_the_others():
 def test_rllibs_stale_prev_actions_are_marked():
     views = {"obs": ViewRequirement(), "prev_actions": ViewRequirement("actions", shift=-1)}
     page = Page(epviz.show(counting(), views), "Model input")
-    page.act("beside=1")
+    page.act("choose", "beside", 1)
     page.debugger.cursor = ("a", 3)
     assert page.row("prev_actions")[5:7] == ["3", "✓ same"]
     page.debugger.views = {**views, "obs": ViewRequirement(shift="-2:0")}
     assert page.row("obs")[5:7] == ["11.0 12.0 13.0", "✓ same"]
     assert page.row("prev_actions")[5:7] == ["3", "≠ 2"]
-    page.act("mode=1")
+    page.act("choose", "training", 1)
     assert page.row("prev_actions")[5:7] == ["3", "✓ same"]
 
 
 def test_the_collector_reads_leaves_states_and_earlier_chunks(inputs):
-    inputs.act("beside=1")
+    inputs.act("choose", "beside", 1)
     assert inputs.row("obs/hp")[6] == "✓ same"
     assert inputs.row("pos_stack")[6].count("≠") == 2
     states = np.arange(12, dtype=np.float32).reshape(6, 2)
     views = {"state_in": ViewRequirement("state_out", np.float32([-1, -1]), -1)}
     page = Page(epviz.show(counting(state_out=states), views), "Model input")
-    page.act("beside=1")
+    page.act("choose", "beside", 1)
     assert page.row("state_in")[5:7] == ["pad [-1.0, -1.0]", "✓ same"]
     page.debugger.cursor = ("a", 2)
     assert page.row("state_in")[5:7] == ["[2.0, 3.0]", "✓ same"]
@@ -223,26 +193,26 @@ def test_the_batch_after_each_stage():
     assert page.column("loss_mask") == ["True"] * 5 + ["False"]
     assert page.column("state_in") == ["0.0", "", "2.0", "", "4.0", ""]
     assert page.column("agent")[-1] == "padding"
-    page.act("stage=0")
+    page.act("choose", "stage", 0)
     assert page.rows()[:2] == [
         ["row", "agent", "chunk", "env step", "obs"],
         [""] * 4 + ["(5,) float32 new"],
     ]
-    page.act("stage=4")
+    page.act("choose", "stage", 4)
     assert "(3, 2) float32 changed" in page.text
-    page.act("length=")
+    page.act("length", "")
     assert "loss_mask" not in page.text
-    page.act("length=x")
-    assert "Expected a max_seq_len" in page.debugger._message.html
+    page.act("length", "x")
+    assert "Expected a max_seq_len" in screen(page.debugger).notice
 
 
 def test_a_click_on_a_row_moves_the_cursor_and_the_page_follows_it():
     debugger = epviz.show(rescue().split([7]))
     page = Page(debugger, "Train batch")
-    page.act("module=1")
+    page.act("choose", "module", 1)
     agents, steps = page.column("agent"), page.column("env step")
     assert set(agents) == {"carrier", "medic"}
-    page.act("line=5")
+    page.act("go", 5)
     assert debugger.cursor == (agents[5], int(steps[5]))
     debugger.cursor = ("scout", 13)
     assert page.column("env step") == ["12", "13"]
@@ -301,7 +271,7 @@ def test_real_pipelines_run_piece_by_piece_on_copies(recurrent):
     )
     debugger.cursor = ("o", 3)
     page = Page(debugger, "Model input")
-    page.act("beside=2")
+    page.act("choose", "beside", 2)
     assert "Doubling › AddObservationsFromEpisodesToBatch" in page.text
     assert (page.column("agent"), page.column("obs")) == (
         ["o"],
@@ -312,12 +282,12 @@ def test_real_pipelines_run_piece_by_piece_on_copies(recurrent):
     assert debugger.chunks[0].get_observations(3)["o"] == [3]
 
     page = Page(debugger, "Train batch")
-    page.act("pipeline=1")
+    page.act("choose", "rllib", 1)
     assert "torch.float32" in page.text
     rewards = [1, 2, 4, 16, -24, *[0] * recurrent]
     assert sorted(map(float, page.column("rewards"))) == sorted(rewards)
     assert page.column("agent").count("padding") == recurrent
-    page.act("stage=0")
+    page.act("choose", "stage", 0)
     assert page.rows()[0] == ["row", "agent", "obs"]
     assert sorted(page.column("agent")) == ["o", "o", "x", "x", "x"]
 
@@ -332,10 +302,10 @@ def test_each_pipeline_gets_the_data_that_it_gets_in_training(tmp_path):
 
     def panels(source, chunk=0):
         d = epviz.show(source, connectors=pipelines, rl_module=runner.module)
-        d._act(lambda state: state.point(state.lanes.by_chunk[chunk]["agent"], 1))
-        Page(d, "Model input").act("beside=2")
+        d._run(lambda state: state.point(state.lanes.by_chunk[chunk]["agent"], 1))
+        Page(d, "Model input").act("choose", "beside", 2)
         acting = Page(d, "Model input").text
-        Page(d, "Train batch").act("pipeline=1")
+        Page(d, "Train batch").act("choose", "rllib", 1)
         return acting, Page(d, "Train batch").text
 
     one_hot = f"({len(sampled)}, 16) torch.float32"
@@ -361,11 +331,11 @@ def test_single_agent_pipelines_and_a_piece_that_raises():
     acting = config.build_env_to_module_connector(env)
     debugger = epviz.show(episode, connectors=[learner, acting])
     page = Page(debugger, "Train batch")
-    page.act("pipeline=1")
+    page.act("choose", "rllib", 1)
     assert "Failing raised: RuntimeError: <my piece> broke" in page.text
     assert f"({len(episode)}, 4) torch.float32" in page.text
     page = Page(debugger, "Model input")
-    page.act("beside=2")
+    page.act("choose", "beside", 2)
     assert page.rows()[0] == ["row", "obs"]
     assert "(1, 4) torch.float32" in page.text
 
@@ -381,10 +351,10 @@ def test_the_batch_is_paged_and_follows_the_cursor_again():
     d = epviz.show(counting(30))
     page = Page(d, "Train batch")
     assert page.column("env step") == [str(t) for t in range(12)]
-    page.act("page=2")
+    page.click("later ›", times=3)
     assert page.column("env step") == [str(t) for t in range(24, 30)]
     assert "25 to 30 of 30 · 30 steps" in page.text
-    assert 'data-action="page=3" disabled' in page.html
+    assert "later ›" not in buttons(page.html)
     d.cursor = ("a", 13)
     assert page.column("env step") == [str(t) for t in range(12, 24)]
 
@@ -394,7 +364,7 @@ def test_an_edit_to_one_modules_views_leaves_the_others_checked():
     before = d.findings
     assert {f.agent_id for f in before if f.code == "short-lookback"} >= {"scout", "carrier"}
     page = Page(d, "Model input")
-    page.act("add")
+    page.click("+ add view")
     page.save(key="hp", source="obs/hp")
     assert "hp" in d.views
     assert d.findings == before

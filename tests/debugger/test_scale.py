@@ -7,11 +7,19 @@ import numpy as np
 import pytest
 
 import epviz
-from benchmarks.debugger import cost, crowd, look, windows
-from epviz.debugger import operations
-from epviz.debugger.operations import Replay
-from epviz.debugger.state import State
-from tests.debugger.test_debugger import cut_at, edges, press, window
+from benchmarks.debugger import cost, crowd, look, shown, windows
+from epviz.debugger.session import operations
+from epviz.debugger.session.operations import Rerun
+from epviz.debugger.session.state import State
+from tests.debugger.support import (
+    buttons,
+    click,
+    do,
+    elements,
+    press,
+    screen,
+)
+from tests.debugger.test_debugger import cut_at, edges, window
 from tests.drawing.games import mission, turns
 
 
@@ -38,25 +46,25 @@ def visit(d, key):
     cells = []
     for _ in range(50):
         press(d, key)
-        if "There is no" in d._message.html:
+        if "There is no" in screen(d).notice:
             return cells
         cells.append(d.cursor)
     raise AssertionError(f"The jump never ends: {cells}")
 
 
 def names(d):
-    return [name for name, _ in json.loads(d._host.figure)["layout"]["meta"]["lanes"]]
+    return [name for name, _ in json.loads(screen(d).figure)["layout"]["meta"]["lanes"]]
 
 
 def layers(d):
-    return {layer["kind"]: layer["path"] for layer in d._host.overview["layers"]}
+    return {layer["kind"]: layer["path"] for layer in screen(d).overview["layers"]}
 
 
 def test_a_binned_view_and_the_overview_keep_rare_events():
     d = epviz.show(needles())
-    figure = json.loads(d._host.figure)
+    figure = json.loads(screen(d).figure)
     at = {trace["name"]: trace["x"] for trace in figure["data"]}
-    steps = d._canvas.layout.bin_steps
+    steps = d._session.layout.bin_steps
     assert steps > 1000
     for kind, env_t in {"gain": 30_001, "error": 60_001, "terminated": 80_000}.items():
         assert at[kind] == [pytest.approx(env_t, abs=steps)]
@@ -72,20 +80,20 @@ def test_a_binned_view_and_the_overview_keep_rare_events():
 
 def test_a_small_episode_has_no_overview_and_no_third_row_until_it_is_zoomed():
     d = epviz.show(mission())
-    assert (d._host.window, d._navigation.widget.layout.display) == ([], "none")
+    assert (screen(d).window, screen(d).navigation) == (None, "")
     press(d, "+")
-    assert (d._host.window, d._navigation.widget.layout.display) == ([0, 7], None)
-    assert d._navigation.tools.layout.display == "none"
+    assert (screen(d).window, "reward ›" in screen(d).navigation) == ([0, 7], True)
+    assert "Find agent" not in screen(d).navigation
 
 
 def test_the_overview_moves_the_window_and_snaps_to_marks():
     d = epviz.show(needles())
-    d._on_event({"type": "seek", "x": 20_000.2, "reach": 500})
+    do(d, "seek", 20_000.2, 500)
     assert (window(d), d.cursor) == ((15_000, 25_000), ("a", 20_000))
-    d._on_event({"type": "seek", "x": 80_300, "reach": 500})
+    do(d, "seek", 80_300, 500)
     assert (window(d), d.cursor) == ((75_000, 85_000), ("b", 80_000))
-    d._on_event({"type": "seek", "x": 99_999, "reach": 0})  # Beyond the end of "b".
-    assert d._host.window == [90_000, 100_000]
+    do(d, "seek", 99_999, 0)  # Beyond the end of "b".
+    assert screen(d).window == [90_000, 100_000]
 
 
 @pytest.mark.parametrize("cuts", [(), (7,), (3, 6, 10)])
@@ -96,7 +104,7 @@ def test_jumps_visit_each_reward_and_gap_once_across_cuts(cuts):
     assert [t for _, t in visit(d, "G")] == [13, 10, 6, 3, 1]
     assert [t for _, t in visit(d, "g")] == [3, 6, 10, 13]
     assert [t for _, t in visit(d, "W")] == [9, 7, 6, 2]
-    assert 'role="status"' in d._message.html
+    assert 'role="status"' in screen(d).notice
     d.agents, d.cursor = ["medic"], ("medic", 10)
     assert [t for _, t in visit(d, "G")] == [9, 7, 5, 0]
 
@@ -104,7 +112,7 @@ def test_jumps_visit_each_reward_and_gap_once_across_cuts(cuts):
 def test_jumps_find_needles_in_other_lanes_and_zoom_in():
     d = epviz.show(needles())
     assert visit(d, "g") == [("b", 40_001)]
-    assert (window(d), d._canvas.layout.bin_steps) == ((39_986, 40_016), 0)
+    assert (window(d), d._session.layout.bin_steps) == ((39_986, 40_016), 0)
     assert visit(d, "W") == [("a", 30_001)]
     assert visit(d, "f") == [("a", 60_001)]
 
@@ -119,31 +127,34 @@ def test_a_jump_checks_a_long_episode_and_visits_its_findings_in_order():
 
 def test_lanes_are_paged_searched_and_grouped():
     d = epviz.show(crowd(50, 10))
-    tools = d._navigation
+
+    def lanes():
+        return elements(screen(d).navigation, "span")[-1].text
+
     press(d, "ArrowDown", "ArrowDown", shift=True)
-    assert (names(d)[0], tools.lanes.value) == ("agent_40", "lanes 41–50 of 50")
+    assert (names(d)[0], lanes()) == ("agent_40", "lanes 41–50 of 50")
     d.cursor = ("agent_3", 4)
-    tools.search.value = "nobody"
-    assert (names(d), tools.lanes.value, d.cursor) == ([], "no lanes", ("agent_3", 4))
-    for index, sheet in enumerate(d._tabs.sheets):
-        d._tabs.widget.selected_index = index
-        assert "could not be" not in sheet.html + d._message.html
-    tools.search.value = "T_4"
+    do(d, "search", "nobody")
+    assert (names(d), lanes(), d.cursor) == ([], "no lanes", ("agent_3", 4))
+    for tab in buttons(screen(d).tabs):
+        click(d, tab)
+        assert "could not be" not in screen(d).panel + screen(d).notice
+    do(d, "search", "T_4")
     assert (names(d), d.cursor[1]) == (["agent_4", *(f"agent_{i}" for i in range(40, 50))], 4)
-    tools.search.value = "team_2"
+    do(d, "search", "team_2")
     assert names(d) == [f"agent_{i}" for i in range(2, 50, 4)]
     d.cursor = ("agent_0", 0)
-    assert tools.search.value == ""
-    tools.grouped.value = True
+    assert elements(screen(d).navigation, "input")[0].get("value") == ""
+    click(d, "By module")
     assert names(d) == [f"agent_{i}" for i in (*range(0, 50, 4), *range(1, 28, 4))]
-    assert "<b>team_1 · 13 agents</b>" in d._host.figure
+    assert "<b>team_1 · 13 agents</b>" in screen(d).figure
     press(d, "ArrowDown")
     assert d.cursor == ("agent_4", 0)
 
 
 @pytest.mark.parametrize("size", [(8, 50_000), (300, 200)])
 def test_no_window_sends_100_kb(size):
-    d = epviz.show(crowd(*size))
+    d = shown(crowd(*size))
     sizes = [cost(lambda at=at: look(d, *at))[1] for at in windows(size[1])]
     assert 10 < max(sizes) < 100
 
@@ -153,7 +164,7 @@ def test_the_history_holds_no_data_and_a_failed_replay_changes_nothing(monkeypat
         state = State(crowd(2, steps))
         state.place("agent_0", 5)
         state.cut()
-        state.replay(Replay(steps, steps // 2, 1, 1))
+        state.replay(Rerun(steps, steps // 2, 1, 1))
         state.undo()
         state.redo()
         assert len(state.lanes.beneath.chunks) == 2
@@ -167,5 +178,5 @@ def test_the_history_holds_no_data_and_a_failed_replay_changes_nothing(monkeypat
 
     monkeypatch.setattr(operations, "what_if", refuse)
     with pytest.raises(ValueError, match="refused"):
-        short.replay(Replay(20, 4, 1, 1))
+        short.replay(Rerun(20, 4, 1, 1))
     assert (edges(short.chunks), len(short.history.done)) == ([(0, 10), (10, 20)], 2)

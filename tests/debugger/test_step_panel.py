@@ -1,5 +1,4 @@
 import base64
-import html
 import re
 import zlib
 
@@ -7,23 +6,25 @@ import numpy as np
 import pytest
 import torch
 
-from epviz.debugger import show, values
+from epviz import show
+from epviz.debugger.html import trees
+from tests.debugger.support import (
+    as_text,
+    click,
+    screen,
+)
 from tests.drawing.games import mission, scenario, solo
-
-
-def text(markup):
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", markup)).split())
 
 
 def panel(source, *cursor):
     d = show(source)
     d.cursor = cursor
-    return text(d._tabs.sheets[0].html)
+    return as_text(screen(d).panel)
 
 
 def pictures(value):
     """The PNGs in the rendering of `value`."""
-    found = re.findall(r'src="data:image/png;base64,([^"]+)"', values.tree(value, "v"))
+    found = re.findall(r'src="data:image/png;base64,([^"]+)"', trees.tree(value, "v"))
     return [base64.b64decode(picture) for picture in found]
 
 
@@ -66,9 +67,9 @@ def test_a_repeated_final_observation_and_violations():
 
 def test_another_leaf_can_be_followed_over_time():
     d = show(solo(*({"a": t, "b": {"c": np.full(9, t)}} for t in range(4)), {"a": 4}))
-    assert "obs/a over time 5 observations" in text(d._tabs.sheets[0].html)
-    d._tabs.sheets[0]._handle_custom_msg({"action": "follow=1"}, [])
-    assert "obs/b/c over time 4 observations; 1 more lack" in text(d._tabs.sheets[0].html)
+    assert "obs/a over time 5 observations" in as_text(screen(d).panel)
+    click(d, "over time")  # The last of them.
+    assert "obs/b/c over time 4 observations; 1 more lack" in as_text(screen(d).panel)
 
 
 def test_odd_data_breaks_only_its_own_part():
@@ -77,20 +78,20 @@ def test_odd_data_breaks_only_its_own_part():
             raise RuntimeError("<no repr>")
 
     d = show(solo(3, 4, action=2, info={"odd": Odd()}))
-    assert "&lt;no repr&gt;" in d._tabs.sheets[0].html
-    assert "The infos could not be shown: RuntimeError" in text(d._tabs.sheets[0].html)
-    assert "Observation 3 int" in text(d._tabs.sheets[0].html)
-    d._tabs.widget.selected_index = len(d._tabs.panels) - 1
-    assert "chunks_of(source, episode=0)" in d._tabs.sheets[-1].html
+    assert "&lt;no repr&gt;" in screen(d).panel
+    assert "The infos could not be shown: RuntimeError" in as_text(screen(d).panel)
+    assert "Observation 3 int" in as_text(screen(d).panel)
+    click(d, "Code")
+    assert "chunks_of(source, episode=0)" in screen(d).panel
 
 
 def test_users_text_stays_text():
     tag = '"><img src=x>'
     d = show(mission((tag, "b", "c")))
-    assert "<img" not in d._tabs.sheets[0].html
+    assert "<img" not in screen(d).panel
     d = show(solo({tag: {tag: np.arange(200)}, "s": tag}, {tag: 1}, action=tag, info={tag: [tag]}))
-    assert "<img" not in d._tabs.sheets[0].html
-    assert tag in text(d._tabs.sheets[0].html)
+    assert "<img" not in screen(d).panel
+    assert tag in as_text(screen(d).panel)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_users_text_stays_text():
 )
 def test_values_are_exact(value, expected):
     with np.printoptions(precision=2, threshold=3):
-        assert expected in text(values.tree(value, "v"))
+        assert expected in as_text(trees.tree(value, "v"))
 
 
 @pytest.mark.parametrize(

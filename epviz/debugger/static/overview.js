@@ -8,8 +8,7 @@ function svgElement(parent, tag, attributes) {
   return child;
 }
 
-function mountOverview(model, parent, focus) {
-  const root = element(parent, "epviz-overview");
+function mountOverview(root, model, link, focus) {
   const strip = element(root, "epviz-strip");
   strip.title = "The whole episode. Click or drag to move there.";
   const marks = svgElement(strip, "svg", { preserveAspectRatio: "none" });
@@ -19,20 +18,20 @@ function mountOverview(model, parent, focus) {
   const key = element(caption, "epviz-legend");
   let dragging = false;
 
-  const cells = () => model.get("overview").stop - model.get("overview").start + 1;
+  const cells = () => model.get("_overview").stop - model.get("_overview").start + 1;
   const place = (start, stop) => {
-    const { start: first, stop: last } = model.get("overview");
+    const { start: first, stop: last } = model.get("_overview");
     frame.style.left = `${(100 * ((start + stop + 1) / 2 - first)) / cells()}%`;
     frame.style.width = `${(100 * (stop - start + 1)) / cells()}%`;
     const [a, b, c, d] = [start, stop, first, last].map((t) => Math.round(t).toLocaleString("en"));
     steps.textContent = `showing steps ${a}–${b} of ${c}–${d}`;
   };
   const showWindow = () => {
-    root.hidden = !model.get("window").length;
-    if (!root.hidden && !dragging) place(...model.get("window"));
+    root.hidden = !model.get("_window");
+    if (!root.hidden && !dragging) place(...model.get("_window"));
   };
   const showMarks = () => {
-    const { size = [1, 1], layers = [] } = model.get("overview");
+    const { size = [1, 1], layers = [] } = model.get("_overview") ?? {};
     marks.setAttribute("viewBox", `0 0 ${size.join(" ")}`);
     marks.replaceChildren();
     key.replaceChildren();
@@ -46,29 +45,26 @@ function mountOverview(model, parent, focus) {
   // One request at a time, and then only the latest, so that a drag leaves no backlog.
   let busy = false;
   let waiting = null;
-  const request = (message) => {
-    waiting = busy ? message : null;
-    if (!busy) model.send(message);
+  const request = async (...where) => {
+    waiting = busy ? where : null;
+    if (busy) return;
     busy = true;
-  };
-  const answered = ({ type }) => {
-    if (type !== "sought") return;
+    await link.call("seek", ...where);
     busy = false;
-    if (waiting) request(waiting);
+    if (waiting) request(...waiting);
     else showWindow();
   };
   const stepAt = (event) => {
     const box = strip.getBoundingClientRect();
     const share = Math.max(0, Math.min(1, (event.clientX - box.left) / box.width));
-    return model.get("overview").start + share * cells() - 0.5;
+    return model.get("_overview").start + share * cells() - 0.5;
   };
   strip.addEventListener("pointerdown", (down) => {
     if (down.button !== 0) return;
     down.preventDefault();
     focus();
-    busy = false;
     strip.setPointerCapture(down.pointerId);
-    const [start, stop] = model.get("window");
+    const [start, stop] = model.get("_window");
     const from = stepAt(down);
     const held = start <= from && from <= stop && stop - start + 1 < cells();
     const grip = held ? from - (start + stop) / 2 : 0;
@@ -77,17 +73,17 @@ function mountOverview(model, parent, focus) {
       strip.addEventListener(name, handler, { signal: gesture.signal });
     listen("pointermove", (move) => {
       dragging ||= Math.abs(move.clientX - down.clientX) >= DRAG_PX;
-      if (!dragging || !model.get("window").length) return;
-      const { start: first, stop: last } = model.get("overview");
-      const [a, b] = model.get("window");
+      if (!dragging || !model.get("_window")) return;
+      const { start: first, stop: last } = model.get("_overview");
+      const [a, b] = model.get("_window");
       const x = stepAt(move) - grip;
       const left = Math.max(first, Math.min(x - (b - a) / 2, last - (b - a)));
       place(left, left + b - a);
-      request({ type: "seek", x, reach: 0 });
+      request(x, 0);
     });
     listen("pointerup", () => {
       const reach = (SNAP_PX * cells()) / strip.clientWidth;
-      if (!dragging) request({ type: "seek", x: from, reach });
+      if (!dragging) request(from, reach);
     });
     listen("lostpointercapture", () => {
       gesture.abort();
@@ -96,10 +92,5 @@ function mountOverview(model, parent, focus) {
     });
   });
 
-  const handlers = [
-    ["change:overview", showMarks], ["change:window", showWindow], ["msg:custom", answered],
-  ];
-  for (const [name, handler] of handlers) model.on(name, handler);
-  showMarks();
-  return () => handlers.forEach(([name, handler]) => model.off(name, handler));
+  return { showMarks, showWindow };
 }

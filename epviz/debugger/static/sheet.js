@@ -1,30 +1,53 @@
-// Shows a panel's HTML. Folds and the focus stay as the user left them when the HTML changes.
+// Shows the kernel's HTML, and turns clicks and typing in it into commands.
+// New HTML is merged into the old, so the focus, typed text and a click that has begun all survive.
 
-const CONTROLS = "button:enabled, input, select, summary";
-const nameOf = (control) =>
-  control.ariaLabel || control.name || control.dataset.change || control.textContent;
+function element(parent, className) {
+  const child = parent.appendChild(document.createElement("div"));
+  child.className = className;
+  return child;
+}
 
-// Gives a function that puts the focus back. Lost, it would hand the next keys to the notebook.
-function keepFocus(el) {
-  const active = document.activeElement;
-  if (!el.contains(active)) return () => {};
-  const place = [...el.querySelectorAll(CONTROLS)].indexOf(active);
-  const oldForm = el.querySelector("form")?.outerHTML;
-  const inForm = active.closest("form");
-  return () => {
-    const form = el.querySelector("form");
-    if (form && !inForm && form.outerHTML !== oldForm) {
-      form.querySelector("input").focus({ preventScroll: true });
-      return;
-    }
-    const controls = [...el.querySelectorAll(CONTROLS)];
-    const distance = (control) => Math.abs(controls.indexOf(control) - place);
-    const [same] = controls
-      .filter((control) => nameOf(control) === nameOf(active))
-      .sort((a, b) => distance(a) - distance(b));
-    // Never a neighbour: one more Enter would do something else.
-    (same ?? el).focus({ preventScroll: true });
+// Nodes are reused only for the same purpose. Else one more Enter could do something different.
+function identity(node) {
+  const data = node.dataset ?? {};
+  const purpose = data.key ?? data.do ?? data.change ?? node.name ?? node.classList?.[0];
+  return `${node.nodeName} ${purpose}`;
+}
+
+function mergeChildren(old, fresh) {
+  const incoming = [...fresh.childNodes];
+  const ids = incoming.map(identity);
+  let current = old.firstChild;
+  const drop = () => {
+    const next = current.nextSibling;
+    current.remove();
+    current = next;
   };
+  incoming.forEach((node, at) => {
+    while (current && !ids.includes(identity(current), at)) drop();
+    if (current && identity(current) === ids[at]) {
+      merge(current, node);
+      current = current.nextSibling;
+    } else {
+      old.insertBefore(node, current);
+    }
+  });
+  while (current) drop();
+}
+
+function merge(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  mergeChildren(old, fresh);
 }
 
 function pixelUnder(image, event) {
@@ -48,61 +71,84 @@ async function copy(button) {
   }
 }
 
-function render({ model, el }) {
+function valueOf(field) {
+  if (field.tagName !== "SELECT") return field.value;
+  const chosen = [...field.selectedOptions].map((option) => Number(option.value));
+  return field.multiple ? chosen : chosen[0];
+}
+
+function mountSheets(root, link) {
   const folds = new Map();
-  el.classList.add("epviz-sheet");
-  el.tabIndex = -1;
-  const show = () => {
-    const restoreFocus = keepFocus(el);
-    el.innerHTML = model.get("html");
-    for (const fold of el.querySelectorAll("details[data-fold]")) {
-      fold.open = folds.get(fold.dataset.fold) ?? fold.open;
+  const typing = new WeakSet(); // Fields with text that the kernel has not been sent.
+  const focused = () => root.getRootNode().activeElement;
+  const send = (call, ...more) => call && link.call(...JSON.parse(call), ...more).then(settle);
+  const fields = (form) => Object.fromEntries(new FormData(form));
+
+  // Once the kernel has seen everything, the fields show what it says.
+  const settle = () => {
+    if (link.pending()) return;
+    for (const option of root.querySelectorAll("option")) {
+      if (option.selected !== option.defaultSelected) option.selected = option.defaultSelected;
     }
-    restoreFocus();
+    for (const input of root.querySelectorAll("input")) {
+      if (typing.has(input)) continue;
+      if (input.type === "checkbox") input.checked = input.defaultChecked;
+      else if (input.value !== input.defaultValue) input.value = input.defaultValue;
+    }
   };
-  el.addEventListener("click", (event) => {
-    const control = event.target.closest("[data-action], [data-copy], summary");
-    if (!control) return;
-    if (control.dataset.action) {
+
+  const show = (part, html) => {
+    const template = document.createElement("template");
+    template.innerHTML = html ?? "";
+    for (const fold of template.content.querySelectorAll("details")) {
+      fold.open = folds.get(fold.dataset.key) ?? fold.open;
+    }
+    const before = root.contains(focused()) ? focused() : null;
+    const form = part.querySelector(".epviz-form");
+    mergeChildren(part, template.content);
+    settle();
+    if (!before) return;
+    const opened = part.querySelector(".epviz-form");
+    if (opened && opened !== form && part.contains(before) === before.isConnected) {
+      opened.querySelector("input").focus({ preventScroll: true });
+    } else if (!before.isConnected) {
+      // Lost, the focus would hand the next keys to the notebook.
+      const controls = [...part.querySelectorAll("button, input, select, summary")];
+      const same = controls.filter((control) => identity(control) === identity(before));
+      (same.length === 1 ? same[0] : root).focus({ preventScroll: true });
+    }
+  };
+
+  root.addEventListener("click", (event) => {
+    const control = event.target.closest("[data-do], [data-copy], summary");
+    if (!control || control.ariaDisabled) return;
+    if (control.dataset.do) {
       event.preventDefault();
-      model.send({ action: control.dataset.action });
+      send(control.dataset.do);
     } else if ("copy" in control.dataset) {
       copy(control);
     } else {
-      folds.set(control.parentElement.dataset.fold, !control.parentElement.open);
+      folds.set(control.parentElement.dataset.key, !control.parentElement.open);
     }
   });
-  el.addEventListener("change", ({ target }) => {
-    if (target.dataset.change) model.send({ action: `${target.dataset.change}=${target.value}` });
+  root.addEventListener("input", ({ target }) => {
+    if (target.dataset.typeIn) send(target.dataset.typeIn, target.value);
+    else typing.add(target);
   });
-  el.addEventListener("submit", (event) => {
-    event.preventDefault();
-    const fields = JSON.stringify(Object.fromEntries(new FormData(event.target)));
-    model.send({ action: `${event.target.dataset.submit}=${fields}` });
+  root.addEventListener("change", ({ target }) => {
+    typing.delete(target);
+    if (target.form) send(target.form.dataset.draft, fields(target.form));
+    else send(target.dataset.change, valueOf(target));
   });
-  // JupyterLab would take Enter and letters as commands, in the capture phase. X removes a cell.
-  const life = new AbortController();
-  window.addEventListener("keydown", (event) => {
-    const field = event.target;
-    if (!el.contains(field) || event.ctrlKey || event.metaKey || event.altKey) return;
-    const enter = event.key === "Enter" && !event.shiftKey;
-    if (enter || event.key.length === 1) event.stopPropagation();
-    if (!enter || field.tagName !== "INPUT") return;
+  root.addEventListener("focusout", ({ target }) => typing.delete(target));
+  root.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (field.form) field.form.requestSubmit();
-    else field.blur();
-  }, { capture: true, signal: life.signal });
-  el.addEventListener("pointermove", (event) => {
+    send(event.target.dataset.submit, fields(event.target));
+  });
+  root.addEventListener("pointermove", (event) => {
     if (!event.target.dataset?.channels) return;
     const readout = event.target.closest(".epviz-leaf").querySelector(".epviz-pixel");
     readout.textContent = pixelUnder(event.target, event);
   });
-  model.on("change:html", show);
-  show();
-  return () => {
-    life.abort();
-    model.off("change:html", show);
-  };
+  return show;
 }
-
-export default { render };

@@ -1,0 +1,137 @@
+"""Elements, and the small pieces that panels share. Whatever is not `Markup` is shown as text."""
+
+from __future__ import annotations
+
+import json
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from markupsafe import Markup, escape
+
+from epviz.wording import shorten
+
+Content: TypeAlias = "str | Iterable[Content] | None"
+Call = tuple[Any, ...]
+"""A command's name and its arguments, in values that JSON holds."""
+
+_VOID = ("br", "img", "input")
+_EVENTS = ("do", "change", "type_in", "submit", "draft")
+
+
+def join(*content: Content) -> Markup:
+    return Markup("".join(escape(c) if isinstance(c, str) else join(*c) for c in content if c))
+
+
+def tag(name: str, kind: str = "", /, *content: Content, **attributes: Any) -> Markup:
+    """An element of the CSS class `kind`. Attributes that are None or False are left out.
+
+    A `Call` under `do` is sent on a click. Under `change` or `type_in` it gets the field's value
+    as one more argument, and under `submit` or `draft` the form's fields.
+    """
+    opening = f'{name} class="{escape(kind)}"' if kind else name
+    for key, value in attributes.items():
+        if value is not None and value is not False:
+            if key in _EVENTS:
+                key, value = f"data-{key}", json.dumps(value, separators=(",", ":"))
+            opening += f' {key.replace("_", "-")}="{escape("" if value is True else str(value))}"'
+    return Markup(f"<{opening}>" if name in _VOID else f"<{opening}>{join(*content)}</{name}>")
+
+
+muted = partial(tag, "span", "epviz-muted")
+good = partial(tag, "span", "epviz-good")
+bad = partial(tag, "span", "epviz-bad")
+bold = partial(tag, "b", "")
+paragraph = partial(tag, "p", "")
+note = partial(tag, "p", "epviz-note")
+error_line = partial(tag, "div", "epviz-error", role="alert")
+submit = partial(tag, "button", "epviz-button")
+bar = partial(tag, "div", "epviz-row")
+
+
+def aside(text: str) -> Markup:
+    return paragraph(muted(text))
+
+
+def heading(title: str, detail: str = "") -> Markup:
+    return tag("h4", "", title, " ", detail and muted(detail))
+
+
+def columns(*parts: Markup, wide: int) -> Markup:
+    cells = (tag("div", "epviz-wide" * (i == wide), part) for i, part in enumerate(parts) if part)
+    return tag("div", "epviz-columns", cells)
+
+
+def fold(key: str, summary: Content, content: Content, *, opened: bool = False) -> Markup:
+    """The page remembers by its `key` whether the user has opened it."""
+    return tag("details", "", tag("summary", "", summary), content, data_key=key, open=opened)
+
+
+def failure(what: str, error: BaseException) -> Markup:
+    """An error, with its traceback folded away."""
+    trace = fold("trace", "traceback", tag("pre", "", traceback.format_exception(error)))
+    return tag("div", "epviz-error", f"{what}: {type(error).__name__}: {error}", trace)
+
+
+def guarded(what: str, render: Callable[[], Markup]) -> Markup:
+    """The HTML, or the error that odd data caused, so that everything around it goes on."""
+    try:
+        return render()
+    except Exception as error:
+        return failure(f"{what} could not be shown", error)
+
+
+def button(
+    text: str,
+    *do: Any,
+    kind: str = "epviz-button",
+    active: bool = False,
+    enabled: bool = True,
+    **attributes: Any,
+) -> Markup:
+    """One that is not `enabled` still holds the focus, or the next key would go to the notebook."""
+    states = {"aria_pressed": active and "true", "aria_disabled": not enabled and "true"}
+    return tag("button", kind, text, type="button", do=do, **states, **attributes)
+
+
+link = partial(button, kind="epviz-link")
+
+
+def select(
+    label: str, options: Iterable[tuple[int, str, bool]], *change: Any, **more: Any
+) -> Markup:
+    """A list of (number, text, is chosen). The command gets the number that the user picks."""
+    items = (tag("option", "", text, value=n, selected=chosen) for n, text, chosen in options)
+    return tag("select", "", items, change=change, aria_label=label, **more)
+
+
+def choice(label: str, texts: Sequence[str], chosen: int, *change: Any) -> Markup:
+    return select(label, ((i, text, i == chosen) for i, text in enumerate(texts)), *change)
+
+
+def field(label: str, **attributes: Any) -> Markup:
+    return tag("label", "", muted(label), " ", tag("input", **attributes))
+
+
+def form(content: Content, *submit: Any, **attributes: Any) -> Markup:
+    """What is typed goes to the panel's command "draft", and so outlasts any redraw."""
+    return tag("form", "", bar(content), draft=("draft",), submit=submit, **attributes)
+
+
+def table(heads: Iterable[str], rows: Iterable[Markup]) -> Markup:
+    head = tag("tr", "", (tag("th", "", text) for text in heads))
+    return tag("div", "epviz-scroll", tag("table", "epviz-table", head, rows))
+
+
+def row(cells: Iterable[Content], *do: Any, kind: str = "") -> Markup:
+    return tag("tr", kind, (tag("td", "", cell) for cell in cells), do=do or None)
+
+
+def code(text: str) -> Markup:
+    return tag("code", "", shorten(text, 60))
+
+
+def chip(text: str, kind: str = "recorded", hover: str | None = None) -> Markup:
+    """One value in a box."""
+    return tag("code", f"epviz-value epviz-{kind}", text, title=hover)

@@ -1,0 +1,191 @@
+"""The Train batch panel: each module's batch after each stage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
+
+from epviz.debugger.html import markup
+from epviz.debugger.panels import batch_tables, pager
+from epviz.debugger.panels.batch_tables import BatchLine, Stage
+from epviz.debugger.session import Panel, Session
+from epviz.debugger.session.models import Models
+from epviz.debugger.session.state import State
+from epviz.debugger.session.viewport import Cursor
+from epviz.engine import MultiAgentEpisode
+from epviz.engine.view import ChunkView
+from epviz.rllib.connectors import has_been_through_runner, may_rewrite, step_through
+from epviz.views.batch import new_draft, run_stages
+from epviz.views.inputs import MissingHistory
+from epviz.views.stages import STAGES
+
+MAX_STEPS = 4000
+"""The batch is built for about so many agent steps around the cursor."""
+LOOKBACK = 512
+
+
+@dataclass(frozen=True)
+class _BatchChoices:
+    rllib: int = 0  # 1 for the user's own pipeline.
+    stage: int | None = None  # None follows the last stage.
+    module: tuple[Cursor | None, Any] | None = None  # It holds until the cursor moves.
+
+
+class _Built(NamedTuple):
+    span: tuple[int, int] | None  # The env steps that it is for, if not all.
+    modules: list[Any]
+    stages: list[Stage]
+    missing: list[MissingHistory]
+
+
+def _choose(session: Session, name: str, value: int) -> None:
+    if name == "module":
+        session.choose(_BatchChoices, module=(session.state.cursor, _built(session).modules[value]))
+    elif name == "rllib":
+        session.choose(_BatchChoices, rllib=value, stage=None, module=None)
+    else:
+        session.choose(_BatchChoices, stage=value)
+    pager.follow(session)
+
+
+def _length(session: Session, text: str) -> None:
+    if (text := text.strip()) and not (text.isdecimal() and 0 < int(text) <= MAX_STEPS):
+        raise ValueError(f"Expected a max_seq_len from 1 to {MAX_STEPS}, got {text!r}.")
+    session.models.set_sequence_length(_module(session), int(text) if text else None)
+
+
+def _go(session: Session, line: int) -> None:
+    state = session.state
+    if (cell := _lines(session)[line].cell) is not None:
+        chunk = _group(state)[cell.episode_index]
+        state.point(state.lanes.by_chunk[chunk][cell.agent_id], cell.env_t)
+
+
+def render(session: Session) -> Markup:
+    built, chosen = _built(session), session.choices(_BatchChoices)
+    if not built.modules:
+        return markup.aside("No agent has a complete transition here to train on.")
+    module_id, lines = _module(session), _lines(session)
+    names, at = list(map(str, built.modules)), built.modules.index(module_id)
+    controls = [markup.muted("module"), markup.choice("module", names, at, "choose", "module")]
+    if session.models.learner is not None:
+        sources = ["epviz.train_batch", "your RLlib pipeline"]
+        controls.append(markup.choice("pipeline", sources, chosen.rllib, "choose", "rllib"))
+    if not chosen.rllib:
+        length = {"value": session.models.sequence_length(module_id) or "", "placeholder": "none"}
+        controls.append(markup.field("max_seq_len", size=4, change=("length",), **length))
+    elif session.state.lanes.handed_on:
+        controls.append(markup.muted("on RLlib's chunks"))
+    if built.span is not None:
+        controls.append(markup.muted("built for env steps {:,} to {:,} only".format(*built.span)))
+    agents = {line.agent for line in lines}
+    lost = sorted((m for m in built.missing if m.agent_id in agents), key=lambda m: m.lookback)
+    stage, here = (
+        batch_tables.position(built.stages, chosen.stage),
+        _line_of(session.state.cursor, lines),
+    )
+    return markup.join(
+        markup.bar(controls),
+        _caveat(session) if chosen.rllib else None,
+        batch_tables.render(session, built.stages, stage, module_id, here),
+        (markup.paragraph(markup.bad(str(m))) for m in list({m.key: m for m in lost}.values())[:6]),
+    )
+
+
+def _caveat(session: Session) -> Markup | None:
+    state, acting = session.state, session.models.env_to_module
+    if state.lanes.handed_on or acting is None or not may_rewrite(acting):
+        return None
+    if has_been_through_runner(state.chunks[0]):
+        return None
+    return markup.note(
+        "This episode has the env's own observations. In training, your env-to-module pieces "
+        "may rewrite them first. Show a capture, or a runner's samples, to see that."
+    )
+
+
+def _module(session: Session) -> Any:
+    """The module to show. It follows a cursor that moves."""
+    chosen, modules = session.choices(_BatchChoices).module, _built(session).modules
+    module_id = (
+        chosen[1] if chosen and chosen[0] == session.state.cursor else session.state.module_id
+    )
+    return module_id if module_id in modules else modules[0]
+
+
+def _lines(session: Session) -> list[BatchLine]:
+    stages = _built(session).stages
+    stage = stages[batch_tables.position(stages, session.choices(_BatchChoices).stage)]
+    return stage.tables.get(_module(session), batch_tables.Table()).lines
+
+
+def _built(session: Session) -> _Built:
+    state, models, rllib = session.state, session.models, session.choices(_BatchChoices).rllib
+    # A learner gets what the runners handed on, in which pieces may have rewritten things.
+    group = (state.lanes.handed_on if rllib else None) or _group(state)
+    chunks = state.lanes.chunks[group.start : group.stop]
+    steps = session.memo(("steps", group), None, lambda: sum(c.agent_steps() for c in chunks))
+    span = _span(state, steps)
+    inputs = group, span, models.version, rllib
+    return session.memo("batch", inputs, lambda: _build(chunks, span, models, bool(rllib)))
+
+
+def _build(
+    chunks: list[MultiAgentEpisode], span: tuple[int, int] | None, models: Models, rllib: bool
+) -> _Built:
+    chunks = chunks if span is None else [_within(chunk, *span) for chunk in chunks]
+    lives = (life for chunk in chunks for life in ChunkView(chunk).agents.values())
+    modules = list(dict.fromkeys(life.module_id for life in lives if life.steps))
+    if rllib:
+        pieces = step_through(
+            models.learner, [c for c in chunks if c.agent_steps()], models.rl_module
+        )
+        stages = list(map(batch_tables.stage_of_piece, pieces))
+        return _Built(span, modules, stages or [Stage("no piece", {})], [])
+    views = {module: models.views_of(module) for module in modules}
+    lengths = {module: models.sequence_length(module) for module in modules}
+    draft, stages = new_draft(chunks, views, lengths, None), []
+    try:
+        for name in run_stages(draft):
+            stages.append(batch_tables.stage_of_draft(name, draft))
+    except ValueError as error:
+        stages.append(Stage(list(STAGES)[len(stages)], stages[-1].tables if stages else {}, error))
+    return _Built(span, modules, stages, draft.missing)
+
+
+def _line_of(cursor: Cursor | None, lines: list[BatchLine]) -> int | None:
+    """The line of the transition that the cursor is in."""
+    if cursor is None or (agent_t := cursor.lane.life.last_step_by(cursor.env_t)) is None:
+        return None
+    wanted = cursor.lane.agent, cursor.lane.life.env_t(agent_t)
+    cells = ((index, line.cell) for index, line in enumerate(lines) if line.cell)
+    return next((index for index, cell in cells if (cell.agent_id, cell.env_t) == wanted), None)
+
+
+def _group(state: State) -> range:
+    """The batch is made of the chunks that the cursor is in: the own ones, or those beneath."""
+    return state.lanes.group(state.cursor.lane.chunk if state.cursor else 0)
+
+
+def _span(state: State, steps: int) -> tuple[int, int] | None:
+    """The env steps to build the batch for, or None for all of them."""
+    if steps <= MAX_STEPS:
+        return None
+    lanes = state.lanes
+    size = max((lanes.stop - lanes.start) * MAX_STEPS // steps, 2)
+    env_t = min(state.cursor.env_t if state.cursor else lanes.start, lanes.stop - 1)
+    start = env_t - (env_t - lanes.start) % size
+    return start, min(start + size, lanes.stop)
+
+
+def _within(chunk: MultiAgentEpisode, start: int, stop: int) -> MultiAgentEpisode:
+    a, b = (max(t - chunk.env_t_started, 0) for t in (start, stop))
+    lookback = LOOKBACK if a < min(b, len(chunk)) else 0
+    return chunk.slice(slice(a, b), len_lookback_buffer=lookback, keep_crossing=a > 0)
+
+
+PANEL = Panel(
+    "Train batch", render, {"choose": _choose, "length": _length, "go": _go, "page": pager.turn}
+)

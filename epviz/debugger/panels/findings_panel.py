@@ -1,0 +1,65 @@
+"""The Findings panel: a list in which a click moves the cursor."""
+
+from __future__ import annotations
+
+from markupsafe import Markup
+
+from epviz.debugger.html import markup
+from epviz.debugger.html.markup import bold, join, paragraph, tag
+from epviz.debugger.session import Panel, Session
+from epviz.wording import shorten
+
+MAX_FINDINGS = 50
+MAX_PLACES = 8
+_SEVERITY = {"error": "differs", "warning": "warning", "info": "padding"}
+
+
+def finding_list(session: Session) -> Markup:
+    """Each finding with its fix. It sends the command "go"."""
+    findings, items = session.diagnosis.findings or [], []
+    for index, finding in enumerate(findings[:MAX_FINDINGS]):
+        name = session.state.lanes.names.get(finding.agent_id)
+        places = finding.env_ts or (finding.env_t,)
+        links = [markup.link(f"{t:,}", "go", index, t) for t in places[:MAX_PLACES]]
+        if finding.count > MAX_PLACES:
+            links.append(markup.muted(f"and {finding.count - MAX_PLACES:,} more"))
+        head = markup.bar(
+            markup.chip(finding.severity, _SEVERITY[finding.severity]),
+            bold(finding.code),
+            markup.muted(f"{'' if name is None else shorten(name, 40)} at env step"),
+            links,
+        )
+        text = paragraph(finding.message), paragraph(bold("Fix:"), " ", finding.fix)
+        items.append(tag("div", "epviz-finding", head, text, do=("go", index, finding.env_t)))
+    if len(findings) > MAX_FINDINGS:
+        items.append(markup.muted(f"… and {len(findings) - MAX_FINDINGS:,} more in d.findings"))
+    return join(items)
+
+
+def go(session: Session, index: int, env_t: int) -> None:
+    session.state.jump((session.diagnosis.findings or [])[index].agent_id, env_t)
+
+
+def _check(session: Session) -> None:
+    session.diagnosis.update(session.state.lanes, asked=True)
+
+
+def _label(session: Session) -> str:
+    findings = session.diagnosis.findings
+    return f"Findings ({len(findings):,})" if findings else "Findings"
+
+
+def render(session: Session) -> Markup:
+    diagnosis = session.diagnosis
+    if diagnosis.error is not None:
+        return markup.failure("The episode could not be checked", diagnosis.error)
+    if diagnosis.findings is None:
+        note = markup.muted("This episode is long, so it has not been checked yet.")
+        return markup.bar(markup.button("Check now", "check"), note)
+    if diagnosis.findings:
+        return finding_list(session)
+    others = "Sort by findings checks the others too." if len(session.state.episodes) > 1 else ""
+    return markup.bar(markup.good("✓ Nothing is wrong in this episode."), markup.muted(others))
+
+
+PANEL = Panel("Findings", render, {"go": go, "check": _check}, _label)

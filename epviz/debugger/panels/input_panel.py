@@ -1,0 +1,194 @@
+"""The Model input panel: the input dict at the cursor, and where each value came from."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+from markupsafe import Markup
+
+from epviz.debugger.html import markup
+from epviz.debugger.panels import batch_tables, input_tables, pager, view_form
+from epviz.debugger.session import Panel, Session, Sheet
+from epviz.drawing.lanes import Lane, Lanes
+from epviz.drawing.overlay import Lit
+from epviz.engine import EpisodeError, concat
+from epviz.engine.view import AgentView, ChunkView, lives_of
+from epviz.rllib.collector import collector_inputs
+from epviz.rllib.connectors import has_been_through_runner, may_rewrite, step_through
+from epviz.views.inputs import Element, build
+from epviz.views.series import Origin
+from epviz.views.view_sets import ViewSet
+
+_BESIDE = ("epviz alone", "beside RLlib's AgentCollector", "your RLlib pipeline")
+_ALONE, _COLLECTOR, _PIPELINE = range(len(_BESIDE))
+
+
+@dataclass(frozen=True)
+class _InputChoices:
+    training: int = 0
+    beside: int = _ALONE
+    stage: int | None = None  # None follows the pipeline's last piece.
+
+
+def render(session: Session) -> Sheet:
+    state, chosen = session.state, session.choices(_InputChoices)
+    if state.cursor is None:
+        return Sheet(markup.aside("No agent has a step here."))
+    lane, env_t = state.cursor
+    agent_t = lane.life.last_step_by(env_t)
+    html = _head(session, lane, agent_t, env_t) + view_form.render(session)
+    if agent_t is None:
+        nothing = f"{lane.name} has not observed yet in this chunk, so its model gets nothing."
+        return Sheet(html + markup.note(nothing))
+    if reason := _no_input(lane, agent_t, bool(chosen.training) and chosen.beside != _PIPELINE):
+        return Sheet(html + markup.note(reason))
+    if (seen_at := lane.life.env_t(agent_t)) != env_t:
+        html += markup.note(
+            f"{lane.name} is waiting at env step {env_t:,}, so its model is not called there. "
+            "This is its last input."
+        )
+    if chosen.beside == _PIPELINE:
+        return Sheet(html + _pipeline(session, lane, seen_at))
+    html += "" if chosen.training else _recorded(state.lanes, lane, seen_at)
+    table, lit = _inputs(session, lane, agent_t)
+    return Sheet(html + markup.heading("Rebuilt", "from the episode and these views") + table, lit)
+
+
+def _head(session: Session, lane: Lane, agent_t: int | None, env_t: int) -> Markup:
+    chosen, where = session.choices(_InputChoices), f" at env step {env_t:,}"
+    if agent_t is not None:
+        where = f" at env step {lane.life.env_t(agent_t):,}, agent step {agent_t:,}"
+    where += f", {session.state.lanes.title(lane.chunk)}"
+    options, ours = (
+        _BESIDE[: 2 + (session.models.env_to_module is not None)],
+        chosen.beside != _PIPELINE,
+    )
+    return markup.bar(
+        markup.tag("span", "", markup.bold(lane.name), where),
+        markup.choice("mode", ["acting", "training"], chosen.training, "choose", "training") * ours,
+        markup.button("+ add view", "edit", None) * ours,
+        markup.choice("compare", options, chosen.beside, "choose", "beside")
+        * (importlib.util.find_spec("ray") is not None),
+        input_tables.legend() * ours,
+    )
+
+
+def _no_input(lane: Lane, agent_t: int, training: bool) -> str | None:
+    life = lane.life
+    if life.pruned or agent_t not in life.shown:
+        return f"This chunk does not hold the observation that {lane.name} last acted on."
+    if training and agent_t < life.steps.start:
+        return "This step is lookback. It is trained on in the chunk that owns it."
+    if training and agent_t not in life.steps:
+        return "No complete transition starts here, so this chunk has no row to train on."
+    return None
+
+
+def _inputs(session: Session, lane: Lane, agent_t: int) -> Sheet:
+    chosen, lanes = session.choices(_InputChoices), session.state.lanes
+    views, training = session.models.views_of(lane.life.module_id), bool(chosen.training)
+    theirs: dict[str, Any] | None = None
+    rows, unused, notes, lit = [], [], [], []
+    if chosen.beside == _COLLECTOR:
+        try:
+            life = _with_earlier_chunks(lanes, lane)
+            theirs = collector_inputs(life, views, agent_t, training)
+        except Exception as error:
+            notes.append(markup.failure("RLlib's AgentCollector raised", error))
+    for key, view in views.items():
+        edit = markup.link("edit", "edit", key)
+        if not (view.used_for_training if training else view.used_for_compute_actions):
+            unused.append(markup.link(key, "edit", key))
+            continue
+        try:
+            inputs = build(lane.life, ViewSet({key: view}), agent_t, training)
+        except ValueError as error:
+            cells = [*input_tables.asked(key, key, view), "", markup.error_line(str(error))]
+            rows.append(markup.row([*cells, *[""] * (theirs is not None), edit]))
+            continue
+        rows += input_tables.rows_of(lane, key, view, inputs, theirs, edit)
+        lit += _source_cells(lanes, lane, inputs.elements[key])
+        notes += (input_tables.lost_history(lane, missing, inputs) for missing in inputs.missing)
+    html = markup.table([*input_tables.HEADS, *["RLlib"] * (theirs is not None), ""], rows)
+    if unused:
+        when = "training" if training else "acting"
+        html += markup.bar(markup.muted(f"not used when {when}:"), unused)
+    framed = "The timeline frames the cells that these values come from, dotted if they are lost."
+    return Sheet(markup.join(html, notes, markup.aside(framed)), lit)
+
+
+def _with_earlier_chunks(lanes: Lanes, lane: Lane) -> AgentView:
+    """RLlib's collector keeps history across cuts, so it gets the earlier chunks too."""
+    try:
+        whole = concat(lanes.chunks[lanes.group(lane.chunk).start : lane.chunk + 1])
+    except EpisodeError:
+        return lane.life
+    return ChunkView(whole).agents[lane.agent]
+
+
+def _pipeline(session: Session, lane: Lane, env_t: int) -> Markup:
+    models = session.models
+    if env_t < lane.life.chunk.start:
+        return markup.aside("This step is lookback. Pick it in the chunk before.")
+    lane = _as_the_env_gave_it(session.state.lanes, lane, env_t)
+    caveat = _caveat(lane) if may_rewrite(models.env_to_module) else Markup()
+    now = lane.episode[: env_t - lane.life.chunk.start]
+    pieces = step_through(models.env_to_module, [now], models.rl_module)
+    stages = list(map(batch_tables.stage_of_piece, pieces)) or [batch_tables.Stage("none", {})]
+    chosen = batch_tables.position(stages, session.choices(_InputChoices).stage)
+    tables = stages[chosen].tables
+    module_id = lane.life.module_id if len(tables) != 1 else next(iter(tables))
+    lines = tables[module_id].lines if module_id in tables else []
+    here = next((i for i, line in enumerate(lines) if line.agent == lane.agent), None)
+    return caveat + batch_tables.render(session, stages, chosen, module_id, here)
+
+
+def _recorded(lanes: Lanes, lane: Lane, env_t: int) -> Markup:
+    """What a capture saw the model get. RLlib's chunks borrow it from the true episode."""
+    for life in lives_of(lane.agent, lanes.views):
+        if env_t in life.inputs:
+            heading = markup.heading("Recorded", "as the model really got it")
+            return heading + input_tables.recorded(life.inputs[env_t])
+    return Markup()
+
+
+def _caveat(lane: Lane) -> Markup:
+    """What to know about a pipeline whose pieces may rewrite the episode."""
+    if has_been_through_runner(lane.episode):
+        return markup.note(
+            "This chunk comes from an env runner, so your pieces have already run on it. One that "
+            "rewrites observations does so a second time here. Show a capture instead, which has "
+            "the env's own."
+        )
+    return markup.aside("A piece with a state, such as a filter, uses the one it has now.")
+
+
+def _as_the_env_gave_it(lanes: Lanes, lane: Lane, env_t: int) -> Lane:
+    """For a cell of RLlib's chunks, the true episode's lane, if it has that step."""
+    if lanes.is_own(lane) or lanes.beneath.is_another:
+        return lane
+    own = filter(lanes.is_own, lanes.of(lane.agent))
+    return next((one for one in own if one.life.chunk.start <= env_t <= one.last), lane)
+
+
+def _source_cells(lanes: Lanes, lane: Lane, elements: list[Element]) -> list[Lit]:
+    """Lost steps are lit in the earlier chunks that still have them."""
+    so_far = range(lanes.group(lane.chunk).start, lane.chunk + 1)
+    holders = [one for one in reversed(lanes.of(lane.agent)) if one.chunk in so_far]
+    lit = []
+    for _, _, env_t, origin in elements[-200:]:
+        if env_t is not None and origin is not Origin.NOT_KNOWN_YET:
+            cells = [
+                Lit(one, env_t, origin is Origin.MISSING) for one in holders if one.first <= env_t
+            ]
+            lit += cells[:1]
+    return lit
+
+
+def _choose(session: Session, name: str, value: int) -> None:
+    session.choose(_InputChoices, **{name: value})
+
+
+PANEL = Panel("Model input", render, {"choose": _choose, "page": pager.turn, **view_form.COMMANDS})

@@ -1,0 +1,199 @@
+"""The Step panel: everything that is known about the cell under the cursor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+
+from epviz.debugger.html import markup, plots, trees
+from epviz.debugger.html.markup import bold, guarded, heading, join, muted, tag
+from epviz.debugger.session import Panel, Session
+from epviz.drawing.briefs import host_array
+from epviz.drawing.lanes import Lane, Lanes
+from epviz.engine.values import Keys, path_text
+from epviz.engine.view import AgentView
+from epviz.wording import count, shorten
+
+MAX_PARTS = 12
+HISTORY_STEPS = 100
+HISTORY_ELEMENTS = 1_000_000
+
+
+@dataclass(frozen=True)
+class _Followed:
+    path: str = ""  # The repr of the keys of the leaf that is plotted over time.
+
+
+def _follow(session: Session, path: str) -> None:
+    session.choose(_Followed, path=path)
+
+
+def render(session: Session) -> Markup:
+    state = session.state
+    if state.cursor is None:
+        return markup.aside("No agent has a step here.")
+    lane, env_t = state.cursor
+    life = lane.life
+    agent_t, seen = life.last_step_by(env_t), life.step_at(env_t) is not None
+    clock = f"agent step {agent_t:,}" if seen else "skipped"
+    where = f" at env step {env_t:,}, {clock}, {state.lanes.title(lane.chunk)}"
+    head = join(
+        markup.paragraph(bold(lane.name), where, lane.module and muted(f" · module {lane.module}")),
+        _violations(state.lanes, lane, env_t),
+        map(markup.note, _notes(lane, agent_t, env_t)),
+    )
+    if agent_t is None:
+        return head + heading("Reward before its first observation") + _reward(life, None, env_t)
+    since = "" if seen else f"its last, from env step {life.env_t(agent_t):,}"
+    if life.pruned:
+        observation = muted(
+            "RLlib dropped this observation from the chunk, and kept only its time."
+        )
+        history = Markup()
+    else:
+        observation = _tree("The observation", lambda: life.observations[agent_t], _link)
+        followed = session.choices(_Followed).path
+        history = guarded("The leaf over time", lambda: _history(life, agent_t, env_t, followed))
+    left = heading("Observation", since) + observation
+    return head + markup.columns(left, join(_outcome(life, agent_t, env_t)), history, wide=0)
+
+
+def _link(path: Keys) -> Markup:
+    return markup.link("over time", "follow", repr(path))
+
+
+def _tree(title: str, read: Callable[[], Any], link: trees.Link = None) -> Markup:
+    return guarded(title, lambda: trees.tree(read(), title, link))
+
+
+def _history(life: AgentView, agent_t: int, env_t: int, followed: str) -> Markup:
+    observations = life.observations
+    leaves = trees.numeric_leaves(observations[agent_t])
+    if not leaves:
+        return Markup()
+    path = min(
+        leaves,
+        key=lambda p: (repr(p) != followed, "mask" in str(p), max(leaves[p].size, plots.MAX_LINES)),
+    )
+    reach = max(2, min(HISTORY_STEPS, HISTORY_ELEMENTS // leaves[path].size) // 2)
+    first = max(agent_t - reach, min(life.shown.start, agent_t))
+    steps = range(first, min(agent_t + reach + 1, life.held.stop))
+    series = {
+        life.env_t(step): leaf.ravel()
+        for step in steps
+        if (leaf := trees.leaf_at(observations[step], path)) is not None
+        and leaf.shape == leaves[path].shape
+    }
+    note = count(len(series), "observation")
+    if len(series) < len(steps):
+        note += f"; {len(steps) - len(series)} more lack this leaf or differ in shape"
+    plot = plots.history(list(series), np.stack(list(series.values())), env_t)
+    return heading(f"{shorten(path_text('obs', *path), 40)} over time", note) + plot
+
+
+def _violations(lanes: Lanes, lane: Lane, env_t: int) -> Iterator[Markup]:
+    """Those of this cell and of its whole step. The last cell also has those after the end."""
+    found = [
+        violation
+        for (owner, t), group in lanes.violations(lane.chunk).items()
+        if owner in (lane, None) and (t == env_t or (owner is lane and t > env_t == lane.last))
+        for violation in group
+    ]
+    for violation in found[:MAX_PARTS]:
+        yield tag("div", "epviz-error", bold(violation.code), " ", violation.message)
+        if violation.data is not None:
+            data = guarded("What was set aside", partial(trees.tree, violation.data, "aside"))
+            yield markup.fold(
+                "aside", muted("what was set aside"), tag("div", "epviz-branch", data)
+            )
+    if found[MAX_PARTS:]:
+        yield muted(f"… and {len(found) - MAX_PARTS} more")
+
+
+def _notes(lane: Lane, agent_t: int | None, env_t: int) -> Iterator[str]:
+    """What the agent is waiting on, and what the chunk's edges or its end do to this cell."""
+    life, name = lane.life, lane.name
+    upcoming = life.held.start if agent_t is None else agent_t + 1
+    following = life.env_t(upcoming) if upcoming in life.held else None
+    then = "is not in this chunk" if following is None else f"comes at env step {following:,}"
+    if agent_t is None:
+        which = "next" if life.held.start else "first"
+        yield f"{name} is waiting for its {which} observation, which {then}."
+    elif life.env_t(agent_t) < env_t:
+        did = "acted on" if agent_t in life.acted else "has not acted on"
+        then = "never comes" if following is None and life.end else then
+        yield (
+            f"{name} {did} its observation of env step {life.env_t(agent_t):,} (agent step "
+            f"{agent_t:,}) and is waiting for the next one, which {then}."
+        )
+    if env_t < life.chunk.start:
+        yield f"Lookback: this chunk's own steps start at env step {life.chunk.start:,}."
+    if agent_t is not None and agent_t == life.crossing:
+        owned = agent_t >= life.steps.start
+        whose = "is this chunk's first step" if owned else "is no step of this slice"
+        yield f"This transition crosses the left edge (hanging begin), and {whose}."
+    if following is None and life.waiting and life.end is None:
+        yield "This transition is still open at the right edge (hanging end)."
+    if (end := life.end) is not None and end.env_t == env_t:
+        flags = [flag for flag in ("terminated", "truncated") if getattr(end, flag)]
+        repeat = " It was waiting, so its last observation is repeated." if end.repeated else ""
+        yield f"{name} is {' and '.join(flags) or 'done'} here.{repeat}"
+
+
+def _outcome(life: AgentView, agent_t: int, env_t: int) -> Iterator[Markup]:
+    acted, before = agent_t in life.acted, agent_t - 1
+    yield heading("Action")
+    if acted:
+        yield _tree("The action", lambda: life.actions[agent_t])
+    else:
+        final = "None: this is the final observation."
+        yield muted(final if life.end else "None yet: the chunk stops here.")
+    if acted or life.payments_for(agent_t):
+        yield heading("Reward", "for this action" if agent_t + 1 in life.held else "so far")
+        yield _reward(life, agent_t, env_t)
+    if before in life.held and life.env_t(agent_t) == env_t and life.payments_for(before):
+        yield heading("Previous reward", f"for the action of env step {life.env_t(before):,}")
+        yield _reward(life, before, env_t)
+    if life.chunk.inferred:
+        yield markup.aside("RLlib keeps only sums, so when each was paid is inferred.")
+    if acted and life.outputs:
+        yield heading("Extra model outputs")
+        yield _tree("The extra outputs", lambda: life.outputs_at(agent_t))
+    info = life.infos[agent_t]
+    if info is None or (isinstance(info, dict) and not info):
+        yield heading("Infos", "none")
+    else:
+        yield heading("Infos") + _tree("The infos", lambda: info)
+
+
+def _exact(reward: Any) -> str:
+    array = host_array(reward)
+    return repr(reward) if array is None else trees.exact(array)
+
+
+def _reward(life: AgentView, agent_t: int | None, env_t: int) -> Markup:
+    """A transition's reward and its parts. The part that was paid at the cursor is bold."""
+
+    def draw() -> Markup:
+        payments, parts = life.payments_for(agent_t), []
+        paid, times = np.flatnonzero(payments.amounts).tolist(), payments.env_t
+        nearest = sorted(sorted(paid, key=lambda at: abs(times[at] - env_t))[:MAX_PARTS])
+        for at in nearest:
+            amount = _exact(payments[at])
+            what = "paid" if len(paid) == 1 else f"+{amount}" if amount[0].isdigit() else amount
+            part = f"{what} at {times[at]:,}"
+            parts.append(bold(part) if times[at] == env_t else part)
+        if len(paid) > len(nearest):
+            parts.append(f"and {len(paid) - len(nearest):,} more")
+        detail = muted("= " * (len(paid) > 1), Markup(", ").join(parts))
+        return tag("div", "epviz-leaf", markup.chip(_exact(life.reward(agent_t))), detail)
+
+    return guarded("The reward", draw)
+
+
+PANEL = Panel("Step", render, {"follow": _follow})

@@ -1,0 +1,135 @@
+"""The line that accounts for transitions and reward. Each side is counted on its own chunks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from epviz.debugger.session.operations import Chunks, Concat, Operation, Slice
+from epviz.drawing.briefs import number
+from epviz.engine.view import AgentView, ChunkView, Payments
+
+_ByAgent = defaultdict[Hashable, float]
+
+
+class Balance(NamedTuple):
+    """`balanced` is None when nothing has been done that could be checked."""
+
+    text: str
+    balanced: bool | None
+
+
+class _Count(NamedTuple):
+    steps: list[int]
+    crossing: int  # Transitions that complete in a slice but are none of its steps.
+    rewards: _ByAgent
+
+    @property
+    def reward(self) -> float:
+        return sum(self.rewards.values())
+
+    @property
+    def cancels(self) -> str:
+        """For a zero-sum game, whose total says nothing: the winners' and losers' shares."""
+        won = sum(reward for reward in self.rewards.values() if reward > 0)
+        return f"(+{number(won)} − {number(won)} = 0)" if won and not self.reward else ""
+
+    @property
+    def transitions(self) -> int:
+        return sum(self.steps) + self.crossing
+
+    def terms(self, word: str = "") -> str:
+        if len(self.steps) > 5 and not word:
+            word = f" in {len(self.steps):,} chunks"
+        terms = [f"{sum(self.steps):,}{word}"] if word else [f"{n:,}" for n in self.steps]
+        return " + ".join(terms + ([f"{self.crossing:,} crossing"] if self.crossing else []))
+
+
+def describe(chunks: Chunks) -> Balance:
+    tally = _tally(chunks)
+    whole, terms = f"{tally.transitions:,}", tally.terms()
+    count = whole if whole == terms else f"{whole} = {terms}"
+    return Balance(f"transitions {count} · reward {number(tally.reward)}", None)
+
+
+def account(old: Chunks, new: Chunks, operation: Operation) -> Balance:
+    """Rewards must agree for each agent, so that a lost +1 cannot hide a lost -1."""
+    before, after = _tally(old), _tally(new)
+    left, right = f"{before.transitions:,}", after.terms()
+    dropped = 0
+    outside: _ByAgent = defaultdict(float)
+    reward = f"all {number(before.reward)} reward accounted for"
+    if before.cancels:
+        reward = f"all reward accounted for {before.cancels}"
+    if isinstance(operation, Concat):
+        left = before.terms()
+    elif isinstance(operation, Slice):
+        dropped, outside = _outside(old, operation.start, operation.stop)
+        if any(ChunkView(chunk).inferred for chunk in old):  # It has no real times to check by.
+            outside.update({a: paid - after.rewards[a] for a, paid in before.rewards.items()})
+        right, rest = f"{after.terms(' kept')} + {dropped:,} outside", sum(outside.values())
+        reward = (
+            f"reward {number(before.reward)} = {number(after.reward)} kept "
+            f"{'−' if rest < 0 else '+'} {number(abs(rest))} outside"
+        )
+    balanced = before.transitions == after.transitions + dropped
+    transitions = f"transitions {left} {'=' if balanced else '≠'} {right}"
+    for agent in {**before.rewards, **after.rewards}:
+        was, now = before.rewards[agent], after.rewards[agent] + outside[agent]
+        if not np.isclose(was, now, rtol=1e-6, equal_nan=True):
+            reward = f"reward of {agent}: {number(was)} before, {number(now)} after"
+            return Balance(f"{transitions} · {reward}", False)
+    return Balance(f"{transitions} · {reward}", balanced)
+
+
+def _tally(chunks: Chunks) -> _Count:
+    steps = [chunk.agent_steps() for chunk in chunks]
+    completed = 0
+    rewards: _ByAgent = defaultdict(float)
+    for agent, paid in _payments(chunks):
+        completed += _completed(agent, agent.chunk.start, agent.chunk.stop)
+        rewards[agent.id] += paid.total()
+    return _Count(steps, completed - sum(steps), rewards)
+
+
+def _completed(agent: AgentView, after: int, until: int) -> int:
+    """The number of transitions whose next observation comes after `after`, by `until`."""
+    seen = agent.steps_within(after + 1, until)
+    return max(seen.stop - max(seen.start, agent.held.start + 1), 0)
+
+
+def _payments(chunks: Chunks) -> Iterator[tuple[AgentView, Payments]]:
+    """Each reward once: what hangs at an edge counts in the chunk that takes it over."""
+    views = list(map(ChunkView, chunks))
+    for chunk, following in zip(views, [*views[1:], None], strict=True):
+        heirs = following.agents if following is not None and following.start == chunk.stop else {}
+        for agent in chunk.agents.values():
+            heir = heirs.get(agent.id)
+            if (
+                heir is None
+                or heir.ended_by(chunk.stop)
+                or (agent.held and heir.last_step_by(chunk.stop) is None)
+            ):
+                yield agent, agent.counted
+            elif agent.held:
+                yield agent, agent.counted.between(None, agent.env_t(agent.held[-1]))
+
+
+def _outside(chunks: Chunks, start: int, stop: int) -> tuple[int, _ByAgent]:
+    """The transitions and rewards that a slice from `start` to `stop` should leave out."""
+    transitions = 0
+    rewards: _ByAgent = defaultdict(float)
+    for agent, paid in _payments(chunks):
+        chunk = agent.chunk
+        transitions += _completed(agent, chunk.start, min(start, chunk.stop))
+        transitions += _completed(agent, max(stop, chunk.start), chunk.stop)
+        if chunk.stop <= start or agent.ended_by(start):
+            rewards[agent.id] += paid.total()
+            continue
+        if (crossing := agent.last_step_by(start)) is not None:
+            rewards[agent.id] += paid.between(None, agent.env_t(crossing)).total()
+        rewards[agent.id] += paid.between(stop, None).total()
+    return transitions, rewards

@@ -1,0 +1,127 @@
+"""A debugger through slow pages, lost messages, reloads, reruns and the end of its kernel."""
+
+import base64
+import re
+
+import nbformat
+from playwright.sync_api import expect
+
+from tests.browser.lab import PANEL
+
+SETUP = """\
+import gc, ipywidgets, epviz
+from ipywidgets.widgets.widget import _instances as models
+from tests.drawing.games import mission"""
+SHOW = "d = epviz.show(mission())\nd"
+
+# The two deadlines that a slow page misses, made to be missed every time: anywidget's for a model
+# to start, and that of the widget manager's poll for a restored model, which ends with no last look.
+TOO_SLOW = """{
+    const timeout = AbortSignal.timeout;
+    AbortSignal.timeout = (ms) => timeout.call(AbortSignal, ms === 2000 ? 0 : ms);
+    const later = window.setTimeout;
+    window.setTimeout = (work, ms, ...rest) =>
+        later(work, new Error().stack.includes("get_model") ? 5000 : ms, ...rest);
+}"""
+
+
+def is_live(notebook, index=0):
+    notebook.page.locator(".epviz").nth(index).scroll_into_view_if_needed()
+    view = notebook.debugger(index)
+    view.click("carrier", 9)
+    expect(view.panel).to_contain_text("carrier at env step 9, agent step 3")
+
+
+def test_two_debuggers_draw_after_a_restart_on_a_slow_page(lab):
+    notebook = lab.open(SETUP, SHOW, "ipywidgets.HBox([epviz.show(mission())])", height=2000)
+    notebook.debugger(1)
+    old = notebook.page.locator(".epviz").first.element_handle()
+    notebook.throttle(3)
+    notebook.page.evaluate(f"{PANEL}.sessionContext.restartKernel()")
+    notebook.wait_for_kernel()
+    notebook.command("notebook:run-all-cells")
+    old.wait_for_element_state("hidden")
+    for index in (0, 1):
+        is_live(notebook, index)
+
+    notebook.throttle(1)
+    notebook.page.add_init_script(TOO_SLOW)
+    notebook.reload()
+    for index in (0, 1):
+        is_live(notebook, index)
+    notebook.close()
+
+
+def test_plotly_is_asked_for_again_and_a_stopped_kernel_is_named(lab):
+    lose_the_first = """
+from epviz.debugger.host import Host
+libraries, send = [], Host.send
+def lossy(self, content, buffers=None):
+    libraries.extend(buffers or ())
+    if not buffers or len(libraries) > 1:
+        send(self, content, buffers)
+Host.send = lossy"""
+    notebook = lab.open(SETUP + lose_the_first, SHOW)
+    is_live(notebook)
+    assert notebook.value("len(libraries)") == 2
+
+    view, status = notebook.debugger(), notebook.page.locator(".epviz-status")
+    notebook.run("d._lock.acquire()")  # As if the kernel were busy with the debugger.
+    view.button("›").click()
+    expect(status).to_contain_text("Waiting for the kernel")
+    notebook.run("d._lock.release()")
+    expect(view.panel).to_contain_text("carrier at env step 10")
+    expect(status).to_have_text("")
+
+    notebook.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+    view.button("›").click()
+    expect(status).to_contain_text("The kernel has stopped")
+    assert notebook.errors == []
+    notebook.page.close()
+
+
+def test_models_are_freed_when_a_cell_runs_again(lab):
+    notebook = lab.open(
+        SETUP, SHOW, "boxed = epviz.show(mission())\nipywidgets.Box([boxed])", "boxed"
+    )
+    notebook.debugger()
+    before = notebook.run("first = d", "len(models)")
+    for cell in (1, 1, 1, 3):
+        notebook.page.evaluate(f"{PANEL}.content.activeCellIndex = {cell}")
+        notebook.command("notebook:run-cell")
+    assert notebook.value("(len(models), first.comm, d is first)") == (before, None, False)
+    for index in (0, 1):
+        is_live(notebook, index)
+    assert notebook.run("d.close()", "len(models)") == before - 2
+    notebook.page.locator(".jp-Cell").nth(1).scroll_into_view_if_needed()
+    expect(notebook.page.locator(".epviz-still").first).to_be_visible()
+
+    notebook.run("mission, epviz.show = (lambda: None), (lambda _: first)")
+    notebook.page.evaluate(f"{PANEL}.content.activeCellIndex = 1")
+    notebook.command("notebook:run-cell")
+    is_live(notebook)
+    assert notebook.value("first.cursor") == ("carrier", 9)
+    notebook.close()
+
+
+def test_the_saved_picture_is_the_present_one_after_a_reload(lab):
+    notebook = lab.open(SETUP, SHOW)
+    still = notebook.page.locator(".epviz-still img")
+
+    def saved_after(code):
+        before = still.get_attribute("src")
+        notebook.run(code)
+        expect(still).not_to_have_attribute("src", before)
+        notebook.command("docmanager:save")
+        name = notebook.page.url.partition("?")[0].rpartition("/")[2]
+        _, picture = nbformat.read(lab.folder / name, as_version=4).cells[1].outputs
+        return base64.b64decode(re.search(r'base64,([^"]+)', picture.data["text/html"])[1]).decode()
+
+    notebook.debugger()
+    assert "chunk 2 · steps 7–14" in saved_after("d.cursor = ('scout', 7); d.cut()")
+    notebook.reload()
+    notebook.debugger()
+    notebook.wait_for("d._page_keeps_still", True)
+    assert "chunk 2 · steps 7–10" in saved_after("d.selection = (3, 10); d.slice()")
+    expect(still).to_be_hidden()
+    notebook.close()
