@@ -9,6 +9,7 @@ from typing import Any
 from epviz.course.grid import grid, toolbar
 from epviz.course.script import MAX_STEPS, Script, chunks_of, parse, play
 from epviz.debugger.host import Host
+from epviz.debugger.html.markup import tag
 from epviz.debugger.screen import Screen, static
 from epviz.engine import MultiAgentEpisode
 from epviz.wording import count
@@ -23,7 +24,7 @@ class Sandbox(Host):
 
     def __init__(self, script: Script) -> None:
         self._history = [script]
-        super().__init__(_dom_classes=["epviz-sandbox"])
+        super().__init__()
 
     def __repr__(self) -> str:
         script = self._history[-1]
@@ -43,34 +44,30 @@ class Sandbox(Host):
 
     def _do(self, name: str, *arguments: Any) -> None:
         history = self._history
+        edited = history[0] if name == "reset" else _edited(history[-1], name, *arguments)
         if name == "undo":
             self._history = history[:-1] or history
-        elif (
-            edited := history[0] if name == "reset" else _edited(history[-1], name, *arguments)
-        ) != history[-1]:
+        elif edited != history[-1]:
             history.append(edited)
 
     def _screen(self) -> Screen:
         script = self._history[-1]
-        return Screen(toolbar=toolbar(script, len(self._history) > 1), panel=grid(script))
+        controls = toolbar(script, len(self._history) > 1)
+        return Screen(panel=tag("div", "epviz-sandbox", controls, grid(script)))
 
 
 def _edited(script: Script, *command: Any) -> Script:
     """A quick click can name a cell that has just been removed. It changes nothing."""
     agents = list(script.rows)
     match command:
-        case "observes" | "reward" | "end" as part, row, t if (
-            row < len(agents) and t <= script.steps
-        ):
-            return script.cycled(agents[row], t, part)
+        case "observes" | "reward" | "end" as part, row, t if row < len(agents):
+            return script.cycled(agents[row], t, part) if t <= script.steps else script
         case "steps", by:
             return script.resized(script.steps + by)
         case ("add_agent",):
             return script.with_agent()
         case "remove", name:
-            return script.without(
-                next((agent for agent in agents if repr(agent) == name), object())
-            )
+            return next((script.without(a) for a in agents if repr(a) == name), script)
         case "cut", t if t < script.steps:
             return script.with_cut_at(t)
         case ("add_cut",):

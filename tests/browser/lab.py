@@ -140,9 +140,14 @@ class Notebook:
 
     def __init__(self, page):
         self.page, self.errors, self.requests, self.devtools = page, [], [], None
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("pageerror", self._note)
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("dialog", lambda dialog: dialog.accept())
+
+    def _note(self, error):
+        # Notebook 7 raises this by itself as it starts, in a notebook with no widget too.
+        if not ("reading 'schema'" in error.message and "notebook_core" in error.stack):
+            self.errors.append(str(error))
 
     def wait_for_kernel(self):
         self.page.wait_for_function(
@@ -167,6 +172,10 @@ class Notebook:
         """Makes the page's CPU so many times slower."""
         self.devtools = self.devtools or self.page.context.new_cdp_session(self.page)
         self.devtools.send("Emulation.setCPUThrottlingRate", {"rate": rate})
+
+    def run_cell(self, index):
+        self.page.evaluate(f"({PANEL}).content.activeCellIndex = {index}")
+        self.command("notebook:run-cell")
 
     def cells(self):
         return self.page.evaluate(f"{PANEL}.model.toJSON().cells.map(c => [c.cell_type, c.source])")

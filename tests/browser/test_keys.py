@@ -6,7 +6,8 @@ from playwright.sync_api import expect
 SETUP = """\
 import epviz
 from epviz.envs.examples import Rescue
-missions = epviz.record(Rescue(), episodes=3, seed=183, agent_to_module_mapping_fn=Rescue.module_for)
+modules = {"agent_to_module_mapping_fn": Rescue.module_for}
+missions = epviz.record(Rescue(), episodes=3, seed=183, **modules)
 views = {"obs/hp": epviz.ViewRequirement(), "obs/pos": epviz.ViewRequirement()}
 runs = 0"""
 # In the notebook these cut, delete, add, move, merge or retype cells, or restart the kernel.

@@ -15,7 +15,7 @@ from tests.drawing.games import mission"""
 SHOW = "d = epviz.show(mission())\nd"
 
 # The two deadlines that a slow page misses, made to be missed every time: anywidget's for a model
-# to start, and that of the widget manager's poll for a restored model, which ends with no last look.
+# to start, and the widget manager's for a model to be restored.
 TOO_SLOW = """{
     const timeout = AbortSignal.timeout;
     AbortSignal.timeout = (ms) => timeout.call(AbortSignal, ms === 2000 ? 0 : ms);
@@ -23,6 +23,14 @@ TOO_SLOW = """{
     window.setTimeout = (work, ms, ...rest) =>
         later(work, new Error().stack.includes("get_model") ? 5000 : ms, ...rest);
 }"""
+
+BUSY_UNTIL_FILE = """
+import os, time
+def slow_draw():
+    while not os.path.exists({path!r}):
+        time.sleep(0.05)
+    type(d)._draw(d)
+d._draw = slow_draw"""
 
 
 def is_live(notebook, index=0):
@@ -52,7 +60,7 @@ def test_two_debuggers_draw_after_a_restart_on_a_slow_page(lab):
     notebook.close()
 
 
-def test_plotly_is_asked_for_again_and_a_stopped_kernel_is_named(lab):
+def test_plotly_is_asked_for_again_and_a_stopped_kernel_is_named(lab, tmp_path):
     lose_the_first = """
 from epviz.debugger.host import Host
 libraries, send = [], Host.send
@@ -66,10 +74,10 @@ Host.send = lossy"""
     assert notebook.value("len(libraries)") == 2
 
     view, status = notebook.debugger(), notebook.page.locator(".epviz-status")
-    notebook.run("d._lock.acquire()")  # As if the kernel were busy with the debugger.
+    notebook.run(BUSY_UNTIL_FILE.format(path=str(tmp_path / "go")))
     view.button("›").click()
     expect(status).to_contain_text("Waiting for the kernel")
-    notebook.run("d._lock.release()")
+    (tmp_path / "go").touch()
     expect(view.panel).to_contain_text("carrier at env step 10")
     expect(status).to_have_text("")
 
@@ -87,8 +95,7 @@ def test_models_are_freed_when_a_cell_runs_again(lab):
     notebook.debugger()
     before = notebook.run("first = d", "len(models)")
     for cell in (1, 1, 1, 3):
-        notebook.page.evaluate(f"{PANEL}.content.activeCellIndex = {cell}")
-        notebook.command("notebook:run-cell")
+        notebook.run_cell(cell)
     assert notebook.value("(len(models), first.comm, d is first)") == (before, None, False)
     for index in (0, 1):
         is_live(notebook, index)
@@ -97,8 +104,7 @@ def test_models_are_freed_when_a_cell_runs_again(lab):
     expect(notebook.page.locator(".epviz-still").first).to_be_visible()
 
     notebook.run("mission, epviz.show = (lambda: None), (lambda _: first)")
-    notebook.page.evaluate(f"{PANEL}.content.activeCellIndex = 1")
-    notebook.command("notebook:run-cell")
+    notebook.run_cell(1)
     is_live(notebook)
     assert notebook.value("first.cursor") == ("carrier", 9)
     notebook.close()

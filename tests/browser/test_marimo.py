@@ -44,15 +44,8 @@ def address(tmp_path):
     homes = dict.fromkeys(
         ("HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME"), str(tmp_path)
     )
-    command = [
-        sys.executable,
-        "-m",
-        "marimo",
-        "edit",
-        "app.py",
-        "--headless",
-        "--skip-update-check",
-    ]
+    command = [sys.executable, "-m", "marimo", "edit", "app.py"]
+    command += ["--headless", "--skip-update-check"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--token-password", tmp_path.name]
     server = subprocess.Popen(
         command, cwd=tmp_path, env={**os.environ, **homes, "PYTHONPATH": str(ROOT)}
@@ -78,9 +71,11 @@ def test_the_debugger_and_the_sandbox_work(lab, address, tmp_path):
     view.settle()
     title = view.plot.locator(".annotation-text", has_text="chunk 1")
     expect(title).to_have_css("fill", "rgb(230, 232, 235)")
+    view.click("carrier", 7)
+    has_moved = "plot => plot.layout.shapes.some((shape) => shape.xanchor === 7)"
+    page.wait_for_function(has_moved, arg=view.plot.element_handle())
     view.hover("carrier", 5)
     expect(view.plot.locator(".hovertext")).to_contain_text("agent step 2")
-    view.click("carrier", 7)
     view.button("Cut").click()
     expect(view.plot).to_contain_text("chunk 2 · steps 7–14")
     for key in ("x", "d", "d", "Backspace", "ArrowRight", "ArrowRight"):
@@ -95,7 +90,7 @@ def test_the_debugger_and_the_sandbox_work(lab, address, tmp_path):
     sandbox = page.locator(".epviz-sandbox")
     sandbox.get_by_role("button", name="+ step").click()
     expect(sandbox.get_by_label("a observes at 2")).to_be_visible()
-    page.screenshot(path="/tmp/a.png")
+    expect(sandbox.locator(".sb-step").first).to_have_css("border-radius", "50%")
 
     page.reload()
     view.settle()

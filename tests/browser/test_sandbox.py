@@ -59,7 +59,7 @@ def test_the_keyboard_stays_on_its_button_through_an_edit(lab):
         expect(box.get_by_label("b is paid at 5")).to_have_count(0)
         expect(paid).to_have_text(text)
     expect(undo).to_be_disabled()
-    expect(box).to_be_focused()
+    expect(undo).to_be_focused()
     cells = notebook.page.locator(".jp-Cell")
     before = cells.count()
     for key in ("Enter", "b", "x", "x"):

@@ -12,7 +12,7 @@ from tests.debugger import support
 
 
 def buttons(box):
-    return support.buttons(box._toolbar, box._panel)
+    return support.buttons(box._panel)
 
 
 def click(box, *names):
@@ -137,4 +137,4 @@ def test_clicks_that_come_before_the_next_redraw_all_count():
     for name in ("+ step", "More lookback", "Remove a") * 3:
         support.do(box, *shown[name])
     assert repr(box) == "<epviz Sandbox: 2 agents, 4 env steps>"
-    assert "lookback − 4 +" in support.as_text(box._toolbar)
+    assert "lookback − 4 +" in support.as_text(box._panel)

@@ -1,7 +1,7 @@
 // What JupyterLab and Notebook 7 need beyond the widget protocol. Other hosts skip all of it.
 
 const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
-const MODEL_POLL_MS = 2200;
+const LOOKS = 30;
 
 function* notebookOutputs(manager) {
   for (const { outputs } of manager.context?.model?.cells ?? []) {
@@ -24,9 +24,7 @@ async function restoreHearing(inner) {
 
 // An output polls for its model for two seconds, with no last look. A slow reload makes it give up
 // on a model that is there, so such outputs are drawn again.
-async function redrawLostOutputs(manager, signal) {
-  while (manager.restoredStatus === false && !signal.aborted) await sleep(200);
-  await sleep(MODEL_POLL_MS);
+async function redrawLostOutputs(manager) {
   const outputs = [...document.querySelectorAll(".jp-OutputArea-output")];
   if (!outputs.some((output) => output.textContent.endsWith("model not found"))) return;
   for (const { outputs, at, id } of notebookOutputs(manager)) {
@@ -58,7 +56,10 @@ function adaptToJupyter(model, link, signal) {
     inner = found;
     await restoreHearing(inner);
     keepStill(model, manager, link);
-    await redrawLostOutputs(manager, signal);
+    for (let look = 0; look < LOOKS && !signal.aborted; look += manager.restoredStatus !== false) {
+      await sleep(1000);
+      await redrawLostOutputs(manager);
+    }
   }).catch((error) => console.warn("epviz could not adapt to this Jupyter", error));
   return () => inner?.comm_live === false || !manager.kernel || manager.kernel.status === "dead";
 }
