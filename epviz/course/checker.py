@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from html import escape
 from numbers import Real
 from typing import Any, NamedTuple
 
 from epviz.course.exercises import EXERCISES, Question
+from epviz.debugger.html.markup import bold, tag
 from epviz.wording import shorten
 
 _STYLES = {"right": ("✓", "#1f9d73"), "wrong": ("✗", "#e0524d"), "open": ("○", "#8b929c")}
@@ -39,11 +38,11 @@ class Verdict:
 
 def _html(mark: Mark) -> str:
     sign, colour = _STYLES[mark.state]
-    text = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(mark.text))
-    return (
-        f'<div style="border-left: 3px solid {colour}; margin: 4px 0; padding: 2px 10px">'
-        f'<b><span style="color: {colour}">{sign}</span> {escape(mark.title)}</b> {text}</div>'
-    )
+    parts = enumerate(mark.text.split("`"))  # Every second part is code.
+    text = (tag("code", "", part) if index % 2 else part for index, part in parts)
+    title = bold(tag("span", "", sign, style=f"color: {colour}"), " ", mark.title)
+    style = f"border-left: 3px solid {colour}; margin: 4px 0; padding: 2px 10px"
+    return tag("div", "", title, " ", text, style=style)
 
 
 def answer(lesson: int, **answers: Any) -> Verdict:

@@ -11,8 +11,6 @@ from epviz.engine.leaves import to_host
 from epviz.engine.values import is_vector, named_parts
 from epviz.wording import shorten
 
-children = named_parts
-
 
 def number(value: float, signed: bool = False) -> str:
     """Four significant digits, or all of the whole part."""

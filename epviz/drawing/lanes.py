@@ -14,9 +14,7 @@ from epviz.drawing.labels import agent_names, in_order
 from epviz.engine import Hanging, MultiAgentEpisode, Violation
 from epviz.engine.chunks import Chunks
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.engine.track import Track
 from epviz.engine.view import AgentView, ChunkView, agents_in
-from epviz.engine.window import Window, amounts
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,18 +29,6 @@ class Lane:
     life: AgentView
     first: int
     last: int
-
-    @property
-    def window(self) -> Window:
-        return self.episode._window
-
-    @property
-    def track(self) -> Track:
-        return self.window.tracks[self.agent]
-
-    def amounts(self, start: int, stop: int) -> np.ndarray:
-        """Reward events `start` up to `stop` as floats on the host. A vector counts as its sum."""
-        return amounts(self.track.rewards, range(start, stop))
 
     def has(self, env_t: int) -> bool:
         return self.first <= env_t <= self.last

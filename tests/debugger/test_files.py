@@ -7,12 +7,8 @@ import pytest
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
 import epviz
-from tests.debugger.support import (
-    Page,
-    click,
-    episodes,
-    screen,
-)
+from epviz.io.formats.epv import zip_layout
+from tests.debugger.support import Page, click, episodes, screen
 from tests.engine.support import SCENARIOS, scenario, single
 from tests.rllib.runners import sample, scripted_config
 
@@ -94,12 +90,14 @@ def test_refresh_picks_up_new_files_and_keeps_the_place(tmp_path):
 def test_only_the_open_episode_is_read(tmp_path, monkeypatch):
     many = [epviz.MultiAgentEpisode(observations=[{"a": t}]) for t in range(200)]
     epviz.save(many, tmp_path / "many.epv")
-    opened, read = [], zipfile.ZipFile.read
+    with zipfile.ZipFile(tmp_path / "many.epv") as archive:
+        names = {member.CRC: member.filename for member in archive.infolist()}
+    opened, read = [], zip_layout.read
     monkeypatch.setattr(
-        zipfile.ZipFile, "read", lambda z, i: opened.append(i.filename) or read(z, i)
+        zip_layout, "read", lambda file, at: opened.append(names[at.crc]) or read(file, at)
     )
     epviz.show(tmp_path / "many.epv").episode = 150
-    assert opened == ["epviz.json", "pages/0.safetensors", "pages/150.safetensors"]
+    assert opened == ["pages/0.safetensors", "pages/150.safetensors"]
 
 
 def test_repeats_stay_visible():

@@ -38,9 +38,10 @@ def _browsing(session: Session) -> Markup:
     several, is_sorted = len(state.episodes) > 1, state.counts is not None
     shown = state.episodes, state.episode, is_sorted
     worst_first = "Check every episode, and list the worst first"
-    badge = "epviz-button epviz-badge" + " epviz-errors" * any(
-        f.severity == "error" for f in findings
-    )
+    has_error = any(finding.severity == "error" for finding in findings)
+    kind = "epviz-button epviz-badge" + " epviz-errors" * has_error
+    found = count(len(findings), "finding")
+    helping = session.popup == "help"
     return _bar(
         session.memo("picker", shown, lambda: _picker(session)),
         _agents(session),
@@ -49,18 +50,9 @@ def _browsing(session: Session) -> Markup:
             _button("↻ Refresh", "Read the files again", "reload") * is_path(state.source),
         ),
         _right(
-            _button(
-                count(len(findings), "finding"),
-                "Open the Findings panel",
-                "tab",
-                "Findings",
-                kind=badge,
-            )
-            * bool(findings),
+            _button(found, "List the findings", "tab", "Findings", kind=kind) * bool(findings),
             _button("Export", "Write an offline HTML report of this", "export"),
-            _button(
-                "?", "Marks, mouse and keys (?)", "toggle", "help", active=session.popup == "help"
-            ),
+            _button("?", "Marks, mouse and keys (?)", "toggle", "help", active=helping),
         ),
     )
 

@@ -82,10 +82,8 @@ def render(session: Session) -> Markup:
         controls.append(markup.muted("built for env steps {:,} to {:,} only".format(*built.span)))
     agents = {line.agent for line in lines}
     lost = sorted((m for m in built.missing if m.agent_id in agents), key=lambda m: m.lookback)
-    stage, here = (
-        batch_tables.position(built.stages, chosen.stage),
-        _line_of(session.state.cursor, lines),
-    )
+    stage = batch_tables.position(built.stages, chosen.stage)
+    here = _line_of(session.state.cursor, lines)
     return markup.join(
         markup.bar(controls),
         _caveat(session) if chosen.rllib else None,

@@ -61,10 +61,8 @@ def _head(session: Session, lane: Lane, agent_t: int | None, env_t: int) -> Mark
     if agent_t is not None:
         where = f" at env step {lane.life.env_t(agent_t):,}, agent step {agent_t:,}"
     where += f", {session.state.lanes.title(lane.chunk)}"
-    options, ours = (
-        _BESIDE[: 2 + (session.models.env_to_module is not None)],
-        chosen.beside != _PIPELINE,
-    )
+    options = _BESIDE[: 2 + (session.models.env_to_module is not None)]
+    ours = chosen.beside != _PIPELINE
     return markup.bar(
         markup.tag("span", "", markup.bold(lane.name), where),
         markup.choice("mode", ["acting", "training"], chosen.training, "choose", "training") * ours,

@@ -105,11 +105,8 @@ class Session:
     def load(self, source: Any) -> None:
         """Shows another source, with the same settings."""
         old, new = self.state, State(source, self.state.others)
-        new.lookback, new.view = (
-            old.lookback,
-            replace(new.view, width=old.view.width, dark=old.view.dark),
-        )
-        self.state = new
+        new.view = replace(new.view, width=old.view.width, dark=old.view.dark)
+        self.state, new.lookback = new, old.lookback
 
     def choices(self, kind: type[T]) -> T:
         """What the user has chosen in a panel, as the panel's own frozen dataclass."""

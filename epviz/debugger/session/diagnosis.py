@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from epviz.checks.differences import Difference, diff_chunks
 from epviz.checks.findings import Finding
+from epviz.checks.scan import outcomes
 from epviz.checks.suite import check_episode
 from epviz.debugger.session.models import Models
 from epviz.drawing.lanes import Flag, Lanes
-from epviz.engine.chunks import Chunks
 from epviz.report.page import flags_of
 from epviz.sources import Episodes
 
@@ -46,10 +46,14 @@ class Diagnosis:
                 self.findings = list(beneath.findings)
             elif asked or sum(chunk.agent_steps() for chunk in lanes.own) <= MAX_UNASKED:
                 handed_on = () if beneath.is_another else beneath.chunks
-                self.findings = self._check(lanes.own, handed_on)
+                views = self._models.named_views(lanes.own)
+                self.findings = check_episode(lanes.own, handed_on, views)
         except Exception as error:  # Odd data must not take the timeline down.
             self.error = error
-        self._key, self.flags = key, self._flags()
+        differ = (
+            Flag(d.agent_id, d.env_t, "difference", d.leaf, "differs") for d in self.differences
+        )
+        self._key, self.flags = key, (*flags_of(self.findings or ()), *differ)
 
     def require(self, lanes: Lanes) -> None:
         """Checks the chunks however long they are, and raises if that fails."""
@@ -57,22 +61,8 @@ class Diagnosis:
         if self.error is not None:
             raise self.error
 
-    def _check(self, own: Chunks, handed_on: Chunks) -> list[Finding]:
-        return check_episode(own, handed_on, self._models.named_views(own))
-
-    def _flags(self) -> tuple[Flag, ...]:
-        flags = flags_of(self.findings or ())
-        flags += (
-            Flag(d.agent_id, d.env_t, "difference", d.leaf, "differs") for d in self.differences
-        )
-        return tuple(flags)
-
     def counts(self, episodes: Episodes) -> Iterator[tuple[int, int]]:
         """The errors and other findings of each episode. Being unreadable is an error."""
-        for index in range(len(episodes)):
-            try:
-                found = self._check(episodes[index], episodes.handed_on(index))
-                errors = sum(finding.severity == "error" for finding in found)
-                yield errors, len(found) - errors
-            except ValueError:
-                yield 1, 0
+        for outcome in outcomes(episodes, views_of=self._models.named_views):
+            errors = outcome.errors
+            yield (1, 0) if outcome.problem else (errors, len(outcome.findings) - errors)

@@ -1,0 +1,135 @@
+"""The session with no widget, the contract of panels, and the host's life without a page."""
+
+import copy
+import gc
+import subprocess
+import sys
+import weakref
+from dataclasses import dataclass
+
+import ipywidgets
+import pytest
+from ipywidgets.widgets.widget import _instances as models
+from markupsafe import Markup
+
+import epviz
+from epviz.debugger import screen as screens
+from epviz.debugger.html import markup
+from epviz.debugger.panels import PANELS
+from epviz.debugger.screen import open_session, screen_of
+from epviz.debugger.session import Panel
+from tests.debugger.support import Page, click, elements, episodes, screen
+from tests.drawing.games import mission
+from tests.engine.support import scenario
+
+HOSTILE = "<img src=x onerror='alert(1)'>\"&"
+
+
+def test_a_session_takes_commands_and_draws_with_no_widget_library():
+    script = """
+import sys, epviz
+from epviz.debugger.screen import open_session, screen_of
+from epviz.envs.examples import Rescue
+session = open_session(epviz.record(Rescue(), seed=183))
+for command in [("step", 3), ("cut",), *(("tab", panel.title) for panel in session.panels)]:
+    session.do(*command)
+    assert "epviz-error" not in screen_of(session).panel
+print(len(session.state.chunks), {"anywidget", "ipywidgets", "comm"} & set(sys.modules))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "2 set()\n", done.stderr
+
+
+def facts(session):
+    """All that a command may change, two objects deep. Memos are not among it."""
+    parts = session, session.state, session.diagnosis, session.state.history
+    found = [
+        {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in vars(p).items()}
+        for p in parts
+    ]
+    del found[0]["_memos"]
+    return found, session.models.version, [chunk.get_rewards() for chunk in session.state.chunks]
+
+
+@pytest.mark.parametrize("title", [panel.title for panel in PANELS])
+def test_drawing_a_panel_changes_nothing(title):
+    session = open_session(mission(), other=mission()[:9])
+    for command in (("step", 7), ("cut",), ("tab", title), ("page", 1, 0, 1)):
+        session.do(*command)
+    before, first = facts(session), screen_of(session)
+    assert screen_of(session) == first
+    assert facts(session) == before
+
+
+@dataclass(frozen=True)
+class Tally:
+    clicks: int = 0
+
+
+def add(session, by):
+    session.choose(Tally, clicks=session.choices(Tally).clicks + by)
+
+
+def tally(session):
+    text = f"{session.choices(Tally).clicks} at step {session.state.cursor.env_t}"
+    return markup.bar(text, markup.button("more", "add", 2))
+
+
+def test_a_new_panel_is_one_object_in_the_list(monkeypatch):
+    monkeypatch.setattr(screens, "PANELS", (*PANELS, Panel("Tally", tally, {"add": add})))
+    d = epviz.show(mission())
+    d.cursor = ("scout", 4)
+    click(d, "Tally")
+    Page(d, "Tally").click("more", times=3)
+    assert Page(d, "Tally").text == "6 at step 4 more"
+
+
+def test_only_markup_is_not_escaped():
+    html = markup.tag("p", HOSTILE, HOSTILE, [Markup("<i>a</i>"), None], title=HOSTILE)
+    (paragraph,) = elements(html, "p")
+    assert paragraph.attrib == {"class": HOSTILE, "title": HOSTILE}
+    assert (paragraph.text, [child.tag for child in paragraph]) == (HOSTILE, ["i"])
+
+
+@pytest.mark.parametrize("title", [panel.title for panel in PANELS])
+def test_users_text_stays_text_on_the_whole_screen(title):
+    def game(word):
+        return epviz.MultiAgentEpisode(
+            HOSTILE,
+            observations=[{HOSTILE: {HOSTILE: t}} for t in range(3)],
+            infos=[{HOSTILE: {HOSTILE: word}}] * 3,
+            actions=[{HOSTILE: 0}] * 2,
+            rewards=[{HOSTILE: float("nan")}] * 2,
+            extra_model_outputs=[{HOSTILE: {HOSTILE: 1.0}}] * 2,
+            agent_to_module_mapping_fn=lambda *_: HOSTILE,
+            len_lookback_buffer=0,
+        )
+
+    d = epviz.show(game(HOSTILE), compare=game("other"))
+    Page(d, title).act("toggle", "agents")
+    shown = screen(d)
+    page = shown.toolbar + shown.navigation + shown.notice + shown.tabs + shown.panel
+    assert "&lt;img src=x" in page
+    assert "<img src=x" not in page + shown.figure
+
+
+def test_sorting_checks_an_episode_that_the_views_do_not_fit():
+    d = epviz.show([scenario("turns"), mission()], {"fast": {"obs": epviz.ViewRequirement()}})
+    click(d, "Sort by findings")
+    assert "error" not in episodes(d)[0][0]
+
+
+def test_a_debugger_has_two_models_from_when_it_is_shown_until_it_is_closed():
+    before = len(models)
+    d = epviz.show(mission())
+    d.close()
+    box = ipywidgets.Box([d := epviz.show(mission())])
+    assert box.get_state("children") == {"children": [f"IPY_MODEL_{d.model_id}"]}
+    box.children = []
+    for widget in (box.layout, box, d):
+        widget.close()
+    assert len(models) == before
+    alive = weakref.ref(d._session)
+    del d, widget
+    gc.collect()
+    assert alive() is None
