@@ -11,7 +11,6 @@ from epviz.engine.construction import settle
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
-from epviz.engine.track import Track
 from epviz.engine.transitions import ByAgent
 from epviz.engine.values import copied
 from epviz.engine.window import Provenance
@@ -20,16 +19,6 @@ from epviz.wording import LONE_AGENT
 Chunk = MultiAgentEpisode | SingleAgentEpisode
 Chunks = Sequence[MultiAgentEpisode]
 """In order. A single-agent episode comes through `as_multi_agent`."""
-
-
-def agents_in(chunks: Chunks) -> list[AgentID]:
-    """In the order in which they first appear."""
-    return list(dict.fromkeys(agent for chunk in chunks for agent in chunk._window.tracks))
-
-
-def tracks_of(agent: AgentID, chunks: Chunks) -> list[Track]:
-    """An agent's track in each chunk that has one."""
-    return [chunk._window.tracks[agent] for chunk in chunks if agent in chunk._window.tracks]
 
 
 def as_multi_agent(episode: Chunk) -> MultiAgentEpisode:

@@ -12,7 +12,6 @@ from epviz.engine.values import descend, map_leaves
 from epviz.engine.view import AgentView
 from epviz.extras import require
 from epviz.views.requirement import ViewRequirement
-from epviz.views.series import step_of
 from epviz.views.view_sets import ViewSet
 
 MARGIN = 3
@@ -28,7 +27,6 @@ def collector_inputs(
     picked afterwards. As in its sampler, acting and training each have a collector of their own.
     """
     collectors = require("ray.rllib.evaluation.collectors.agent_collector", "rllib")
-    agent_t = step_of(agent, agent_t)
     theirs, paths, states = _translate(agent, views)
     offsets = [offset for view in views.values() for offset in view._offsets]
     first = max(agent.shown.start, agent_t + min([0, *offsets]) - MARGIN)

@@ -14,7 +14,7 @@ from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.rllib_layout.conversion import as_ours
 from epviz.engine.values import map_leaves
 from epviz.engine.view import AgentView, ChunkView
-from epviz.views.series import Agent, Origin, Series, apply_view, step_of
+from epviz.views.series import Origin, Series, apply_view
 from epviz.views.view_sets import ViewSet, default_views, views_for
 from epviz.wording import LONE_AGENT, named
 
@@ -107,7 +107,6 @@ def build(
     agent: AgentView, views: ViewSet, agent_t: int, training: bool = False, trusting: bool = False
 ) -> InputDict:
     """The input dict at one of an agent's steps."""
-    agent_t = step_of(agent, agent_t)
     inputs = InputDict()
     inputs.elements, inputs.missing = {}, []
     for key, view in views.items():
@@ -122,8 +121,7 @@ def build(
             )
         inputs[key] = map_leaves(leaves.clone, apply_view(series, agent_t, agent_t + 1))
         inputs.elements[key] = [_element(series, agent_t, offset) for offset in view._offsets]
-        at = agent_t - step_of(agent, 0)
-        if (missing := missing_history(series, at, at + 1)) is not None:
+        if (missing := missing_history(series, agent_t, agent_t + 1)) is not None:
             inputs.missing.append(missing)
     if views.recurrent and not training:
         inputs.setdefault("seq_lens", leaves.move(np.ones(1, np.int64), agent.device))
@@ -132,7 +130,6 @@ def build(
 
 def missing_history(series: Series, start: int, stop: int, every: int = 1) -> MissingHistory | None:
     """What a view lacks on every so many agent steps from `start` up to `stop`."""
-    start, stop = step_of(series.agent, start), step_of(series.agent, stop)
     offsets = series.view._offsets
     if series.low == series.birth or start + min(offsets) >= series.low:
         return None
@@ -155,11 +152,8 @@ def _element(series: Series, agent_t: int, offset: int) -> Element:
     return Element(offset, source, env_t, origin)
 
 
-def agents_of(chunk: ChunkView | Chunk) -> list[Any]:
+def agents_of(chunk: ChunkView) -> list[AgentView]:
     """The agents whose observations a chunk shows, in the order in which they first appeared."""
-    if not isinstance(chunk, ChunkView):
-        view = ChunkView(chunk)
-        return [Agent(view._window, a.id, a._track, chunk.id_, a.index) for a in agents_of(view)]
     return [agent for agent in chunk.agents.values() if agent.shown and not agent.pruned]
 
 

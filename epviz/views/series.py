@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from epviz.engine import MultiAgentEpisode, leaves
+from epviz.engine import leaves
 from epviz.engine.columns import Packed, Rows
 from epviz.engine.spaces import empty_batch
 from epviz.engine.values import descend, map_leaves, names_in, zip_leaves
-from epviz.engine.view import AgentView, ChunkView, Values
+from epviz.engine.view import AgentView, Values
 from epviz.views.arrays import (
     batch_of,
     cast,
@@ -46,20 +46,6 @@ class Origin(StrEnum):
     PADDING = "padding"
     NOT_KNOWN_YET = "not known yet"
     MISSING = "missing"  # It happened, but this chunk's lookback is too short.
-
-
-class Agent(AgentView):
-    """The older form of an agent, whose callers count in rows."""
-
-    def __init__(self, window: Any, agent_id: Any, track: Any, episode_id: Any, index: int) -> None:
-        episode = MultiAgentEpisode(episode_id)
-        episode._window = window
-        super().__init__(ChunkView(episode), agent_id, index, track)
-        self.window, self.agent_id, self.track, self.name = window, agent_id, track, named(agent_id)
-
-
-def step_of(agent: AgentView, at: int) -> int:
-    return at + agent.held.start if isinstance(agent, Agent) else at
 
 
 class Series:
