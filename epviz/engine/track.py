@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column, Packed, Rows, add_up
+from epviz.engine.stamps import Stamps
 from epviz.engine.values import copied, freeze, on_host
 
 NO_INFO: dict[Any, Any] = {}
@@ -42,6 +44,7 @@ class Hanging(NamedTuple):
     extra_model_outputs: dict[str, Any]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Track:
     """An agent's observations, actions and reward events within one chunk.
 
@@ -54,56 +57,30 @@ class Track:
     left edge, if the lookback does not reach it. Rows from `back` up to `first` are lookback.
     """
 
-    __slots__ = (
-        "act_t",
-        "action_space",
-        "actions",
-        "back",
-        "custom_data",
-        "end",
-        "extras",
-        "extras_fixed",
-        "first",
-        "id_",
-        "infos",
-        "inputs",
-        "module_id",
-        "obs_t",
-        "observation_space",
-        "observations",
-        "past_t",
-        "pruned",
-        "reward_t",
-        "rewards",
-        "t0",
-    )
+    id_: Any = None  # By default a random one.
+    module_id: Any = None
+    observation_space: Any = None
+    action_space: Any = None
+    custom_data: dict[Any, Any] = field(default_factory=dict)
+    obs_t: Stamps = field(default_factory=stamps.empty)
+    act_t: Stamps = field(default_factory=stamps.empty)
+    reward_t: Stamps = field(default_factory=stamps.empty)
+    past_t: Stamps = field(default_factory=stamps.empty)  # The last few `obs_t` before row 0.
+    observations: Column = field(default_factory=Rows)
+    infos: Rows = field(default_factory=Rows)
+    actions: Column = field(default_factory=Rows)
+    extras: dict[str, Column] = field(default_factory=dict)
+    extras_fixed: bool = False  # It acted in an earlier chunk, which settled the keys.
+    rewards: Column = field(default_factory=Rows)  # Events, one for each of `reward_t`.
+    inputs: dict[int, Any] = field(default_factory=dict)  # Captured model inputs, by env step.
+    end: End | None = None
+    t0: int = 0  # The agent step of row 0.
+    first: int = 0  # The row on which the chunk's own steps start, which may be yet to come.
+    back: int = 0
+    pruned: bool = False  # RLlib dropped this agent's observations and kept only their times.
 
-    def __init__(
-        self,
-        id_: str | None = None,
-        module_id: Any = None,
-        observation_space: Any = None,
-        action_space: Any = None,
-    ) -> None:
-        self.id_ = id_ or os.urandom(16).hex()
-        self.module_id = module_id
-        self.observation_space = observation_space
-        self.action_space = action_space
-        self.custom_data: dict[Any, Any] = {}
-        self.obs_t, self.act_t, self.reward_t = stamps.empty(), stamps.empty(), stamps.empty()
-        self.past_t = stamps.empty()  # The last few observation times before row 0.
-        self.observations: Column = Rows()
-        self.infos = Rows()
-        self.actions: Column = Rows()
-        self.extras: dict[str, Column] = {}
-        self.extras_fixed = False  # It acted in an earlier chunk, which settled the keys.
-        self.rewards: Column = Rows()  # Events, one for each of `reward_t`.
-        self.inputs: dict[int, Any] = {}  # What a capture saw the model get, by env step.
-        self.end: End | None = None
-        self.t0 = 0  # The agent step of row 0.
-        self.first = 0  # The row on which the chunk's own steps start, which may be yet to come.
-        self.back = 0
-        self.pruned = False  # RLlib dropped this agent's observations and kept only their times.
+    def __post_init__(self) -> None:
+        self.id_ = self.id_ or os.urandom(16).hex()
 
     def blank(self) -> Track:
         """A track for the same agent, with no data."""
@@ -150,7 +127,7 @@ class Track:
         times = self.obs_t if row >= 0 else self.past_t
         return times[row] if -len(times) <= row < len(times) else None
 
-    def times_before(self, row: int) -> stamps.Stamps:
+    def times_before(self, row: int) -> Stamps:
         """The `past_t` of a track that starts on this row."""
         return (self.past_t + self.obs_t[max(row - PAST, 0) : row])[-PAST:]
 

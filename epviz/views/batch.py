@@ -68,7 +68,9 @@ def new_draft(episodes: Any, views: Any, max_seq_len: Any, device: Any) -> Draft
                 module_id = module_of(agent)
                 if module_id not in settings:
                     settings[module_id] = _settings(module_id, views, max_seq_len)
-                blocks.append(Block(chunk, index, agent, module_id, steps, *settings[module_id]))
+                place = index, agent, steps.start, steps.stop
+                block = Block(chunk, agent.id, module_id, len(steps), *place, *settings[module_id])
+                blocks.append(block)
     named = list(max_seq_len) if isinstance(max_seq_len, Mapping) else []
     if named and settings and settings.keys().isdisjoint(named):
         # No error, since a batch may just happen to lack the recurrent modules.

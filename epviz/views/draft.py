@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ class Cell(NamedTuple):
     env_t: int
 
 
+@dataclass(slots=True, eq=False)
 class Block:
     """The rows of one agent in one chunk.
 
@@ -37,39 +39,19 @@ class Block:
             be read-only views: replace a column rather than writing into it.
     """
 
-    __slots__ = (
-        "_agent",
-        "_episode_index",
-        "_max_seq_len",
-        "_per_sequence",
-        "_sequenced",
-        "_start",
-        "_stop",
-        "_views",
-        "agent_id",
-        "columns",
-        "episode",
-        "module_id",
-        "steps",
-    )
-
-    def __init__(
-        self,
-        episode: Chunk,
-        episode_index: int,
-        agent: AgentView,
-        module_id: Any,
-        steps: range,
-        views: ViewSet,
-        max_seq_len: int | None,
-    ) -> None:
-        self.episode, self.agent_id, self.module_id = episode, agent.id, module_id
-        self._start, self._stop, self.steps = steps.start, steps.stop, len(steps)
-        self.columns: dict[str, Any] = {}
-        self._episode_index, self._agent = episode_index, agent
-        self._views, self._max_seq_len = views, max_seq_len
-        self._per_sequence: tuple[str, ...] = ()  # Columns that get no time axis.
-        self._sequenced = False
+    episode: Chunk
+    agent_id: AgentID
+    module_id: Any
+    steps: int
+    _episode_index: int
+    _agent: AgentView
+    _start: int  # The agent step of the first row.
+    _stop: int
+    _views: ViewSet
+    _max_seq_len: int | None
+    columns: dict[str, Any] = field(default_factory=dict)
+    _per_sequence: tuple[str, ...] = ()  # Columns that get no time axis.
+    _sequenced: bool = False
 
     @property
     def agent_episode(self) -> SingleAgentEpisode:
