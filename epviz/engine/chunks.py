@@ -11,7 +11,6 @@ from epviz.engine.construction import settle
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
-from epviz.engine.transitions import ByAgent
 from epviz.engine.values import copied
 from epviz.engine.window import Provenance
 from epviz.wording import LONE_AGENT
@@ -108,22 +107,3 @@ def shift_agent_steps(chunk: MultiAgentEpisode, by: Mapping[AgentID, int]) -> No
 
 def note_violations(chunk: Chunk, violations: Iterable[Violation]) -> None:
     chunk._window.violations += violations
-
-
-def record_step(
-    chunk: Chunk,
-    data: tuple[ByAgent, ByAgent, ByAgent, ByAgent],
-    terminateds: ByAgent,
-    truncateds: ByAgent,
-    outputs: ByAgent,
-) -> None:
-    """`add_env_step`, but what is bad about the step goes to `violations`.
-
-    `data` is the observations, actions, rewards and infos. A lone agent's id is None.
-    """
-    if isinstance(chunk, MultiAgentEpisode):
-        chunk._record_step(
-            *data, terminateds=terminateds, truncateds=truncateds, extra_model_outputs=outputs
-        )
-    else:
-        chunk._record_step(*(part[None] for part in (*data, terminateds, truncateds, outputs)))

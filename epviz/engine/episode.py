@@ -11,8 +11,12 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 from epviz.engine import index_rules, leaves
-from epviz.engine.errors import EpisodeError, Violation
+from epviz.engine.errors import AgentID, EpisodeError, Violation
+from epviz.engine.index_rules import Indices
 from epviz.engine.joins import join
+from epviz.engine.track import Track
+from epviz.engine.track_buffers import EXTRAS
+from epviz.engine.transitions import ByAgent, add_step
 from epviz.engine.values import copied
 from epviz.engine.window import Provenance, Window
 
@@ -35,6 +39,14 @@ class Episode(ABC):
     @abstractmethod
     def _like(self, window: Window) -> Self:
         """An episode with this one's ids and spaces and a copy of its custom data."""
+
+    @abstractmethod
+    def _introduce(self, agent: AgentID, track: Track) -> None:
+        """Gives the track of a new agent its ids and spaces."""
+
+    @abstractmethod
+    def _set(self, what: str, key: Any, new_data: Any, at: Indices, as_lookback: bool) -> None:
+        """Overwrites one kind of data. `key` names an extra output."""
 
     @abstractmethod
     def _state(self) -> dict[str, Any]:
@@ -77,6 +89,38 @@ class Episode(ABC):
         """Stacks every column but the infos into torch tensors on `device`, in place."""
         self._writable("convert").pack(leaves.resolve_device(device))
         return self
+
+    def set_observations(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrites observations with copies. The indices count agent steps.
+
+        A multi-agent episode takes `new_data` as `{agent: values}`.
+        """
+        self._set("observations", None, new_data, at_indices, neg_index_as_lookback)
+
+    def set_actions(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrites the actions of complete transitions; see `set_observations`."""
+        self._set("actions", None, new_data, at_indices, neg_index_as_lookback)
+
+    def set_rewards(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Each new reward replaces all the parts in which the old one was paid."""
+        self._set("rewards", None, new_data, at_indices, neg_index_as_lookback)
+
+    def set_extra_model_outputs(
+        self,
+        *,
+        key: str,
+        new_data: Any,
+        at_indices: Indices = None,
+        neg_index_as_lookback: bool = False,
+    ) -> None:
+        """Overwrites an extra output. With no indices, a single-agent episode adds a new one."""
+        self._set(EXTRAS, key, new_data, at_indices, neg_index_as_lookback)
 
     def validate(self) -> None:
         """Raises EpisodeError if the columns do not fit each other."""
@@ -162,6 +206,24 @@ class Episode(ABC):
         else:
             by_rllib = window.inferred or "window" not in state
             window.presume_provenance(by_rllib, timed=self._start_time is not None)
+
+    def _record_step(
+        self,
+        observations: ByAgent,
+        actions: ByAgent,
+        rewards: ByAgent,
+        infos: ByAgent | None = None,
+        terminateds: ByAgent | None = None,
+        truncateds: ByAgent | None = None,
+        extra_model_outputs: ByAgent | None = None,
+    ) -> None:
+        """`add_env_step`, but what is bad about the step goes to `violations`.
+
+        The data is always by agent. A lone agent's id is None, and its flags are under "__all__".
+        """
+        data = observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs
+        add_step(self._writable("step"), *data, self._introduce, False)
+        self._clock_step()
 
     def _clock_step(self) -> None:
         self._last_step_time = time.perf_counter()

@@ -1,57 +1,24 @@
-"""The multi-agent getters: from env steps or agent steps to the rows of each track."""
+"""The multi-agent getters and setters: from env steps or agent steps to the rows of each track."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from epviz.engine import index_rules, lookups, stamps
 from epviz.engine.errors import AgentID
 from epviz.engine.index_rules import OUTSIDE, Indices, Positions
-from epviz.engine.lookups import ColumnLike
-from epviz.engine.track import Track, TransitionRewards
+from epviz.engine.leaves import Device
+from epviz.engine.track import Track
+from epviz.engine.track_buffers import EXTRAS, TrackBuffer, agent_rows, field_of, follows_action
+from epviz.engine.transitions import ByAgent
 from epviz.engine.window import Window
 
 SKIP = "S"
-EXTRAS = "extra_model_outputs"
 _ABSENT: Any = object()
-
-
-class Field(NamedTuple):
-    """One kind of a track's data. Row `r` of the track is row `r - offset` of `source`."""
-
-    source: ColumnLike
-    offset: int = 0
-    space: Any = None
-
-
-def field_of(track: Track, what: str, key: str | None = None) -> Field:
-    if what == "observations":
-        return Field(track.observations, 0, track.observation_space)
-    if what == "actions":
-        return Field(track.actions, 0, track.action_space)
-    if what == "rewards":
-        return Field(TransitionRewards(track))
-    if key is None:
-        return Field(track.infos)
-    return Field(track.extras[key], track.extra_offset(key))
-
-
-def follows_action(what: str) -> bool:
-    """Whether there is an entry for each action, rather than one for each observation."""
-    return what != "observations" and what != "infos"
-
-
-def agent_rows(track: Track, what: str, offset: int, hanging: bool) -> tuple[int, int, int]:
-    """An agent's entries as (first row in their source, their number, the lookback among them)."""
-    stop = len(track.obs_t)
-    if follows_action(what):
-        stop = len(track.act_t) if hanging else stop - 1
-    first = max(track.back, offset)
-    return first - offset, max(stop - first, 0), max(track.row0 - first, 0)
 
 
 def time_map(window: Window, track: Track) -> list[int | str]:
@@ -71,6 +38,122 @@ def latest_observations(window: Window) -> dict[AgentID, Any]:
         for agent, track in window.tracks.items()
         if track.obs_t and track.obs_t[-1] == stop and track.listed
     }
+
+
+class MultiAgentAccess:
+    """Reads and writes a window's data by agent, with RLlib's signatures."""
+
+    _window: Window
+
+    def get_observations(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        one_hot_discrete: bool = False,
+        return_list: bool = False,
+    ) -> Any:
+        """`{agent: observation}` for an int, and `{agent: observations}` otherwise.
+
+        Agents with nothing at the indices are left out. Arrays are read-only and may be views.
+
+        Args:
+            indices: An int, a list or a slice, counted from the chunk's start; None for all.
+            agent_ids: One agent id or several; None for all.
+            env_steps: Whether the indices count env steps, or each agent's own steps.
+            neg_index_as_lookback: Negative indices count back from 0, not from the end.
+            fill: Stands in for skipped steps, and for indices beyond the data.
+            one_hot_discrete: Gives Discrete and MultiDiscrete leaves as one-hot vectors.
+            return_list: Gives a list with a dict for each env step.
+        """
+        plain = agent_ids is None and fill is None and env_steps
+        options = neg_index_as_lookback or one_hot_discrete or return_list
+        if type(indices) is int and indices == -1 and plain and not options:
+            return latest_observations(self._window)
+        query = Query("observations", None, indices, neg_index_as_lookback, fill, one_hot_discrete)
+        return query.run(self._window, agent_ids, env_steps, return_list)
+
+    def get_infos(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        return_list: bool = False,
+    ) -> Any:
+        """The infos that came with the observations; see `get_observations`."""
+        query = Query("infos", None, indices, neg_index_as_lookback, fill, False)
+        return query.run(self._window, agent_ids, env_steps, return_list)
+
+    def get_actions(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        one_hot_discrete: bool = False,
+        return_list: bool = False,
+    ) -> Any:
+        """Actions, hanging ones too, each under its observation's step; see `get_observations`."""
+        query = Query("actions", None, indices, neg_index_as_lookback, fill, one_hot_discrete)
+        return query.run(self._window, agent_ids, env_steps, return_list)
+
+    def get_rewards(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        return_list: bool = False,
+    ) -> Any:
+        """Each action's summed reward, under the action's step and not the steps that paid it."""
+        query = Query("rewards", None, indices, neg_index_as_lookback, fill, False)
+        return query.run(self._window, agent_ids, env_steps, return_list)
+
+    def get_extra_model_outputs(
+        self,
+        key: str | None = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        return_list: bool = False,
+    ) -> Any:
+        """One extra output of the agents that have it, or with no key a dict of them all."""
+        query = Query(EXTRAS, key, indices, neg_index_as_lookback, fill, False)
+        return query.run(self._window, agent_ids, env_steps, return_list)
+
+    def _set(
+        self, what: str, key: str | None, new_data: ByAgent, at: Indices, as_lookback: bool
+    ) -> None:
+        devices: set[Device] = set()
+        plans = []
+        for agent, data in new_data.items():
+            track = self._window.tracks.get(agent)
+            if track is None or not track.listed:
+                raise KeyError(f"Agent {agent!r} has no observation in this chunk.")
+            if key is not None and key not in track.extras:
+                raise KeyError(
+                    f"Agent {agent!r} has no extra model output {key!r}, only {list(track.extras)}."
+                )
+            buffer = TrackBuffer(self._window, agent, what, key)
+            try:
+                plans.append((buffer, buffer._plan_set(data, at, as_lookback, devices)))
+            except IndexError as error:
+                raise IndexError(f"Agent {agent!r}, {what}: {error}") from None
+        for buffer, plan in plans:
+            buffer._write(*plan)
 
 
 @dataclass(slots=True)

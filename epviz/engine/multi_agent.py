@@ -12,9 +12,8 @@ from epviz.engine import construction, states
 from epviz.engine.buffer import InfiniteLookbackBuffer
 from epviz.engine.episode import Episode, return_text
 from epviz.engine.errors import AgentID, EpisodeError
-from epviz.engine.getters import SKIP, time_map
+from epviz.engine.getters import SKIP, MultiAgentAccess, time_map
 from epviz.engine.mappings import ByListedAgent, Derived
-from epviz.engine.multi_agent_access import MultiAgentAccess
 from epviz.engine.rllib_layout import exporter, importer
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.spaces import space_for
@@ -224,22 +223,6 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         """
         data = observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs
         add_step(self._window, *data, self._introduce, True)
-        self._clock_step()
-
-    def _record_step(
-        self,
-        observations: ByAgent,
-        actions: ByAgent,
-        rewards: ByAgent,
-        infos: ByAgent | None = None,
-        *,
-        terminateds: ByAgent | None = None,
-        truncateds: ByAgent | None = None,
-        extra_model_outputs: ByAgent | None = None,
-    ) -> None:
-        """`add_env_step`, but what is bad about the step goes to `violations`."""
-        data = observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs
-        add_step(self._window, *data, self._introduce, False)
         self._clock_step()
 
     # What is derived from the tracks

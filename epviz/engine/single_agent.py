@@ -17,7 +17,7 @@ from epviz.engine.index_rules import Indices
 from epviz.engine.leaves import move
 from epviz.engine.rllib_layout import exporter, importer
 from epviz.engine.track import End, Track
-from epviz.engine.track_buffers import ExtraBuffers, TrackBuffer
+from epviz.engine.track_buffers import EXTRAS, ExtraBuffers, TrackBuffer
 from epviz.engine.transitions import ALL, add_reset, add_step
 from epviz.engine.window import Window, total
 
@@ -28,10 +28,6 @@ def _track_attribute(name: str, doc: str) -> Any:
         lambda self, value: setattr(self._track, name, value),
         doc=doc,
     )
-
-
-def _known_already(agent: AgentID, track: Track) -> None:
-    """The only track gets its ids and spaces from the constructor."""
 
 
 class SingleAgentEpisode(Episode):
@@ -106,6 +102,9 @@ class SingleAgentEpisode(Episode):
         if None not in window.tracks:
             window.tracks[None] = self._track.blank()
         return self._over(window, self.agent_id, self.multi_agent_episode_id)
+
+    def _introduce(self, agent: AgentID, track: Track) -> None:
+        """The only track gets its ids and spaces from the constructor."""
 
     @property
     def _track(self) -> Track:
@@ -231,7 +230,7 @@ class SingleAgentEpisode(Episode):
 
     def add_env_reset(self, observation: Any, infos: Any = None) -> None:
         """Records the first observation and its info, as copies."""
-        add_reset(self._writable("reset"), {None: observation}, {None: infos}, _known_already)
+        add_reset(self._writable("reset"), {None: observation}, {None: infos}, self._introduce)
         self._start_time = time.perf_counter()
 
     def add_env_step(
@@ -246,33 +245,17 @@ class SingleAgentEpisode(Episode):
         extra_model_outputs: Mapping[str, Any] | None = None,
     ) -> None:
         """Records a step, as copies. A bad one raises EpisodeError and changes nothing."""
-        self._record_step(
-            observation, action, reward, infos, terminated, truncated, extra_model_outputs, True
-        )
-
-    def _record_step(
-        self,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        infos: Any = None,
-        terminated: bool = False,
-        truncated: bool = False,
-        extra_model_outputs: Mapping[str, Any] | None = None,
-        strict: bool = False,
-    ) -> None:
-        """Unless `strict`, what is bad about the step goes to `violations`."""
         add_step(
             self._writable("step"),
             {None: observation},
             {None: action},
-            {} if reward is None else {None: reward},
+            {None: reward},
             {None: infos},
             {ALL: terminated},
             {ALL: truncated},
             {None: extra_model_outputs},
-            _known_already,
-            strict,
+            self._introduce,
+            strict=True,
         )
         self._clock_step()
 
@@ -343,46 +326,13 @@ class SingleAgentEpisode(Episode):
         buffer = self.extra_model_outputs[key]
         return buffer.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
 
-    def set_observations(
-        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
-    ) -> None:
-        """Overwrites what `get_observations` gives for the same indices, with copies."""
-        self.observations.set(
-            new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
-        )
-
-    def set_actions(
-        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
-    ) -> None:
-        """Overwrites actions; see `set_observations`."""
-        self.actions.set(
-            new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
-        )
-
-    def set_rewards(
-        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
-    ) -> None:
-        """Each new reward replaces all the parts in which the old one was paid."""
-        self.rewards.set(
-            new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
-        )
-
-    def set_extra_model_outputs(
-        self,
-        *,
-        key: str,
-        new_data: Any,
-        at_indices: Indices = None,
-        neg_index_as_lookback: bool = False,
-    ) -> None:
-        """Overwrites values of an extra output, or with no indices adds a new one."""
+    def _set(self, what: str, key: Any, new_data: Any, at: Indices, as_lookback: bool) -> None:
         outputs = self.extra_model_outputs
-        if key not in outputs and at_indices is None:
+        if what == EXTRAS and key not in outputs and at is None:
             outputs[key] = new_data
         else:
-            outputs[key].set(
-                new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
-            )
+            buffer = outputs[key] if what == EXTRAS else getattr(self, what)
+            buffer.set(new_data, at_indices=at, neg_index_as_lookback=as_lookback)
 
     def slice(self, slice_: builtins.slice, *, len_lookback_buffer: int | None = None) -> Self:
         """A chunk of the given steps. Its lookback defaults to this one's, and is clipped."""

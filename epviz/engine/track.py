@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column, Packed, Rows, add_up
@@ -61,6 +60,7 @@ class Track:
     module_id: Any = None
     observation_space: Any = None
     action_space: Any = None
+    _: KW_ONLY
     custom_data: dict[Any, Any] = field(default_factory=dict)
     obs_t: Stamps = field(default_factory=stamps.empty)
     act_t: Stamps = field(default_factory=stamps.empty)
@@ -258,31 +258,3 @@ class Track:
         self.actions = function(self.actions)
         self.rewards = function(self.rewards)
         self.extras = {key: function(column) for key, column in self.extras.items()}
-
-
-class TransitionRewards:
-    """A track's rewards by transition, read like a column and summed on demand."""
-
-    __slots__ = ("_track", "packed")
-
-    def __init__(self, track: Track) -> None:
-        self._track = track
-        self.packed = track.rewards.packed
-
-    def __len__(self) -> int:
-        return len(self._track.act_t)
-
-    def item(self, row: int) -> Any:
-        if self.packed:
-            return self._track.transition_rewards(row, row + 1).item(0)
-        return self._track.reward_of(self._track.events_of(row))
-
-    def read(self, start: int, stop: int) -> Any:
-        return self._track.transition_rewards(start, stop).read(0, max(stop - start, 0))
-
-    def take(self, rows: NDArray[np.intp]) -> Any:
-        start, stop = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
-        return self._track.transition_rewards(start, stop).take(rows - start)
-
-    def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
-        self._track.set_rewards(rows, values)

@@ -2,17 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
-from typing import Any, NoReturn
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
 
 from epviz.engine.buffer import InfiniteLookbackBuffer, column_from
 from epviz.engine.errors import AgentID, EpisodeError
-from epviz.engine.getters import EXTRAS, Field, agent_rows, field_of
 from epviz.engine.leaves import Device
 from epviz.engine.lookups import ColumnLike
+from epviz.engine.track import Track
 from epviz.engine.transitions import is_reward
 from epviz.engine.window import Window
 from epviz.wording import about
+
+EXTRAS = "extra_model_outputs"
+
+
+class TransitionRewards:
+    """A track's rewards by transition, read like a column and summed on demand."""
+
+    __slots__ = ("_track", "packed")
+
+    def __init__(self, track: Track) -> None:
+        self._track = track
+        self.packed = track.rewards.packed
+
+    def __len__(self) -> int:
+        return len(self._track.act_t)
+
+    def item(self, row: int) -> Any:
+        if self.packed:
+            return self._track.transition_rewards(row, row + 1).item(0)
+        return self._track.reward_of(self._track.events_of(row))
+
+    def read(self, start: int, stop: int) -> Any:
+        return self._track.transition_rewards(start, stop).read(0, max(stop - start, 0))
+
+    def take(self, rows: NDArray[np.intp]) -> Any:
+        start, stop = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
+        return self._track.transition_rewards(start, stop).take(rows - start)
+
+    def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
+        self._track.set_rewards(rows, values)
+
+
+class Field(NamedTuple):
+    """One kind of a track's data. Row `r` of the track is row `r - offset` of `source`."""
+
+    source: ColumnLike
+    offset: int = 0
+    space: Any = None
+
+
+def field_of(track: Track, what: str, key: str | None = None) -> Field:
+    if what == "observations":
+        return Field(track.observations, 0, track.observation_space)
+    if what == "actions":
+        return Field(track.actions, 0, track.action_space)
+    if what == "rewards":
+        return Field(TransitionRewards(track))
+    if key is None:
+        return Field(track.infos)
+    return Field(track.extras[key], track.extra_offset(key))
+
+
+def follows_action(what: str) -> bool:
+    """Whether there is an entry for each action, rather than one for each observation."""
+    return what != "observations" and what != "infos"
+
+
+def agent_rows(track: Track, what: str, offset: int, hanging: bool) -> tuple[int, int, int]:
+    """An agent's entries as (first row in their source, their number, the lookback among them)."""
+    stop = len(track.obs_t)
+    if follows_action(what):
+        stop = len(track.act_t) if hanging else stop - 1
+    first = max(track.back, offset)
+    return first - offset, max(stop - first, 0), max(track.row0 - first, 0)
 
 
 class TrackBuffer(InfiniteLookbackBuffer):

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.chunks import note_violations, record_step
+from epviz.engine.chunks import note_violations
 from epviz.engine.errors import require_int
 from epviz.engine.leaves import resolve_device
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
@@ -165,8 +165,8 @@ class _Playthrough:
         self._meet(step)
         actions = {agent: choice.action for agent, choice in choices.items()}
         outputs = {agent: choice.outputs for agent, choice in choices.items()}
-        data = (step.observations, actions, step.rewards, step.infos)
-        record_step(self.episode, data, step.terminateds, step.truncateds, outputs)
+        data = step.observations, actions, step.rewards, step.infos
+        self.episode._record_step(*data, step.terminateds, step.truncateds, outputs)
         self._watch_buffers(step)
 
     def _watch_buffers(self, step: EnvResult) -> None:

@@ -92,8 +92,8 @@ class GymnasiumDriver(_ReturningDriver):
         step = EnvResult(
             observations={None: observation},
             rewards={None: reward},
-            terminateds={None: self._flag(terminated, "terminated", None)},
-            truncateds={None: self._flag(truncated, "truncated", None)},
+            terminateds={ALL: self._flag(terminated, "terminated", None)},
+            truncateds={ALL: self._flag(truncated, "truncated", None)},
             infos={None: self._dict(info, "info")},
             actors=[None],
         )
