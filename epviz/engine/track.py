@@ -121,12 +121,6 @@ class Track:
         """The row of the last observation at or before `env_t`, or -1."""
         return bisect_right(self.obs_t, env_t) - 1
 
-    def time_of(self, agent_t: int) -> int | None:
-        """The env step of an observation that is held or was recently dropped, else None."""
-        row = agent_t - self.t0
-        times = self.obs_t if row >= 0 else self.past_t
-        return times[row] if -len(times) <= row < len(times) else None
-
     def times_before(self, row: int) -> Stamps:
         """The `past_t` of a track that starts on this row."""
         return (self.past_t + self.obs_t[max(row - PAST, 0) : row])[-PAST:]
@@ -165,15 +159,11 @@ class Track:
         rows = {key: row - self.extra_offset(key) for key in self.extras}
         return {key: self.extras[key].item(at) for key, at in rows.items() if at >= 0}
 
-    def acted_by(self, row: int, env_t: int) -> bool:
-        """Whether the action on observation `row` was taken before `env_t`."""
-        return 0 <= row < len(self.act_t) and self.act_t[row] < env_t
-
     def hanging(self, row: int, env_t: int) -> Hanging | None:
         """Transition `row` as it stood at `env_t`, or None if there was nothing to it yet."""
         events = self.events_of(row)
         events = range(events.start, min(events.stop, bisect_right(self.reward_t, env_t)))
-        if self.acted_by(row, env_t):
+        if 0 <= row < len(self.act_t) and self.act_t[row] < env_t:
             return Hanging(self.actions.item(row), self.reward_of(events), self.extras_at(row))
         paid = (self.rewards.item(event) for event in events)
         if any(not on_host(reward) or np.any(leaves.to_host(reward)) for reward in paid):

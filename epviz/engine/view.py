@@ -257,7 +257,9 @@ class AgentView:
 
     def time_of(self, agent_t: int) -> int | None:
         """The env step of an observation that is held or was recently dropped, else None."""
-        return self._track.time_of(agent_t)
+        row = agent_t - self._track.t0
+        times = self._track.obs_t if row >= 0 else self._track.past_t
+        return times[row] if -len(times) <= row < len(times) else None
 
     def step_at(self, env_t: int) -> int | None:
         """The agent step of the observation made at `env_t`."""

@@ -80,25 +80,20 @@ class AecDriver(Driver):
             self.report_once("bad-dead-step", agent, message)
         else:
             self._settle(step, agent, reported)
-            self._observe(step, agent, observation, info, terminated, truncated)
+            self._observe(step, agent, observation, info, (terminated, truncated))
         return finished
 
     def _observe(
-        self,
-        step: EnvResult,
-        agent: Any,
-        observation: Any,
-        info: Any,
-        terminated: Any,
-        truncated: Any,
+        self, step: EnvResult, agent: Any, observation: Any, info: Any, ending: tuple[Any, Any]
     ) -> None:
+        """`ending` is whether the agent is terminated, and whether it is truncated."""
         has_acted = agent in self._playing
         if has_acted:
             step.rewards.setdefault(agent, 0.0)
-        if terminated or truncated:
+        if any(ending):
             # The env runs on before this step is recorded, and may reuse its buffers.
             observation, info = freeze(observation), freeze(info)
-            step.terminateds[agent], step.truncateds[agent] = bool(terminated), bool(truncated)
+            step.terminateds[agent], step.truncateds[agent] = map(bool, ending)
             self._ended.add(agent)
             self._playing.pop(agent, None)
             if has_acted and observation is None:
@@ -147,4 +142,4 @@ class AecDriver(Driver):
         for other in env.agents:
             ending = env.terminations.get(other), env.truncations.get(other)
             if any(ending) and other not in self._ended:
-                self._observe(step, other, env.observe(other), env.infos.get(other), *ending)
+                self._observe(step, other, env.observe(other), env.infos.get(other), ending)

@@ -62,9 +62,8 @@ def zeros(like: Any, size: int, infos: bool = False) -> Any:
     def blank(leaf: Any) -> Any:
         shape = (size, *leaf.shape[1:])
         if leaves.is_object(leaf):
-            return leaves.objects([{} if infos else None for _ in range(prod(shape))]).reshape(
-                shape
-            )
+            blanks: list[Any] = [{} if infos else None for _ in range(prod(shape))]
+            return leaves.objects(blanks).reshape(shape)
         return np.zeros(shape, leaf.dtype) if type(leaf) is ndarray else leaf.new_zeros(shape)
 
     return map_leaves(blank, like)
@@ -72,13 +71,9 @@ def zeros(like: Any, size: int, infos: bool = False) -> Any:
 
 def stacked_frames(rows: Any, count: int) -> Any:
     """Each row of a numpy array with the `count - 1` before it, and zeros before the first."""
-    size, frame, dtype = len(rows), rows.shape[1:], rows.dtype
-    padded = np.empty((count - 1 + size, *frame), dtype)
+    padded = np.empty((count - 1 + len(rows), *rows.shape[1:]), rows.dtype)
     padded[: count - 1], padded[count - 1 :] = 0, rows
-    strides = padded.strides
-    return leaves.read_only(
-        ndarray((size, count, *frame), dtype, padded, 0, (strides[0], *strides))
-    )
+    return leaves.windows(padded, count)
 
 
 def repeat(row: Any, size: int) -> Any:

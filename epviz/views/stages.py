@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,13 @@ from epviz.views.draft import Block, Draft
 from epviz.views.inputs import missing_history
 from epviz.views.requirement import ViewRequirement, is_state_in, is_state_out
 from epviz.views.series import Series, apply_view
-from epviz.views.view_sets import is_state
 
 
 def _has_no_time_axis(key: Any) -> bool:
     return key == "seq_lens" or is_state_in(str(key).removeprefix("next_"))
 
 
-def observations(draft: Draft) -> None:
-    _add_observations(draft, "obs", 0)
-
-
-def next_observations(draft: Draft) -> None:
-    _add_observations(draft, "new_obs", 1)
-
-
-def _add_observations(draft: Draft, key: str, lead: int) -> None:
+def observations(draft: Draft, key: str = "obs", lead: int = 0) -> None:
     for block in draft.blocks:
         if block._wants(key):
             agent, start, stop = block._agent, block._start + lead, block._stop + lead
@@ -97,7 +88,7 @@ def _add_view(
     written: dict[str, Any] | None = None,
 ) -> None:
     every, length = view.batch_repeat_value, block._max_seq_len
-    if length is not None and is_state(key, view) and _has_no_time_axis(key):
+    if length is not None and is_state_out(view.data_col or key) and _has_no_time_axis(key):
         every = length
     elif length is not None and every not in (1, length):
         raise ValueError(
@@ -221,7 +212,7 @@ def device(draft: Draft) -> None:
 STAGES: dict[str, Callable[[Draft], None]] = {
     "observations": observations,
     "columns": columns_from_episodes,
-    "next_observations": next_observations,
+    "next_observations": partial(observations, key="new_obs", lead=1),
     "views": views,
     "time_axis": time_axis,
     "module_mapping": agent_to_module_mapping,

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from epviz.views.requirement import ARGUMENTS, ViewRequirement, is_state_out
+from epviz.views.requirement import ARGUMENTS, ViewRequirement
 
 # RLlib gives these to every policy: the column that each reads, and its shift.
 _RLLIB_DEFAULTS = {
@@ -139,10 +139,6 @@ def as_requirement(key: Any, view: Any) -> ViewRequirement:
     except ValueError as error:
         raise ValueError(f"View {key!r}: {error}") from None
     raise TypeError(f"View {key!r}: expected a ViewRequirement, got {type(view).__name__}.")
-
-
-def is_state(key: str, view: ViewRequirement) -> bool:
-    return is_state_out(view.data_col or key)
 
 
 def is_plain(key: str, view: ViewRequirement) -> bool:

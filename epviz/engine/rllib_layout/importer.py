@@ -9,7 +9,7 @@ hanging begin says which part was paid before it.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -35,24 +35,23 @@ from epviz.engine.values import (
 from epviz.engine.window import Window
 
 
-class _Contradiction(NamedTuple):
-    """A contradiction, found before it is known at which env step the agent's data stops."""
+class _Contradictions(list[tuple[str, str, Any]]):
+    """An agent's contradictions, found before it is known at which env step its data stops."""
 
-    code: str
-    text: str
-    data: Any
+    def note(self, code: str, text: str, data: Any) -> None:
+        self.append((code, text, data))
 
-    def at(self, agent: AgentID, env_t: int) -> Violation:
-        return violation(self.code, agent, env_t, self.text, self.data)
+    def at(self, agent: AgentID, env_t: int) -> list[Violation]:
+        return [violation(code, agent, env_t, text, data) for code, text, data in self]
 
 
 def single_agent_window(state: Mapping[str, Any]) -> Window:
-    problems: list[_Contradiction] = []
+    problems = _Contradictions()
     devices: set[Device] = set()
     track = _unstamped_track(state, devices, problems)
     flags = bool(state["is_terminated"]), bool(state["is_truncated"])
     window = own_clock_window(track, track.first, int(state["t_started"]), *flags)
-    window.violations = [problem.at(None, window.stop) for problem in problems]
+    window.violations = problems.at(None, window.stop)
     settle(window, track.observations.packed, devices)
     return window
 
@@ -71,7 +70,7 @@ def multi_agent_window(state: Mapping[str, Any]) -> Window:
         track = importer.build(episodes.get(agent), *maps.get(agent, ([], lookback)))
         if track.obs_t or track.reward_t:
             window.tracks[agent] = track
-        window.violations += [problem.at(agent, window.stop) for problem in importer.problems]
+        window.violations += importer.problems.at(agent, window.stop)
     window.violations += _mixed_storage(window, episodes)
     window.is_reset = bool(window.tracks) or window.stop > 0
     if not any(track.obs_t and track.obs_t[0] < 0 for track in window.tracks.values()):
@@ -95,7 +94,7 @@ def _unwrap(buffer: Any) -> tuple[Any, int]:
 
 
 def _unstamped_track(
-    state: Mapping[str, Any], devices: set[Device], problems: list[_Contradiction]
+    state: Mapping[str, Any], devices: set[Device], problems: _Contradictions
 ) -> Track:
     """The columns of a single-agent state, cropped to fit each other; `first` is the lookback."""
     given = (state.get(f"_{name}_space") for name in ("observation", "action"))
@@ -119,12 +118,10 @@ def _unstamped_track(
     def crop(name: str, column: Column, past: int, size: int) -> Column:
         if len(column) - past > size:
             text = f"RLlib holds {len(column) - past} {name} for {steps} complete steps."
-            problems.append(
-                _Contradiction("column-length", text, {name: column.rows()[past + size :]})
-            )
+            problems.note("column-length", text, {name: column.rows()[past + size :]})
         return column.window(max(past - track.first, 0), past + size)
 
-    problems += _one_array(_unwrap(state["observations"])[0], bool(state["is_terminated"]))
+    _note_one_array(_unwrap(state["observations"])[0], bool(state["is_terminated"]), problems)
     seen = steps + bool(own["observations"])
     track.observations = crop("observations", *loaded["observations"], seen)
     track.actions = crop("actions", *loaded["actions"], steps)
@@ -137,15 +134,15 @@ def _unstamped_track(
             track.extras[key] = crop(f"values of {key!r}", column, past, steps)
         else:
             text = f"RLlib holds {len(column) - past} values of {key!r} for {steps} steps."
-            problems.append(_Contradiction("column-length", text, {key: column.rows()}))
+            problems.note("column-length", text, {key: column.rows()})
     return track
 
 
-def _one_array(rows: Any, terminated: bool) -> list[_Contradiction]:
+def _note_one_array(rows: Any, terminated: bool, problems: _Contradictions) -> None:
     """The leaves for which a list of observations holds the very same array at every step."""
     # RLlib itself repeats the last observation of an agent that is terminated while it waits.
     if not isinstance(rows, list) or len(rows) < 2 + terminated:
-        return []
+        return
     first = _leaves(rows[0])
     shared = {p: a for p, a in first.items() if isinstance(a, np.ndarray) and a.flags.writeable}
     for row in rows:
@@ -155,12 +152,8 @@ def _one_array(rows: Any, terminated: bool) -> list[_Contradiction]:
         shared = {path: array for path, array in shared.items() if found.get(path) is array}
     text = "RLlib holds one and the same array for {} at all {} steps, so each has the last values."
     whole = len(shared) == len(first)
-    return [
-        _Contradiction(
-            "reused-buffer", text.format(path, len(rows)), {"leaf": path, "whole": whole}
-        )
-        for path in shared
-    ]
+    for path in shared:
+        problems.note("reused-buffer", text.format(path, len(rows)), {"leaf": path, "whole": whole})
 
 
 def _leaves(observation: Any) -> dict[str, Any]:
@@ -176,7 +169,7 @@ class _AgentImport:
         self, window: Window, state: Mapping[str, Any], agent: AgentID, devices: set[Device]
     ) -> None:
         self.window, self.state, self.agent, self.devices = window, state, agent, devices
-        self.problems: list[_Contradiction] = []
+        self.problems = _Contradictions()
 
     def cached(self, name: str) -> Any:
         return freeze((self.state.get(f"_hanging_{name}") or {}).get(self.agent), self.devices)
@@ -256,7 +249,7 @@ class _AgentImport:
     def _time_map(self, problem: str, understood: bool) -> None:
         outcome = "Its times were corrected." if understood else "Its times are a guess."
         text = f"RLlib's env_t_to_agent_t {problem}. {outcome}"
-        self.problems.append(_Contradiction("time-map", text, {"understood": understood}))
+        self.problems.note("time-map", text, {"understood": understood})
 
     def _add_hanging_end(self, track: Track) -> None:
         action, reward = self.cached("actions_end"), self.cached("rewards_end")
@@ -269,9 +262,7 @@ class _AgentImport:
                     f"RLlib still hangs the action {action} and the reward {reward}, although the "
                     "agent is not waiting."
                 )
-                self.problems.append(
-                    _Contradiction("stale-hanging", text, {"action": action, "reward": reward})
-                )
+                self.problems.note("stale-hanging", text, {"action": action, "reward": reward})
             return
         if action is not None:
             if not track.act_t:
@@ -280,7 +271,7 @@ class _AgentImport:
                 column.append(outputs.get(key))
             if unknown := {k: v for k, v in outputs.items() if k not in track.extras}:
                 text = f"only its hanging action has the extra outputs {list(unknown)}."
-                self.problems.append(_Contradiction("column-length", text, unknown))
+                self.problems.note("column-length", text, unknown)
             track.act_t.append(track.obs_t[-1])
             track.actions.append(action)
         if _is_paid(reward):
@@ -300,7 +291,7 @@ class _AgentImport:
                 text = (
                     f"RLlib hangs the reward {begin} at the begin, where the agent is not waiting."
                 )
-                self.problems.append(_Contradiction("stale-hanging", text, {"reward": begin}))
+                self.problems.note("stale-hanging", text, {"reward": begin})
 
     def _split_at_edge(self, track: Track, row: int, begin: Any) -> None:
         events, edge = track.events_of(row), self.window.start
