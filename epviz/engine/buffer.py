@@ -6,11 +6,10 @@ import builtins
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from epviz.engine import index_rules, leaves, lookups
-from epviz.engine.columns import Column, Rows, column_of, unbatch
-from epviz.engine.index_rules import Indices
+from epviz.engine import leaves, lookups
+from epviz.engine.columns import Column, Rows, column_of
 from epviz.engine.leaves import Device
-from epviz.engine.lookups import ColumnLike
+from epviz.engine.lookups import ColumnLike, Indices
 from epviz.engine.rllib_layout.space_dicts import portable_space, space_from_dict
 from epviz.engine.spaces import map_space
 from epviz.engine.values import device_in, freeze, leaves_of, map_leaves, same
@@ -89,9 +88,7 @@ class InfiniteLookbackBuffer:
             source = column_of(source.read(first, first + size))
             source.append(freeze(_add_last_ts_value))
             first, size = 0, size + 1
-        at = index_rules.resolve(
-            indices, size, self.lookback, neg_index_as_lookback, fill is not None
-        )
+        at = lookups.resolve(indices, size, self.lookback, neg_index_as_lookback, fill is not None)
         return lookups.read(source, lookups.shift(at, first), self.space, fill, one_hot_discrete)
 
     def set(
@@ -105,12 +102,12 @@ class InfiniteLookbackBuffer:
         self, new_data: Any, at_indices: Indices, as_lookback: bool, devices: builtins.set[Device]
     ) -> tuple[list[int], list[Any]]:
         source, first, size = self._rows()
-        at = index_rules.resolve(at_indices, size, self.lookback, as_lookback, padded=False)
-        rows = (index_rules.as_array(at) + first).tolist()
+        at = lookups.resolve(at_indices, size, self.lookback, as_lookback, padded=False)
+        rows = (lookups.as_array(at) + first).tolist()
         if isinstance(at, int):
             values = [freeze(new_data, devices)]
         else:
-            values = unbatch(_as_sequence(new_data, source.packed), devices)
+            values = column_of(_as_sequence(new_data, source.packed), devices).rows()
         if len(values) != len(rows):
             raise IndexError(
                 f"Expected {len(rows)} new values for the indices {at_indices}, got {len(values)}."

@@ -275,11 +275,6 @@ def column_of(data: Any, devices: set[Device] | None = None) -> Column:
     return Packed.from_batch(map_leaves(lambda leaf: leaves.move(leaf, device), batch), device)
 
 
-def unbatch(data: Any, devices: set[Device] | None = None) -> list[Any]:
-    """Frozen rows from a list of values or from a batch."""
-    return column_of(data, devices).rows()
-
-
 def _own_array(leaf: Any, devices: set[Device]) -> Array:
     if not leaves.is_array(leaf) or leaf.ndim == 0:
         raise ValueError(

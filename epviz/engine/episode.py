@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
-from epviz.engine import index_rules, leaves
+from epviz.engine import leaves, lookups
 from epviz.engine.errors import AgentID, EpisodeError, Violation
-from epviz.engine.index_rules import Indices
 from epviz.engine.joins import join
+from epviz.engine.lookups import Indices
 from epviz.engine.track import Track
 from epviz.engine.track_buffers import EXTRAS
 from epviz.engine.transitions import ByAgent, add_step
@@ -142,7 +142,7 @@ class Episode(ABC):
         window = self._readable()
         if len_lookback_buffer < 0:
             raise ValueError(f"Expected a lookback of 0 or more, got {len_lookback_buffer}.")
-        edges = [window.start + edge for edge in index_rules.split_bounds(at, len(window))]
+        edges = [window.start + edge for edge in lookups.split_bounds(at, len(window))]
         parts = [window.slice(window.start, edges[1], window.lookback, False)]
         parts[0].asked_lookback = window.asked_lookback
         for start, stop in pairwise(edges[1:]):
@@ -154,7 +154,7 @@ class Episode(ABC):
 
     def _slice(self, slice_: builtins.slice, lookback: int | None, keep_crossing: bool) -> Self:
         window = self._readable()
-        start, stop = index_rules.slice_bounds(slice_, len(window))
+        start, stop = lookups.slice_bounds(slice_, len(window))
         lookback = window.lookback if lookback is None else lookback
         return self._like(
             window.slice(window.start + start, window.start + stop, lookback, keep_crossing)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from epviz.engine import index_rules, lookups, stamps
+from epviz.engine import lookups, stamps
 from epviz.engine.errors import AgentID
-from epviz.engine.index_rules import OUTSIDE, Indices, Positions
 from epviz.engine.leaves import Device
+from epviz.engine.lookups import OUTSIDE, Indices, Positions
 from epviz.engine.track import Track
 from epviz.engine.track_buffers import EXTRAS, TrackBuffer, agent_rows, field_of, follows_action
 from epviz.engine.transitions import ByAgent
@@ -180,11 +180,11 @@ class Query:
             return [] if return_list else {}
         size = len(window) + window.lookback + (not follows_action(self.what))
         padded = return_list or self.fill is not None
-        at = index_rules.resolve(self.indices, size, window.lookback, self.as_lookback, padded)
+        at = lookups.resolve(self.indices, size, window.lookback, self.as_lookback, padded)
         origin = window.start - window.lookback
         if not return_list:
             return self._collect(tracks, (at, origin))
-        return [self._collect(tracks, (one, origin)) for one in index_rules.as_array(at).tolist()]
+        return [self._collect(tracks, (one, origin)) for one in lookups.as_array(at).tolist()]
 
     def _tracks(self, window: Window, agent_ids: Any) -> list[tuple[AgentID, Track]]:
         tracks = window.tracks
@@ -232,7 +232,7 @@ class Query:
         first, size, lookback = agent_rows(track, self.what, offset, self.indices is not None)
         padded = self.fill is not None
         try:
-            at = index_rules.resolve(self.indices, size, lookback, self.as_lookback, padded)
+            at = lookups.resolve(self.indices, size, lookback, self.as_lookback, padded)
         except IndexError as error:
             raise IndexError(f"Agent {agent!r}, {self.what}: {error}") from None
         return lookups.shift(at, first)
@@ -250,7 +250,7 @@ def _by_env_steps(
         stop = min(bisect_left(track.obs_t, origin + at.stop) - offset, size)
         if not padded or stop - start == len(at):
             return range(start, max(start, stop))
-    positions = index_rules.as_array(at)
+    positions = lookups.as_array(at)
     rows = stamps.find(track.obs_t, positions + origin) - offset
     present = (positions != OUTSIDE) & (rows >= 0) & (rows < size)
     return np.where(present, rows, OUTSIDE) if padded else rows[present]

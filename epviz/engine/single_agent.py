@@ -13,8 +13,8 @@ from epviz.engine import construction, states
 from epviz.engine.buffer import InfiniteLookbackBuffer
 from epviz.engine.episode import Episode, return_text
 from epviz.engine.errors import AgentID, EpisodeError, Violation
-from epviz.engine.index_rules import Indices
 from epviz.engine.leaves import move
+from epviz.engine.lookups import Indices
 from epviz.engine.rllib_layout import exporter, importer
 from epviz.engine.track import End, Track
 from epviz.engine.track_buffers import EXTRAS, ExtraBuffers, TrackBuffer
