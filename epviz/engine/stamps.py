@@ -7,6 +7,7 @@ view of one blocks further appends for as long as it lives, so no view leaves th
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -14,9 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Stamps: TypeAlias = "array[int]"
 
-
-def empty() -> Stamps:
-    return array("q")
+empty: Callable[[], Stamps] = array("q").__copy__
+"""New stamps. Each track makes four, and a copy is quicker than the constructor."""
 
 
 def from_array(values: ArrayLike) -> Stamps:

@@ -71,9 +71,13 @@ def zeros(like: Any, size: int, infos: bool = False) -> Any:
 
 def stacked_frames(rows: Any, count: int) -> Any:
     """Each row of a numpy array with the `count - 1` before it, and zeros before the first."""
-    padded = np.empty((count - 1 + len(rows), *rows.shape[1:]), rows.dtype)
+    size, frame, dtype = len(rows), rows.shape[1:], rows.dtype
+    padded = np.empty((count - 1 + size, *frame), dtype)
     padded[: count - 1], padded[count - 1 :] = 0, rows
-    return leaves.windows(padded, count)
+    strides = padded.strides
+    return leaves.read_only(
+        ndarray((size, count, *frame), dtype, padded, 0, (strides[0], *strides))
+    )
 
 
 def repeat(row: Any, size: int) -> Any:
