@@ -10,9 +10,13 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
-from epviz.engine import index_rules, leaves
-from epviz.engine.errors import EpisodeError, Violation
+from epviz.engine import leaves, lookups
+from epviz.engine.errors import AgentID, EpisodeError, Violation
 from epviz.engine.joins import join
+from epviz.engine.lookups import Indices
+from epviz.engine.track import Track
+from epviz.engine.track_buffers import EXTRAS
+from epviz.engine.transitions import ByAgent, add_step
 from epviz.engine.values import copied
 from epviz.engine.window import Provenance, Window
 
@@ -35,6 +39,14 @@ class Episode(ABC):
     @abstractmethod
     def _like(self, window: Window) -> Self:
         """An episode with this one's ids and spaces and a copy of its custom data."""
+
+    @abstractmethod
+    def _introduce(self, agent: AgentID, track: Track) -> None:
+        """Gives the track of a new agent its ids and spaces."""
+
+    @abstractmethod
+    def _set(self, what: str, key: Any, new_data: Any, at: Indices, as_lookback: bool) -> None:
+        """Overwrites one kind of data. `key` names an extra output."""
 
     @abstractmethod
     def _state(self) -> dict[str, Any]:
@@ -78,6 +90,38 @@ class Episode(ABC):
         self._writable("convert").pack(leaves.resolve_device(device))
         return self
 
+    def set_observations(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrites observations with copies. The indices count agent steps.
+
+        A multi-agent episode takes `new_data` as `{agent: values}`.
+        """
+        self._set("observations", None, new_data, at_indices, neg_index_as_lookback)
+
+    def set_actions(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrites the actions of complete transitions; see `set_observations`."""
+        self._set("actions", None, new_data, at_indices, neg_index_as_lookback)
+
+    def set_rewards(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Each new reward replaces all the parts in which the old one was paid."""
+        self._set("rewards", None, new_data, at_indices, neg_index_as_lookback)
+
+    def set_extra_model_outputs(
+        self,
+        *,
+        key: str,
+        new_data: Any,
+        at_indices: Indices = None,
+        neg_index_as_lookback: bool = False,
+    ) -> None:
+        """Overwrites an extra output. With no indices, a single-agent episode adds a new one."""
+        self._set(EXTRAS, key, new_data, at_indices, neg_index_as_lookback)
+
     def validate(self) -> None:
         """Raises EpisodeError if the columns do not fit each other."""
         self._window.validate()
@@ -98,7 +142,7 @@ class Episode(ABC):
         window = self._readable()
         if len_lookback_buffer < 0:
             raise ValueError(f"Expected a lookback of 0 or more, got {len_lookback_buffer}.")
-        edges = [window.start + edge for edge in index_rules.split_bounds(at, len(window))]
+        edges = [window.start + edge for edge in lookups.split_bounds(at, len(window))]
         parts = [window.slice(window.start, edges[1], window.lookback, False)]
         parts[0].asked_lookback = window.asked_lookback
         for start, stop in pairwise(edges[1:]):
@@ -110,7 +154,7 @@ class Episode(ABC):
 
     def _slice(self, slice_: builtins.slice, lookback: int | None, keep_crossing: bool) -> Self:
         window = self._readable()
-        start, stop = index_rules.slice_bounds(slice_, len(window))
+        start, stop = lookups.slice_bounds(slice_, len(window))
         lookback = window.lookback if lookback is None else lookback
         return self._like(
             window.slice(window.start + start, window.start + stop, lookback, keep_crossing)
@@ -162,6 +206,24 @@ class Episode(ABC):
         else:
             by_rllib = window.inferred or "window" not in state
             window.presume_provenance(by_rllib, timed=self._start_time is not None)
+
+    def _record_step(
+        self,
+        observations: ByAgent,
+        actions: ByAgent,
+        rewards: ByAgent,
+        infos: ByAgent | None = None,
+        terminateds: ByAgent | None = None,
+        truncateds: ByAgent | None = None,
+        extra_model_outputs: ByAgent | None = None,
+    ) -> None:
+        """`add_env_step`, but what is bad about the step goes to `violations`.
+
+        The data is always by agent. A lone agent's id is None, and its flags are under "__all__".
+        """
+        data = observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs
+        add_step(self._writable("step"), *data, self._introduce, False)
+        self._clock_step()
 
     def _clock_step(self) -> None:
         self._last_step_time = time.perf_counter()

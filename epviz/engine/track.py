@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column, Packed, Rows, add_up
+from epviz.engine.stamps import Stamps
 from epviz.engine.values import copied, freeze, on_host
 
 NO_INFO: dict[Any, Any] = {}
@@ -42,6 +43,7 @@ class Hanging(NamedTuple):
     extra_model_outputs: dict[str, Any]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Track:
     """An agent's observations, actions and reward events within one chunk.
 
@@ -54,56 +56,31 @@ class Track:
     left edge, if the lookback does not reach it. Rows from `back` up to `first` are lookback.
     """
 
-    __slots__ = (
-        "act_t",
-        "action_space",
-        "actions",
-        "back",
-        "custom_data",
-        "end",
-        "extras",
-        "extras_fixed",
-        "first",
-        "id_",
-        "infos",
-        "inputs",
-        "module_id",
-        "obs_t",
-        "observation_space",
-        "observations",
-        "past_t",
-        "pruned",
-        "reward_t",
-        "rewards",
-        "t0",
-    )
+    id_: Any = None  # By default a random one.
+    module_id: Any = None
+    observation_space: Any = None
+    action_space: Any = None
+    _: KW_ONLY
+    custom_data: dict[Any, Any] = field(default_factory=dict)
+    obs_t: Stamps = field(default_factory=stamps.empty)
+    act_t: Stamps = field(default_factory=stamps.empty)
+    reward_t: Stamps = field(default_factory=stamps.empty)
+    past_t: Stamps = field(default_factory=stamps.empty)  # The last few `obs_t` before row 0.
+    observations: Column = field(default_factory=Rows)
+    infos: Rows = field(default_factory=Rows)
+    actions: Column = field(default_factory=Rows)
+    extras: dict[str, Column] = field(default_factory=dict)
+    extras_fixed: bool = False  # It acted in an earlier chunk, which settled the keys.
+    rewards: Column = field(default_factory=Rows)  # Events, one for each of `reward_t`.
+    inputs: dict[int, Any] = field(default_factory=dict)  # Captured model inputs, by env step.
+    end: End | None = None
+    t0: int = 0  # The agent step of row 0.
+    first: int = 0  # The row on which the chunk's own steps start, which may be yet to come.
+    back: int = 0
+    pruned: bool = False  # RLlib dropped this agent's observations and kept only their times.
 
-    def __init__(
-        self,
-        id_: str | None = None,
-        module_id: Any = None,
-        observation_space: Any = None,
-        action_space: Any = None,
-    ) -> None:
-        self.id_ = id_ or os.urandom(16).hex()
-        self.module_id = module_id
-        self.observation_space = observation_space
-        self.action_space = action_space
-        self.custom_data: dict[Any, Any] = {}
-        self.obs_t, self.act_t, self.reward_t = stamps.empty(), stamps.empty(), stamps.empty()
-        self.past_t = stamps.empty()  # The last few observation times before row 0.
-        self.observations: Column = Rows()
-        self.infos = Rows()
-        self.actions: Column = Rows()
-        self.extras: dict[str, Column] = {}
-        self.extras_fixed = False  # It acted in an earlier chunk, which settled the keys.
-        self.rewards: Column = Rows()  # Events, one for each of `reward_t`.
-        self.inputs: dict[int, Any] = {}  # What a capture saw the model get, by env step.
-        self.end: End | None = None
-        self.t0 = 0  # The agent step of row 0.
-        self.first = 0  # The row on which the chunk's own steps start, which may be yet to come.
-        self.back = 0
-        self.pruned = False  # RLlib dropped this agent's observations and kept only their times.
+    def __post_init__(self) -> None:
+        self.id_ = self.id_ or os.urandom(16).hex()
 
     def blank(self) -> Track:
         """A track for the same agent, with no data."""
@@ -144,13 +121,7 @@ class Track:
         """The row of the last observation at or before `env_t`, or -1."""
         return bisect_right(self.obs_t, env_t) - 1
 
-    def time_of(self, agent_t: int) -> int | None:
-        """The env step of an observation that is held or was recently dropped, else None."""
-        row = agent_t - self.t0
-        times = self.obs_t if row >= 0 else self.past_t
-        return times[row] if -len(times) <= row < len(times) else None
-
-    def times_before(self, row: int) -> stamps.Stamps:
+    def times_before(self, row: int) -> Stamps:
         """The `past_t` of a track that starts on this row."""
         return (self.past_t + self.obs_t[max(row - PAST, 0) : row])[-PAST:]
 
@@ -188,15 +159,11 @@ class Track:
         rows = {key: row - self.extra_offset(key) for key in self.extras}
         return {key: self.extras[key].item(at) for key, at in rows.items() if at >= 0}
 
-    def acted_by(self, row: int, env_t: int) -> bool:
-        """Whether the action on observation `row` was taken before `env_t`."""
-        return 0 <= row < len(self.act_t) and self.act_t[row] < env_t
-
     def hanging(self, row: int, env_t: int) -> Hanging | None:
         """Transition `row` as it stood at `env_t`, or None if there was nothing to it yet."""
         events = self.events_of(row)
         events = range(events.start, min(events.stop, bisect_right(self.reward_t, env_t)))
-        if self.acted_by(row, env_t):
+        if 0 <= row < len(self.act_t) and self.act_t[row] < env_t:
             return Hanging(self.actions.item(row), self.reward_of(events), self.extras_at(row))
         paid = (self.rewards.item(event) for event in events)
         if any(not on_host(reward) or np.any(leaves.to_host(reward)) for reward in paid):
@@ -281,31 +248,3 @@ class Track:
         self.actions = function(self.actions)
         self.rewards = function(self.rewards)
         self.extras = {key: function(column) for key, column in self.extras.items()}
-
-
-class TransitionRewards:
-    """A track's rewards by transition, read like a column and summed on demand."""
-
-    __slots__ = ("_track", "packed")
-
-    def __init__(self, track: Track) -> None:
-        self._track = track
-        self.packed = track.rewards.packed
-
-    def __len__(self) -> int:
-        return len(self._track.act_t)
-
-    def item(self, row: int) -> Any:
-        if self.packed:
-            return self._track.transition_rewards(row, row + 1).item(0)
-        return self._track.reward_of(self._track.events_of(row))
-
-    def read(self, start: int, stop: int) -> Any:
-        return self._track.transition_rewards(start, stop).read(0, max(stop - start, 0))
-
-    def take(self, rows: NDArray[np.intp]) -> Any:
-        start, stop = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
-        return self._track.transition_rewards(start, stop).take(rows - start)
-
-    def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
-        self._track.set_rewards(rows, values)

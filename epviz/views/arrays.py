@@ -62,9 +62,8 @@ def zeros(like: Any, size: int, infos: bool = False) -> Any:
     def blank(leaf: Any) -> Any:
         shape = (size, *leaf.shape[1:])
         if leaves.is_object(leaf):
-            return leaves.objects([{} if infos else None for _ in range(prod(shape))]).reshape(
-                shape
-            )
+            blanks: list[Any] = [{} if infos else None for _ in range(prod(shape))]
+            return leaves.objects(blanks).reshape(shape)
         return np.zeros(shape, leaf.dtype) if type(leaf) is ndarray else leaf.new_zeros(shape)
 
     return map_leaves(blank, like)
