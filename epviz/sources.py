@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.chunks import as_given, as_multi_agent, pass_on_times
@@ -30,29 +30,6 @@ class Summary(NamedTuple):
     repeats: int
 
 
-class Grouped:
-    """Entries that are at hand, by episode. It is read as an `Index` is."""
-
-    def __init__(self, entries: Iterable[Entry], problems: list[LoadError]) -> None:
-        groups: dict[str, list[Entry]] = {}
-        for entry in entries:
-            groups.setdefault(entry.episode_id, []).append(entry)
-        self._groups, self.problems = list(groups.values()), problems
-        self._positions = {id_: position for position, id_ in enumerate(groups)}
-
-    def __len__(self) -> int:
-        return len(self._groups)
-
-    def __getitem__(self, position: int) -> list[Entry]:
-        return self._groups[position]
-
-    def ids(self) -> list[str]:
-        return list(self._positions)
-
-    def position_of(self, episode_id: str) -> int | None:
-        return self._positions.get(episode_id)
-
-
 class Episodes(Sequence[list[MultiAgentEpisode]]):
     """Chunks grouped by episode id, in order of first appearance. Each read gives new copies.
 
@@ -60,19 +37,13 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
     chunks that RLlib made of it. Any thread may read.
     """
 
-    def __init__(self, groups: Index | Grouped) -> None:
-        self._groups, self.problems = groups, groups.problems
+    def __init__(self, groups: Index | list[list[Entry]], problems: list[LoadError]) -> None:
+        self._groups, self.problems = groups, problems
 
     def __len__(self) -> int:
         return len(self._groups)
 
-    @overload
-    def __getitem__(self, index: int) -> list[MultiAgentEpisode]: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[list[MultiAgentEpisode]]: ...
-    def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return [self[i] for i in range(*index.indices(len(self)))]
+    def __getitem__(self, index: int) -> list[MultiAgentEpisode]:  # type: ignore[override]
         return read(sides(self.entries(index))[0])
 
     def handed_on(self, index: int) -> list[MultiAgentEpisode]:
@@ -83,11 +54,9 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
 
     @cached_property
     def ids(self) -> list[str]:
-        return self._groups.ids()
-
-    def position_of(self, episode_id: Any) -> int | None:
-        """The index of the episode with this id, or None. It does not list all `ids`."""
-        return self._groups.position_of(str(episode_id))
+        if isinstance(self._groups, Index):
+            return self._groups.ids()
+        return [entries[0].episode_id for entries in self._groups]
 
     def summary(self, index: int) -> Summary:
         entries = sides(self.entries(index))[0]
@@ -121,9 +90,13 @@ def episodes_of(source: Any) -> Episodes:
     if isinstance(source, Episodes):
         return source
     if is_path(source):
-        return Episodes(readable_index(source))
+        index = readable_index(source)
+        return Episodes(index, index.problems)
     problems: list[LoadError] = []
-    return Episodes(Grouped(_entries(source, problems), problems))
+    groups: dict[str, list[Entry]] = {}
+    for entry in _entries(source, problems):
+        groups.setdefault(entry.episode_id, []).append(entry)
+    return Episodes(list(groups.values()), problems)
 
 
 def chunks_of(source: Any, episode: int = 0) -> list[Any]:

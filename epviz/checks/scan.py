@@ -16,7 +16,7 @@ from epviz.io.errors import LoadError, bare
 from epviz.io.index import StoredRead
 from epviz.io.loader import index_of
 from epviz.io.progress import Progress
-from epviz.io.workers import Job, Workers, in_order
+from epviz.io.workers import Workers, in_order
 from epviz.sources import Episodes, episodes_of, read, sides
 from epviz.wording import count
 
@@ -61,7 +61,8 @@ def scan(
     summary.files = index.files_read
     for problem in index.problems:
         summary.add_problem(problem)
-    for outcome in outcomes(Episodes(index), views, workers=workers, progress=progress):
+    episodes = Episodes(index, index.problems)
+    for outcome in outcomes(episodes, views, workers=workers, progress=progress):
         summary.add(outcome)
     return summary
 
@@ -84,13 +85,11 @@ def outcomes(
         workers: They check batches of episodes. Without them, each is checked when it is asked for.
         progress: Whether to show a bar. With None it appears once checking takes long.
     """
-    total = len(episodes)
-    found: Iterator[Outcome]
+    total, examine = len(episodes), partial(_outcome, views, views_of)
     groups = map(episodes.entries, range(total))
-    if workers is None:
-        found = (_outcome(entries, views, views_of) for entries in groups)
-    else:
-        jobs = (_job(batch, views, views_of) for batch in _batches(groups))
+    found: Iterator[Outcome] = map(examine, groups)
+    if workers is not None:
+        jobs = ((partial(_examine_all, examine, b), _files_of(b)) for b in _batches(groups))
         found = (outcome for wait in in_order(jobs, workers) for outcome in wait())
     with Progress(0, total, progress, f"Checking {count(total, 'episode')}") as bar:
         for done, outcome in enumerate(found, 1):
@@ -98,7 +97,7 @@ def outcomes(
             yield outcome
 
 
-def _outcome(entries: list[Entry], views: Any, views_of: ViewsOf | None) -> Outcome:
+def _outcome(views: Any, views_of: ViewsOf | None, entries: list[Entry]) -> Outcome:
     id_, misfit = entries[0].episode_id, None
     try:
         own, handed_on = map(read, sides(entries))
@@ -130,10 +129,9 @@ def _batches(groups: Iterator[list[Entry]]) -> Iterator[list[list[Entry]]]:
         yield batch
 
 
-def _job(batch: list[list[Entry]], views: Any, views_of: ViewsOf | None) -> Job[list[Outcome]]:
-    files = {file for entries in batch for entry in entries for file in entry.files}
-    return partial(_check_batch, batch, views, views_of), files
+def _files_of(batch: list[list[Entry]]) -> set[str]:
+    return {file for entries in batch for entry in entries for file in entry.files}
 
 
-def _check_batch(batch: list[list[Entry]], views: Any, views_of: ViewsOf | None) -> list[Outcome]:
-    return [_outcome(entries, views, views_of)._replace(error=None) for entries in batch]
+def _examine_all(examine: Callable[..., Outcome], batch: list[list[Entry]]) -> list[Outcome]:
+    return [examine(entries)._replace(error=None) for entries in batch]

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from epviz.io import limits
+from epviz.io.limits import Allowance, read_within
 
 GZIP = b"\x1f\x8b"
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
@@ -40,7 +40,7 @@ class Scratch:
         try:
             with path.open("xb") as file:
                 for block in blocks:
-                    allowance.take(len(block))
+                    allowance.spend(len(block))
                     file.write(block)
         except BaseException:
             path.unlink(missing_ok=True)
@@ -59,21 +59,6 @@ def is_unpacked(path: str | Path) -> bool:
     return Path(path).parent in _FOLDERS
 
 
-class Allowance:
-    """The bytes that a file of this size may unpack to, over all archives inside it."""
-
-    def __init__(self, size: int) -> None:
-        self._limit = self._left = limits.unpacked_limit(size)
-
-    def check(self, size: int) -> None:
-        if size > self._left:
-            raise limits.too_large(self._limit)
-
-    def take(self, size: int) -> None:
-        self.check(size)
-        self._left -= size
-
-
 def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     if member.flag_bits & 1:
         raise ValueError("it is encrypted. Unpack it first")
@@ -85,6 +70,6 @@ def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
 
 def read_member(archive: zipfile.ZipFile, name: str, allowance: Allowance) -> bytes:
     member = archive.getinfo(name)
-    allowance.take(member.file_size)
+    allowance.spend(member.file_size)
     with open_member(archive, member) as stream:
-        return limits.read_within(stream, member.file_size)
+        return read_within(stream, member.file_size)

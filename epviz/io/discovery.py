@@ -109,10 +109,8 @@ _Contents = Iterator[tuple[Format, Found] | LoadError]
 
 def contents(path: Path, done: int, size: int, scratch: archives.Scratch) -> _Contents:
     """What `walk` gave, with its format. An archive gives each file in it, or why it cannot."""
-    unpacker, file = (
-        _Unpacker(scratch, archives.Allowance(size)),
-        Found(path, str(path), done, size),
-    )
+    unpacker = _Unpacker(scratch, limits.archive_allowance(size))
+    file = Found(path, str(path), done, size)
     return _noting(file.name, unpacker.contents(file))
 
 
@@ -145,7 +143,7 @@ class _Unpacker(NamedTuple):
     """Opens one file on disk, and the archives inside it."""
 
     scratch: archives.Scratch
-    allowance: archives.Allowance
+    allowance: limits.Allowance
 
     def contents(self, file: Found) -> _Contents:
         mode = file.path.stat().st_mode

@@ -14,7 +14,7 @@ from epviz.io.formats import capture
 from epviz.io.formats.contract import Input
 from epviz.io.formats.epv.container import Record
 from epviz.io.formats.offline import episodes, steps
-from epviz.io.formats.pickles.pickle_files import chunks_of
+from epviz.io.formats.pickles.pickled_episodes import chunks_of
 
 
 class _KeptPickles:
@@ -28,6 +28,10 @@ class _KeptPickles:
             return copy.copy(self._kept[file][index])
 
 
+class _Run(steps.StepRun):
+    """It has no slots, so that it takes the fields that a run has lost."""
+
+
 def _read_unpacked(scratch: object, read: Callable[[], Chunk]) -> Chunk:
     return read()
 
@@ -37,7 +41,7 @@ _MOVED: dict[str, dict[str, object]] = {
     "captures": {"_Piece": capture.LogPiece, "_chunk": capture._chunk, "_true": capture._true},
     "loading": {"_read_unpacked": _read_unpacked},
     "offline.reader": {"_read": episodes.episode_of},
-    "offline.runs": {"Run": steps.StepRun},
+    "offline.runs": {"Run": _Run},
     "offline.steps": {"Step": steps.StoredStep, "_Mark": steps._Absence},
     "pickles.files": {"PickleFiles": _KeptPickles},
 }

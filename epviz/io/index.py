@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import pickle
@@ -89,7 +88,8 @@ class Index:
     def add(self, listed: Iterable[Entry | Fragment]) -> None:
         """Adds what one file holds. If listing it raises, nothing is added."""
         fragments = []
-        with self._transaction():
+        self._db.commit()  # A failure must take back only this file.
+        with self._db:
             for item in listed:
                 if isinstance(item, Fragment):
                     fragments.append(item)
@@ -123,19 +123,12 @@ class Index:
         rows = self._db.execute("SELECT block, size FROM unfinished")
         in_memory = [*self._touched_before.values(), *self._touched.values()]
         self._touched_before, self._touched = {}, {}
-        with self._transaction():
-            for waiting in itertools.chain(in_memory, itertools.starmap(self._take, rows)):
-                for place, entry in waiting.entries():
-                    self._insert(place, entry)
-            self._count = self._db.execute(
-                "INSERT INTO episodes SELECT id FROM chunks GROUP BY id ORDER BY min(place)"
-            ).rowcount
-
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
+        for waiting in itertools.chain(in_memory, itertools.starmap(self._take, rows)):
+            for place, entry in waiting.entries():
+                self._insert(place, entry)
+        numbering = "INSERT INTO episodes SELECT id FROM chunks GROUP BY id ORDER BY min(place)"
+        self._count = self._db.execute(numbering).rowcount
         self._db.commit()
-        with self._db:
-            yield
 
     def _insert(self, place: int, entry: Entry) -> None:
         facts = entry.start, entry.stop, entry.paid, entry.handed_on, entry.is_truth
@@ -145,10 +138,8 @@ class Index:
 
     def _put(self, data: bytes) -> tuple[Any, int]:
         """Stores bytes in consecutive blocks. Returns the first one's number, and their size."""
-        blocks = (data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES))
-        numbers = [
-            self._db.execute("INSERT INTO blocks VALUES (?)", (b,)).lastrowid for b in blocks
-        ]
+        rows = ((data[at : at + BLOCK_BYTES],) for at in range(0, len(data), BLOCK_BYTES))
+        numbers = [self._db.execute("INSERT INTO blocks VALUES (?)", row).lastrowid for row in rows]
         return numbers[0], len(data)
 
     def _take(self, block: int, size: int) -> Any:
@@ -167,10 +158,6 @@ class Index:
 
     def ids(self) -> list[str]:
         return [_text(id_) for (id_,) in self._rows("SELECT id FROM episodes ORDER BY rowid")]
-
-    def position_of(self, episode_id: str) -> int | None:
-        found = self._rows("SELECT rowid FROM episodes WHERE id = ?", _bytes(episode_id))
-        return found[0][0] - 1 if found else None
 
     def chunks(self, where: str) -> Sequence[Entry]:
         """The chunks that meet an SQL condition, in the order in which they began."""

@@ -6,8 +6,7 @@ Each function raises ValueError with a cause that can follow the name of a file.
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
-from typing import IO, Any, AnyStr
+from typing import IO, Any
 
 from epviz.extras import require
 
@@ -16,7 +15,7 @@ MAX_DEPTH = 100
 MAX_ARCHIVE_DEPTH = 4
 """Gzip and zip files inside each other."""
 MAX_UNPACKED_BYTES = 8 << 30
-"""What one file on disk may unpack to, all its members together. See `unpacked_limit`."""
+"""What one file on disk may unpack to, all its members together. See `archive_allowance`."""
 MAX_CELL_BYTES = 1 << 30
 """What one compressed cell, or one line of text, may unpack to."""
 MAX_SHARED_BYTES = 1 << 30
@@ -24,11 +23,6 @@ MAX_GROWTH = 1000
 """With shared references written out, a pickle may be MAX_SHARED_BYTES plus this times its size."""
 
 _BLOCK = 1 << 20
-
-
-def unpacked_limit(size: int) -> int:
-    """What a file of `size` bytes may unpack to. A small file gets less, so it is refused soon."""
-    return min(MAX_UNPACKED_BYTES, (1 << 30) + 200 * size)
 
 
 def too_large(limit: int) -> ValueError:
@@ -40,19 +34,33 @@ def too_deep() -> ValueError:
     return ValueError(f"a value is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
-def blocks_within(file: IO[AnyStr], limit: int) -> Iterator[AnyStr]:
-    """The rest of a stream, a block at a time, until it passes `limit` bytes."""
-    size = 0
-    while block := file.read(_BLOCK):
-        size += len(block)
-        if size > limit:
-            raise too_large(limit)
-        yield block
+class Allowance:
+    """The bytes that one file may still unpack to."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self.left = limit
+
+    def check(self, size: int) -> None:
+        if size > self.left:
+            raise too_large(self._limit)
+
+    def spend(self, size: int) -> None:
+        self.check(size)
+        self.left -= size
+
+
+def archive_allowance(size: int) -> Allowance:
+    """For a file of `size` bytes and all archives in it. A small one is thus refused soon."""
+    return Allowance(min(MAX_UNPACKED_BYTES, (1 << 30) + 200 * size))
 
 
 def read_within(file: IO[bytes], limit: int) -> bytes:
     """The rest of a stream, if that is at most `limit` bytes."""
-    return b"".join(blocks_within(file, limit))
+    blocks, allowance = [], Allowance(limit)
+    while block := file.read(_BLOCK):
+        allowance.spend(len(block))
+        blocks.append(block)
+    return b"".join(blocks)
 
 
 def unpack_lz4(data: bytes) -> bytes:

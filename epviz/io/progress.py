@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import threading
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from epviz.wording import count
@@ -69,20 +66,3 @@ class Progress:
         bar.add_task(self._label, total=self._total, completed=self._done)
         bar.start()
         self._bar = bar
-
-
-class _Watched(io.FileIO):
-    def __init__(self, path: Path, tell: Callable[[int], None]) -> None:
-        super().__init__(path)
-        self._tell, self._count = tell, 0
-
-    def readinto(self, buffer: Any) -> Any:
-        size = super().readinto(buffer)
-        self._count += size or 0
-        self._tell(self._count)
-        return size
-
-
-def watched(path: Path, tell: Callable[[int], None] | None) -> io.BufferedReader:
-    """An open file that tells how many bytes have been read from it."""
-    return io.BufferedReader(io.FileIO(path) if tell is None else _Watched(path, tell), 1 << 16)

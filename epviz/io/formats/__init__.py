@@ -5,7 +5,7 @@ from __future__ import annotations
 from epviz.io.formats.contract import Format
 from epviz.io.formats.epv.epv_files import EpvFormat
 from epviz.io.formats.offline.offline_files import OfflineFormat
-from epviz.io.formats.pickles.pickle_files import PickleFormat
+from epviz.io.formats.pickles.pickled_episodes import PickleFormat
 
 FORMATS: list[Format] = [
     EpvFormat(),

@@ -13,6 +13,12 @@ HEAD_BYTES = 1024
 
 Placed = tuple[int, Entry]
 """An entry, after its place in the order of the run's chunks."""
+Tell = Callable[[int], None]
+"""Is told now and then how many bytes of a file have been read."""
+
+
+def untold(position: int) -> None:
+    """The `Tell` of a file that has no progress bar."""
 
 
 class Input(NamedTuple):
@@ -20,7 +26,7 @@ class Input(NamedTuple):
 
     path: Path  # It is absolute.
     name: str  # What the user calls it, for messages.
-    tell: Callable[[int], None] | None = None  # May be told how many bytes have been read.
+    tell: Tell = untold
 
 
 class Format(abc.ABC):

@@ -41,17 +41,8 @@ def is_compressed(value: Any) -> bool:
     return isinstance(value, (str, bytes)) and value[:5] in _LZ4_MAGIC
 
 
-class Cells:
+class Cells(limits.Allowance):
     """Decodes the values of one file, and keeps count of what they unpack to."""
-
-    def __init__(self) -> None:
-        self.left = limits.MAX_UNPACKED_BYTES
-
-    def spend(self, size: int) -> None:
-        """Counts `size` bytes against the file's limit."""
-        self.left -= max(size, 0)
-        if self.left < 0:
-            raise limits.too_large(limits.MAX_UNPACKED_BYTES)
 
     def decompress(self, cell: str | bytes) -> Any:
         """The value in a base64 text of an lz4 frame of a pickle."""

@@ -2,43 +2,35 @@
 
 from __future__ import annotations
 
-import io
 import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
 from epviz.io import limits
+from epviz.io.formats.contract import Tell
 from epviz.io.formats.offline.cells import Cells, at
 
+SIGN = re.compile(rb"(\xef\xbb\xbf)?\s*([\[{]|\Z)|(\xff\xfe|\xfe\xff)[\0\s]*[\[{]")
 _BLANK = re.compile(r"[\s\ufeff]*")
-_OPENING = re.compile(r"[\s\ufeff]*([\[{]|\Z)", re.ASCII)
-_LONG_WHOLE = re.compile(r"\.0(?<=\d{16}\.0)(?!\d)")  # An id that a float would round.
+_LONG_WHOLE = re.compile(rb"\.0(?<=\d{16}\.0)(?!\d)")  # An id that a float would round.
 
 
-def is_json(head: bytes) -> bool:
-    return bool(_OPENING.match(head.decode(json.detect_encoding(head), "replace")))
-
-
-def json_records(file: io.BufferedReader, cells: Cells) -> Iterator[tuple[str, Any]]:
+def json_records(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[str, Any]]:
     """Each record with its place. A list at the top stands for its items."""
-    with io.TextIOWrapper(file, json.detect_encoding(file.peek()), "surrogatepass") as text:
-        for line, document in _documents(text, cells):
-            if isinstance(document, list):
-                for index, record in enumerate(document, 1):
-                    yield f"item {index} of the list on line {line}", record
-            else:
-                yield f"line {line}", document
+    for line, document in _documents(file, cells, tell):
+        if isinstance(document, list):
+            for index, record in enumerate(document, 1):
+                yield f"item {index} of the list on line {line}", record
+        else:
+            yield f"line {line}", document
 
 
-def _documents(file: IO[str], cells: Cells) -> Iterator[tuple[int, Any]]:
-    number = 0
-    while True:
-        number += 1
-        with at(f"from line {number} on"):
-            line = file.readline(limits.MAX_CELL_BYTES + 1)
-        if not line:
-            return
+def _documents(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[int, Any]]:
+    number = position = 0
+    while line := file.readline(limits.MAX_CELL_BYTES + 1):
+        number, position = number + 1, position + len(line)
+        tell(position)
         with at(f"line {number}"):
             if len(line) > limits.MAX_CELL_BYTES:
                 raise limits.too_large(limits.MAX_CELL_BYTES)
@@ -46,12 +38,12 @@ def _documents(file: IO[str], cells: Cells) -> Iterator[tuple[int, Any]]:
         if line.isspace():
             continue
         try:
-            exact = _exact if _LONG_WHOLE.search(line) else None
-            document = json.loads(line.lstrip("\ufeff"), parse_float=exact)
+            document = json.loads(line, parse_float=_exact if _LONG_WHOLE.search(line) else None)
         except (ValueError, RecursionError):
             with at(f"line {number} is no complete JSON value, and with what follows"):
-                rest = "".join(limits.blocks_within(file, limits.MAX_CELL_BYTES))
-            yield from _free_form(line + rest, number)
+                rest = line + limits.read_within(file, limits.MAX_CELL_BYTES)
+                documents = json.loads(rest, cls=_FreeForm, line=number)
+            yield from documents
             return
         yield number, document
 
@@ -60,16 +52,23 @@ def _exact(number: str) -> int | float:
     return int(number[:-2]) if number.endswith(".0") and 17 < len(number) < 23 else float(number)
 
 
-def _free_form(text: str, line: int) -> Iterator[tuple[int, Any]]:
-    """The documents in the rest of a file, wherever its lines break."""
-    decoder, start, stop = json.JSONDecoder(parse_float=_exact), 0, 0
-    while (blank := _BLANK.match(text, stop)) and blank.end() < len(text):
-        line += text.count("\n", start, blank.end())
-        start = blank.end()
-        with at(f"line {line}"):
-            try:
-                document, stop = decoder.raw_decode(text, start)
-            except json.JSONDecodeError as error:
-                problem = f"{error.msg.removesuffix(' at')} at character {error.pos - start + 1}"
-                raise ValueError(f"its JSON is cut short or damaged ({problem})") from error
-        yield line, document
+class _FreeForm(json.JSONDecoder):
+    """Has `json.loads` give each document from `line` on, wherever their lines break."""
+
+    def __init__(self, line: int) -> None:
+        super().__init__(parse_float=_exact)
+        self._line = line
+
+    def decode(self, text: str) -> Iterator[tuple[int, Any]]:  # type: ignore[override]
+        line, start, stop = self._line, 0, 0
+        while (blank := _BLANK.match(text, stop)) and blank.end() < len(text):
+            line += text.count("\n", start, blank.end())
+            start = blank.end()
+            with at(f"line {line}"):
+                try:
+                    document, stop = self.raw_decode(text, start)
+                except json.JSONDecodeError as error:
+                    where = f"at character {error.pos - start + 1}"
+                    problem = f"{error.msg.removesuffix(' at')} {where}"
+                    raise ValueError(f"its JSON is cut short or damaged ({problem})") from error
+            yield line, document

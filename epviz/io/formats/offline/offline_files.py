@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine import SingleAgentEpisode
 from epviz.engine.assembly import restore_tuples
 from epviz.engine.chunks import Chunk
+from epviz.engine.rllib_layout.conversion import from_rllib_state
+from epviz.io import limits
 from epviz.io.catalog import Entry
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.offline.cells import Cells, at
-from epviz.io.formats.offline.json_lines import is_json, json_records
+from epviz.io.formats.offline.json_lines import SIGN, json_records
 from epviz.io.formats.offline.parquet import MAGIC, parquet_rows
 from epviz.io.formats.offline.runs import LooseSteps
 from epviz.io.formats.offline.steps import StepReader
-from epviz.io.progress import watched
 
 
 class OfflineFormat(Format):
@@ -25,14 +26,15 @@ class OfflineFormat(Format):
     parsed_whole = True
 
     def knows_file(self, head: bytes) -> bool:
-        return head.startswith(MAGIC) or is_json(head)
+        return head.startswith(MAGIC) or bool(SIGN.match(head))
 
     def entries(self, given: Input) -> Iterator[Entry | Fragment]:
-        cells = Cells()
+        cells = Cells(limits.MAX_UNPACKED_BYTES)
         reader = StepReader(cells)
-        with watched(given.path, given.tell) as file, at(None):
-            records = parquet_rows if file.peek().startswith(MAGIC) else json_records
-            for place, record in records(file, cells):
+        with given.path.open("rb", 1 << 16) as file, at(None):
+            records = parquet_rows if file.read(4) == MAGIC else json_records
+            file.seek(0)
+            for place, record in records(file, cells, given.tell):
                 if (packed := _packed_episode(record)) is None:
                     reader.add(place, record)
                 else:
@@ -54,9 +56,8 @@ def _packed_episode(record: Any) -> bytes | None:
 def _from_state(state: Any) -> Chunk:
     if not isinstance(state, dict) or "id_" not in state:
         raise ValueError("expected the state of an RLlib episode in column 'item'")
-    if "agent_episodes" in state:
-        return MultiAgentEpisode.from_state(state)
-    episode = SingleAgentEpisode.from_state(state)
-    restore_tuples(episode)
-    episode.validate()
+    episode = from_rllib_state(state)
+    if isinstance(episode, SingleAgentEpisode):
+        restore_tuples(episode)
+        episode.validate()
     return episode

@@ -19,6 +19,7 @@ import numpy as np
 
 from epviz.extras import require
 from epviz.io import limits
+from epviz.io.formats.contract import Tell
 from epviz.io.formats.offline.cells import Cells, at, stacked
 from epviz.io.formats.pickles import unpickler
 
@@ -32,10 +33,13 @@ _RAGGED = (b"ray.data.arrow_variable_shaped_tensor", b"arrow.variable_shape_tens
 _PICKLED = b"ray.data.arrow_pickled_object"
 
 
-def parquet_rows(file: IO[bytes], cells: Cells) -> Iterator[tuple[str, dict[str, Any]]]:
+def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[str, Any]]:
     """Each row with its place. Lists of numbers come as arrays; compressed cells stay packed."""
     arrow, parquet = require("pyarrow", "offline"), require("pyarrow.parquet", "offline")
-    footer = _footer(file, cells).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
+    length = file.seek(0, io.SEEK_END)
+    footer = (
+        _footer(file, length, cells).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
+    )
     with at("its Parquet footer is damaged"):
         metadata = parquet.read_metadata(io.BytesIO(MAGIC + footer))
         stored = _stored_fields(arrow, metadata)
@@ -55,6 +59,7 @@ def parquet_rows(file: IO[bytes], cells: Cells) -> Iterator[tuple[str, dict[str,
         batches = reader.iter_batches(_BATCH_ROWS, use_threads=False)
     columns, done = _Columns(arrow, cells), 0
     while True:
+        tell(length * done // max(metadata.num_rows, 1))
         with at(f"from row {done + 1} on"):
             batch = next(batches, None)
             if batch is None:
@@ -71,9 +76,8 @@ def parquet_rows(file: IO[bytes], cells: Cells) -> Iterator[tuple[str, dict[str,
         raise ValueError(f"it is damaged: it announces {metadata.num_rows} rows, and has {done}")
 
 
-def _footer(file: IO[bytes], cells: Cells) -> bytes:
+def _footer(file: IO[bytes], size: int, cells: Cells) -> bytes:
     """The file's metadata, with the length and the magic that follow it."""
-    size = file.seek(0, io.SEEK_END)
     file.seek(max(size - 8, 0))
     tail = file.read(8)
     if tail[4:] == b"PARE":

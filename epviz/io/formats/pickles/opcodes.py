@@ -7,8 +7,9 @@ and buffers as the file tells them, and hash keys that can take for ever or over
 from __future__ import annotations
 
 import pickletools
-from collections.abc import Callable
 from typing import IO, Any, NamedTuple
+
+from epviz.io.formats.contract import Tell, untold
 
 
 class Name(NamedTuple):
@@ -49,11 +50,8 @@ _MARKED = frozenset(
 )
 
 
-def parse(file: IO[bytes], tell: Callable[[int], None] | None = None) -> Any:
-    """The next pickle of a file in memory, as atoms, lists, tuples, `Name`s and `Node`s.
-
-    `tell` is given the position now and then.
-    """
+def parse(file: IO[bytes], tell: Tell = untold) -> Any:
+    """The next pickle of a file in memory, as atoms, lists, tuples, `Name`s and `Node`s."""
     stack: list[Any] = []
     outer: list[list[Any]] = []
     memo: dict[int, Any] = {}
@@ -83,8 +81,7 @@ def parse(file: IO[bytes], tell: Callable[[int], None] | None = None) -> Any:
         elif code == "POP" and not stack:
             stack = outer.pop()
         elif code == "FRAME":
-            if tell and position:
-                tell(position)
+            tell(position or 0)
         else:
             _step(code, arg, stack)
     return stack[-1]

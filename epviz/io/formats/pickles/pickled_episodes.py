@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
+import zipfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,14 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
 from epviz.engine.chunks import Chunk
 from epviz.engine.values import ATOMS, rebuild
 from epviz.engine.view import ChunkView
+from epviz.io import archives, limits
+from epviz.io.catalog import Entry
+from epviz.io.formats.contract import Format, Input, Tell, untold
 from epviz.io.formats.pickles import unpickler
 from epviz.io.formats.pickles.gym_spaces import Spaces
 from epviz.io.formats.pickles.unpickler import StandIn
 
+_SIGN = re.compile(rb"\x80[\x02-\x0f]|\(+[ld]p\d|\(*[\]}]q|\(*c[\w.]+\n[\w.]+\n[pq(]")
 _COLUMNS = ("observations", "actions", "rewards")
 _SHARED = ("id_", "is_terminated", "is_truncated", "_start_time", "_last_step_time")
 _OLD_NAMES = {
@@ -33,11 +39,43 @@ _MAX_UNRECORDED_STEPS = 100_000
 """How much longer than its longest time map a chunk may claim to be."""
 
 
-def chunks_in(
-    data: bytes,
-    tell: Callable[[int], None] | None = None,
-    storages: Callable[[str], bytes] | None = None,
-) -> list[Chunk]:
+class PickleFormat(Format):
+    """Pickles, alone or in the archive that `torch.save` puts around one."""
+
+    name = "pickle"
+    parsed_whole = True
+
+    def knows_file(self, head: bytes) -> bool:
+        return bool(_SIGN.match(head))
+
+    def knows_zip(self, members: list[str]) -> bool:
+        folder = _folder(members)
+        return f"{folder}/data.pkl" in members and f"{folder}/version" in members
+
+    def entries(self, given: Input) -> list[Entry]:
+        return [Entry.of(chunk, summed=True) for chunk in chunks_of(given)]
+
+
+def chunks_of(given: Input) -> list[Chunk]:
+    with given.path.open("rb") as file:
+        if not file.read(4).startswith(archives.ZIP):
+            file.seek(0)
+            return chunks_in(file.read(), given.tell)
+    allowance = limits.archive_allowance(given.path.stat().st_size)
+    with zipfile.ZipFile(given.path) as archive:
+        folder = _folder(archive.namelist())
+
+        def member(name: str) -> bytes:
+            return archives.read_member(archive, f"{folder}/{name}", allowance)
+
+        return chunks_in(member("data.pkl"), untold, lambda key: member(f"data/{key}"))
+
+
+def _folder(members: list[str]) -> str:
+    return members[0].partition("/")[0] if members else ""
+
+
+def chunks_in(data: bytes, tell: Tell, storages: unpickler.Storages | None = None) -> list[Chunk]:
     """The chunks in the pickles of a file, in order. The arguments are `unpickler.load_all`'s.
 
     Raises:

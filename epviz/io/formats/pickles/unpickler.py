@@ -18,9 +18,13 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from epviz.io import limits
+from epviz.io.formats.contract import Tell, untold
 from epviz.io.formats.pickles import ndarrays, opcodes
 from epviz.io.formats.pickles.ndarrays import OBJECT_BYTES
 from epviz.io.formats.pickles.opcodes import Name, Node
+
+Storages = Callable[[str], bytes]
+"""The bytes of a storage by its key, for a pickle that `torch.save` wrote."""
 
 _NUMBERS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes, bytearray})
@@ -76,20 +80,11 @@ def loads(data: bytes) -> Any:
     Raises:
         ValueError: It is damaged, or beyond a limit. The text can follow the name of a file.
     """
-    return _next(io.BytesIO(data), _Builder(len(data)), None)
+    return _next(io.BytesIO(data), _Builder(len(data)), untold)
 
 
-def load_all(
-    data: bytes,
-    tell: Callable[[int], None] | None = None,
-    storages: Callable[[str], bytes] | None = None,
-) -> Iterator[Any]:
-    """The values of pickles that follow each other.
-
-    Args:
-        tell: It is given the position in `data` now and then.
-        storages: The bytes of a storage by its key, for a pickle that `torch.save` wrote.
-    """
+def load_all(data: bytes, tell: Tell = untold, storages: Storages | None = None) -> Iterator[Any]:
+    """The values of pickles that follow each other."""
     file, builder = io.BytesIO(data), _Builder(len(data), storages)
     end = len(data.rstrip(b"\r\n"))
     yield _next(file, builder, tell)
@@ -97,7 +92,7 @@ def load_all(
         yield _next(file, builder, tell)
 
 
-def _next(file: io.BytesIO, builder: _Builder, tell: Callable[[int], None] | None) -> Any:
+def _next(file: io.BytesIO, builder: _Builder, tell: Tell) -> Any:
     try:
         return builder.build_root(opcodes.parse(file, tell))
     except _LimitError:
@@ -110,7 +105,7 @@ def _next(file: io.BytesIO, builder: _Builder, tell: Callable[[int], None] | Non
 class _Builder:
     """Turns a graph of nodes into values, and counts what they would cost if nothing was shared."""
 
-    def __init__(self, size: int, storages: Callable[[str], bytes] | None = None) -> None:
+    def __init__(self, size: int, storages: Storages | None = None) -> None:
         self._limit = limits.MAX_SHARED_BYTES + limits.MAX_GROWTH * size
         self._storages = storages
         self._stored: dict[str, Any] = {}
