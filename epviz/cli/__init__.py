@@ -1,18 +1,26 @@
 """The `epviz` command."""
 
+import contextlib
+import json
+import sys
 import warnings
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from epviz.cli.check_command import check
-from epviz.cli.export_command import export
+from epviz.checks.scan import scan
+from epviz.checks.summary import RunSummary
 from epviz.cli.notebooks import open_lab, place_course, place_notebook
-from epviz.cli.shared import OnePath, fail
-from epviz.io.errors import LoadError
+from epviz.cli.terminal import fail, text_of
+from epviz.io.errors import DAMAGE, LoadError
 from epviz.io.loader import readable_index
+from epviz.report import page
+from epviz.rllib.cluster import ClusterError, connect
+from epviz.sources import episodes_of
+from epviz.views.view_sets import is_by_module, views_for
+from epviz.wording import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -29,7 +37,6 @@ _LabArguments = Annotated[
         show_default=False,
     ),
 ]
-
 _NotebookFolder = Annotated[
     Path | None,
     typer.Option(
@@ -38,6 +45,37 @@ _NotebookFolder = Annotated[
         show_default=False,
     ),
 ]
+_OnePath = Annotated[str, typer.Argument(help="A file, a folder or a quoted glob.", metavar="PATH")]
+_ViewsFile = Annotated[
+    Path | None,
+    typer.Option(
+        help="A JSON file of the models' views, to check the lookback against.",
+        metavar="FILE",
+        readable=False,
+        show_default=False,
+    ),
+]
+_Paths = Annotated[
+    list[str],
+    typer.Argument(help="Files, folders or quoted globs.", metavar="PATH...", show_default=False),
+]
+_RayAddress = Annotated[
+    str | None,
+    typer.Option(
+        help="Spread the work over this Ray cluster, whose nodes must see the same files.",
+        metavar="ADDRESS",
+        show_default=False,
+    ),
+]
+_ShowProgress = Annotated[
+    bool | None,
+    typer.Option(
+        "--progress/--no-progress",
+        help="Show progress on stderr. Default: in a terminal, or once it takes long.",
+        show_default=False,
+    ),
+]
+_Output = Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -57,10 +95,7 @@ def _options(
 
 
 @app.command()
-def demo(
-    lab_arguments: _LabArguments = None,
-    folder: _NotebookFolder = None,
-) -> None:
+def demo(lab_arguments: _LabArguments = None, folder: _NotebookFolder = None) -> None:
     """Open a tour of the debugger, and a course of six lessons, in JupyterLab.
 
     It works on a copy, in the folder epviz-demo. A later run keeps your changes there.
@@ -73,9 +108,7 @@ def demo(
 
 @app.command()
 def show(
-    path: OnePath,
-    lab_arguments: _LabArguments = None,
-    folder: _NotebookFolder = None,
+    path: _OnePath, lab_arguments: _LabArguments = None, folder: _NotebookFolder = None
 ) -> None:
     """Open a capture, an .epv file or RLlib's files in the debugger, in JupyterLab."""
     import nbformat  # It is slow to import, which the other commands need not wait for.
@@ -98,8 +131,81 @@ def show(
     open_lab(place_notebook(content.encode(), "epviz-show", folder), lab_arguments or [])
 
 
-app.command()(check)
-app.command()(export)
+@app.command()
+def check(
+    paths: _Paths,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    views: _ViewsFile = None,
+    ray: _RayAddress = None,
+    progress: _ShowProgress = None,
+) -> None:
+    """Look for lost or wrong data in a capture, .epv files or RLlib's files.
+
+    Exits with 0 if there are no errors, 1 if there are, and 2 if some input cannot be read.
+    """
+    if progress is None and sys.stderr.isatty():
+        progress = True
+    summary, failure = RunSummary(), None
+    try:
+        named = _read_views(views)
+        workers = contextlib.nullcontext() if ray is None else connect(ray)
+        with contextlib.redirect_stdout(sys.stderr), workers as ready:  # Stdout is the report's.
+            summary = scan(paths, named, ready, progress)
+    except (OSError, ValueError, ImportError, ClusterError) as error:
+        failure = str(error)
+    report = summary.to_dict()
+    failure, has_results = failure or report["failure"], report["episodes"] or report["unreadable"]
+    if failure is None and not has_results:
+        failure = f"There is no episode in {', '.join(paths)}."
+    if failure is not None:
+        typer.echo(f"Error: {printable(failure)}", err=True)
+    if as_json:
+        typer.echo(json.dumps(report | {"failure": failure}, indent=2))
+    elif has_results:
+        encoding = sys.stdout.encoding or "utf-8"
+        typer.echo(text_of(report).encode(encoding, "backslashreplace").decode(encoding))
+    raise typer.Exit(summary.exit_status)
+
+
+@app.command()
+def export(
+    path: _OnePath,
+    output: _Output = Path("report.html"),
+    episodes: Annotated[int, typer.Option(min=1, help="How many to show, the worst first.")] = 10,
+    views: _ViewsFile = None,
+) -> None:
+    """Write one offline HTML file with timelines and findings, to attach to a bug report."""
+    try:
+        page.require_report_path(output)
+        named = _read_views(views)
+        with warnings.catch_warnings(action="ignore"):  # The report lists the unreadable files.
+            found = episodes_of(path)
+        done = page.export(found, output, episodes, named, progress=sys.stderr.isatty())
+    except (ValueError, OSError, ImportError) as error:
+        fail(str(error), 2)
+    for problem in done.problems:
+        typer.echo(printable(str(problem)), err=True)
+    typer.echo(printable(f"Wrote {output}. {done.sentence}"))
+    if done.misfit is not None:
+        fail(done.misfit, 2)
+
+
+def _read_views(path: Path | None) -> Any:
+    """`{key: view}` or `{module id: {key: view}}`, where a view is a `to_dict()`."""
+    if path is None:
+        return None
+    try:
+        data = json.loads(path.expanduser().read_bytes())
+        if not isinstance(data, dict):
+            raise ValueError(f"Expected an object of views by key, got a {type(data).__name__}.")
+        if is_by_module(data):
+            return {module: views_for(data, module) for module in data}
+        return views_for(data, None)
+    except (OSError, *DAMAGE) as error:
+        cause = getattr(error, "strerror", None) or error
+        if isinstance(error, json.JSONDecodeError | UnicodeError):
+            cause = f"it is not JSON ({error})"
+        raise ValueError(f"Cannot read the views in {path}: {str(cause).rstrip('.')}.") from error
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 import typer
 
-from epviz.cli.shared import fail
+from epviz.cli.terminal import fail
 from epviz.wording import printable
 
 # Tells our copy of this edition of the course from any other folder.

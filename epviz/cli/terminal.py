@@ -1,14 +1,20 @@
-"""A check's report for people, from the one for programs. Its width does not follow the screen."""
+"""What the commands tell people: errors, and a check's report from the one for programs."""
 
 import textwrap
-from typing import Any
+from typing import Any, NoReturn
 
 import typer
 
 from epviz.wording import count, printable, shorten
 
-_WIDTH = 100
+_WIDTH = 100  # It does not follow the screen.
 _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    lines = "\n".join(map(printable, message.split("\n")))
+    typer.echo(f"Error: {lines}", err=True)
+    raise typer.Exit(status)
 
 
 def text_of(report: dict[str, Any]) -> str:
