@@ -173,6 +173,11 @@ def test_pickles_are_never_opened_again(tmp_path):
     assert ids(loaded) == ["a", "b", "c"]
 
 
+def test_the_first_releases_pickle_of_loaded_steps_opens():
+    old = pickle.loads((DATA.parent / "version-1-loaded.pkl").read_bytes())
+    epviz.testing.assert_episodes_equal(old, load(DATA / "old_sa_cartpole_lz4.json"))
+
+
 def test_progress_shows_only_for_long_loads(tmp_path, monkeypatch, capsys):
     path = write(tmp_path, {"a": pickled("a")})
     monkeypatch.setattr(progress, "DELAY_SECONDS", 600)

@@ -340,6 +340,8 @@ def test_steps_of_an_agent_that_left_come_again_while_the_others_go_on():
     ("bad", "cause"),
     [
         (lines(rows("a", 1))[:30], "line 3: its JSON is cut short"),
+        (b'[\n {"t": 1},\n {"t": ?}\n]', r"line 3: .*Expecting value at line 5, column 8"),
+        ('{"eps_id": "é"}'.encode("cp1252"), "line 3.*'utf-8' codec can't decode byte 0xe9"),
         (b"12", "line 3: expected a step or a batch"),
         (b'{"name": 1}', "line 3: expected RLlib's column 'obs', but the columns are 'name'"),
         (

@@ -68,7 +68,7 @@ class _FreeForm(json.JSONDecoder):
                 try:
                     document, stop = self.raw_decode(text, start)
                 except json.JSONDecodeError as error:
-                    where = f"at character {error.pos - start + 1}"
-                    problem = f"{error.msg.removesuffix(' at')} {where}"
+                    where = f"line {self._line + error.lineno - 1}, column {error.colno}"
+                    problem = f"{error.msg.removesuffix(' at')} at {where}"
                     raise ValueError(f"its JSON is cut short or damaged ({problem})") from error
             yield line, document

@@ -36,10 +36,8 @@ _PICKLED = b"ray.data.arrow_pickled_object"
 def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[str, Any]]:
     """Each row with its place. Lists of numbers come as arrays; compressed cells stay packed."""
     arrow, parquet = require("pyarrow", "offline"), require("pyarrow.parquet", "offline")
-    length = file.seek(0, io.SEEK_END)
-    footer = (
-        _footer(file, length, cells).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
-    )
+    end = file.seek(0, io.SEEK_END)
+    footer = _footer(file, end, cells).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
     with at("its Parquet footer is damaged"):
         metadata = parquet.read_metadata(io.BytesIO(MAGIC + footer))
         stored = _stored_fields(arrow, metadata)
@@ -59,7 +57,7 @@ def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[st
         batches = reader.iter_batches(_BATCH_ROWS, use_threads=False)
     columns, done = _Columns(arrow, cells), 0
     while True:
-        tell(length * done // max(metadata.num_rows, 1))
+        tell(end * done // max(metadata.num_rows, 1))
         with at(f"from row {done + 1} on"):
             batch = next(batches, None)
             if batch is None:
