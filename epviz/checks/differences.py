@@ -102,11 +102,7 @@ def _one_episode(source: Any, name: str) -> list[MultiAgentEpisode]:
 
 
 def diff_chunks(
-    a: Chunks,
-    b: Chunks,
-    rtol: float = 1e-6,
-    atol: float = 1e-9,
-    limit: int | None = None,
+    a: Chunks, b: Chunks, rtol: float, atol: float, limit: int | None
 ) -> list[Difference]:
     """`diff` for the chunks of two episodes, each in order."""
     if not (0 <= rtol < np.inf and 0 <= atol < np.inf):

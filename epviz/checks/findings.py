@@ -1,12 +1,16 @@
-"""`Finding`, and the grouping of repeats."""
+"""What a check is, the evidence that it gets, and the findings that it gives."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from epviz.engine.errors import AgentID
+from epviz.engine.view import ChunkView
+from epviz.io.formats.capture import CaptureSettings
+from epviz.views.view_sets import ViewSet
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -106,3 +110,33 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
 def amount(reward: Any) -> str:
     """A reward in a sentence."""
     return f"{float(reward):+.6g}" if reward else "0"
+
+
+class Evidence(NamedTuple):
+    """All that is known of one episode. Chunks are in order of their starts."""
+
+    chunks: Sequence[ChunkView]  # As training gets them.
+    truth: Sequence[ChunkView]  # What the env did, if RLlib made `chunks` of it. Else empty.
+    views: Mapping[Any, ViewSet]  # The merged views of each module that has any.
+    given_views: Any  # As the user passed them.
+    settings: CaptureSettings
+
+    @property
+    def own(self) -> Sequence[ChunkView]:
+        """The best record of what the env did."""
+        return self.truth or self.chunks
+
+
+class Check(NamedTuple):
+    codes: tuple[str, ...]
+    run: Callable[[Evidence, Report], None]
+
+
+def finds(*codes: str) -> Callable[[Callable[[Evidence, Report], None]], Check]:
+    """Makes a check of a function that adds findings with these codes to a report."""
+    return partial(Check, codes)
+
+
+def is_rllibs(chunk: ChunkView) -> bool:
+    """Whether a loss at the chunk's edge is put down to RLlib."""
+    return chunk.inferred or chunk.provenance.replayed

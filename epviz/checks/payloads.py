@@ -9,8 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from epviz.checks.evidence import Evidence, finds
-from epviz.checks.findings import Report, Severity
+from epviz.checks.findings import Evidence, Report, Severity, finds
 from epviz.engine import leaves
 from epviz.engine.columns import Column, Packed
 from epviz.engine.errors import AgentID
@@ -67,9 +66,8 @@ class _Scan:
         sizes = (prod(getattr(leaf, "shape", ())) for leaf in leaves_of(column.item(0)))
         block = max(BLOCK_ELEMENTS // max(sum(sizes), 1), 1)
         for start in range(0, len(column), block):
-            part = (column if len(column) <= block else column.window(start, start + block)).pack(
-                None
-            )
+            rows = column if len(column) <= block else column.window(start, start + block)
+            part = rows.pack(None)
             self.batch(name, part.read(0, len(part)), times[start : start + len(part)], space)
 
     def batch(self, path: str, value: Any, times: Ints, space: Any) -> None:

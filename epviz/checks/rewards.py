@@ -5,8 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from epviz.checks import ledger
-from epviz.checks.evidence import Evidence, finds, is_rllibs
-from epviz.checks.findings import KEEP_WHOLE, WHOLE_EPISODES, Report, amount
+from epviz.checks.findings import (
+    KEEP_WHOLE,
+    WHOLE_EPISODES,
+    Evidence,
+    Report,
+    amount,
+    finds,
+    is_rllibs,
+)
 from epviz.checks.ledger import NO_ACTION, Account, Fate, Transitions, last_seen
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView, Ints, agents_in, lives_of

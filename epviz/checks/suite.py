@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from epviz.checks import history, model_inputs, payloads, rewards, structure, violations
-from epviz.checks.evidence import Check, Evidence
-from epviz.checks.findings import Finding, Report
+from epviz.checks import model_inputs, payloads, rewards, structure
+from epviz.checks.findings import Check, Evidence, Finding, Report
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import ChunkView
 from epviz.io.formats.capture import settings_of
@@ -15,14 +14,14 @@ from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 
 # Causes come before their symptoms, since a check may keep quiet about what is reported already.
 CHECKS: list[Check] = [
-    violations.set_aside,
-    violations.endings,
+    structure.set_aside,
+    structure.endings,
     rewards.accounts,
     rewards.counted_twice,
     structure.edges,
     structure.columns,
     payloads.values,
-    history.lookback,
+    model_inputs.lookback,
     model_inputs.acting_and_training,
 ]
 

@@ -6,14 +6,8 @@ import traceback
 from dataclasses import dataclass, replace
 from typing import Any
 
-from epviz.checks.findings import (
-    KEEP_WHOLE,
-    WHOLE_EPISODES,
-    Finding,
-    Report,
-    worst_first,
-)
-from epviz.checks.history import FRAME_STACK, lookback_fix
+from epviz.checks.findings import KEEP_WHOLE, WHOLE_EPISODES, Finding, Report, worst_first
+from epviz.checks.model_inputs import FRAME_STACK, lookback_fix
 from epviz.checks.suite import check_episode
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import (

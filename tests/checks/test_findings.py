@@ -6,7 +6,7 @@ import pytest
 
 from epviz import Finding, ViewRequirement
 from epviz.checks import suite
-from epviz.checks.evidence import finds
+from epviz.checks.findings import finds
 from epviz.testing import assert_clean
 from tests.checks.support import SCENARIOS, found, sampled
 from tests.engine.support import scenario
