@@ -77,6 +77,11 @@ def pass_on_times(chunks: Sequence[Chunk]) -> None:
                     track.past_t = earlier.times_before(row)
 
 
+def set_inferred(chunk: Chunk) -> None:
+    """Says that the chunk's source held only sums of rewards."""
+    chunk._window.inferred = True
+
+
 def set_provenance(chunk: Chunk, provenance: Provenance) -> None:
     """For whoever saw a chunk being made, and so knows better than its state."""
     chunk._window.provenance = provenance

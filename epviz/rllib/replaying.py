@@ -15,6 +15,7 @@ from epviz.engine.chunks import (
     as_given,
     as_multi_agent,
     pass_on_times,
+    set_inferred,
     set_provenance,
     shift_agent_steps,
 )
@@ -23,7 +24,7 @@ from epviz.engine.multi_agent import default_module_for
 from epviz.engine.rllib_layout.exporter import span_of
 from epviz.engine.view import ChunkView, Provenance, lives_of
 from epviz.io.formats.capture import note_settings, settings_of
-from epviz.rllib import learner_pieces, sampling
+from epviz.rllib import sampling
 from epviz.rllib.env_steps import Recording
 from epviz.rllib.exchange import from_rllib
 from epviz.sources import episodes_of
@@ -197,7 +198,7 @@ class _Replayer:
         """Copies in which agents are born with the record, which knows no earlier history."""
         recording, checked = self.recording, [as_multi_agent(chunk) for chunk in chunks]
         for chunk in checked if self.single else ():
-            chunk._window.inferred = True  # The checks know RLlib's chunks by this.
+            set_inferred(chunk)  # The checks know RLlib's chunks by this.
             shift_agent_steps(chunk, dict.fromkeys(recording.first_steps, -recording.origin))
         pass_on_times(checked)
         pass_on_times(chunks)
@@ -207,17 +208,17 @@ class _Replayer:
         """Runs the learner pieces that read history, as far as the run has them."""
         recording, env_t = self.recording, span_of(chunk)[0]
         birth, frames = recording.origin if self.single else 0, self.frames
-        for agent, episode in learner_pieces.agent_episodes(chunk):
+        for agent, episode in sampling.agent_episodes(chunk):
             if self.single:
                 (agent,) = recording.first_steps
             try:
                 doing = "stacking frames in the learner pipeline"
-                if frames > 1 and (lost := learner_pieces.zeroed_frames(episode, frames, birth)):
+                if frames > 1 and (lost := sampling.zeroed_frames(episode, frames, birth)):
                     self.zeroed.setdefault(agent, {})[env_t] = lost
                 doing = "looking up the recurrent state in the learner pipeline"
-                recurrent = learner_pieces.STATE in episode.extra_model_outputs
+                recurrent = "state_out" in episode.extra_model_outputs
                 if recurrent and episode.t_started > birth:
-                    learner_pieces.add_states(episode)
+                    sampling.add_states(episode)
             except Exception as error:
                 self.raised(error, doing, agent, env_t, self.history_fix(agent, frames - 1 or 1))
 
