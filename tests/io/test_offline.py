@@ -354,7 +354,7 @@ def test_steps_of_an_agent_that_left_come_again_while_the_others_go_on():
         (b'{"obs": ' + b"[" * 150 + b"]" * 150 + b"}", "line 3: .*nested deeper"),
         (b"[" * 100_000, "line 3: .*nested deeper"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_file_names_its_line_and_adds_nothing(bad, cause):
     steps = rows("a", 3)
