@@ -262,12 +262,9 @@ class Decoder:
         if dtype.kind not in "biufcmMSU" or not dtype.itemsize or min([offset, *shape]) < 0:
             raise ValueError(f"an array has the dtype {name!r} and the shape {shape}")
         if dtype in _POOL_OF:
-            return self._pools[dtype.name][offset : offset + count].reshape(shape)
-        return (
-            self._pools["uint8"][offset : offset + count * dtype.itemsize]
-            .view(dtype)
-            .reshape(shape)
-        )
+            return self._pools[_POOL_OF[dtype]][offset : offset + count].reshape(shape)
+        raw = self._pools["uint8"][offset : offset + count * dtype.itemsize]
+        return raw.view(dtype).reshape(shape)
 
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
