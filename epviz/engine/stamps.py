@@ -28,6 +28,11 @@ def to_array(stamps: Stamps) -> NDArray[np.int64]:
     return np.frombuffer(stamps, dtype=np.int64).copy()
 
 
+def rise(stamps: Stamps) -> bool:
+    times = np.frombuffer(stamps, dtype=np.int64)
+    return not np.count_nonzero(times[1:] <= times[:-1])
+
+
 def search(
     stamps: Stamps, edges: ArrayLike, side: Literal["left", "right"] = "left"
 ) -> NDArray[np.intp]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.engine import leaves
+from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column, Rows, add_up
 from epviz.engine.errors import AgentID, EpisodeError, Violation
 from epviz.engine.leaves import Device
@@ -302,6 +302,6 @@ def _defect(track: Track, stop: int) -> str | None:
         if not acted - track.first <= len(column) <= acted:
             return f"{acted} actions, {len(column)} values of the extra output {key!r}"
     for times in (track.obs_t, track.act_t, track.reward_t):
-        if times and (times[-1] > stop or np.any(np.diff(np.array(times)) <= 0)):
+        if times and (times[-1] > stop or not stamps.rise(times)):
             return "its times do not rise, or lie after the chunk's end"
     return None

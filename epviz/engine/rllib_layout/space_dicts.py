@@ -121,10 +121,10 @@ def _decode(text: str) -> NDArray[Any]:
             raise ValueError(f"A space's bounds are cut short, or exceed {MAX_BOUND_BYTES} bytes.")
         file = io.BytesIO(raw)
         np.lib.format.read_magic(file)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
     except (zlib.error, SyntaxError, tokenize.TokenError) as error:
         raise ValueError(f"A space's bounds are damaged ({error}).") from error
-    if math.prod(shape) * max(dtype.itemsize, 1) > len(raw):  # np.load would allocate it first.
+    if math.prod(shape) * max(dtype.itemsize, 1) > len(raw):
         raise ValueError(f"A space's bounds of shape {shape} lack their data.")
-    array: NDArray[Any] = np.load(io.BytesIO(raw), allow_pickle=False)
-    return array
+    flat = np.frombuffer(raw, dtype, math.prod(shape), file.tell())  # It refuses objects.
+    return flat.reshape(shape, order="F" if by_column else "C").copy()

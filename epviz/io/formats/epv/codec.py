@@ -255,7 +255,7 @@ class Decoder:
         raise ValueError(f"a value has the unknown form {str(data)[:60]}")
 
     def _each(self, items: Any, depth: int) -> list[Any]:
-        return [self.decode(item, depth + 1) for item in items]
+        return [item if type(item) in _PLAIN else self.decode(item, depth + 1) for item in items]
 
     def _array(self, name: str, shape: list[int], offset: int) -> NDArray[Any]:
         dtype, count = np.dtype(name), math.prod(shape)
