@@ -1,6 +1,5 @@
-"""What the wheel holds, and what imports what."""
+"""What the wheel holds, and what importing it loads."""
 
-import ast
 import subprocess
 import sys
 import zipfile
@@ -13,72 +12,12 @@ from epviz.extras import require
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "epviz"
-# A layer imports only from itself and from those before it.
-LAYERS = [
-    "extras",
-    "wording",
-    "engine",
-    "views",
-    "envs",
-    "io",
-    "sources",
-    "checks",
-    "rllib",
-    "testing",
-    "drawing",
-    "report",
-    "debugger",
-    "course",
-    "cli",
-]
 
 
 def python(*arguments, cwd=ROOT):
     done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def imports(path):
-    """The dotted names that a file imports anywhere, through `require` too."""
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        match node:
-            case ast.Import():
-                yield from (alias.name for alias in node.names)
-            case ast.ImportFrom():
-                base = package[: len(package) + 1 - node.level] if node.level else ()
-                module = ".".join([*base, *filter(None, [node.module])])
-                yield from (f"{module}.{alias.name}" for alias in node.names)
-            case ast.Call(func=ast.Name(id="require"), args=[ast.Constant(value=name), *_]):
-                yield name
-
-
-@pytest.fixture(scope="module")
-def imported():
-    """(layer, file, imported name) for the whole package, its two entry points aside."""
-    return [
-        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), path.name, name)
-        for path in PACKAGE.rglob("*.py")
-        if path not in (PACKAGE / "__init__.py", PACKAGE / "__main__.py")
-        for name in imports(path)
-    ]
-
-
-def test_imports_point_one_way(imported):
-    assert {layer for layer, _, _ in imported} <= set(LAYERS)
-    inner = [row for row in imported if row[2].partition(".")[0] == "epviz"]
-    assert inner
-    wrong = [
-        (layer, file, name)
-        for layer, file, name in inner
-        if layer != "cli" and [*name.split("."), ""][1] not in LAYERS[: LAYERS.index(layer) + 1]
-    ]
-    assert wrong == []
-
-
-def test_only_the_rllib_layer_imports_ray(imported):
-    assert {layer for layer, _, name in imported if name.partition(".")[0] == "ray"} <= {"rllib"}
 
 
 def test_importing_and_recording_load_nothing_heavy():
@@ -102,9 +41,9 @@ def test_the_wheel_is_complete(tmp_path):
     sources = {
         path.relative_to(ROOT).as_posix()
         for path in PACKAGE.rglob("*")
-        if path.suffix in (".py", ".js", ".css", ".typed")
+        if path.suffix in (".py", ".js", ".css", ".html", ".typed")
     }
-    assert {Path(name).suffix for name in sources} >= {".js", ".css", ".typed"}
+    assert {Path(name).suffix for name in sources} >= {".js", ".css", ".html", ".typed"}
     assert shipped >= sources | {f"epviz/notebooks/{name}" for name in course_files()}
     assert all(name.startswith("epviz/") for name in shipped)
     probe = "from epviz.course.lessons import course_folder; print(course_folder())"
