@@ -55,7 +55,8 @@ def open_session(
 
 
 def screen_of(session: Session) -> Screen:
-    sheet, notice = _sheet(session), _notice(session)
+    sheet = session.memo("sheet", session.panel_inputs, lambda: _sheet(session))
+    notice = _notice(session)
     try:
         screen = _timeline(session, sheet)
     except Exception as error:  # Odd data must not take the controls and the panels down.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from markupsafe import Markup, escape
@@ -18,10 +18,22 @@ Call = tuple[Any, ...]
 
 _VOID = ("br", "img", "input")
 _EVENTS = ("do", "change", "type_in", "submit", "draft")
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def join(*content: Content) -> Markup:
-    return Markup("".join(escape(c) if isinstance(c, str) else join(*c) for c in content if c))
+    return Markup(_html(content))
+
+
+def _html(content: Content) -> str:
+    if isinstance(content, str):
+        return content if type(content) is Markup else escape(content)
+    return "".join(map(_html, content)) if content else ""
+
+
+@lru_cache(maxsize=1024, typed=True)  # Most of a screen is as it was the last time.
+def _attribute(key: str, value: str | float) -> str:
+    return f' {key.replace("_", "-")}="{escape("" if value is True else value)}"'
 
 
 def tag(name: str, kind: str = "", /, *content: Content, **attributes: Any) -> Markup:
@@ -30,13 +42,13 @@ def tag(name: str, kind: str = "", /, *content: Content, **attributes: Any) -> M
     A `Call` under `do` is sent on a click. Under `change` or `type_in` it gets the field's value
     as one more argument, and under `submit` or `draft` the form's fields.
     """
-    opening = f'{name} class="{escape(kind)}"' if kind else name
+    opening = name + _attribute("class", kind) if kind else name
     for key, value in attributes.items():
         if value is not None and value is not False:
             if key in _EVENTS:
-                key, value = f"data-{key}", json.dumps(value, separators=(",", ":"))
-            opening += f' {key.replace("_", "-")}="{escape("" if value is True else str(value))}"'
-    return Markup(f"<{opening}>" if name in _VOID else f"<{opening}>{join(*content)}</{name}>")
+                key, value = f"data-{key}", _as_json(value)
+            opening += _attribute(key, value)
+    return Markup(f"<{opening}>" if name in _VOID else f"<{opening}>{_html(content)}</{name}>")
 
 
 muted = partial(tag, "span", "epviz-muted")

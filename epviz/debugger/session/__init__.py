@@ -125,6 +125,13 @@ class Session:
         return result
 
     @property
+    def panel_inputs(self) -> tuple[Any, ...]:
+        """What a panel may depend on, beside the chunks. A move of the window is not among it."""
+        state, view = self.state, replace(self.state.view, start=0, stop=0)
+        known = self.models.version, self.diagnosis.findings, self.diagnosis.error
+        return self.panel, state.cursor, state.selection, view, dict(self._choices), known
+
+    @property
     def layout(self) -> Layout:
         """That of the timeline on the page, to which its clicks refer."""
         lanes, view = self.state.lanes, self.state.view
