@@ -129,4 +129,4 @@ def still_of(session: Session) -> dict[str, str]:
         picture = still(state.lanes, view, caption, session.diagnosis.flags)
         return {"text/html": str(tag("div", "epviz-still", picture)), "text/plain": state.title}
 
-    return session.memo("still", None, draw)  # It follows the chunks, and not each move.
+    return session.memo("still", session.diagnosis.flags, draw)  # It does not follow each move.

@@ -131,3 +131,23 @@ def test_the_saved_picture_is_the_present_one_after_a_reload(lab):
     assert "chunk 2 · steps 7–10" in saved_after("d.selection = (3, 10); d.slice()")
     expect(still).to_be_hidden()
     notebook.close()
+
+
+def test_a_narrow_page_keeps_buttons_still_and_tables_whole_and_outlives_a_second_view(lab):
+    notebook = lab.open(SETUP, SHOW, "box = ipywidgets.Box()\nbox", width=900, height=1800)
+    view = notebook.debugger()
+    place = view.button("Undo").bounding_box()
+    notebook.run("d.cursor = ('scout', 7); d.cut(); d.selection = (3, 10); d.slice()")
+    expect(view.root).to_contain_text("outside")
+    assert view.button("Undo").bounding_box() == place
+    view.tab("Rewards")
+    expect(view.panel).to_contain_text("Totals")
+    tables = view.panel.locator(".epviz-scroll")
+    assert tables.evaluate_all("all => all.map((t) => t.scrollWidth - t.clientWidth)") == [0, 0]
+
+    width = notebook.value("d._state.view.width")
+    notebook.run("box.layout.width = '450px'; box.children = [d]")
+    notebook.wait_for("d._state.view.width < 450", True)
+    notebook.run("box.children = []")
+    notebook.wait_for("d._state.view.width", width)
+    notebook.close()

@@ -18,7 +18,7 @@ from epviz.debugger.html import markup
 from epviz.debugger.panels import PANELS
 from epviz.debugger.screen import open_session, screen_of
 from epviz.debugger.session import Panel
-from tests.debugger.support import Page, click, elements, episodes, screen
+from tests.debugger.support import Page, as_text, click, elements, episodes, screen
 from tests.drawing.games import mission
 from tests.engine.support import scenario
 
@@ -133,3 +133,21 @@ def test_a_debugger_has_two_models_from_when_it_is_shown_until_it_is_closed():
     del d, widget
     gc.collect()
     assert alive() is None
+
+
+def test_the_still_picture_follows_the_findings():
+    d = epviz.show(mission().split([7]))
+    before = screens.still_of(d._session)
+    d.views = {"frames": epviz.ViewRequirement("obs", shift="-3:0")}
+    assert screens.still_of(d._session) != before
+
+
+def test_only_a_move_of_the_window_keeps_the_panel(monkeypatch):
+    outside = iter("abc")
+    monkeypatch.setattr(screens, "PANELS", [Panel("Next", lambda _: markup.bar(next(outside)))])
+    session = open_session(mission())
+    texts = []
+    for command in (("fit",), ("look", 0, 6), ("tab", "Next")):
+        session.do(*command)
+        texts.append(as_text(screen_of(session).panel))
+    assert texts == ["a", "a", "b"]

@@ -91,7 +91,7 @@ class Session:
 
     def run(self, change: Callable[[], object]) -> None:
         """Makes a change. An error is shown, and raised."""
-        self.notice = None
+        self.notice, view = None, self.state.view
         try:
             change()
         except NothingThereError as nothing:
@@ -101,6 +101,8 @@ class Session:
             raise
         finally:
             self.diagnosis.update(self.state.lanes)
+            if self.state.view == view:  # A panel also reads users' objects, which may be new.
+                self._memos.pop("sheet", None)
 
     def load(self, source: Any) -> None:
         """Shows another source, with the same settings."""

@@ -2,6 +2,7 @@
 
 const PLAY_MS = 400;
 const WATCH_MS = 250;
+const VIEW_GONE = "epviz-view-gone";
 const STOPPED = "The kernel has stopped, so nothing here answers. Run the cell again.";
 
 // It goes by the colour behind the widget, since hosts name their themes in many ways, and some
@@ -42,7 +43,14 @@ function watchPage(root, timeline, link, redraw, signal) {
   for (const node of [document.body, document.documentElement]) {
     observers[1].observe(node, { attributes: true });
   }
+  // Two views of a widget share one layout, so the one that stays says its width again.
+  const reclaim = () => {
+    reported &&= { ...reported, dark: null };
+    soon();
+  };
+  window.addEventListener(VIEW_GONE, reclaim, { signal });
   signal.addEventListener("abort", () => {
+    window.dispatchEvent(new Event(VIEW_GONE));
     clearTimeout(timer);
     observers.forEach((observer) => observer.disconnect());
   });
