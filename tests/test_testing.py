@@ -115,7 +115,7 @@ def test_every_code_is_listed_and_documented():
     before_severity = re.compile(r'"([a-z-]+)",\s+(?:"error"|"warning"|"info"|severity)')
     used = {code for file in files for code in before_severity.findall(file.read_text())}
     assert used - {"error", "warning", "info"} == known_codes()
-    manual = (package.parent / "docs" / "findings.md").read_text(encoding="utf-8")
+    manual = "".join(page.read_text() for page in (package.parent / "docs").glob("*.md"))
     assert set(re.findall(r"### `(.+)`", manual)) == known_codes()
 
 

@@ -20,7 +20,7 @@ def test_every_code_is_documented():
     here = Path(checks.__file__).parent
     source = "".join(path.read_text() for path in here.glob("*.py"))
     codes = re.findall(r'"([a-z-]+)",\s*(?:"error"|"warning"|"info"|severity)', source)
-    manual = (here.parents[1] / "docs" / "findings.md").read_text()
+    manual = "".join(page.read_text() for page in (here.parents[1] / "docs").glob("*.md"))
     assert set(re.findall(r"^### `(.+)`$", manual, re.M)) == {*codes, "rllib-exception"} - {"error"}
 
 
