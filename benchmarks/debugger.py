@@ -181,7 +181,7 @@ def picked(episodes: int) -> list[int]:
 def history_kilobytes(steps: int, replay: bool) -> float:
     """The memory that is freed by forgetting 20 operations, once they have been undone."""
     state = State(crowd(2, steps))
-    split = partial(state.replay, Rerun(steps, steps // 2, 1, 1)) if replay else state.cut
+    split = partial(state.replay, Rerun(steps // 2, 1, 1)) if replay else state.cut
     tracemalloc.start()
     for _ in range(10):
         state.place("agent_0", steps // 2)
@@ -199,7 +199,7 @@ def history_kilobytes(steps: int, replay: bool) -> float:
 
 
 def history() -> None:
-    State(crowd(2, 20)).replay(Rerun(20, 10, 1, 1))  # The imports.
+    State(crowd(2, 20)).replay(Rerun(10, 1, 1))  # The imports.
     table("History of 20 operations", "Short episode", "Long episode")
     for name, replay, lengths in (("Cuts", False, (1000, 10**6)), ("What if", True, (20, 200))):
         row(name, *(f"{history_kilobytes(n, replay):.1f} KB at {n:,} steps" for n in lengths))

@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.chunks import as_given, as_multi_agent, pass_on_times
+from epviz.engine.chunks import Chunk, as_given, as_multi_agent, pass_on_times
 from epviz.engine.rllib_layout.conversion import as_ours, is_episode, is_replay_buffer
 from epviz.engine.view import ChunkView
-from epviz.io.catalog import Entry, Loaded, entries_in
+from epviz.io.catalog import Entry, Loaded, Stop, entries_in, stops_in, stored_with
 from epviz.io.errors import LoadError
 from epviz.io.index import Index
 from epviz.io.loader import readable_index
+from epviz.wording import shorten
 
 __all__ = ["chunks_of"]
 
@@ -30,33 +32,52 @@ class Summary(NamedTuple):
     repeats: int
 
 
+class EpisodeRecord(NamedTuple):
+    """All that is known of one episode. Each list of chunks is in order."""
+
+    own: list[MultiAgentEpisode]  # As it was given.
+    truth: list[MultiAgentEpisode]  # The same list, unless `own` was cut or sliced out of this.
+    handed_on: Sequence[MultiAgentEpisode] = ()  # What RLlib made of `truth`.
+    is_captured: bool = False  # So an empty `handed_on` means that RLlib has handed on nothing.
+    is_replay: bool = False  # `handed_on` is what RLlib made of it in `what_if`.
+
+
 class Episodes(Sequence[list[MultiAgentEpisode]]):
     """Chunks grouped by episode id, in order of first appearance. Each read gives new copies.
 
-    A capture has each episode twice. An item is then the true episode, and `handed_on` has the
-    chunks that RLlib made of it. Any thread may read.
+    A capture has each episode twice. An item is then the true episode, and its `record` also has
+    the chunks that RLlib made of it. Any thread may read.
     """
 
-    def __init__(self, groups: Index | list[list[Entry]], problems: list[LoadError]) -> None:
-        self._groups, self.problems = groups, problems
+    def __init__(
+        self, run: Index | _Gathered, name: str, order: Sequence[int] | None = None
+    ) -> None:
+        self.name = name  # Of the source, for a report.
+        self._run, self._order = run, range(len(run)) if order is None else order
+        self.problems, self.stops = run.problems, list(dict.fromkeys(run.stops))
 
     def __len__(self) -> int:
-        return len(self._groups)
+        return len(self._order)
 
     def __getitem__(self, index: int) -> list[MultiAgentEpisode]:  # type: ignore[override]
         return read(sides(self.entries(index))[0])
 
-    def handed_on(self, index: int) -> list[MultiAgentEpisode]:
-        return read(sides(self.entries(index))[1])
+    def record(self, index: int) -> EpisodeRecord:
+        return record_of(self.entries(index))
 
     def entries(self, index: int) -> list[Entry]:
-        return self._groups[index]
+        return self._run[self._order[index]]
 
     @cached_property
     def ids(self) -> list[str]:
-        if isinstance(self._groups, Index):
-            return self._groups.ids()
-        return [entries[0].episode_id for entries in self._groups]
+        ids = self._run.ids()
+        return [ids[at] for at in self._order]
+
+    def after(self, earlier: Episodes) -> Episodes:
+        """The same episodes, in the order of an earlier reading of the source, then new ones."""
+        ranks, ids = {id_: rank for rank, id_ in enumerate(earlier.ids)}, self._run.ids()
+        order = sorted(self._order, key=lambda at: ranks.get(ids[at], len(ranks)))
+        return Episodes(self._run, self.name, order)
 
     def summary(self, index: int) -> Summary:
         entries = sides(self.entries(index))[0]
@@ -71,6 +92,13 @@ def sides(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
     """An episode's own chunks, and those that RLlib made of them. Alone, RLlib's are its own."""
     own, rllibs = ([e for e in entries if e.handed_on is side] for side in (False, True))
     return (own, rllibs) if own else (rllibs, [])
+
+
+def record_of(entries: list[Entry]) -> EpisodeRecord:
+    given, handed_on = sides(entries)
+    own, whole = read(given), list(given[0].whole)
+    is_edited = whole and {(e.start, e.stop) for e in whole} != {(e.start, e.stop) for e in given}
+    return EpisodeRecord(own, read(whole) if is_edited else own, read(handed_on), given[0].is_truth)
 
 
 def read(entries: list[Entry]) -> list[MultiAgentEpisode]:
@@ -90,21 +118,22 @@ def episodes_of(source: Any) -> Episodes:
     if isinstance(source, Episodes):
         return source
     if is_path(source):
-        index = readable_index(source)
-        return Episodes(index, index.problems)
-    problems: list[LoadError] = []
-    groups: dict[str, list[Entry]] = {}
-    for entry in _entries(source, problems):
-        groups.setdefault(entry.episode_id, []).append(entry)
-    return Episodes(list(groups.values()), problems)
+        paths = source if isinstance(source, list | tuple) else [source]
+        return Episodes(readable_index(source), shorten(", ".join(map(os.fspath, paths)), 300))
+    return Episodes(_Gathered(source), "episodes in memory")
 
 
-def chunks_of(source: Any, episode: int = 0) -> list[Any]:
+def chunks_of(source: Any, episode: int | str = 0) -> list[Any]:
     """Copies of the chunks of one episode, in order, from anything that `epviz.show` takes.
 
-    The Code panel's scripts start with this.
+    `episode` is its index, or its id as text. The Code panel's scripts start with this.
     """
-    return [as_given(chunk) for chunk in episodes_of(source)[episode]]
+    episodes = episodes_of(source)
+    if isinstance(episode, str):
+        if episode not in episodes.ids:
+            raise ValueError(f"There is no episode {episode!r} among these {len(episodes):,}.")
+        episode = episodes.ids.index(episode)
+    return [as_given(chunk) for chunk in episodes[episode]]
 
 
 def is_path(source: Any) -> bool:
@@ -114,24 +143,50 @@ def is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _entries(source: Any, problems: list[LoadError]) -> Iterator[Entry]:
-    if is_path(source):
-        index = readable_index(source)
-        problems += index.problems
-        yield from index.chunks("TRUE")
-    elif isinstance(source, Loaded):
-        problems += source.problems
-        yield from entries_in(source)
-    elif is_episode(source):
-        yield Entry.of(copy.copy(as_ours(source)))
-    elif is_replay_buffer(source):
-        yield from _entries(source.episodes, problems)
-    elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
-        for part in source:
-            yield from _entries(part, problems)
-    else:
-        hint = " Record an env with `epviz.record(env)`." if hasattr(source, "step") else ""
-        raise TypeError(
-            "Expected an episode (epviz's or RLlib's), a list of them, a replay buffer or a path, "
-            f"got {type(source).__name__}.{hint}"
-        )
+class _Gathered(list[list[Entry]]):
+    """The entries of a source that is not only files, by episode. It is read as an `Index` is."""
+
+    def __init__(self, source: Any) -> None:
+        self.problems: list[LoadError] = []
+        self.stops: list[Stop] = []
+        self._linked: set[str] = set()
+        groups: dict[str, list[Entry]] = {}
+        for entry in self._entries(source):
+            groups.setdefault(entry.episode_id, []).append(entry)
+        super().__init__(groups.values())
+
+    def ids(self) -> list[str]:
+        return [entries[0].episode_id for entries in self]
+
+    def _entries(self, source: Any) -> Iterator[Entry]:
+        if is_path(source):
+            index = readable_index(source)
+            source = Loaded(index.chunks("TRUE"), index.problems, [], index.stops)
+        if isinstance(source, Loaded):
+            self.problems += source.problems
+            self.stops += stops_in(source)
+            yield from entries_in(source)
+        elif is_episode(source):
+            yield from self._with_its_run(copy.copy(as_ours(source)))
+        elif is_replay_buffer(source):
+            yield from self._entries(source.episodes)
+        elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
+            for part in source:
+                yield from self._entries(part)
+        else:
+            hint = " Record an env with `epviz.record(env)`." if hasattr(source, "step") else ""
+            raise TypeError(
+                "Expected an episode (epviz's or RLlib's), a list of them, a replay buffer or a "
+                f"path, got {type(source).__name__}.{hint}"
+            )
+
+    def _with_its_run(self, chunk: Chunk) -> Iterator[Entry]:
+        """A chunk that was loaded from a capture brings along what else that has of it."""
+        entry, run = Entry.of(chunk), ChunkView(chunk).origin
+        stored = [] if run is None else stored_with(run, entry.episode_id)
+        whole = tuple(part for part in stored if part.is_truth)
+        yield replace(entry, is_truth=True, whole=whole) if whole else entry
+        if stored and entry.episode_id not in self._linked:
+            self._linked.add(entry.episode_id)
+            self.stops += stops_in(run)
+            yield from (part for part in stored if whole and part.handed_on)

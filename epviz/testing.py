@@ -9,7 +9,7 @@ from typing import Any
 from epviz.checks.differences import diff_chunks
 from epviz.checks.findings import SEVERITIES, Severity
 from epviz.checks.scan import outcomes
-from epviz.checks.suite import known_codes
+from epviz.checks.suite import check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
 from epviz.engine.view import ChunkView
 from epviz.envs import record
@@ -81,9 +81,11 @@ def assert_clean(
         name = str(source.findings[0].episode_id) if source.findings else ""
         verdict.add(Outcome(name, source.findings, env_steps=sum(map(len, source.chunks))))
     else:
-        for outcome in outcomes(_episodes(source), views):
+        episodes = _episodes(source)
+        verdict.summary.add_about_run(check_stops(episodes.stops))
+        for outcome in outcomes(episodes, views):
             verdict.add(outcome)
-    verdict.conclude("The run is not clean")
+    verdict.conclude(f"The {'replay' if isinstance(source, Replay) else 'run'} is not clean")
 
 
 def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1e-9) -> None:
@@ -120,16 +122,11 @@ class _Verdict:
     """The findings that count, grouped across episodes as `epviz check` groups them."""
 
     def __init__(self, ignore: Iterable[str], severity: Severity) -> None:
-        self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
-        if unknown := self.ignore - known_codes():
-            raise ValueError(
-                f"Expected codes of findings in `ignore`, got {sorted(unknown, key=repr)}. The "
-                f"codes are {', '.join(sorted(known_codes()))}."
-            )
+        self.ignore = codes_in(ignore)
         if severity not in SEVERITIES:
             raise ValueError(f"Expected one of {SEVERITIES} as `severity`, got {severity!r}.")
         self.failing = SEVERITIES[: SEVERITIES.index(severity) + 1]
-        self.summary, self.faulty = RunSummary(), 0
+        self.summary, self.faulty = RunSummary(self.ignore), 0
 
     def add(self, outcome: Outcome) -> None:
         __tracebackhide__ = True
@@ -145,7 +142,7 @@ class _Verdict:
     def conclude(self, failure: str) -> None:
         __tracebackhide__ = True
         episodes = count(self.summary.episodes, "episode")
-        if self.faulty:
+        if self.summary.groups():
             opening = f"{failure}: findings in {self.faulty:,} of {episodes}."
             raise AssertionError(_text([opening, *self.lines()]))
         if not self.summary.env_steps:
@@ -155,10 +152,9 @@ class _Verdict:
         groups = self.summary.groups()
         for group in groups[:_MAX_ITEMS]:
             name, first = group.examples[0]
-            yield (
-                f"  {first.severity} {first.code} in {count(group.episodes, 'episode')}, "
-                f"as at env step {first.env_t} of episode {name}"
-            )
+            where = f"in {count(group.episodes, 'episode')}, as at env step {first.env_t} of"
+            where = f"{where} episode {name}" if group.episodes else "in the run"
+            yield f"  {first.severity} {first.code} {where}"
             yield f"    {first.message}"
             yield f"    Fix: {first.fix}"
         if rest := groups[_MAX_ITEMS:]:

@@ -89,7 +89,7 @@ def test_a_run_is_read_and_checked_in_one_way():
     assert users("knows_file", "knows_zip", "knows_folder") == {"io/discovery.py"}
     assert users("executescript", "executemany") == {"io/index.py"}
     # Beside the loop, two places check one episode that they have made themselves.
-    assert importers("epviz.checks.suite.check_episode") == {
+    assert importers("epviz.checks.suite.check_episode", "epviz.checks.suite.check_record") == {
         "checks/scan.py",
         "debugger/session/diagnosis.py",
         "rllib/replaying.py",

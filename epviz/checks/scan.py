@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.findings import Finding
-from epviz.checks.suite import check_episode
+from epviz.checks.suite import check_record, check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
 from epviz.engine.chunks import Chunks
 from epviz.io.catalog import Entry
@@ -17,7 +18,7 @@ from epviz.io.index import StoredRead
 from epviz.io.loader import index_of
 from epviz.io.progress import Progress
 from epviz.io.workers import Workers, in_order
-from epviz.sources import Episodes, episodes_of, read, sides
+from epviz.sources import Episodes, episodes_of, record_of
 from epviz.wording import count
 
 # A worker's batch is full when it reaches one of these. It always holds whole episodes.
@@ -28,26 +29,42 @@ BATCH_BYTES = 4 << 20
 ViewsOf = Callable[[Chunks], Any]
 
 
-def check(source: Any, views: Any = None) -> list[Finding]:
+class Findings(list[Finding]):
+    """A list of findings.
+
+    Attributes:
+        not_seen: The stages that were not recorded, so that nothing is known about them.
+    """
+
+    def __init__(self, findings: Iterable[Finding] = (), not_seen: Iterable[str] = ()) -> None:
+        super().__init__(findings)
+        self.not_seen = list(not_seen)
+
+
+def check(source: Any, views: Any = None, *, ignore: Iterable[str] = ()) -> Findings:
     """What is wrong or suspect in some episodes: by episode, and in each the worst first.
 
     An episode that is still running, a record that starts midway and ordinary turn-based play are
-    no faults. Repeats of a finding for one agent in one episode are grouped.
+    no faults. Repeats of a finding for one agent in one episode are grouped. The list's
+    `not_seen` names what the source does not show.
 
     Args:
         source: Anything that `epviz.show` takes. Chunks with one id are checked together.
         views: The policies' views, as for `epviz.input_dict`, to check the lookback against.
+        ignore: Codes of findings to leave out.
 
     Raises:
         LoadError: No file can be read. If only some cannot, a warning names them.
         ValueError: The views name a column or modules that an episode does not have.
     """
-    findings: list[Finding] = []
-    for outcome in outcomes(episodes_of(source), views):
+    ignored, episodes, coverage = codes_in(ignore), episodes_of(source), Coverage()
+    findings = check_stops(episodes.stops)
+    for outcome in outcomes(episodes, views):
         if outcome.error is not None:
             raise outcome.error
         findings += outcome.findings
-    return findings
+        coverage.add(outcome.coverage)
+    return Findings((f for f in findings if f.code not in ignored), coverage.not_seen)
 
 
 def scan(
@@ -55,13 +72,16 @@ def scan(
     views: Any = None,
     workers: Workers | None = None,
     progress: bool | None = False,
+    ignore: Iterable[str] = (),
 ) -> RunSummary:
     """What `check` finds in some files, grouped across episodes. It raises as `index_of` does."""
-    index, summary = index_of(paths, progress, workers), RunSummary()
+    summary = RunSummary(codes_in(ignore))
+    index = index_of(paths, progress, workers)
     summary.files = index.files_read
     for problem in index.problems:
         summary.add_problem(problem)
-    episodes = Episodes(index, index.problems)
+    episodes = Episodes(index, "")
+    summary.add_about_run(check_stops(episodes.stops))
     for outcome in outcomes(episodes, views, workers=workers, progress=progress):
         summary.add(outcome)
     return summary
@@ -100,19 +120,26 @@ def outcomes(
 def _outcome(views: Any, views_of: ViewsOf | None, entries: list[Entry]) -> Outcome:
     id_, misfit = entries[0].episode_id, None
     try:
-        own, handed_on = map(read, sides(entries))
+        record = record_of(entries)
+        own = record.own
         try:
-            findings = check_episode(own, handed_on, views_of(own) if views_of else views)
+            findings = check_record(record, views_of(own) if views_of else views)
         except ValueError as error:  # The second try raises too, unless the views are to blame.
-            findings, misfit = check_episode(own, handed_on, None), error
+            findings, misfit = check_record(record, None), error
+        coverage = coverage_of(record)
     except LoadError as error:
         return Outcome(id_, problem=bare(error), error=error)
     except Exception as error:  # One odd episode must not cost the report on all the others.
         cause = f"episode {id_!r} cannot be checked ({type(error).__name__}: {error!s:.300})."
         return Outcome(id_, problem=LoadError(entries[0].source or id_, cause), error=error)
-    steps = sum(stop - start for start, stop in {(e.start, e.stop) for e in sides(entries)[0]})
+    spans = {(chunk.env_t_started, chunk.env_t) for chunk in own}
+    if own is not record.truth:  # Of a slice, only what concerns its steps.
+        first, last = min(spans)[0], max(spans)[1]
+        findings = [f for f in findings if any(first <= t <= last for t in f.env_ts)]
+    steps = sum(stop - start for start, stop in spans)
     why = None if misfit is None else str(misfit)
-    return Outcome(id_, findings, len(handed_on or own), steps, misfit=why, error=misfit)
+    chunks = len(record.handed_on if record.is_captured else own)
+    return Outcome(id_, findings, chunks, steps, coverage, misfit=why, error=misfit)
 
 
 def _batches(groups: Iterator[list[Entry]]) -> Iterator[list[list[Entry]]]:

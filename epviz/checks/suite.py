@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from epviz.checks import model_inputs, payloads, rewards, structure, violations
-from epviz.checks.findings import Check, Evidence, Finding, Report
+from epviz.checks.findings import Check, Evidence, Finding, Report, worst_first
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import ChunkView
+from epviz.io.catalog import Stop
 from epviz.io.formats.capture import settings_of
+from epviz.sources import EpisodeRecord
 from epviz.views.inputs import modules_in
 from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 
@@ -27,8 +30,45 @@ CHECKS: list[Check] = [
 
 
 def known_codes() -> set[str]:
-    """Those of the checks, and the one that only running RLlib in `what_if` can give."""
-    return {code for check in CHECKS for code in check.codes} | {"rllib-exception"}
+    """Those of the checks, that of a whole capture, and that of running RLlib in `what_if`."""
+    return {"capture-stopped", "rllib-exception"}.union(*(check.codes for check in CHECKS))
+
+
+def codes_in(ignore: Iterable[str]) -> frozenset[str]:
+    """What a user has asked to ignore: one code or several."""
+    codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
+    if unknown := codes - known_codes():
+        raise ValueError(
+            f"Expected codes of findings in `ignore`, got {sorted(unknown, key=repr)}. The "
+            f"codes are {', '.join(sorted(known_codes()))}."
+        )
+    return codes
+
+
+def check_stops(stops: Iterable[Stop]) -> list[Finding]:
+    """The findings about a capture as a whole. Each names the last episode before the hole."""
+    found = []
+    for runner, time, reason, last, resumed in stops:
+        kept = "before it had written any step" if last is None else f"after episode {last}"
+        missing = "Nothing that it sampled later was seen."
+        fix = "Pass `capture` a new folder, a higher max_bytes, or a higher `every`."
+        if "max_bytes" not in reason:
+            fix = "Capture into a folder that can be written, on a disk with room."
+        if resumed is not None:
+            missing = f"What it sampled until {resumed} was not seen."
+        message = f"The capture of {runner} stopped at {time}, {kept}, as {reason}. {missing}"
+        found.append(Finding("capture-stopped", "error", last, None, 0, message, fix, _cause=fix))
+    return found
+
+
+def check_record(record: EpisodeRecord, views: Any = None) -> list[Finding]:
+    """What happened to an episode, and then what else cutting or slicing it has caused."""
+    found = check_episode(record.truth, record.handed_on, views)
+    if record.own is not record.truth:
+        known = {(finding.code, finding.agent_id) for finding in found}
+        caused = check_episode(record.own, (), views)
+        found = worst_first([*found, *(f for f in caused if (f.code, f.agent_id) not in known)])
+    return found
 
 
 def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> list[Finding]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from epviz.checks.coverage import Coverage
 from epviz.checks.findings import SEVERITIES, Finding
 from epviz.io.errors import LoadError
 
@@ -25,6 +26,7 @@ class Outcome(NamedTuple):
     findings: Sequence[Finding] = ()
     chunks: int = 0
     env_steps: int = 0
+    coverage: Coverage = Coverage()
     problem: LoadError | None = None  # Why it was not checked.
     misfit: str | None = None  # Why it was checked without the views.
     error: Exception | None = None  # What was raised for either. It does not leave a worker.
@@ -101,7 +103,8 @@ def misfit_text(outcome: Outcome) -> str:
 class RunSummary:
     """Takes outcomes one by one. It depends on their order alone, not on where they were made."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Collection[str] = ()) -> None:
+        self.coverage, self._ignored = Coverage(), ignored
         self.files = self.episodes = self.chunks = self.env_steps = self.skipped = 0
         self._problems: dict[str, str] = {}
         self._misfit: str | None = None
@@ -122,18 +125,31 @@ class RunSummary:
         self.episodes += 1
         self.chunks += outcome.chunks
         self.env_steps += outcome.env_steps
-        self._affected.update({finding.severity for finding in outcome.findings})
-        for finding in outcome.findings:
-            kinds = self._groups.setdefault((finding.code, finding.severity), {})
-            kind = finding._topic, finding._cause
-            key = kind if kind in kinds or len(kinds) < MAX_GROUPS else None
-            kinds.setdefault(key, Group()).add(outcome.episode_id, finding)
+        self.coverage.add(outcome.coverage)
+        findings = [finding for finding in outcome.findings if finding.code not in self._ignored]
+        self._affected.update({finding.severity for finding in findings})
+        for finding in findings:
+            self._group_for(finding).add(outcome.episode_id, finding)
+
+    def add_about_run(self, findings: Iterable[Finding]) -> None:
+        """Such a finding names an episode as its example, but counts for none."""
+        for finding in findings:
+            if finding.code not in self._ignored:
+                group = self._group_for(finding)
+                group.last_episode = None
+                group.add(str(finding.episode_id or ""), finding)
+                group.episodes = 0
+
+    def _group_for(self, finding: Finding) -> Group:
+        kinds = self._groups.setdefault((finding.code, finding.severity), {})
+        kind = finding._topic, finding._cause
+        return kinds.setdefault(kind if kind in kinds or len(kinds) < MAX_GROUPS else None, Group())
 
     @property
     def exit_status(self) -> int:
         if self._problems or self._misfit or not self.episodes:
             return 2
-        return 1 if self._affected["error"] else 0
+        return int(any(severity == "error" for _, severity in self._groups))
 
     def groups(self) -> list[Group]:
         """The worst first, then those in the most episodes."""
@@ -151,6 +167,10 @@ class RunSummary:
             "chunks": self.chunks,
             "env_steps": self.env_steps,
             "episodes_with": {severity: self._affected[severity] for severity in SEVERITIES},
+            "seen": self.coverage.seen,
+            "not_seen": self.coverage.not_seen,
+            "limits": self.coverage.limits,
+            "ignored": sorted(self._ignored),
             "findings": [group.to_dict() for group in self.groups()],
             "unreadable": [{"path": p, "cause": c} for p, c in sorted(self._problems.items())],
             "episodes_skipped": self.skipped,

@@ -75,6 +75,10 @@ _ShowProgress = Annotated[
         show_default=False,
     ),
 ]
+_Ignore = Annotated[
+    list[str] | None,
+    typer.Option(help="Leave out these findings. Repeat it, or use commas.", metavar="CODE"),
+]
 _Output = Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")]
 
 
@@ -138,6 +142,7 @@ def check(
     views: _ViewsFile = None,
     ray: _RayAddress = None,
     progress: _ShowProgress = None,
+    ignore: _Ignore = None,
 ) -> None:
     """Look for lost or wrong data in a capture, .epv files or RLlib's files.
 
@@ -148,13 +153,15 @@ def check(
     summary, failure = RunSummary(), None
     try:
         named = _read_views(views)
+        codes = [code.strip() for given in ignore or () for code in given.split(",")]
         workers = contextlib.nullcontext() if ray is None else connect(ray)
         with contextlib.redirect_stdout(sys.stderr), workers as ready:  # Stdout is the report's.
-            summary = scan(paths, named, ready, progress)
+            summary = scan(paths, named, ready, progress, codes)
     except (OSError, ValueError, ImportError, ClusterError) as error:
         failure = str(error)
     report = summary.to_dict()
-    failure, has_results = failure or report["failure"], report["episodes"] or report["unreadable"]
+    failure = failure or report["failure"]
+    has_results = report["episodes"] or report["unreadable"] or report["findings"]
     if failure is None and not has_results:
         failure = f"There is no episode in {', '.join(paths)}."
     if failure is not None:
@@ -180,12 +187,13 @@ def export(
         named = _read_views(views)
         with warnings.catch_warnings(action="ignore"):  # The report lists the unreadable files.
             found = episodes_of(path)
+        verb = "Replaced" if output.exists() else "Wrote"
         done = page.export(found, output, episodes, named, progress=sys.stderr.isatty())
     except (ValueError, OSError, ImportError) as error:
         fail(str(error), 2)
     for problem in done.problems:
         typer.echo(printable(str(problem)), err=True)
-    typer.echo(printable(f"Wrote {output}. {done.sentence}"))
+    typer.echo(printable(f"{verb} {output}. {done.sentence}"))
     if done.misfit is not None:
         fail(done.misfit, 2)
 

@@ -18,11 +18,15 @@ def fail(message: str, status: int = 1) -> NoReturn:
 
 
 def text_of(report: dict[str, Any]) -> str:
-    """The worst findings first, then the unreadable files, then a closing line."""
+    """The worst findings first, then the unreadable files, what was seen, and a closing line."""
     blocks = [_finding(group, report["episodes"]) for group in report["findings"]]
     if files := report["unreadable"]:
         title = f"{typer.style('unreadable', fg='red', bold=True)}: {count(len(files), 'file')}"
         blocks.append([title, *(_item(f"{file['path']}: {file['cause']}") for file in files)])
+    if report["episodes"]:
+        names = {"seen": "Seen", "not_seen": "Not seen", "ignored": "Ignored"}
+        lists = [f"{name}: {', '.join(report[key])}." for key, name in names.items() if report[key]]
+        blocks.append([*lists, *report["limits"]])
     return "\n\n".join([*map("\n".join, blocks), _closing(report)])
 
 
@@ -30,6 +34,9 @@ def _finding(group: dict[str, Any], total: int) -> list[str]:
     severity, examples = group["severity"], group["examples"]
     name = typer.style(f"{severity} {printable(group['code'])}", fg=_COLOURS[severity], bold=True)
     often = count(group["occurrences"], "time")
+    if not group["episodes"]:  # It is about the run as a whole.
+        messages = (_item(example["message"]) for example in examples)
+        return [f"{name}: {often}", *messages, _item(f"Fix: {group['fix']}")]
     lines = [
         f"{name}: {often} in {group['episodes']:,} of {count(total, 'episode')}",
         _item(group["message"]),
@@ -73,6 +80,8 @@ def _closing(report: dict[str, Any]) -> str:
             f"Checked {count(report['episodes'], 'episode')} ({sizes}) in "
             f"{count(report['files'], 'file')}: {verdict}."
         )
+    if any(group["code"] == "capture-stopped" for group in report["findings"]):
+        line += " The capture does not hold the whole run."
     if files := len(report["unreadable"]):
         line += f" {count(files, 'file')} could not be read"
         if skipped := report["episodes_skipped"]:

@@ -13,7 +13,7 @@ from epviz.checks import Finding
 from epviz.debugger.host import Host
 from epviz.debugger.screen import Screen, open_session, screen_of, still_of
 from epviz.debugger.session import Session
-from epviz.debugger.session.commands import KEYS
+from epviz.debugger.session.commands import KEYS, reload
 from epviz.debugger.session.models import Models
 from epviz.debugger.session.state import State
 from epviz.engine.chunks import as_given
@@ -49,6 +49,11 @@ class Debugger(Host):
     @chunks.setter
     def chunks(self, source: Any) -> None:
         self._run(lambda _: self._session.load(source))
+
+    @property
+    def source(self) -> Any:
+        """What was given to `show`."""
+        return self._state.source
 
     @property
     def cursor(self) -> tuple[Hashable, int] | None:
@@ -108,16 +113,16 @@ class Debugger(Host):
 
     @property
     def findings(self) -> list[Finding]:
-        """The findings of the chunks that are shown."""
-        self._run(lambda state: self._session.diagnosis.require(state.lanes))
+        """The findings of the open episode, with those that cutting or slicing it has caused."""
+        self._run(lambda state: self._session.diagnosis.require(state))
         return list(self._session.diagnosis.findings or ())
 
     @property
     def code(self) -> str:
         """Python that rebuilds `chunks`.
 
-        It starts from the path or the notebook's variable that `show` was given, or else from a
-        variable named `source`.
+        It starts from the path that `show` was given, or from a variable of the notebook that holds
+        the episode. Outside a notebook it starts from a variable named `source`.
         """
         return self._state.code()
 
@@ -128,7 +133,7 @@ class Debugger(Host):
 
     def refresh(self) -> None:
         """Read the source again, for the files that a running capture has added since."""
-        self._run(State.reload)
+        self._run(lambda _: reload(self._session))
 
     def slice(self) -> None:
         """Keep only the selected steps."""

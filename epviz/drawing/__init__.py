@@ -45,7 +45,7 @@ def timeline(
     chunks = [chunk for episode in episodes for chunk in episode]
     if not chunks:
         raise ValueError("Expected at least one episode to draw, got none.")
-    lanes = Lanes(chunks, Beneath(episodes.handed_on(0) if len(episodes) == 1 else ()))
+    lanes = Lanes(chunks, Beneath(episodes.record(0).handed_on if len(episodes) == 1 else ()))
     first = lanes.start if start is None else max(operator.index(start), lanes.start)
     last = lanes.stop if stop is None else min(operator.index(stop), lanes.stop)
     if first > last:

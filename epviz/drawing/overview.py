@@ -54,16 +54,26 @@ class Overview:
         bins = min(REWARD_BINS, self.stop - self.start + 1)
         bounds = np.linspace(self.start, self.stop + 1, bins + 1).round().astype(np.int64)
         self.rewards = np.zeros(bins, np.int64)  # The number of rewards in each bin.
+        self._paid: list[tuple[Hashable, np.ndarray]] = []
         for lane in lanes.every:
             if lanes.is_own(lane):
                 own = np.maximum(bounds, lane.view.start + 1) if lane.chunk else bounds
                 for paid in lane.reward_times:
+                    self._paid.append((lane.agent, paid))
                     before = paid.searchsorted(own)
                     self.rewards += before[1:] - before[:-1]
 
     def nearest(self, env_t: float, reach: float) -> Landmark | None:
-        """The closest landmark within `reach` env steps."""
-        near = (mark for mark in self.landmarks if abs(mark.env_t - env_t) <= reach)
+        """The closest landmark within `reach` env steps, or else reward of a bar in reach."""
+        near = [mark for mark in self.landmarks if abs(mark.env_t - env_t) <= reach]
+        if not near:
+            bar = (self.stop - self.start + 1) / len(self.rewards)
+            first = self.start + (env_t - reach - self.start + 0.5) // bar * bar
+            last = self.start + ((env_t + reach - self.start + 0.5) // bar + 1) * bar
+            for agent, paid in self._paid:
+                at = int(paid.searchsorted(env_t))
+                times = paid[max(at - 1, 0) : at + 1].tolist()
+                near += (Landmark(t, "reward", agent) for t in times if first - 1 <= t <= last)
         return min(near, key=lambda mark: abs(mark.env_t - env_t), default=None)
 
     def drawing(self) -> dict[str, object]:

@@ -75,6 +75,11 @@ def set_provenance(chunk: Chunk, provenance: Provenance) -> None:
     chunk._window.provenance = provenance
 
 
+def set_origin(chunk: Chunk, run: object) -> None:
+    """Lets what else is known of a run follow one of its chunks, for as long as both live."""
+    chunk._window.origin = run
+
+
 def as_arrays(chunk: Chunk) -> Chunk:
     """The chunk itself if it is packed, or else a packed copy on its device."""
     if not chunk._window.packed:

@@ -63,6 +63,7 @@ class ChunkView:
     is_done: bool = _field("_window.is_done")
     inferred: bool = _field("_window.inferred")  # The source held only sums of rewards.
     provenance: Provenance = _field("_window.provenance")
+    origin: Any = _field("_window.origin")
     packed: bool = _field("_window.packed")
     device: Device = _field("_window.device")
 

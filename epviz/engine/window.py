@@ -75,10 +75,11 @@ class Window:
     packed: bool = False
     device: Device = None  # Of all tensors among the payloads; None if there are none.
     provenance: Provenance = Provenance.RECORDED
+    origin: Any = None  # The run that it was read from. Copies and slices keep it; states do not.
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A pickle of an episode's `extra_model_outputs` holds the window itself."""
-        for name, value in state[1].items():
+        for name, value in {"origin": None, **state[1]}.items():
             setattr(self, name, value)
         if "provenance" not in state[1]:
             self.presume_provenance(self.inferred, timed=False)
@@ -219,6 +220,7 @@ class Window:
             self.packed,
             self.device,
             Provenance.SLICED,
+            self.origin,
         )
 
     def cut(self, lookback: int) -> Window:

@@ -6,10 +6,10 @@ import copy
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
-from typing import Any, overload
+from functools import cached_property, partial
+from typing import Any, NamedTuple, overload
 
-from epviz.engine.chunks import Chunk
+from epviz.engine.chunks import Chunk, set_origin
 from epviz.engine.view import ChunkView
 from epviz.io.errors import LoadError, reporting
 
@@ -27,6 +27,7 @@ class Entry:
     is_truth: bool = False  # A capture's true episode, of which RLlib made those chunks.
     source: str = ""  # What the user calls the file in which it begins.
     files: tuple[str, ...] = ()  # The paths that `read` opens.
+    whole: tuple[Entry, ...] = ()  # For a copy or a part of a true episode: that as it is stored.
 
     @staticmethod
     def of(chunk: Chunk, summed: bool = False) -> Entry:
@@ -53,6 +54,16 @@ class PickledRead:
             return pickle.loads(self.data)()
 
 
+class Stop(NamedTuple):
+    """A time at which a capture's runner stopped writing, for good or until `resumed`."""
+
+    runner: str
+    time: str
+    reason: str
+    last_episode: str | None
+    resumed: str | None = None
+
+
 class Loaded(Sequence[Any]):
     """The chunks of some files, as stored and in order. Each is read when it is asked for.
 
@@ -60,10 +71,16 @@ class Loaded(Sequence[Any]):
         problems: A `LoadError` for each file of a folder that could not be read.
     """
 
+    _stops: Sequence[Stop] = ()
+
     def __init__(
-        self, entries: Sequence[Entry], problems: Iterable[LoadError], beside: Sequence[Entry]
+        self,
+        entries: Sequence[Entry],
+        problems: Iterable[LoadError],
+        beside: Sequence[Entry],
+        stops: Sequence[Stop] = (),
     ) -> None:
-        self._listed, self._beside = entries, beside
+        self._listed, self._beside, self._stops = entries, beside, stops
         self.problems = list(problems)
 
     def __len__(self) -> int:
@@ -75,11 +92,27 @@ class Loaded(Sequence[Any]):
     def __getitem__(self, index: slice) -> Loaded: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Loaded(self._listed[index], self.problems, self._beside)
-        return self._listed[index].read()
+            return Loaded(self._listed[index], self.problems, self._beside, self._stops)
+        return self._read(self._listed[index])
 
     def __iter__(self) -> Any:
-        return (entry.read() for entry in self._listed)
+        return map(self._read, self._listed)
+
+    def _read(self, entry: Entry) -> Chunk:
+        chunk = entry.read()
+        if entry.is_truth or entry.handed_on:
+            set_origin(chunk, self)
+        return chunk
+
+    @cached_property
+    def _by_id(self) -> dict[str, list[Entry]]:
+        found: dict[str, list[Entry]] = {}
+        for entry in entries_in(self):
+            found.setdefault(entry.episode_id, []).append(entry)
+        return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_by_id"}
 
     def __repr__(self) -> str:
         episodes = len({entry.episode_id for entry in self._listed})
@@ -94,3 +127,12 @@ def entries_in(loaded: Loaded) -> Iterator[Entry]:
         ids.add(entry.episode_id)
         yield entry
     yield from (entry for entry in loaded._beside if entry.episode_id in ids)
+
+
+def stored_with(loaded: Loaded, episode_id: str) -> list[Entry]:
+    """All that a run holds of one episode."""
+    return loaded._by_id.get(episode_id, [])
+
+
+def stops_in(loaded: Loaded) -> Sequence[Stop]:
+    return loaded._stops

@@ -24,6 +24,7 @@ Sorter = Callable[[Iterable[str]], Iterable[str]]
 
 _UNFINISHED = (".partial", ".part", ".tmp", ".crdownload")
 _SIDECARS = ("__MACOSX", "__pycache__", "_SUCCESS", "_metadata", "_common_metadata")
+_REPORT = re.compile(rb"<!doctype html>.*<title>epviz report</title>", re.DOTALL)
 _FOREIGN = {
     rb"BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": (
         "it is a tar, bzip2, xz, zstd or 7z archive. Unpack it, or use gzip or zip"
@@ -154,6 +155,8 @@ class _Unpacker(NamedTuple):
             raise ValueError("it is a pipe or a device, not a file")
         with file.path.open("rb") as stream:
             head = stream.read(HEAD_BYTES)
+        if _REPORT.match(head):  # Users keep a run's report beside its files.
+            return
         if (kind := _format_of(head)) is not None:
             yield kind, file
         elif head.startswith(archives.GZIP):
@@ -197,6 +200,8 @@ class _Unpacker(NamedTuple):
                     f"its archives are nested deeper than the limit of {limits.MAX_ARCHIVE_DEPTH}"
                 )
             head = stream.read(HEAD_BYTES)
+            if _REPORT.match(head):
+                return
             _format_of(head)  # A file of no known format is not worth unpacking.
             blocks = chain([head], iter(partial(stream.read, 1 << 20), b""))
             path = self.scratch.write(blocks, self.allowance)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from epviz.io.catalog import Entry, PickledRead
+from epviz.io.catalog import Entry, PickledRead, Stop
 from epviz.io.discovery import natural_order
 from epviz.io.errors import LoadError
 from epviz.io.formats.contract import Fragment, U, Unfinished
@@ -42,6 +42,7 @@ class Index:
 
     Attributes:
         problems: Why each unreadable file is so.
+        stops: Where captures have holes.
         files_read: Those inside archives count one by one.
         kept: What must last as long as the entries do, such as unpacked files.
     """
@@ -56,6 +57,7 @@ class Index:
         self._touched: dict[str, Unfinished] = {}
         self._touched_before: dict[str, Unfinished] = {}
         self.problems: list[LoadError] = []
+        self.stops: list[Stop] = []
         self.files_read = 0
         self.kept: list[object] = []
 

@@ -48,8 +48,9 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
     """
     index = readable_index(path, progress)
     if rllib_chunks:
-        return Loaded(index.chunks("NOT is_truth"), index.problems, [])
-    return Loaded(index.chunks("NOT handed_on"), index.problems, index.chunks("handed_on"))
+        return Loaded(index.chunks("NOT is_truth"), index.problems, [], index.stops)
+    beside = index.chunks("handed_on")
+    return Loaded(index.chunks("NOT handed_on"), index.problems, beside, index.stops)
 
 
 def readable_index(path: Any, progress: bool | None = None) -> Index:

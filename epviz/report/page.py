@@ -5,15 +5,18 @@ from __future__ import annotations
 import heapq
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from epviz.checks.coverage import Coverage
+from epviz.checks.differences import Difference
 from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
-from epviz.checks.summary import misfit_text
+from epviz.checks.suite import check_stops
+from epviz.checks.summary import Outcome, misfit_text
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
 from epviz.drawing.layout import View, lay_out
@@ -24,6 +27,7 @@ from epviz.wording import count
 
 WIDTH = 1100
 MAX_LANES = 40
+MAX_DIFFERENCES = 50
 CLOSE_UPS = 3
 CLOSE_UP_STEPS = 24
 
@@ -68,9 +72,11 @@ class Section(NamedTuple):
 
     title: str
     lanes: Lanes
-    findings: Sequence[Finding]
+    findings: Sequence[Finding] | None  # None if it could not be checked.
+    coverage: Coverage
     flags: Sequence[Flag]
     view: View | None = None
+    differences: Sequence[Difference] | None = None  # None if nothing is compared.
 
 
 def flags_of(findings: Iterable[Finding]) -> list[Flag]:
@@ -92,8 +98,8 @@ class Exported(NamedTuple):
 def export(episodes: Episodes, path: Path, most: int, views: Any, progress: bool) -> Exported:
     """Checks every episode, and writes a report of the `most` worst."""
     problems, misfit = list(episodes.problems), None
-    checked = with_errors = 0
-    worst: list[tuple[int, int, int, Sequence[Finding], str]] = []  # A heap, the mildest on top.
+    checked, with_errors, coverage = 0, 0, Coverage()
+    worst: list[tuple[int, int, int, Outcome]] = []  # A heap, the mildest on top.
     for index, outcome in enumerate(outcomes(episodes, views, progress=progress)):
         if outcome.problem is not None:
             problems.append(outcome.problem)
@@ -102,19 +108,23 @@ def export(episodes: Episodes, path: Path, most: int, views: Any, progress: bool
             misfit = misfit_text(outcome)
         checked, with_errors = checked + 1, with_errors + bool(outcome.errors)
         keep = heapq.heappush if len(worst) < most else heapq.heappushpop
-        found = outcome.findings
-        keep(worst, (outcome.errors, len(found), -index, found, outcome.episode_id))
+        keep(worst, (outcome.errors, len(outcome.findings), -index, outcome))
+        coverage.add(outcome.coverage)
     if not checked:
         raise problems[0] if problems else ValueError("There is no episode to export.")
     sections = []
-    for _, _, negated, found, episode_id in sorted(worst, reverse=True):
-        lanes = Lanes(episodes[-negated], Beneath(episodes.handed_on(-negated)))
-        title = f"Episode {1 - negated:,} of {len(episodes):,}: {episode_id}"
-        sections.append(Section(title, lanes, found, flags_of(found)))
+    for _, _, negated, outcome in sorted(worst, reverse=True):
+        record, found = episodes.record(-negated), outcome.findings
+        lanes = Lanes(record.own, Beneath(record.handed_on))
+        title = f"Episode {1 - negated:,} of {len(episodes):,}: {outcome.episode_id}"
+        sections.append(Section(title, lanes, found, outcome.coverage, flags_of(found)))
     sentence = f"{count(checked, 'episode')} checked, {with_errors:,} with errors."
     if checked > most:
         sentence += f" The {most:,} with the most findings are shown."
-    write(path, sections, [sentence, *filter(None, [misfit]), *map(str, problems[:20])])
+    stops = [stop.message for stop in check_stops(episodes.stops)]
+    sentence += " The capture does not hold the whole run." * bool(stops)
+    notes = [f"Source: {episodes.name}.", sentence, " ".join(coverage.sentences()), *stops[:20]]
+    write(path, sections, [*notes, *filter(None, [misfit]), *map(str, problems[:20])])
     return Exported(sentence, problems, misfit)
 
 
@@ -136,31 +146,65 @@ def write(path: str | os.PathLike[str], sections: Iterable[Section], notes: Iter
 
 
 def _section(section: Section) -> Markup:
-    lanes = section.lanes
+    lanes, findings, differences = section.lanes, section.findings or (), section.differences
     whole = section.view or View(lanes.start, lanes.stop)
-    html, binned = _figure(section, whole.start, whole.stop, whole.agents)
-    for finding in section.findings:
+    marked: list[Finding | Difference] = [*findings, *(differences or ())]
+    places = list(dict.fromkeys((one.agent_id, one.env_t) for one in marked))
+    agents = whole.agents or _agents_that_fit(lanes, [agent for agent, _ in places])
+    html, cells = _figure(section, whole.start, whole.stop, agents)
+    for finding in findings:
         times = f", {finding.count:,} times" if finding.count > 1 else ""
         html += _FINDING.format(f=finding, times=times)
-    # Bins hide the single steps, so those around the first findings get figures of their own.
-    places = dict.fromkeys((f.agent_id, f.env_t) for f in section.findings) if binned else {}
-    for agent, env_t in list(places)[:CLOSE_UPS]:
+    if section.findings is not None and not findings:
+        html += Markup("<p>No findings in what was seen.</p>")
+    html += _ASIDE.format(" ".join(section.coverage.sentences()))
+    html += "" if differences is None else _differences(differences)
+    # What bins, the window or the choice of lanes hide gets a figure of its own.
+    for _ in range(CLOSE_UPS):
+        if not (places := [place for place in places if not cells(*place)]):
+            break
+        agent, env_t = places.pop(0)
         start = max(env_t - CLOSE_UP_STEPS // 2, lanes.start)
         agents = (agent,) if agent in lanes.names and len(lanes.names) > 8 else None
-        html += Markup("<h3>Around env step {:,}</h3>").format(env_t)
-        html += _figure(section, start, min(start + CLOSE_UP_STEPS, lanes.stop), agents)[0]
-    html += "" if section.findings else _ASIDE.format("No findings.")
+        figure, cells = _figure(section, start, min(start + CLOSE_UP_STEPS, lanes.stop), agents)
+        html += Markup("<h3>Around env step {:,}</h3>{}").format(env_t, figure)
     return Markup("<h2>{}</h2>{}").format(section.title, html)
 
 
+def _differences(differences: Sequence[Difference]) -> Markup:
+    if not differences:
+        return Markup("<p>a and b are equal.</p>")
+    items = (Markup("<li>{}</li>").format(str(one)) for one in differences[:MAX_DIFFERENCES])
+    title = f"{count(len(differences), 'difference')} between a and b"
+    title += f", of which these are the first {MAX_DIFFERENCES}" * bool(
+        differences[MAX_DIFFERENCES:]
+    )
+    return Markup("<h3>{}</h3><ul>{}</ul>").format(title, Markup().join(items))
+
+
+def _agents_that_fit(lanes: Lanes, marked: list[Hashable]) -> tuple[Hashable, ...] | None:
+    """In a crowd, so many that each has its lane in every chunk. The `marked` ones come first."""
+    if len(lanes.every) <= MAX_LANES:
+        return None
+    agents = [agent for agent in dict.fromkeys([*marked, *lanes.names]) if agent in lanes.names]
+    return tuple(agents[: max(MAX_LANES // len(lanes.chunks), 1)])
+
+
 def _figure(
-    section: Section, start: int, stop: int, agents: tuple[object, ...] | None
-) -> tuple[Markup, bool]:
-    """The figure's HTML, and whether it leaves single steps or lanes out."""
+    section: Section, start: int, stop: int, agents: tuple[Hashable, ...] | None
+) -> tuple[Markup, Callable[[Hashable, int], bool]]:
+    """The figure's HTML, and a function that says whether it shows an agent's single step."""
+    lanes = section.lanes
     view = View(start, stop, agents, page_size=MAX_LANES, width=WIDTH, observations=True)
-    layout = lay_out(section.lanes, view)
-    figure = json.dumps(figure_of(section.lanes, layout, section.flags), separators=(",", ":"))
+    layout = lay_out(lanes, view)
+    figure = json.dumps(figure_of(lanes, layout, section.flags), separators=(",", ":"))
     html = Markup('<div class="figure" data-figure="{}"></div>').format(figure)
-    if layout.lane_count > MAX_LANES:
-        html += _ASIDE.format(f"The first {MAX_LANES} of {layout.lane_count:,} lanes.")
-    return html, layout.bin_steps > 0 or layout.lane_count > MAX_LANES
+    if len(layout.rows) < len(lanes.every):
+        html += _ASIDE.format(f"{len(layout.rows):,} of {len(lanes.every):,} lanes.")
+    is_whole = not layout.bin_steps and layout.lane_count <= MAX_LANES
+
+    def shows(agent: Hashable, env_t: int) -> bool:
+        has_lane = agents is None or agent in agents or agent not in lanes.names
+        return is_whole and has_lane and start <= env_t <= stop
+
+    return html, shows

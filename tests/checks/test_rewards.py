@@ -62,7 +62,7 @@ def test_the_losers_reward_is_named_with_its_cut(tmp_path):
     )
     episodes = episodes_of(tmp_path)
     index = episodes.ids.index(chunks[0].id_)
-    account = ledger.account("o", episodes.handed_on(index), episodes[index])
+    account = ledger.account("o", episodes.record(index).handed_on, episodes[index])
     assert (account.total(Fate.LOST), account.total(Fate.TRAINED)) == (-1, 0)
 
 

@@ -15,8 +15,7 @@ from pathlib import Path
 import pytest
 
 import epviz
-from epviz.checks import scan as scanning
-from epviz.checks import summary
+from epviz.checks import suite, summary
 from epviz.checks.scan import scan
 from epviz.io.discovery import natural_order
 from epviz.io.formats.epv import container, zip_layout
@@ -58,7 +57,7 @@ def spread(folder, episodes):
 @pytest.fixture
 def same_as_loaded(monkeypatch):
     """Asserts that a scan checks the chunks that a load gives, and finds the same. Returns it."""
-    seen, check_episode = {}, scanning.check_episode
+    seen, check_episode = {}, suite.check_episode
 
     def described(own, handed_on):
         chunks = [[(snapshot(c), repr(c.violations)) for c in side] for side in (own, handed_on)]
@@ -71,12 +70,13 @@ def same_as_loaded(monkeypatch):
 
     def run(path):
         with monkeypatch.context() as patch:
-            patch.setattr(scanning, "check_episode", spy)
+            patch.setattr(suite, "check_episode", spy)
             report = scan([path]).to_dict()
         loaded = episodes_of(epviz.load(path))
         assert report["unreadable"] == []
         assert seen == {
-            id_: described(loaded[at], loaded.handed_on(at)) for at, id_ in enumerate(loaded.ids)
+            id_: described(loaded[at], loaded.record(at).handed_on)
+            for at, id_ in enumerate(loaded.ids)
         }
         assert report["episodes"] == len(loaded) > 0
         found = sum(finding.count for finding in epviz.check(path))
@@ -188,7 +188,7 @@ def test_a_damaged_chunk_costs_only_its_episode(tmp_path):
 
 def test_a_check_that_fails_is_listed(tmp_path, monkeypatch):
     epviz.save([*nap("odd"), *nap("fine")], tmp_path / "run.epv")
-    monkeypatch.setattr(scanning, "check_episode", lambda own, *_: {"fine": []}[own[0].id_])
+    monkeypatch.setattr(suite, "check_episode", lambda own, *_: {"fine": []}[own[0].id_])
     report = scan([tmp_path]).to_dict()
     assert (report["episodes"], report["exit_status"]) == (1, 2)
     assert "'odd' cannot be checked (KeyError" in report["unreadable"][0]["cause"]
@@ -258,7 +258,7 @@ def test_memory_does_not_follow_the_number_of_episodes(tmp_path, monkeypatch, fi
             kept[episodes] = tracemalloc.get_traced_memory()[0]
         return found
 
-    monkeypatch.setattr(scanning, "check_episode", weighed)
+    monkeypatch.setattr(suite, "check_episode", weighed)
     for episodes in (10, 30, 280):
         (folder := tmp_path / str(episodes)).mkdir()
         fill(folder, episodes)

@@ -110,12 +110,12 @@ def test_the_ledger_of_a_capture_shows_the_lost_reward(run):
     d = epviz.show(run)
     page = Page(d, "Rewards")
     assert page.rows()[:4] == [
-        ["agent", "paid", "= trained on", "+ hanging", "+ lost"],
+        ["agent", "paid", "= handed on", "+ hanging", "+ lost"],
         ["x", "1", "1", "0", "0"],
         ["o", "-1", "0", "0", "-1 ✗"],
         ["all", "0", "1", "0", "-1"],
     ]
-    assert page.rows()[-1][3:] == ["RLlib's chunk 2", "✓ trained on"]
+    assert page.rows()[-1][3:] == ["RLlib's chunk 2", "✓ handed on"]
     page.act(*json.loads(elements(page.html, "tr")[2].get("data-do")))
     paid_at, amount, action, holder, fate = page.rows()[-1]
     assert (paid_at, amount, holder, fate) == ("3", "-1", "none", "✗ lost")

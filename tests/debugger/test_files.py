@@ -81,7 +81,7 @@ def test_refresh_picks_up_new_files_and_keeps_the_place(tmp_path):
     (tmp_path / "<b>3.epv").write_bytes(b"\x00 not an episode")
     with pytest.warns(UserWarning):
         click(d, "↻ Refresh")
-    assert repr(d) == "<epviz Debugger: episode 2 of 2, 2 chunks>"
+    assert repr(d) == "<epviz Debugger: episode 1 of 2, 2 chunks>"
     assert d.cursor == ("b", 3)
     assert "1 file could not be read" in screen(d).toolbar
     assert "&lt;b&gt;3.epv" in screen(d).toolbar

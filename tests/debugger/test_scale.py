@@ -164,7 +164,7 @@ def test_the_history_holds_no_data_and_a_failed_replay_changes_nothing(monkeypat
         state = State(crowd(2, steps))
         state.place("agent_0", 5)
         state.cut()
-        state.replay(Rerun(steps, steps // 2, 1, 1))
+        state.replay(Rerun(steps // 2, 1, 1))
         state.undo()
         state.redo()
         assert len(state.lanes.beneath.chunks) == 2
@@ -178,5 +178,5 @@ def test_the_history_holds_no_data_and_a_failed_replay_changes_nothing(monkeypat
 
     monkeypatch.setattr(operations, "what_if", refuse)
     with pytest.raises(ValueError, match="refused"):
-        short.replay(Rerun(20, 4, 1, 1))
+        short.replay(Rerun(4, 1, 1))
     assert (edges(short.chunks), len(short.history.done)) == ([(0, 10), (10, 20)], 2)

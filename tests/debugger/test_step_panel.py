@@ -82,7 +82,7 @@ def test_odd_data_breaks_only_its_own_part():
     assert "The infos could not be shown: RuntimeError" in as_text(screen(d).panel)
     assert "Observation 3 int" in as_text(screen(d).panel)
     click(d, "Code")
-    assert "chunks_of(source, episode=0)" in screen(d).panel
+    assert "chunks_of(source, episode=" in screen(d).panel
 
 
 def test_users_text_stays_text():

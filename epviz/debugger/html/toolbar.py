@@ -7,6 +7,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from epviz.checks.suite import check_stops
 from epviz.debugger.html import markup
 from epviz.debugger.html.markup import join, muted, tag
 from epviz.debugger.session import Session
@@ -30,7 +31,9 @@ def _button(text: str, title: str, *do: Any, **more: Any) -> Markup:
 
 
 def toolbar(session: Session) -> Markup:
-    return join(_browsing(session), _editing(session), _problems(session.state))
+    return join(
+        _browsing(session), _editing(session), _problems(session.state), _stops(session.state)
+    )
 
 
 def _browsing(session: Session) -> Markup:
@@ -110,7 +113,7 @@ def _agents(session: Session) -> Markup:
 
 def _editing(session: Session) -> Markup:
     state, history = session.state, session.state.history
-    text, balanced = state.balance
+    text, balanced = session.balance
     style, sign = {None: ("muted", ""), True: ("good", "✓ "), False: ("bad", "✗ ")}[balanced]
     play = "❚❚ Pause" if session.playing else "▶ Play"
     lookback = {"value": state.lookback, "title": "Env steps of lookback for slices and cuts"}
@@ -130,7 +133,7 @@ def _editing(session: Session) -> Markup:
             _button("Undo", "Undo (U)", "undo", enabled=bool(history.done)),
             _button("Redo", "Redo (R)", "redo", enabled=bool(history.undone)),
         ),
-        tag("div", f"epviz-account epviz-{style}", sign, text),
+        tag("div", f"epviz-account epviz-{style}" + " epviz-long" * (len(text) > 56), sign, text),
         _group(
             _button("−", "Zoom out (-)", "zoom", 2, enabled=not state.shows_all()),
             _button("+", "Zoom in, to the selection if there is one (+)", "zoom_in"),
@@ -146,6 +149,14 @@ def _problems(state: State) -> Markup:
     lines += [f"… and {len(problems) - MAX_PROBLEMS:,} more"] if problems[MAX_PROBLEMS:] else []
     title = f"{count(len(problems), 'file')} could not be read"
     return tag("div", "epviz-error", markup.fold("problems", title, "\n".join(lines)))
+
+
+def _stops(state: State) -> Markup:
+    if not (stops := check_stops(state.episodes.stops)):
+        return Markup()
+    title = "capture-stopped: the capture does not hold the whole run"
+    lines = [f"{stop.message} Fix: {stop.fix}" for stop in stops[:MAX_PROBLEMS]]
+    return tag("div", "epviz-error", markup.fold("stops", title, "\n".join(lines)))
 
 
 def navigation(session: Session) -> Markup:

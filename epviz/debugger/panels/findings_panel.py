@@ -41,7 +41,7 @@ def go(session: Session, index: int, env_t: int) -> None:
 
 
 def _check(session: Session) -> None:
-    session.diagnosis.update(session.state.lanes, asked=True)
+    session.diagnosis.update(session.state, asked=True)
 
 
 def _label(session: Session) -> str:
@@ -56,10 +56,20 @@ def render(session: Session) -> Markup:
     if diagnosis.findings is None:
         note = markup.muted("This episode is long, so it has not been checked yet.")
         return markup.bar(markup.button("Check now", "check"), note)
-    if diagnosis.findings:
-        return finding_list(session)
-    others = "Sort by findings checks the others too." if len(session.state.episodes) > 1 else ""
-    return markup.bar(markup.good("✓ Nothing is wrong in this episode."), markup.muted(others))
+    coverage, rerun = diagnosis.coverage, session.state.rerun
+    verdict = finding_list(session)
+    if not diagnosis.findings and (coverage.is_waiting or not coverage.seen):
+        verdict = paragraph("There is no finding so far.")
+    elif not diagnosis.findings:
+        seen = ", ".join(coverage.seen)
+        verdict = paragraph(markup.good(f"✓ Nothing is wrong in what was seen: {seen}."))
+    others = "Sort by findings checks the other episodes." * (len(session.state.episodes) > 1)
+    return join(
+        markup.note(f"These are the findings of a replay with {rerun}.") * (rerun is not None),
+        markup.note("These are the findings of a.") * session.state.lanes.beneath.is_another,
+        verdict,
+        markup.aside(" ".join([*coverage.sentences(), others])),
+    )
 
 
 PANEL = Panel("Findings", render, {"go": go, "check": _check}, _label)

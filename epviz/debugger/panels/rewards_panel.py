@@ -2,57 +2,76 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 
 from epviz.checks import ledger
+from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
 from epviz.debugger.html import markup
 from epviz.debugger.panels import pager
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.viewport import Cursor
 from epviz.drawing.briefs import brief, number
-from epviz.drawing.lanes import Lanes
 from epviz.drawing.layout import listed
-from epviz.engine.view import lives_of
+from epviz.engine.view import ChunkView, lives_of
+from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
 MAX_AGENTS = 12
-_FATES = {
-    Fate.TRAINED: markup.good("✓ trained on"),
-    Fate.HANGING: markup.tag("span", "epviz-hanging", "… hanging"),
-    Fate.LOST: markup.bad("✗ lost"),
-}
+
+
+class _Books(NamedTuple):
+    """What the ledger of the cursor's episode is made from."""
+
+    chunks: list[ChunkView]
+    truth: list[ChunkView]
+    coverage: Coverage
+    accounts: dict[Hashable, Account]
+
+    def account(self, agent: Hashable) -> Account:
+        if agent not in self.accounts:
+            self.accounts[agent] = ledger.account(agent, self.chunks, self.truth)
+        return self.accounts[agent]
 
 
 def _go(session: Session, position: int, env_t: int) -> None:
     """To the agent at this position among all."""
-    session.state.jump(list(session.state.lanes.names)[position], env_t)
+    session.state.jump(list(session.state.lanes.names)[position], env_t, _is_on_b(session))
+
+
+def _is_on_b(session: Session) -> bool:
+    lanes, cursor = session.state.lanes, session.state.cursor
+    return lanes.beneath.is_another and cursor is not None and not lanes.is_own(cursor.lane)
+
+
+def _books(record: EpisodeRecord) -> _Books:
+    truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
+    sides = (handed_on, truth) if record.is_captured or record.is_replay else (truth, [])
+    return _Books(*sides, coverage_of(record), {})
 
 
 def render(session: Session) -> Markup:
     if (cursor := session.state.cursor) is None:
         return markup.aside("No agent has a step here.")
-    html = markup.columns(_totals(session, cursor), _payments(session, cursor), wide=1)
-    if session.state.lanes.views[0].inferred:
-        html += markup.muted("RLlib keeps only sums, so when each reward was paid is inferred.")
-    return html
+    other = _is_on_b(session)
+    books = session.memo(("books", other), None, lambda: _books(session.state.record(other)))
+    notes = [f"Not seen: {', '.join(books.coverage.not_seen)}.", *books.coverage.limits]
+    if (books.truth or books.chunks)[0].inferred:
+        notes.append("RLlib keeps only sums, so when each reward was paid is inferred.")
+    tables = _totals(session, books, cursor), _payments(session, books, cursor)
+    return markup.columns(*tables, wide=1) + markup.muted(" ".join(notes))
 
 
-def _account(session: Session, agent: Hashable) -> Account:
-    lanes = session.state.lanes
-    trained = _trained_on(lanes)
-    chunks, truth = lanes.chunks[trained.start : trained.stop], lanes.chunks[: trained.start]
-    return session.memo(("account", agent), None, lambda: ledger.account(agent, chunks, truth))
-
-
-def _totals(session: Session, cursor: Cursor) -> Markup:
+def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     lanes, current = session.state.lanes, cursor.lane.agent
     agents = list(dict.fromkeys(lane.agent for lane in listed(lanes, session.state.view)))
     first = agents.index(current) // MAX_AGENTS * MAX_AGENTS if current in agents else 0
-    accounts = {agent: _account(session, agent) for agent in agents[first : first + MAX_AGENTS]}
+    accounts = {agent: books.account(agent) for agent in agents[first : first + MAX_AGENTS]}
     sums = np.array([[one.total(), *map(one.total, Fate)] for one in accounts.values()])
     rows, everyone = [], list(lanes.names)
     for (agent, account), totals in zip(accounts.items(), sums, strict=True):
@@ -63,41 +82,49 @@ def _totals(session: Session, cursor: Cursor) -> Markup:
     if len(accounts) > 1:
         whom = "all" if len(accounts) == len(everyone) else f"these {len(accounts)}"
         rows.append(markup.row(map(markup.bold, [whom, *map(number, sums.sum(axis=0))])))
-    table = markup.table(["agent", "paid", "= trained on", "+ hanging", "+ lost"], rows)
-    return markup.heading("Totals") + table
+    waiting = "+ not handed on" if books.coverage.is_waiting else "+ hanging"
+    table = markup.table(["agent", "paid", f"= {books.coverage.fate}", waiting, "+ lost"], rows)
+    whose = ("of b" if _is_on_b(session) else "of a") * lanes.beneath.is_another
+    return markup.heading("Totals", whose) + table
 
 
-def _payments(session: Session, cursor: Cursor) -> Markup:
+def _payments(session: Session, books: _Books, cursor: Cursor) -> Markup:
     lanes, (lane, env_t) = session.state.lanes, cursor
-    account = _account(session, lane.agent)
+    account = books.account(lane.agent)
     total, position = len(account.env_t), list(lanes.names).index(lane.agent)
     html = markup.heading(f"Paid to {lane.name}", f"{count(total, 'reward')} other than 0")
     if not total:
         return html
     page, rows = pager.Page.of(session, total, int(np.searchsorted(account.env_t, env_t))), []
+    name = "RLlib's chunk" if books.coverage.is_of_rllib else "chunk"
     for paid_at, amount, action_t, chunk, fate in zip(
         *(column[page.lines].tolist() for column in account), strict=True
     ):
-        holder = "none" if chunk == NO_CHUNK else lanes.title(_trained_on(lanes)[chunk])
-        action = _action(lanes, lane.agent, action_t)
-        cells = [f"{paid_at:,}", number(amount, signed=True), action, holder, _FATES[Fate(fate)]]
-        rows.append(
-            markup.row(cells, "go", position, paid_at, kind="epviz-here" * (paid_at == env_t))
-        )
+        holder = "none" if chunk == NO_CHUNK else f"{name} {chunk + 1}"
+        action = _action(books.truth or books.chunks, lane.agent, action_t)
+        cells = [f"{paid_at:,}", number(amount, signed=True), action, holder]
+        cells.append(_fate(books, Fate(fate), chunk, amount))
+        kind = "epviz-here" * (paid_at == env_t)
+        rows.append(markup.row(cells, "go", position, paid_at, kind=kind))
     html += markup.table(["env step", "reward", "for the action", "held by", "fate"], rows)
     return html + page.footer()
 
 
-def _trained_on(lanes: Lanes) -> range:
-    """RLlib's chunks, if they are there; else the episode's own."""
-    rllibs = lanes.beneath.chunks and not lanes.beneath.is_another
-    return lanes.group(len(lanes.own) if rllibs else 0)
+def _fate(books: _Books, fate: Fate, chunk: int, amount: float) -> Markup:
+    if fate is Fate.LOST:
+        return markup.bad("✗ lost")
+    if fate is Fate.HANGING:
+        unsent = chunk == NO_CHUNK and books.truth
+        return markup.tag("span", "epviz-hanging", "… not handed on" if unsent else "… hanging")
+    if not math.isfinite(amount):
+        return markup.bad(f"{books.coverage.fate}, but not finite")
+    return markup.good(f"✓ {books.coverage.fate}")
 
 
-def _action(lanes: Lanes, agent: Hashable, env_t: int) -> str:
+def _action(chunks: list[ChunkView], agent: Hashable, env_t: int) -> str:
     if env_t == NO_ACTION:
         return markup.muted("none")
-    for life in lives_of(agent, lanes.views):
+    for life in lives_of(agent, chunks):
         if (agent_t := life.step_at(env_t)) is not None and agent_t in life.acted:
             return markup.code(brief(life.actions[agent_t])) + f" at env step {env_t:,}"
     return f"at env step {env_t:,}"

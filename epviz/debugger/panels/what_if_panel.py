@@ -28,10 +28,17 @@ _FIELDS = {
 class _Settings:
     typed: Mapping[str, str] = field(default_factory=dict)
     error: str = ""
+    place: object = None  # The episode and the replay for which they were typed.
+
+
+def _place(session: Session) -> object:
+    return session.state.episode, session.state.rerun
 
 
 def _usual(session: Session) -> dict[str, str]:
-    """The capture's settings, with a fragment that is short enough to cut this episode."""
+    """Those of the replay on show, or else the capture's with a fragment that cuts the episode."""
+    if (rerun := session.state.rerun) is not None:
+        return {name: str(getattr(rerun, name)) for name in _FIELDS}
     chunks = session.state.chunks
     run, longest = settings_of(chunks[0]), max(sum(map(len, chunks)) - 1, 1)
     lookback = run.episode_lookback_horizon
@@ -43,7 +50,7 @@ def _usual(session: Session) -> dict[str, str]:
 
 
 def _draft(session: Session, typed: dict[str, str]) -> None:
-    session.choose(_Settings, typed=typed)
+    session.choose(_Settings, typed=typed, error="", place=_place(session))
 
 
 def _replay(session: Session, typed: dict[str, str]) -> None:
@@ -51,10 +58,10 @@ def _replay(session: Session, typed: dict[str, str]) -> None:
     try:
         settings = {name: whole_number(typed[name], *rest) for name, rest in _FIELDS.items()}
         views = copy.deepcopy(session.models.named_views(state.chunks))
-        state.replay(Rerun(sum(map(len, state.chunks)), **settings, views=views))
+        state.replay(Rerun(**settings, views=views))
     except (ValueError, ImportError) as refusal:
         error = str(refusal)
-    session.choose(_Settings, typed=typed, error=error)
+    session.choose(_Settings, typed=typed, error=error, place=_place(session))
 
 
 def render(session: Session) -> Markup:
@@ -65,10 +72,11 @@ def render(session: Session) -> Markup:
             " and restart the kernel.",
         )
     chosen, findings = session.choices(_Settings), session.state.lanes.beneath.findings
+    chosen = chosen if chosen.place == _place(session) else _Settings()
     texts = {**_usual(session), **chosen.typed}
     parts = [markup.field(text, name=n, size=5, value=texts[n]) for n, (text, _) in _FIELDS.items()]
     parts.append(markup.submit("Replay through RLlib"))
-    parts += [] if findings is None else [markup.button("Back to the episode", "undo")]
+    parts += [] if findings is None else [markup.button("Back to the episode", "leave_replay")]
     html = markup.form(parts, "replay") + (chosen.error and markup.error_line(chosen.error))
     if findings is None:
         return html + markup.aside(
@@ -76,7 +84,7 @@ def render(session: Session) -> Markup:
             "chunks beneath the right ones. No cluster is started."
         )
     if not findings:
-        return html + markup.paragraph(markup.good("✓ RLlib loses nothing with these settings."))
+        return html + markup.paragraph(markup.good("✓ This replay shows nothing wrong."))
     return html + finding_list(session)
 
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from markupsafe import Markup
 
+from epviz.checks.suite import check_stops
+from epviz.debugger.session.accounting import Balance, with_losses
 from epviz.debugger.session.diagnosis import Diagnosis
 from epviz.debugger.session.jumps import NothingThereError
 from epviz.debugger.session.models import Models
@@ -76,7 +78,7 @@ class Session:
         self._commands = commands
         self._choices: dict[type, Any] = {}
         self._memos: dict[Hashable, tuple[Any, Any]] = {}
-        diagnosis.update(state.lanes)
+        diagnosis.update(state)
 
     def do(self, name: str, *arguments: Any, progress: Callable[[str], object] = _ignore) -> None:
         """Runs a command of the open panel or of the whole debugger. An error is only shown."""
@@ -100,7 +102,7 @@ class Session:
             self.notice = error
             raise
         finally:
-            self.diagnosis.update(self.state.lanes)
+            self.diagnosis.update(self.state)
             if self.state.view == view:  # A panel also reads users' objects, which may be new.
                 self._memos.pop("sheet", None)
 
@@ -134,6 +136,14 @@ class Session:
         return self.panel, state.cursor, state.selection, view, dict(self._choices), known
 
     @property
+    def balance(self) -> Balance:
+        """That of the last operation, and what RLlib lost."""
+        state, found = self.state, self.diagnosis.findings or []
+        return self.memo(
+            "balance", found, lambda: with_losses(state.balance, state.record(), found)
+        )
+
+    @property
     def layout(self) -> Layout:
         """That of the timeline on the page, to which its clicks refer."""
         lanes, view = self.state.lanes, self.state.view
@@ -150,11 +160,12 @@ class Session:
             path = next(name for name in names if not os.path.lexists(name))
         target, state, found = Path(path).expanduser().absolute(), self.state, self.diagnosis
         page.require_report_path(target)
-        found.update(state.lanes, asked=True)
-        notes = [state.balance.text]
+        found.update(state, asked=True)
+        notes = [f"Source: {state.episodes.name}.", self.balance.text]
+        notes += [stop.message for stop in check_stops(state.episodes.stops)]
         notes += [] if found.error is None else [f"It could not be checked: {found.error}"]
-        section = page.Section(
-            state.title, state.lanes, found.findings or (), found.flags, state.view
-        )
+        verdict = found.findings, found.coverage, found.flags
+        differences = found.differences if state.lanes.beneath.is_another else None
+        section = page.Section(state.title, state.lanes, *verdict, state.view, differences)
         page.write(target, [section], notes)
         return target

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from epviz.debugger.session.operations import Chunks, Concat, Operation, Slice
+from epviz.checks import Finding, ledger
+from epviz.checks.ledger import Fate
+from epviz.debugger.session.operations import Chunks, Concat, Operation, Rerun, Slice
 from epviz.drawing.briefs import number
 from epviz.engine.view import AgentView, ChunkView, Payments
+from epviz.sources import EpisodeRecord
+from epviz.wording import count
 
 _ByAgent = defaultdict[Hashable, float]
 
 
 class Balance(NamedTuple):
-    """`balanced` is None when nothing has been done that could be checked."""
+    """`balanced` is None when there is nothing that could be checked."""
 
     text: str
     balanced: bool | None
@@ -51,12 +55,14 @@ class _Count(NamedTuple):
 def describe(chunks: Chunks) -> Balance:
     tally = _tally(chunks)
     whole, terms = f"{tally.transitions:,}", tally.terms()
-    count = whole if whole == terms else f"{whole} = {terms}"
-    return Balance(f"transitions {count} · reward {number(tally.reward)}", None)
+    total = whole if whole == terms else f"{whole} = {terms}"
+    return Balance(f"transitions {total} · reward {number(tally.reward)}", None)
 
 
 def account(old: Chunks, new: Chunks, operation: Operation) -> Balance:
     """Rewards must agree for each agent, so that a lost +1 cannot hide a lost -1."""
+    if isinstance(operation, Rerun):  # What counts there is what RLlib makes of it.
+        return describe(new)
     before, after = _tally(old), _tally(new)
     left, right = f"{before.transitions:,}", after.terms()
     dropped = 0
@@ -82,7 +88,28 @@ def account(old: Chunks, new: Chunks, operation: Operation) -> Balance:
         if not np.isclose(was, now, rtol=1e-6, equal_nan=True):
             reward = f"reward of {agent}: {number(was)} before, {number(now)} after"
             return Balance(f"{transitions} · {reward}", False)
+    if not np.isfinite(before.reward):
+        return Balance(
+            f"{transitions} · a reward is not finite, so rewards do not add up", balanced and None
+        )
     return Balance(f"{transitions} · {reward}", balanced)
+
+
+def with_losses(balance: Balance, record: EpisodeRecord, findings: Sequence[Finding]) -> Balance:
+    """An operation may be right while RLlib's chunks, real or replayed, have lost something."""
+    losses = [finding for finding in findings if finding.code == "lost-transition"]
+    label = "replay · " * record.is_replay
+    if not (losses and record.handed_on):
+        return Balance(label + balance.text, balance.balanced)
+    lost = {
+        agent: ledger.account(agent, record.handed_on, record.truth).total(Fate.LOST)
+        for agent in dict.fromkeys(finding.agent_id for finding in losses)
+    }
+    parts = [f"{number(paid, signed=True)} of {agent}" for agent, paid in lost.items() if paid]
+    rewards = f" and reward {', '.join(parts[:3])}{', …' * bool(parts[3:])}" if parts else ""
+    actions = count(sum(finding.count for finding in losses), "transition")
+    edit = "" if balance.balanced is None else f" · your edit: {balance.text}"
+    return Balance(f"{label}RLlib lost {actions}{rewards}{edit}", False)
 
 
 def _tally(chunks: Chunks) -> _Count:

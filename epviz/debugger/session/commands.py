@@ -130,7 +130,7 @@ def seek(session: Session, x: float, reach: float) -> None:
 
 
 def to_finding(session: Session, by: int) -> None:
-    session.diagnosis.require(session.state.lanes)
+    session.diagnosis.require(session.state)
     jumps.to_finding(session.state, session.diagnosis.flags, by)
 
 
@@ -168,13 +168,25 @@ def tab(session: Session, title: str) -> None:
 
 
 def sort(session: Session) -> None:
-    state, counts = session.state, []
-    total = len(state.episodes)
-    for found in session.diagnosis.counts(state.episodes) if state.counts is None else ():
+    state = session.state
+    state.sort(_counts(session) if state.counts is None else None)
+    if state.counts is not None:
+        state.open(state.order[0])
+
+
+def reload(session: Session) -> None:
+    was_sorted = session.state.counts is not None
+    session.state.reload()
+    session.state.sort(_counts(session) if was_sorted else None)
+
+
+def _counts(session: Session) -> list[tuple[int, int]]:
+    counts, total = [], len(session.state.episodes)
+    for found in session.diagnosis.counts(session.state.episodes):
         counts.append(found)
         if len(counts) % (total // 100 + 1) == 0:
             session.progress(f"Checked {len(counts):,} of {total:,} episodes…")
-    state.sort(counts or None)
+    return counts
 
 
 def export(session: Session) -> None:
@@ -189,12 +201,12 @@ def _on_state(change: Command) -> Command:
 _OF_STATE: tuple[Command, ...] = (
     *(State.step, State.extend_selection, State.change_lane, State.turn_page, State.turn_episode),
     *(State.look, State.pan, State.zoom, State.fit, State.search, State.group, State.open),
-    *(State.slice, State.cut, State.concat, State.undo, State.redo, State.reload),
+    *(State.slice, State.cut, State.concat, State.undo, State.redo, State.leave_replay),
     *(jumps.to_reward, jumps.to_gap, to_end, zoom_in, wheel, resize),
     *(open_number, lookback, show_agents),
 )
 _OF_SESSION: tuple[Command, ...] = (
     *(click, drag, seek, to_finding, play, tick, toggle, dismiss, escape),
-    *(show_all_agents, tab, sort, export),
+    *(show_all_agents, tab, sort, reload, export),
 )
 COMMANDS = {f.__name__: _on_state(f) for f in _OF_STATE} | {f.__name__: f for f in _OF_SESSION}

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.differences import Difference, diff_chunks
 from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
-from epviz.checks.suite import check_episode
+from epviz.checks.suite import check_record
 from epviz.debugger.session.models import Models
+from epviz.debugger.session.state import State
 from epviz.drawing.lanes import Flag, Lanes
 from epviz.report.page import flags_of
 from epviz.sources import Episodes
@@ -25,17 +27,21 @@ class Diagnosis:
         self._models, self._tolerance = models, (rtol, atol)
         self._key: tuple[Lanes, int] | None = None
         self.findings: list[Finding] | None = None
+        self.coverage = Coverage()
         self.differences: list[Difference] = []
         self.flags: tuple[Flag, ...] = ()
         self.error: Exception | None = None
 
-    def update(self, lanes: Lanes, asked: bool = False) -> None:
+    def update(self, state: State, asked: bool = False) -> None:
+        lanes = state.lanes
         key = lanes, self._models.version
         if key == self._key and (self.findings is not None or not asked):
             return
         self.findings, self.error = None, None
         beneath = lanes.beneath
         try:
+            record = state.record()
+            self.coverage = coverage_of(record)
             if self._key is None or self._key[0] is not lanes:
                 self.differences = []
                 if beneath.is_another:
@@ -44,10 +50,8 @@ class Diagnosis:
                     )
             if beneath.findings is not None:
                 self.findings = list(beneath.findings)
-            elif asked or sum(chunk.agent_steps() for chunk in lanes.own) <= MAX_UNASKED:
-                handed_on = () if beneath.is_another else beneath.chunks
-                views = self._models.named_views(lanes.own)
-                self.findings = check_episode(lanes.own, handed_on, views)
+            elif asked or sum(chunk.agent_steps() for chunk in record.truth) <= MAX_UNASKED:
+                self.findings = check_record(record, self._models.named_views(record.truth))
         except Exception as error:  # Odd data must not take the timeline down.
             self.error = error
         differ = (
@@ -55,9 +59,9 @@ class Diagnosis:
         )
         self._key, self.flags = key, (*flags_of(self.findings or ()), *differ)
 
-    def require(self, lanes: Lanes) -> None:
+    def require(self, state: State) -> None:
         """Checks the chunks however long they are, and raises if that fails."""
-        self.update(lanes, asked=True)
+        self.update(state, asked=True)
         if self.error is not None:
             raise self.error
 

@@ -9,6 +9,7 @@ import numpy as np
 from epviz.debugger.session.viewport import JUMP_SPAN, Viewport
 from epviz.drawing.lanes import Flag, Lane
 from epviz.drawing.overview import Overview
+from epviz.wording import count
 
 _SHARE_AFTER_SEEK = 10
 
@@ -38,26 +39,26 @@ def to_gap(state: Viewport, by: int) -> None:
 def _to_event(
     state: Viewport, by: int, noun: str, times: Callable[[Lane], Iterable[np.ndarray]]
 ) -> None:
-    """The cursor's agent comes first. When it has no more, the other agents on show are tried."""
+    """Through the events of all agents on show, by env step and then by agent."""
     if state.cursor is None:
         raise _nothing(noun, by)
     here, env_t = state.cursor
-    view = state.view
+    view, ranks = state.view, {agent: rank for rank, agent in enumerate(state.lanes.names)}
     groups = state.lanes.matching(view.agents, view.search, view.grouped)
     shown = [lane for chunk in state.lanes.group(here.chunk) for lane in groups[chunk]]
-    for lanes in ([lane for lane in shown if lane.agent == here.agent], shown):
-        found = [
-            (t, lane)
-            for lane in lanes
-            for steps in times(lane)
-            if (t := _beyond(steps, env_t, by)) is not None and lane.has(t)
-        ]
-        if found:
-            t, lane = min(found, key=lambda at: (at[0] * by, at[0] < at[1].life.chunk.start))
-            state.point(lane, t)
-            state.zoom_to_cursor()
-            return
-    raise _nothing(noun, by)
+    found = []
+    for lane in shown:
+        rank = (ranks[lane.agent] - ranks[here.agent]) * by
+        since = env_t - by if rank > 0 else env_t  # A later agent may have one at this very step.
+        for steps in times(lane):
+            if (t := _beyond(steps, since, by)) is not None and lane.has(t):
+                found.append((t * by, rank, t < lane.life.chunk.start, t, lane))
+    if not found:
+        hidden = len(ranks) - len({lane.agent for lane in shown})
+        raise _nothing(noun, by, hidden * bool(view.agents or view.search))
+    *_, t, lane = min(found, key=lambda event: event[:3])
+    state.point(lane, t)
+    state.zoom_to_cursor()
 
 
 def _beyond(steps: np.ndarray, env_t: int, by: int) -> int | None:
@@ -69,7 +70,7 @@ def to_finding(state: Viewport, flags: Sequence[Flag], by: int) -> None:
     """Go through the findings and differences of all agents, by env step and then by agent."""
     spans: dict[Hashable, list[Lane]] = {agent: [] for agent in state.lanes.names}
     for lane in state.lanes.every:
-        if state.lanes.is_own(lane) or not spans[lane.agent]:
+        if state.lanes.is_own(lane) or state.lanes.beneath.is_another or not spans[lane.agent]:
             spans[lane.agent].append(lane)
     every = [lane for lanes in spans.values() for lane in lanes]
     if state.cursor is None:
@@ -91,8 +92,11 @@ def to_finding(state: Viewport, flags: Sequence[Flag], by: int) -> None:
     state.jump(list(spans)[rank], env_t)
 
 
-def _nothing(noun: str, by: int) -> NothingThereError:
-    return NothingThereError(f"There is no {noun} {'after' if by > 0 else 'before'} the cursor.")
+def _nothing(noun: str, by: int, hidden: int = 0) -> NothingThereError:
+    text = f"There is no {noun} {'after' if by > 0 else 'before'} the cursor"
+    if hidden:
+        text += f" in the lanes on show. Those of {count(hidden, 'agent')} are hidden"
+    return NothingThereError(f"{text}.")
 
 
 def seek(state: Viewport, overview: Overview, x: float, reach: float) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from epviz.drawing.lanes import Beneath
 from epviz.engine import MultiAgentEpisode, concat
 from epviz.engine.chunks import as_multi_agent
 from epviz.rllib import what_if
+from epviz.wording import count
 
 Chunks: TypeAlias = list[MultiAgentEpisode]
 
@@ -25,20 +26,25 @@ class Slice:
 
     @staticmethod
     def plan(chunks: Chunks, start: int, stop: int, lookback: int) -> Slice:
-        parts = []
-        for index, chunk in enumerate(chunks):
-            a = max(start - chunk.env_t_started, 0)
-            b = min(stop - chunk.env_t_started, len(chunk))
-            if a < b:
-                parts.append((index, None if b - a == len(chunk) else (a, b)))
-        if not parts:
+        planned = Slice(start, stop, lookback, ()).of(chunks)
+        if not (parts := planned.parts):
             raise ValueError(
                 f"Cannot slice: no chunk has steps of its own between {start} and {stop}. "
                 "Select steps inside a chunk's box; lookback does not count."
             )
         if len(parts) == len(chunks) and all(steps is None for _, steps in parts):
             raise ValueError("Nothing to slice off: the selection covers every step.")
-        return Slice(start, stop, lookback, tuple(parts))
+        return planned
+
+    def of(self, chunks: Chunks) -> Slice:
+        """The same env steps of other chunks."""
+        parts = []
+        for index, chunk in enumerate(chunks):
+            a = max(self.start - chunk.env_t_started, 0)
+            b = min(self.stop - chunk.env_t_started, len(chunk))
+            if a < b:
+                parts.append((index, None if b - a == len(chunk) else (a, b)))
+        return replace(self, parts=tuple(parts))
 
     def apply(self, chunks: Chunks) -> Chunks:
         return [
@@ -121,34 +127,36 @@ class Concat:
         return f"# Concat chunks {self.first + 1} to {self.stop}.\n{part} = [epviz.concat({part})]"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rerun:
     """Cut the episode as a runner should, to be drawn above what RLlib makes of it."""
 
-    steps: int
     fragment_length: int
     lookback: int
     num_learners: int
     views: Any = None
 
-    @property
-    def _cuts(self) -> range:
-        return range(self.fragment_length, self.steps, self.fragment_length)
+    def __str__(self) -> str:
+        learners = count(self.num_learners, "Learner")
+        return f"fragment length {self.fragment_length:,}, lookback {self.lookback:,}, {learners}"
 
     def beneath(self, chunks: Chunks) -> Beneath:
         """Run RLlib. The result is not kept, or the history would grow with the episode."""
+        whole = concat(chunks)
         result = what_if(
-            concat(chunks),
+            whole,
             fragment_length=self.fragment_length,
             lookback=self.lookback,
             num_learners=self.num_learners,
             views=self.views,
         )
         theirs = list(map(as_multi_agent, result.chunks))
-        return Beneath(theirs, "RLlib's chunk", "as it should be", findings=result.findings)
+        names = "replay: RLlib's chunk", "as it should be"
+        return Beneath(theirs, *names, findings=result.findings, replayed=[whole])
 
     def apply(self, chunks: Chunks) -> Chunks:
-        return list(concat(chunks).split(self._cuts, len_lookback_buffer=self.lookback))
+        whole, length = concat(chunks), self.fragment_length
+        return list(whole.split(range(length, len(whole), length), self.lookback))
 
     def code(self, name: str) -> str:
         settings = f"fragment_length={self.fragment_length}, lookback={self.lookback}"
@@ -156,7 +164,8 @@ class Rerun:
             "# Replay through RLlib. `replayed` has its .chunks and .findings.\n"
             f"whole = epviz.concat({name})\n"
             f"replayed = epviz.rllib.what_if(whole, {settings}, num_learners={self.num_learners})\n"
-            f"{name} = whole.split({self._cuts!r}, len_lookback_buffer={self.lookback})"
+            f"cuts = range({self.fragment_length}, len(whole), {self.fragment_length})\n"
+            f"{name} = whole.split(cuts, len_lookback_buffer={self.lookback})"
         )
 
 

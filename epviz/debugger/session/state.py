@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from IPython.core.getipython import get_ipython
-
+from epviz.checks.coverage import coverage_of
 from epviz.debugger.session.accounting import Balance, account, describe
 from epviz.debugger.session.operations import Chunks, Concat, Cut, Operation, Rerun, Slice
-from epviz.debugger.session.viewport import Viewport
+from epviz.debugger.session.scripts import script_for
+from epviz.debugger.session.viewport import Cursor, Viewport
 from epviz.drawing.lanes import Beneath, Lanes
-from epviz.sources import episodes_of
+from epviz.sources import EpisodeRecord, episodes_of
 
 MAX_LOOKBACK = 10**9
 
@@ -33,12 +32,14 @@ class State(Viewport):
     def __init__(self, source: Any, other: Any = None) -> None:
         super().__init__()
         self.source, self.episodes = source, episodes_of(source)
+        self._other = other
         self.others = None if other is None else episodes_of(other)
         self.counts: list[tuple[int, int]] | None = None  # Errors and other findings, if sorted.
         self.order: Sequence[int] = range(len(self.episodes))
         if not len(self.episodes):
             raise ValueError("Expected at least one episode to show, got none.")
         self.balance: Balance
+        self._records: tuple[EpisodeRecord, EpisodeRecord | None]  # Unedited: a, and b.
         self.lookback = 1
         self._histories: dict[int, History] = {}
         self.open(0)
@@ -53,7 +54,31 @@ class State(Viewport):
 
     @property
     def title(self) -> str:
-        return f"Episode {self.episode + 1:,} of {len(self.episodes):,}: {self.chunks[0].id_}"
+        title = f"Episode {self.episode + 1:,} of {len(self.episodes):,}: {self.chunks[0].id_}"
+        return title if self.rerun is None else f"{title}, replayed with {self.rerun}"
+
+    @property
+    def rerun(self) -> Rerun | None:
+        """The replay whose chunks are shown."""
+        return _last_rerun(self.history.done)
+
+    def record(self, other: bool = False) -> EpisodeRecord:
+        """What verdicts on the episode, or on the `other` one, rest on.
+
+        What RLlib did to an episode is a fact, which editing the chunks on show does not change.
+        """
+        beneath, (record, compared) = self.lanes.beneath, self._records
+        if beneath.findings is not None:
+            truth = list(beneath.replayed)
+            return EpisodeRecord(truth, truth, beneath.chunks, is_replay=True)
+        shown = self.chunks
+        if other and compared is not None:
+            record, shown = compared, list(beneath.chunks)
+        if not self.history.done:
+            return record
+        if coverage_of(record).is_of_rllib:
+            return record._replace(own=shown)
+        return EpisodeRecord(shown, shown)
 
     def set_lookback(self, steps: int) -> None:
         if not 0 <= operator.index(steps) <= MAX_LOOKBACK:
@@ -79,28 +104,38 @@ class State(Viewport):
         self._settle(refit=True)
 
     def reload(self) -> None:
-        """Read the source again, and stay on the same episode and cell with the same history."""
-        fresh = State(self.source, self.others)
+        """Read the source again. Episodes keep their numbers and histories, and the place stays."""
+        fresh = State(self.source, self._other)
+        fresh.episodes = fresh.episodes.after(self.episodes)
+        if fresh.others is not None and self.others is not None:
+            fresh.others = fresh.others.after(self.others)
         positions = {id_: index for index, id_ in enumerate(fresh.episodes.ids)}
-        old_ids, cursor, all_shown = self.episodes.ids, self.cursor, self.shows_all()
+        old_ids, selection, all_shown = self.episodes.ids, self.selection, self.shows_all()
         fresh._histories = {
             positions[old_ids[index]]: history
             for index, history in self._histories.items()
             if old_ids[index] in positions
         }
         fresh.open(positions.get(old_ids[self.episode], 0))
-        self.episodes, self.episode = fresh.episodes, fresh.episode
-        self.sort(None)
-        self.lanes, self.balance, self._histories = fresh.lanes, fresh.balance, fresh._histories
-        self.cursor = cursor
+        place = {name: vars(self)[name] for name in ("view", "cursor", "lookback")}
+        was_beneath = self.cursor is not None and not self.lanes.is_own(self.cursor.lane)
+        chunk = self.cursor.lane.chunk - was_beneath * len(self.lanes.own) if self.cursor else 0
+        vars(self).update(vars(fresh) | place)
+        cursor = self.cursor
         self._settle(refit=all_shown)
+        if cursor is not None and self.episodes.ids[self.episode] == cursor.lane.episode.id_:
+            chunk += was_beneath * len(self.lanes.own)
+            lanes = (lane for lane in self.lanes.of(cursor.lane.agent) if lane.chunk == chunk)
+            if lane := next(lanes, None):
+                self.cursor = Cursor(lane, lane.nearest(cursor.env_t))
+            if selection and self.lanes.start <= selection[0] and selection[1] <= self.lanes.stop:
+                self.selection = selection
 
     def sort(self, counts: list[tuple[int, int]] | None) -> None:
-        """List the episodes with the most errors first and open the first; None undoes that."""
+        """List the episodes with the most errors first. None undoes that."""
         self.counts, self.order = counts, range(len(self.episodes))
         if counts is not None:
             self.order = sorted(self.order, key=lambda index: counts[index], reverse=True)
-            self.open(self.order[0])
 
     @property
     def position(self) -> int:
@@ -118,6 +153,15 @@ class State(Viewport):
         self._replay(self.episode, [*done[:-1], operation])
         done[-1], self.history.undone = operation, []
         self._settle(refit)
+
+    def leave_replay(self) -> None:
+        """Undo every replay, and what was done since."""
+        done = self.history.done
+        first = next((at for at, step in enumerate(done) if isinstance(step, Rerun)), len(done))
+        self._replay(self.episode, done[:first])
+        self.history.undone += reversed(done[first:])
+        del done[first:]
+        self._settle(refit=True)
 
     def slice(self) -> None:
         if self.selection is None:
@@ -151,51 +195,51 @@ class State(Viewport):
 
     def code(self) -> str:
         """Python that rebuilds `chunks`."""
-        source = _expression_for(self.source)
-        name = "edited" if source == "chunks" else "chunks"
-        done = self.history.done
-        head = ["import epviz"] if any(isinstance(step, Concat | Rerun) for step in done) else []
-        head += [
-            "from epviz.sources import chunks_of",
-            "",
-            "# The argument is what you gave to epviz.show. This works on copies of its episodes.",
-            f"{name} = chunks_of({source}, episode={self.episode})",
-        ]
-        return "\n".join([*head, *(step.code(name) for step in done)]) + "\n"
+        return script_for(self.source, self.episodes.ids[self.episode], self.history.done)
 
     def _do(self, operation: Operation) -> None:
         refit = self.shows_all() or isinstance(operation, Slice)
-        chunks = operation.apply(self.chunks)
-        line = account(self.chunks, chunks, operation)
-        beneath = self._beneath(self.episode, [operation], self.chunks)
-        self.lanes, self.balance = Lanes(chunks, beneath), line
+        self.lanes, self.balance = _applied(operation, self.lanes)
         self.history.done.append(operation)
         self.history.undone = []
         self._settle(refit)
 
     def _replay(self, episode: int, operations: list[Operation]) -> None:
-        before = chunks = self.episodes[episode]
-        for operation in operations:
+        """Only the last replay is run through RLlib, as only its chunks are shown."""
+        record, other = self.episodes.record(episode), self._other_of(episode)
+        chunks, beneath = record.own, Beneath(record.handed_on)
+        if other is not None:
+            beneath = Beneath(other.own, "b", "a", is_another=True)
+        before, shown = chunks, _last_rerun(operations)
+        for at, operation in enumerate(operations):
+            if isinstance(operation, Slice):  # The chunks may have grown since.
+                operation = operations[at] = operation.of(chunks)
+            if operation is shown or not isinstance(operation, Rerun):
+                beneath = _beneath_after(operation, chunks, beneath)
             before, chunks = chunks, operation.apply(chunks)
         line = account(before, chunks, operations[-1]) if operations else describe(chunks)
-        self.lanes, self.balance = Lanes(chunks, self._beneath(episode, operations, before)), line
+        self.lanes, self.balance, self._records = Lanes(chunks, beneath), line, (record, other)
 
-    def _beneath(self, episode: int, operations: list[Operation], before: Chunks) -> Beneath:
-        """`before` is what the last of the operations was applied to."""
-        if operations and isinstance(operations[-1], Rerun):
-            return operations[-1].beneath(before)
-        if self.others is None:
-            return Beneath(self.episodes.handed_on(episode))
-        index = 0 if len(self.others) == 1 else episode
-        if index >= len(self.others):
-            return Beneath()
-        return Beneath(self.others[index], "b", "a", is_another=True)
+    def _other_of(self, episode: int) -> EpisodeRecord | None:
+        index = episode if self.others is None or len(self.others) > 1 else 0
+        return self.others.record(index) if self.others and index < len(self.others) else None
 
 
-def _expression_for(source: Any) -> str:
-    """The path, or the notebook's variable that holds the source, or else "source"."""
-    if isinstance(source, str | os.PathLike):
-        return repr(os.fspath(source))
-    shell = get_ipython()
-    variables = list(shell.user_ns.items()) if shell is not None else []
-    return next((name for name, v in variables if v is source and name[0] != "_"), "source")
+def _applied(operation: Operation, lanes: Lanes) -> tuple[Lanes, Balance]:
+    chunks = operation.apply(lanes.own)
+    beneath = _beneath_after(operation, lanes.own, lanes.beneath)
+    return Lanes(chunks, beneath), account(lanes.own, chunks, operation)
+
+
+def _beneath_after(operation: Operation, before: Chunks, beneath: Beneath) -> Beneath:
+    """A replay puts its chunks there, and a slice takes the same steps of the other episode."""
+    if isinstance(operation, Rerun):
+        return operation.beneath(before)
+    if isinstance(operation, Slice) and beneath.is_another:
+        theirs = list(beneath.chunks)
+        return beneath._replace(chunks=operation.of(theirs).apply(theirs))
+    return beneath
+
+
+def _last_rerun(operations: list[Operation]) -> Rerun | None:
+    return next((step for step in reversed(operations) if isinstance(step, Rerun)), None)

@@ -68,19 +68,24 @@ class Viewport:
             self.view = replace(self.view, search="")
         self.point(lane, env_t)
 
-    def jump(self, agent: Hashable, env_t: int) -> None:
+    def jump(self, agent: Hashable, env_t: int, beneath: bool = False) -> None:
         """Go to a cell or the nearest one, and zoom in until single steps can be seen."""
-        self.approach(agent, env_t)
+        self.approach(agent, env_t, beneath)
         self.zoom_to_cursor()
 
-    def approach(self, agent: Hashable, env_t: int) -> None:
-        """Go to the agent's nearest cell. If it has no lane, stay with the cursor's agent."""
+    def approach(self, agent: Hashable, env_t: int, beneath: bool = False) -> None:
+        """Go to the agent's nearest cell. If it has no lane, stay with the cursor's agent.
+
+        The own chunks come first, or with `beneath` the others, unless only the rest have the step.
+        """
         lanes = self.lanes.of(agent)
-        own = [lane for lane in lanes if self.lanes.is_own(lane)]
-        if (lane := _nearest(own or lanes, env_t)) is not None:
+        first = [lane for lane in lanes if self.lanes.is_own(lane) != beneath]
+        holders = [lane for lane in first if lane.has(env_t)] or [o for o in lanes if o.has(env_t)]
+        if (lane := _nearest(holders or first or lanes, env_t)) is not None:
             self.place(agent, lane.nearest(env_t))
+            self.point(lane, env_t)
         elif self.cursor is not None:
-            self.approach(self.cursor.lane.agent, env_t)
+            self.approach(self.cursor.lane.agent, env_t, beneath)
 
     def zoom_to_cursor(self) -> None:
         if self.cursor is not None and self.view.stop - self.view.start > 2 * JUMP_SPAN:

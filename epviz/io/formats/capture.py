@@ -23,12 +23,14 @@ from epviz.engine.errors import AgentID, Violation
 from epviz.engine.rllib_layout.conversion import from_rllib_state
 from epviz.engine.values import freeze, same
 from epviz.engine.view import Provenance
-from epviz.io.catalog import Entry
+from epviz.io.catalog import Entry, Stop
 from epviz.io.errors import DAMAGE, LoadError
 from epviz.io.formats.contract import Fragment, Joint, Placed, Unfinished
 from epviz.io.formats.epv.container import Record
 
 RUN, STEPS, CHUNK = "capture-run", "capture-steps", "capture-chunk"
+STOP = "capture-stop"
+"""A record with the fields of a `Stop`, and no value."""
 NOTES = "epviz_capture"
 """The key in `custom_data` under which a captured episode or chunk has its run's settings."""
 MODEL_ACTIONS = "model_actions"
@@ -142,11 +144,15 @@ class CapturedFile(Fragment):
     def __init__(self) -> None:
         self._settings: dict[str, Any] = {}
         self._listed: list[Entry | tuple[str, LogPiece]] = []
+        self._stops: list[Stop] = []
 
     def add(self, record: Record) -> None:
         kind = record.about["kind"]
         if kind == RUN:
             self._settings = dict(record.about["settings"])
+        elif kind == STOP:
+            texts = (record.about[name] for name in Stop._fields)
+            self._stops.append(Stop._make(None if text is None else str(text) for text in texts))
         elif kind == CHUNK:
             read, file = partial(record.read, partial(_chunk, self._settings)), record.file
             where: dict[str, Any] = {"source": file.name, "files": (str(file.path),)}
@@ -157,6 +163,7 @@ class CapturedFile(Fragment):
             self._listed.append((str(record.about["key"]), piece))
 
     def join(self, joint: Joint) -> Iterator[Placed]:
+        joint.stops += self._stops
         for item in self._listed:
             if isinstance(item, Entry):
                 yield joint.next_place(), item

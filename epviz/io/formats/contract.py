@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from epviz.io.catalog import Entry
+from epviz.io.catalog import Entry, Stop
 
 HEAD_BYTES = 1024
 
@@ -83,6 +83,8 @@ U = TypeVar("U", bound=Unfinished)
 
 class Joint(Protocol):
     """Where the fragments of a run meet, in the order of their files."""
+
+    stops: list[Stop]
 
     def unfinished(self, kind: type[U], key: str | None = None) -> U:
         """What is kept under a key, to be changed in place. At first it is `kind()`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import logging
 import os
@@ -12,8 +13,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from epviz.io.catalog import Stop
 from epviz.io.disk import atomic
-from epviz.io.formats.capture import RUN
+from epviz.io.formats.capture import RUN, STOP
 from epviz.io.formats.epv.codec import Encoder
 from epviz.io.formats.epv.container import Writer
 
@@ -22,6 +24,8 @@ INTERVAL = 2.0
 BURST = 200
 """How many files may follow each other at once. Tiny samples must not each make a file for ever."""
 FILE_BYTES = 32 << 20
+NOTE_BYTES = 1024
+"""The room that is left for the note that a runner has stopped."""
 
 
 class Sink:
@@ -39,11 +43,14 @@ class Sink:
         self._encoder = Encoder(self._unstorable)
         self._buffer = io.BytesIO()
         self._writer: Writer | None = None
-        self._files = 0
+        self._files = self._notes = 0
         self._credit, self._credited = float(BURST), time.monotonic()
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
         self._warned: set[str] = set()
+        self._newest: str | None = None  # The id of the last episode that was added,
+        self._written: str | None = None  # and of the last that reached the disk.
+        self._outage: Stop | None = None
 
     def add(self, records: Iterable[tuple[dict[str, Any], Any]]) -> None:
         """Copies some records, which go into the same file."""
@@ -55,8 +62,9 @@ class Sink:
                 self._buffer = io.BytesIO()
                 self._writer = Writer(self._buffer, self._encoder, self._per_page)
                 self._writer.add(about, None)
-            for about, value in records:
-                self._writer.add(about, value)
+            for record in records:
+                self._writer.add(*record)
+                self._newest = record[0].get("id", self._newest)
             if self._buffer.tell() >= self._file_bytes:
                 self.flush()
 
@@ -87,6 +95,9 @@ class Sink:
             try:
                 self._write(self._buffer.getvalue())
             except OSError as error:
+                reason = f"it could not write ({error.strerror or error})"
+                self._outage = self._outage or self._stop(reason)
+                self._note(self._outage)
                 self.warn(
                     "write",
                     f"cannot write to {self.folder.parent}: {error.strerror or error}. Training "
@@ -96,8 +107,10 @@ class Sink:
 
     def _write(self, data: bytes) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        if self._max_bytes is not None and self._usage.exceeds(self._max_bytes - len(data)):
+        size = len(data) + NOTE_BYTES
+        if self._max_bytes is not None and self._usage.exceeds(self._max_bytes - size):
             self.full = True
+            self._note(self._stop(f"the folder had reached max_bytes={self._max_bytes:,}"))
             self.warn(
                 "limit",
                 f"has stopped, since {self.folder.parent} has reached the limit of "
@@ -106,7 +119,21 @@ class Sink:
             return
         with atomic(self.folder / _name(self._files), durable=False) as file:
             file.write(data)
-        self._files += 1
+        self._files, self._written = self._files + 1, self._newest
+        if self._outage is not None:
+            self._note(self._outage._replace(resumed=_now()))
+            self._outage, self._notes = None, self._notes + 1
+
+    def _stop(self, reason: str) -> Stop:
+        return Stop(self.folder.name, _now(), reason, self._written)
+
+    def _note(self, stop: Stop) -> None:
+        """Says in a small file that steps are missing, if the disk takes that."""
+        path = self.folder / f"stopped-{self._notes}.epv"
+        with contextlib.suppress(OSError), atomic(path, durable=False) as file:
+            writer = Writer(file, Encoder())
+            writer.add({"kind": STOP, **stop._asdict()}, None)
+            writer.close()
 
     def _unstorable(self, what: str) -> None:
         self.warn(what, f"cannot store {what}, and stores its repr instead.")
@@ -119,6 +146,10 @@ class Sink:
                 warnings.warn(f"epviz capture {text}", RuntimeWarning, stacklevel=2)
             except RuntimeWarning as warning:
                 logging.getLogger("epviz").warning("%s", warning)
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
 
 
 def _name(number: int) -> str:

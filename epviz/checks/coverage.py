@@ -1,0 +1,107 @@
+"""What a verdict rests on. Every tick and every "no errors" takes its words from here."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from epviz.engine.view import ChunkView, Provenance
+from epviz.io.formats.capture import settings_of
+from epviz.sources import EpisodeRecord
+from epviz.wording import count
+
+ENV_STEPS, CHUNKS, INPUTS = "env steps", "RLlib's chunks", "model inputs"
+STAGES = ENV_STEPS, CHUNKS, INPUTS, "the Learner's batches"
+"""The places that a step passes on its way into training."""
+ENDINGS = "episode endings"
+
+_WAITING = "RLlib has handed on nothing of {}."
+_UNFINISHED = "RLlib has not handed on the last steps of {}."
+_REPLAYED = "The chunks of {} come from a replay, and not from a real run."
+_PIECES = "The run has learner pieces of its own. What they do to {} was not seen."
+_THINNED = "The capture left episodes out, as `every` asked, so it speaks only for {}."
+
+
+@dataclass
+class Coverage:
+    """Of one episode, or of a run as the sum of its episodes'. It counts where each fact holds."""
+
+    episodes: int = 0
+    facts: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: Coverage) -> None:
+        self.episodes += other.episodes
+        self.facts.update(other.facts)
+
+    @property
+    def seen(self) -> list[str]:
+        """The stages that were recorded for every episode that has reached them."""
+        reached = {ENV_STEPS: self.episodes}
+        due = self.episodes - self.facts[_WAITING]
+        return [stage for stage in STAGES if self.facts[stage] >= max(reached.get(stage, due), 1)]
+
+    @property
+    def not_seen(self) -> list[str]:
+        missing = [stage for stage in STAGES if stage not in self.seen]
+        return missing + [ENDINGS] * (not self.facts[ENDINGS])
+
+    @property
+    def is_replay(self) -> bool:
+        return bool(self.facts[_REPLAYED])
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a capture has steps of which RLlib has made no chunk."""
+        return bool(self.facts[_WAITING])
+
+    @property
+    def is_of_rllib(self) -> bool:
+        """Whether it is known what RLlib made of the episode, be it nothing."""
+        return bool(self.facts[CHUNKS]) or self.is_waiting or self.is_replay
+
+    @property
+    def fate(self) -> str:
+        """The most that can be said of a reward whose transition is in a chunk."""
+        if self.is_replay:
+            return "handed on in the replay"
+        return "handed on" if self.is_of_rllib else "kept"
+
+    @property
+    def limits(self) -> list[str]:
+        """What else could not be checked, in sentences."""
+        texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
+        texts |= {kind: kind for kind in (_REPLAYED, _WAITING, _UNFINISHED, _PIECES, _THINNED)}
+        return [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
+
+    def _some(self, episodes: int) -> str:
+        if episodes == self.episodes:
+            return "this episode" if episodes == 1 else f"these {episodes:,} episodes"
+        return f"{episodes:,} of {count(self.episodes, 'episode')}"
+
+    def sentences(self) -> list[str]:
+        seen = [f"Seen: {', '.join(self.seen)}."] if self.seen else []
+        return [*seen, f"Not seen: {', '.join(self.not_seen)}.", *self.limits]
+
+
+def coverage_of(record: EpisodeRecord) -> Coverage:
+    truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
+    settings = settings_of(record.truth[0])
+    # Offline files and RLlib's chunks are its account of the env's steps, and not the env's own.
+    second_hand = settings.handed_on or any(
+        chunk.inferred or chunk.provenance.by_rllib or chunk.provenance is Provenance.IMPORTED
+        for chunk in truth
+    )
+    replayed = record.is_replay or any(chunk.provenance.replayed for chunk in truth)
+    lives = (life for chunk in truth for life in chunk.agents.values())
+    facts = {
+        ENV_STEPS: not second_hand,
+        CHUNKS: (second_hand or handed_on) and not replayed,
+        INPUTS: handed_on and not replayed and any(life.inputs for life in lives),
+        ENDINGS: any(chunk.is_done for chunk in truth),
+        _REPLAYED: replayed,
+        _WAITING: record.is_captured and not handed_on,
+        _UNFINISHED: handed_on and max(c.stop for c in handed_on) < max(c.stop for c in truth),
+        _PIECES: settings.learner_connector and not replayed,
+        _THINNED: settings.every > 1 and not replayed,
+    }
+    return Coverage(1, Counter(fact for fact, holds in facts.items() if holds))

@@ -1,0 +1,47 @@
+"""The Code panel's script, which starts from whatever in the notebook holds the episode."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from epviz.debugger.session.operations import Concat, Operation, Rerun
+from epviz.sources import is_path
+
+
+def script_for(source: Any, episode_id: str, done: Sequence[Operation]) -> str:
+    """It picks the episode by its id, so it stays right if the source is sorted or grows."""
+    start = next(_expressions_for(source, episode_id), "source")
+    name = "edited" if start == "chunks" else "chunks"
+    head = ["import epviz"] if any(isinstance(step, Concat | Rerun) for step in done) else []
+    head += [
+        "from epviz.sources import chunks_of",
+        "",
+        "# The first argument holds what you gave to epviz.show. This works on copies.",
+        f"{name} = chunks_of({start}, episode={episode_id!r})",
+    ]
+    return "\n".join([*head, *(step.code(name) for step in done)]) + "\n"
+
+
+def _expressions_for(source: Any, episode_id: str) -> Iterator[str]:
+    """The plainest first: paths, the source's variable, a list that has it, or its debugger."""
+    if isinstance(source, str | os.PathLike):
+        yield repr(os.fspath(source))
+    shell = get_ipython()
+    everything = list(shell.user_ns.items()) if shell is not None else []
+    variables = [(name, value) for name, value in everything if name[0] != "_"]
+    yield from (name for name, value in variables if value is source)
+    if is_path(source):
+        yield repr([os.fspath(path) for path in source])
+    for name, value in variables:
+        if type(value) in (list, tuple) and any(item is source for item in value):
+            namesakes = sum(str(getattr(item, "id_", None)) == episode_id for item in value)
+            if namesakes == 1 and hasattr(source, "id_"):
+                yield name
+    outputs = [(name, value) for name, value in everything if name[1:].isdecimal()]
+    for name, value in variables + outputs:
+        if type(value).__module__ == "epviz.debugger.widget" and value.source is source:
+            yield f"{name}.source"
