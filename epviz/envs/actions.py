@@ -5,17 +5,16 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
-from epviz.envs.driver import Driver, describe
+from epviz.envs.driver import Driver
+from epviz.envs.masks import fit_mask, mask_in
 from epviz.envs.policies import Actor, Choice, Situation
 from epviz.views.view_sets import views_for
 from epviz.wording import named
 
 Policy = Callable[..., Any]
 Policies = Policy | Mapping[Any, Policy | None] | None
-
-_MASK = "action_mask"
 
 
 class Chooser:
@@ -66,10 +65,8 @@ class Chooser:
 
     def _random(self, agent_id: Hashable, observation: Any, info: Any) -> Any:
         sampler = self._sampler(agent_id)
-        holders = (part for part in (observation, info) if isinstance(part, Mapping))
-        mask = next((part[_MASK] for part in holders if part.get(_MASK) is not None), None)
         try:
-            mask = _fit_mask(sampler, mask)
+            mask = fit_mask(sampler, mask_in(observation, info))
         except (ValueError, TypeError) as error:
             message = f"The action mask of {named(agent_id)} was ignored: {error}."
             self._driver.report_once("bad-action-mask", agent_id, message)
@@ -91,49 +88,3 @@ class Chooser:
             sampler.seed(int(self._rng.integers(2**31)))
             self._samplers[agent_id] = (space, sampler)
         return sampler
-
-
-def _fit_mask(space: Space[Any], mask: Any) -> Any:
-    """The mask as `space.sample` takes it, or None for a space that has no use for one."""
-    if mask is None:
-        return None
-    if isinstance(space, spaces.Discrete):
-        return _choices(mask, int(space.n))
-    if isinstance(space, spaces.MultiDiscrete):
-        return _multi_choices(mask, space.nvec)
-    if isinstance(space, spaces.MultiBinary):
-        bits = np.asarray(mask).astype(np.int8)
-        if bits.shape != space.shape or not np.isin(bits, (0, 1, 2)).all():
-            raise ValueError(f"expected 0, 1 or 2 in the shape {space.shape}")
-        return bits
-    if isinstance(space, spaces.Dict):
-        if not isinstance(mask, Mapping):
-            raise ValueError(f"expected a dict like the action space, got {describe(mask)}")
-        return {key: _fit_mask(part, mask.get(key)) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        if len(mask) != len(space):
-            raise ValueError(f"expected {len(space)} masks, got {len(mask)}")
-        return tuple(map(_fit_mask, space.spaces, mask))
-    return None
-
-
-def _choices(mask: Any, n: int) -> np.ndarray:
-    allowed = np.asarray(mask, dtype=float)
-    if allowed.shape != (n,):
-        raise ValueError(f"expected the shape ({n},), got {allowed.shape}")
-    if not np.isin(allowed, (0, 1)).all():
-        raise ValueError("expected only 0 (forbidden) and 1 (allowed)")
-    if not allowed.any():
-        raise ValueError("it allows no action, although the agent has to act")
-    return allowed.astype(np.int8)
-
-
-def _multi_choices(mask: Any, sizes: np.ndarray) -> Any:
-    """Takes a mask for each dimension, or all of them end to end."""
-    if sizes.ndim == 0:
-        return _choices(mask, int(sizes))
-    if sizes.ndim == 1 and len(mask) == sizes.sum() and np.ndim(mask[0]) == 0:
-        mask = np.split(np.asarray(mask), np.cumsum(sizes)[:-1])
-    if len(mask) != len(sizes):
-        raise ValueError(f"expected {len(sizes)} masks or {sizes.sum()} entries, got {len(mask)}")
-    return tuple(map(_multi_choices, mask, sizes))

@@ -2,7 +2,8 @@
 
 An env step is one move. `env.rewards` after it says what that move paid, and to whom. The
 `step(None)` calls that retire finished agents are not env steps: what `env.last()` shows those
-agents belongs to the move before.
+agents belongs to the move before. An env that brings its agents back after the last of these calls
+has begun another game, and that is another episode.
 """
 
 from collections.abc import Hashable, Mapping
@@ -10,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from epviz.engine.leaves import to_host
 from epviz.engine.transitions import is_reward
 from epviz.engine.values import freeze
 from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_zero
+from epviz.envs.infos import without_large_objects
 
 
 class AecDriver(Driver):
@@ -26,6 +29,9 @@ class AecDriver(Driver):
 
     def reset(self, seed: int | None) -> EnvResult:
         self.call_reset(seed)
+        return self.resume(seed)
+
+    def resume(self, seed: int | None) -> EnvResult:
         return self._advance(EnvResult())
 
     def step(self, actions: ByAgent) -> EnvResult:
@@ -50,7 +56,7 @@ class AecDriver(Driver):
     def _advance(self, step: EnvResult) -> EnvResult:
         """Retire finished agents until a live one is to move, or none is left."""
         retired: set[Hashable] = set()
-        while self.running and self.env.agents and not step.actors:
+        while self.running and self.env.agents and not (step.actors or self.restarted):
             agent = self.env.agent_selection
             if agent not in self.env.agents:
                 self._stop(step, agent, f"The env selected {agent!r}, which is not in env.agents.")
@@ -60,16 +66,26 @@ class AecDriver(Driver):
                 step.actors = [agent]
             else:
                 retired.add(agent)
-                try:
-                    self.env.step(None)
-                except Exception as error:  # The move before it is still worth recording.
-                    self._stop(step, agent, f"step(None) for agent {agent!r} raised {error!r}.")
+                self._retire(step, agent)
         self.running = bool(step.actors)
-        listed = set(self.env.agents)
+        listed = set(() if self.restarted else self.env.agents)
         for agent in [agent for agent in self._playing if agent not in listed]:
             del self._playing[agent]
             self.report_vanished(agent)
         return step
+
+    def _retire(self, step: EnvResult, agent: Hashable) -> None:
+        env = self.env
+        was_last = len(env.agents) == 1
+        try:
+            env.step(None)
+        except Exception as error:  # The move before it is still worth recording.
+            self._stop(step, agent, f"step(None) for agent {agent!r} raised {error!r}.")
+            return
+        self.restarted = was_last and any(
+            other in self._ended and not (env.terminations.get(other) or env.truncations.get(other))
+            for other in env.agents
+        )
 
     def _take_turn(self, step: EnvResult, agent: Hashable) -> bool:
         """Put what `env.last()` shows into the step. Returns whether the agent has finished."""
@@ -92,7 +108,7 @@ class AecDriver(Driver):
             step.rewards.setdefault(agent, 0.0)
         if any(ending):
             # The env runs on before this step is recorded, and may reuse its buffers.
-            observation, info = freeze(observation), freeze(info)
+            observation, info = freeze(observation), freeze(without_large_objects(info))
             step.terminateds[agent], step.truncateds[agent] = map(bool, ending)
             self._ended.add(agent)
             self._playing.pop(agent, None)
@@ -104,14 +120,14 @@ class AecDriver(Driver):
 
     def _settle(self, step: EnvResult, agent: Hashable, reported: Any) -> None:
         """Make the agent's rewards since its last turn add up to what `env.last()` reports."""
-        parts = [np.asarray(part) for part in self._owed.pop(agent, [])]
+        parts = [np.asarray(to_host(part)) for part in self._owed.pop(agent, [])]
         if not parts and is_zero(reported):
             return
         if not is_reward(reported):
             message = f"env.last() gives agent {agent!r} {describe(reported)} as its reward."
             self.report_once("bad-reward", agent, message)
             return
-        paid, reported = np.asarray(sum(parts, 0.0)), np.asarray(reported)
+        paid, reported = np.asarray(sum(parts, 0.0)), np.asarray(to_host(reported))
         rounding = 1e-5 * sum(np.abs(part).max() for part in parts)  # the env may sum in float32
         if np.allclose(reported, paid, rtol=0, atol=np.nan_to_num(rounding), equal_nan=True):
             return
@@ -120,7 +136,7 @@ class AecDriver(Driver):
             remedy = "No step paid that, so it was left out. Zero _cumulative_rewards in reset()."
         else:
             earlier = step.rewards.get(agent, 0.0)
-            total = reported - paid + (earlier if is_reward(earlier) else 0.0)
+            total = reported - paid + (to_host(earlier) if is_reward(earlier) else 0.0)
             step.rewards[agent] = total if total.ndim else float(total)
             remedy = (
                 "A learner gets the former, so the difference was put on this step. In step(), "

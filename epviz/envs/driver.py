@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from epviz.engine.errors import Violation
+from epviz.engine.leaves import is_tensor
 from epviz.engine.transitions import ALL, is_reward
 from epviz.engine.values import freeze
 
@@ -39,6 +40,7 @@ class Driver(ABC):
     Attributes:
         env_t: The env step of the latest result. The reset is 0.
         running: False once the env can take no further step, whether or not it ended properly.
+        restarted: Whether the env has begun another game by itself, at the end of this one.
         violations: The breaks that the episode itself cannot see, since they lie in the env's API.
     """
 
@@ -48,12 +50,17 @@ class Driver(ABC):
         self.env = env
         self.env_t = 0
         self.running = True
+        self.restarted = False
         self.violations: list[Violation] = []
         self._reported: set[Hashable] = set()
 
     @abstractmethod
     def reset(self, seed: int | None) -> EnvResult | None:
         """Start the episode. None means that the env's answer could not be read."""
+
+    def resume(self, seed: int | None) -> EnvResult | None:
+        """Start the episode on an env that has `restarted`."""
+        return self.reset(seed)
 
     @abstractmethod
     def step(self, actions: ByAgent) -> EnvResult | None:
@@ -131,8 +138,16 @@ def env_attribute(env: Any, name: str) -> Any:
     return getattr(getattr(env, "unwrapped", None), name, None) if value is None else value
 
 
+def is_a(env: Any, package: str, name: str) -> bool:
+    """`isinstance` for a class of a package that need not be installed."""
+    kinds = type(env).__mro__
+    return any(k.__name__ == name and k.__module__.partition(".")[0] == package for k in kinds)
+
+
 def is_zero(reward: Any) -> bool:
     """Whether a reward is a plain 0, which says nothing about an agent that has not acted."""
+    if is_tensor(reward):
+        return bool(reward.ndim == 0 and not reward.is_meta and reward == 0)
     return np.isscalar(reward) and is_reward(reward) and bool(reward == 0)
 
 

@@ -1,12 +1,12 @@
 """`record`: run an env, and keep what happened as episodes."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import gymnasium
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.chunks import note_violations
+from epviz.engine.chunks import drop_later_violations, note_violations
 from epviz.engine.errors import require_int
 from epviz.engine.leaves import resolve_device
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
@@ -16,11 +16,21 @@ from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
 from epviz.envs.buffer_watch import BufferWatch
 from epviz.envs.driver import Driver, EnvResult, describe, env_attribute
+from epviz.envs.infos import without_large_objects
 from epviz.envs.policies import Choice, Situation
-from epviz.envs.step_drivers import GymnasiumDriver, ParallelDriver, RllibDriver
+from epviz.envs.step_drivers import (
+    GymnasiumDriver,
+    ParallelDriver,
+    RllibDriver,
+    TurnBasedDriver,
+    turn_based_game,
+)
 from epviz.wording import named
 
 _ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
+
+MAX_SILENCE = 100_000
+"""With no `max_steps`, an episode stops after this many env steps in a row with no observation."""
 
 
 def record(
@@ -40,12 +50,14 @@ def record(
     policy raises, the exception carries what was recorded until then as `epviz_episodes`.
 
     Args:
-        env: The env. It is reset for each episode, and not closed.
+        env: The env. It is reset for each episode, unless it has just begun another game by
+            itself, and it is not closed.
         policy: A function from an observation to an action. It also gets the agent's id and info
             if it has parameters named `agent_id` (or `agent`) and `info`. A dict gives each agent
             id or module id its own policy. None plays at random, within the `"action_mask"` of the
             observation or the info. To store extra model outputs, return `(action, outputs)`, or a
-            dict of outputs with the action under `"actions"`.
+            dict of outputs with the action under `"actions"`. The `predict` method of a
+            Stable-Baselines3 model is a policy too.
         episodes: How many episodes to play.
         max_steps: The most env steps of each episode. One that reaches it is left unfinished: it
             is neither terminated nor truncated.
@@ -78,20 +90,21 @@ def record(
         )
 
     device = None if device is None else resolve_device(device)
-    recorded: list[Any] = []
-    for index in range(episodes):
-        episode_seed = None if seed is None else int(seed) + index
-        driver = driver_class(env)
-        chooser = Chooser(policy, views, device, driver, episode_seed)
-        run = _Playthrough(driver, chooser, episode_seed, agent_to_module_mapping_fn)
-        try:
-            run.play(max_steps)
-        except (Exception, KeyboardInterrupt) as error:
-            started = [run.episode] if run.episode.is_reset else []
-            _explain(error, f"{run.doing} in episode {index}", recorded + started)
-            raise
-        recorded.append(run.episode)
-    return recorded
+    runs: list[_Playthrough] = []
+    try:
+        for index in range(episodes):
+            episode_seed = None if seed is None else int(seed) + index
+            driver = driver_class(env)
+            chooser = Chooser(policy, views, device, driver, episode_seed)
+            resumes = bool(runs) and runs[-1].restarted
+            runs.append(_Playthrough(driver, chooser, episode_seed, agent_to_module_mapping_fn))
+            runs[-1].play(max_steps, resumes)
+    except (Exception, KeyboardInterrupt) as error:
+        if runs:  # Otherwise an argument is wrong, and the env has not been touched.
+            doing = f"{runs[-1].doing} in episode {len(runs) - 1}"
+            _explain(error, doing, [run.salvage() for run in runs if run.started])
+        raise
+    return [run.episode for run in runs]
 
 
 class _Playthrough:
@@ -102,8 +115,10 @@ class _Playthrough:
     ) -> None:
         self._driver, self._chooser, self._seed = driver, chooser, seed
         self._latest: dict[Hashable, tuple[Any, Any]] = {}  # each agent's observation and info
-        self._agents: Mapping[Hashable, AgentView] = {}
+        self._agents: dict[Hashable, AgentView | None] = {}
         self._buffers = BufferWatch()
+        self._observed_at = 0  # the latest env step at which any agent observed
+        self.started = False
         self.doing = "resetting the env"
         self.episode: Any
         if driver.multi_agent:
@@ -116,12 +131,22 @@ class _Playthrough:
                 action_space=driver.space("action", None),
             )
 
-    def play(self, max_steps: int | None) -> None:
+    @property
+    def restarted(self) -> bool:
+        return self._driver.restarted
+
+    def salvage(self) -> Any:
+        """The episode, with nothing of a step that an exception has cut short."""
+        drop_later_violations(self.episode)
+        return self.episode
+
+    def play(self, max_steps: int | None, resumes: bool) -> None:
         """Reset, and step until the episode ends, the env breaks, or `max_steps` have passed."""
         driver = self._driver
         try:
-            step = driver.reset(self._seed)
+            step = driver.resume(self._seed) if resumes else driver.reset(self._seed)
             self._add_reset(step or EnvResult())
+            self.started = True
             while step is not None and driver.running and driver.env_t != max_steps:
                 choices = {agent: self._choose(agent) for agent in step.actors}
                 actions = {agent: choice.action for agent, (choice, _) in choices.items()}
@@ -138,19 +163,26 @@ class _Playthrough:
                         "Every agent that has observed so far is done, which ends an episode, but "
                         "the env wants to go on. Keep one agent alive, or end the env's episode.",
                     )
+                elif driver.running and max_steps is None:
+                    self._stop_if_stalled()
         finally:
             self._keep_violations()
+
+    def _stop_if_stalled(self) -> None:
+        if self._driver.env_t - self._observed_at >= MAX_SILENCE:
+            message = f"No agent has observed for {MAX_SILENCE:,} env steps."
+            self._driver.give_up("no-progress", None, message)
 
     def _choose(self, agent: Hashable) -> tuple[Choice, Choice]:
         """The choice, and a copy of it, since policies and envs reuse their buffers."""
         self.doing = f"choosing the action of {named(agent)} at env step {self._driver.env_t}"
-        if agent not in self._agents:
-            self._agents = ChunkView(self.episode).agents
-        history = self._agents.get(agent)
+        if (history := self._agents.get(agent)) is None:
+            history = self._agents[agent] = ChunkView(self.episode).newcomer(agent)
         module_id = self.episode.module_for(agent) if history is None else history.module_id
         module_id = DEFAULT_MODULE_ID if module_id is None else module_id
         latest = self._latest.get(agent, (None, None))
-        choice = self._chooser.choose(Situation(agent, module_id, history, *latest))
+        situation = Situation(agent, module_id, history, *latest, self._driver.env)
+        choice = self._chooser.choose(situation)
         return choice, freeze(choice)
 
     def _add_reset(self, step: EnvResult) -> None:
@@ -183,6 +215,8 @@ class _Playthrough:
                     self._set_spaces(agent)
         for agent, observation in step.observations.items():
             self._latest[agent] = (observation, step.infos.get(agent))
+            self._observed_at = self._driver.env_t
+        step.infos = {agent: without_large_objects(info) for agent, info in step.infos.items()}
 
     def _set_spaces(self, agent: Hashable) -> None:
         for kind in ("observation", "action"):
@@ -191,8 +225,8 @@ class _Playthrough:
                 getattr(self.episode, f"{kind}_space")[agent] = space
 
     def _keep_violations(self) -> None:
-        note_violations(self.episode, self._driver.violations)
-        self._driver.violations.clear()
+        found, self._driver.violations = self._driver.violations, []
+        note_violations(self.episode, found)
 
 
 def _driver_class(env: Any) -> type[Driver]:
@@ -216,7 +250,7 @@ def _driver_class(env: Any) -> type[Driver]:
         return AecDriver
     action_space = getattr(env, "action_space", None)
     if callable(action_space):
-        return ParallelDriver
+        return ParallelDriver if turn_based_game(env) is None else TurnBasedDriver
     marks = ("get_action_space", "action_spaces", "possible_agents")
     if any(env_attribute(env, mark) is not None for mark in marks):
         return RllibDriver

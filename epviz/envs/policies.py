@@ -14,6 +14,7 @@ from epviz.engine.spaces import map_with_space
 from epviz.engine.values import NUMBERS, device_in, map_leaves
 from epviz.engine.view import AgentView
 from epviz.envs.driver import describe
+from epviz.envs.masks import mask_in
 from epviz.views.arrays import narrow
 from epviz.views.inputs import build
 from epviz.views.view_sets import ViewSet, merge_view_requirements, modules_of
@@ -21,6 +22,8 @@ from epviz.wording import named
 
 # What a policy can ask for besides the observation, by the names of its parameters.
 _EXTRAS = {"agent_id": "agent_id", "agent": "agent_id", "info": "info"}
+# The parameters by which the `predict` method of a Stable-Baselines3 model is known.
+_PREDICT = {"state", "episode_start"}
 
 
 class Choice(NamedTuple):
@@ -38,6 +41,7 @@ class Situation(NamedTuple):
     history: AgentView | None  # None if the episode has never heard of the agent.
     observation: Any
     info: Any
+    env: Any
 
 
 class Actor:
@@ -56,17 +60,27 @@ class Actor:
             parameter = next(policy.parameters(), None)
             self._device = self._torch.device("cpu") if parameter is None else parameter.device
         self._call = _Call(policy, policy.forward if self._torch else policy)
+        self._state: Any = None  # Of a `predict` method, from one step to the next.
+        self._has_acted = False
 
     def choose(self, situation: Situation, space: Any, rng: np.random.Generator) -> Choice:
         if self._parts:
             return self._part_for(situation).choose(situation, space, rng)
         known = {"agent_id": situation.agent_id, "info": situation.info or {}}
+        predicts = self._call.spare >= _PREDICT
+        if predicts:
+            known["more"] = self._for_predict(situation)
         batched = self._views is not None
         converts = batched or self._device is not None
         if converts:
             result = self._on_inputs(situation, space, rng, known)
         else:
             result = self._call(observation=situation.observation, **known)
+        if _has_state(result, space, predicts):
+            result, self._state = result
+            # A Discrete action comes as an array, which many envs cannot look up.
+            result = result[()] if isinstance(result, np.ndarray) else result
+        self._has_acted = True
         action, outputs = _split(result, space)
         if converts or device_in(action) is not None:
             env_device = device_in(situation.observation)
@@ -76,6 +90,17 @@ class Actor:
         if batched and outputs:
             outputs = {key: map_leaves(_first, value) for key, value in outputs.items()}
         return Choice(action, outputs)
+
+    def _for_predict(self, situation: Situation) -> dict[str, Any]:
+        """What Stable-Baselines3's own loops pass to recurrent and to maskable models."""
+        more = {"state": self._state, "episode_start": np.array([not self._has_acted])}
+        if "action_masks" in self._call.spare:
+            env = situation.env
+            own = getattr(env, "has_wrapper_attr", lambda _: False)("action_masks")
+            ask = env.get_wrapper_attr("action_masks") if own else None
+            mask = ask() if callable(ask) else mask_in(situation.observation, situation.info)
+            more["action_masks"] = map_leaves(leaves.to_host, mask)
+        return more
 
     def _on_inputs(
         self, situation: Situation, space: Any, rng: np.random.Generator, known: dict[str, Any]
@@ -155,6 +180,14 @@ def _unsquashed(outputs: dict[str, Any], space: Any) -> dict[str, Any]:
     )
 
 
+def _has_state(result: Any, space: Any, predicts: bool) -> bool:
+    """Whether it is `(action, state)`. Most models have no state, and give None in its place."""
+    if not (isinstance(result, tuple) and len(result) == 2) or isinstance(result[1], Mapping):
+        return False
+    may_be_pair = getattr(space, "shape", None) is None and not isinstance(space, spaces.Dict)
+    return not may_be_pair and (predicts or result[1] is None)
+
+
 def _split(result: Any, space: Any) -> Choice:
     """An action, `(action, outputs)`, or a dict of outputs with the action under "actions"."""
     if isinstance(result, Mapping) and "actions" in result:
@@ -201,6 +234,7 @@ class _Call:
         self._policy = policy
         self._positional: list[str] = []
         self._keywords: dict[str, str] = {}
+        self.spare: set[str] = set()  # The other parameters that default to None.
         try:
             signature = inspect.signature(declared)
         except ValueError:  # compiled code that shows no signature
@@ -217,6 +251,8 @@ class _Call:
                 role = "observation"
             elif variadic or parameter.default is not parameter.empty:
                 in_order = False
+                if parameter.default is None and parameter.kind is not parameter.POSITIONAL_ONLY:
+                    self.spare.add(name)
                 continue
             else:
                 raise TypeError(
@@ -231,4 +267,5 @@ class _Call:
 
     def __call__(self, **known: Any) -> Any:
         keywords = {name: known[role] for name, role in self._keywords.items()}
+        keywords.update(known.get("more", {}))
         return self._policy(*(known[role] for role in self._positional), **keywords)

@@ -1,12 +1,15 @@
 """Envs whose `step` returns the step's results: Gymnasium, RLlib-style and PettingZoo parallel."""
 
+import copy
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 
+from epviz.engine.leaves import to_host
 from epviz.engine.transitions import ALL
-from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_zero
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_a, is_zero
 
 _FIVE = "(observation, reward, terminated, truncated, info)"
 
@@ -62,7 +65,7 @@ class _ReturningDriver(Driver):
         hint = ""
         if isinstance(value, Mapping) and not self.multi_agent:
             hint = " A multi-agent env is recognised by its possible_agents attribute."
-        flags = list(value.values()) if isinstance(value, Mapping) else value
+        flags = list(value.values()) if isinstance(value, Mapping) else to_host(value)
         message = f"{name} must be True or False, but is {describe(value)}."
         self.report_once("bad-return", agent_id, f"{message} It counts once all are true.{hint}")
         return bool(np.size(flags) and np.all(np.asarray(flags, dtype=object)))
@@ -108,6 +111,9 @@ class RllibDriver(_ReturningDriver):
         super().__init__(env)
         self._seen: set[Hashable] = set()
         self._ended: set[Hashable] = set()
+        # Only an env that RLlib can run is held to what RLlib demands.
+        inner = env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
+        self._needs_all = is_a(inner, "ray", "MultiAgentEnv")
 
     def reset(self, seed: int | None) -> EnvResult | None:
         observations, infos = self._reset_env(seed)
@@ -115,7 +121,16 @@ class RllibDriver(_ReturningDriver):
 
     def step(self, actions: ByAgent) -> EnvResult | None:
         result = self._step_env(dict(actions))
-        return None if result is None else self._read(*result)
+        if result is None:
+            return None
+        if self._needs_all and isinstance(result[2], Mapping) and ALL not in result[2]:
+            self.report_once(
+                "missing-all",
+                None,
+                'step() returned terminateds with no "__all__", on which RLlib\'s env runners '
+                "raise a KeyError.",
+            )
+        return self._read(*result)
 
     def _read(
         self, observations: Any, rewards: Any, terminateds: Any, truncateds: Any, infos: Any
@@ -180,3 +195,38 @@ class ParallelDriver(RllibDriver):
                 del step.rewards[agent]
         self._listed, step.actors = listed, list(listed)
         self.running = bool(listed) and not step.ends(ALL)
+
+
+class TurnBasedDriver(ParallelDriver):
+    """PettingZoo's `turn_based_aec_to_parallel`, which shows all agents every step but moves one.
+
+    As in the AEC game inside it, an agent observes on its turn and at its end.
+    """
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._game = turn_based_game(env)
+        self._playing: set[Hashable] = set()  # agents that have had a turn and not ended
+        self._retired: set[Hashable] = set()
+
+    def _plan_next(self, step: EnvResult) -> None:
+        super()._plan_next(step)
+        step.actors = [self._game.agent_selection] if step.actors else []
+        ending = {a for a in step.observations if step.ends(a) and a not in self._retired}
+        shown = ending.union(step.actors)
+        step.observations = {a: seen for a, seen in step.observations.items() if a in shown}
+        # The wrapper writes "active_agent" into the game's own dicts, through no fault of it.
+        step.infos = {a: copy.copy(info) for a, info in step.infos.items() if a in shown}
+        moved = shown & self._playing
+        step.rewards = {a: r for a, r in step.rewards.items() if a in moved or not is_zero(r)}
+        self._playing = (self._playing | shown) - ending
+        self._retired |= ending
+
+
+def turn_based_game(env: Any) -> Any:
+    """The AEC env in a `turn_based_aec_to_parallel`, under any other wrappers, or None."""
+    while not is_a(env, "pettingzoo", "turn_based_aec_to_parallel_wrapper"):
+        if not is_a(env, "pettingzoo", "BaseParallelWrapper"):
+            return None
+        env = env.env
+    return env.aec_env
