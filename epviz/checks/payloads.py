@@ -10,11 +10,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from epviz.checks.findings import Evidence, Report, Severity, finds
+from epviz.checks.masked_actions import BY_POLICY
 from epviz.engine import leaves
 from epviz.engine.columns import Column, Packed
 from epviz.engine.errors import AgentID
-from epviz.engine.values import leaves_of, parts_of
-from epviz.engine.view import AgentView, Ints
+from epviz.engine.values import descend, leaves_of, parts_of
+from epviz.engine.view import AgentView, ChunkView, Ints, Provenance
 from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.wording import named
 
@@ -22,6 +23,11 @@ BLOCK_ELEMENTS = 1 << 24
 """Columns are scanned in blocks of about this many numbers, so that images take little memory."""
 
 _RAGGED = (spaces.Sequence, spaces.Graph, spaces.Text, spaces.OneOf)
+_OURS = (Provenance.RECORDED, Provenance.CUT, Provenance.SLICED)
+_FIT_ACTIONS = (
+    "Clip or rescale the model's actions before the env gets them. RLlib does that with "
+    "config.environment(normalize_actions=True)."
+)
 
 
 @finds("non-finite", "out-of-space", "shape-drift")
@@ -31,7 +37,7 @@ def values(episode: Evidence, report: Report) -> None:
         if chunk.device is None or chunk.device.type != "meta":
             for agent, life in chunk.agents.items():
                 if not life.pruned:
-                    scans.setdefault(agent, _Scan(report, agent)).life(life, chunk.inferred)
+                    scans.setdefault(agent, _Scan(report, agent)).life(life, chunk)
 
 
 class _Scan:
@@ -39,18 +45,25 @@ class _Scan:
 
     def __init__(self, report: Report, agent: AgentID) -> None:
         self.report, self.agent, self.unclipped = report, agent, False
+        self.sampled = self.typed = False
+        self.rows: Column | None = None  # The block that is being scanned, and its env steps.
+        self.row_times: Ints = np.zeros(0, np.int64)
         self.layouts: dict[str, Any] = {}  # The first shape or nesting that each path had.
 
     def subject(self, path: str) -> str:
         return f"The leaf {path!r} of {named(self.agent)}"
 
-    def life(self, life: AgentView, imported: bool) -> None:
+    def life(self, life: AgentView, chunk: ChunkView) -> None:
+        imported = chunk.inferred
         space, outputs, paid = life.observation_space, life.outputs, life.payments
         if imported and isinstance(space, spaces.Dict) and self.agent in space.spaces:
             space = None  # RLlib's FlattenObservations leaves the space of all agents here.
         # RLlib stores a model's actions before it rescales or clips them. A capture has both.
-        sampled = imported or "action_dist_inputs" in outputs
-        self.unclipped = sampled and MODEL_ACTIONS not in outputs
+        self.sampled = "action_dist_inputs" in outputs
+        # Our cut or slice of RLlib's chunk is known by an output that only its runners add.
+        theirs = chunk.provenance not in _OURS or "weights_seq_no" in outputs
+        self.unclipped = (imported or (self.sampled and theirs)) and MODEL_ACTIONS not in outputs
+        self.typed = chunk.provenance is not Provenance.IMPORTED  # JSON has no dtypes.
         start, stop = life.t_started, life.held.stop
         times = life.observed_at(range(start, stop))
         self.column("obs", life.observations.column(start, stop), times, space)
@@ -68,7 +81,8 @@ class _Scan:
         for start in range(0, len(column), block):
             rows = column if len(column) <= block else column.window(start, start + block)
             part = rows.pack(None)
-            self.batch(name, part.read(0, len(part)), times[start : start + len(part)], space)
+            self.rows, self.row_times = rows, times[start : start + len(part)]
+            self.batch(name, part.read(0, len(part)), self.row_times, space)
 
     def batch(self, path: str, value: Any, times: Ints, space: Any) -> None:
         ragged = space is not None and isinstance(space, _RAGGED)
@@ -136,7 +150,10 @@ class _Scan:
         if isinstance(space, spaces.Box):
             if not (column == "actions" and self.unclipped):
                 fitted = leaf.astype(space.dtype) if space.dtype.kind == "f" else leaf  # type: ignore[union-attr]
-                self.outside(path, leaf, (fitted < space.low) | (fitted > space.high), times, space)
+                outside = (fitted < space.low) | (fitted > space.high)
+                if column == "obs" and fitted is leaf and leaf.dtype.kind == "f":
+                    outside |= np.floor(leaf) < leaf
+                self.outside(path, leaf, outside, times, space)
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             start: Any = getattr(space, "start", 0)
             size: Any = space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n
@@ -145,6 +162,27 @@ class _Scan:
             if leaf.dtype.kind == "f":
                 outside |= np.floor(leaf) < leaf
             self.outside(path, leaf, outside, times, space)
+        strict = self.typed and isinstance(space, spaces.Box | spaces.MultiDiscrete)
+        if strict and column == "obs" and not np.can_cast(leaf.dtype, space.dtype):
+            self.dtype(path, space)
+
+    def dtype(self, path: str, space: Any) -> None:
+        """Stacking gives all rows the widest dtype among them, so each is looked at as it came."""
+        keys, wrong = path.split("/")[1:], {}
+        for env_t, row in zip(self.row_times, self.rows.rows() if self.rows else (), strict=True):
+            leaf = leaves.to_host(descend(row, keys)[0])
+            # Gymnasium converts plain numbers itself, and packing makes arrays of them.
+            if type(leaf) is np.ndarray and leaf.ndim and not np.can_cast(leaf.dtype, space.dtype):
+                wrong[env_t] = leaf.dtype
+        if wrong:
+            env_t, dtype = next(iter(wrong.items()))
+            message = (
+                f"{self.subject(path)} has the dtype {dtype} at env step {env_t}, but its space "
+                f"says {space.dtype}. The space's contains() rejects it, and whatever converts it "
+                f"keeps only what {space.dtype} can hold."
+            )
+            fix = f"Convert it with .astype(np.{space.dtype}), or declare the space as {dtype}."
+            self.report.add("out-of-space", "info", self.agent, wrong, message, fix, path, "dtype")
 
     def outside(self, path: str, leaf: Any, bad: NDArray[Any], times: Ints, space: Any) -> None:
         if (rows := _rows_with(bad)).size:
@@ -153,8 +191,13 @@ class _Scan:
                 f"{self.subject(path)} has the value {leaf[bad].flat[0]} at env step "
                 f"{times[rows[0]]}, which is outside {declared[:120]}."
             )
-            fix, where = "Clip the values, or widen the space.", (self.agent, times[rows])
-            self.report.add("out-of-space", "warning", *where, message, fix, path, "bounds")
+            fix, cause = "Clip the values, or widen the space.", "bounds"
+            if self.sampled and path.partition("/")[0] == "actions":
+                fix, cause = _FIT_ACTIONS, BY_POLICY
+            elif leaf.dtype.kind == "f" and np.dtype(space.dtype).kind != "f":
+                fix, cause = "Round and clip the values, or declare a Box of floats.", "fractions"
+            where = self.agent, times[rows]
+            self.report.add("out-of-space", "warning", *where, message, fix, path, cause)
 
 
 def _rows_with(bad: NDArray[Any]) -> NDArray[np.intp]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from epviz.checks.findings import (
@@ -12,9 +14,19 @@ from epviz.checks.findings import (
     Severity,
     finds,
 )
+from epviz.checks.masked_actions import forbidden_actions
 from epviz.engine import Violation
+from epviz.engine.view import ChunkView, Provenance
 from epviz.wording import named, sentence
 
+NOTABLE_SILENCE, SUSPECT_SILENCE = 20, 1000
+"""From how many env steps with no observation `no-progress` is an info, and a warning."""
+
+_SLICES = (Provenance.SLICED, Provenance.RLLIB_SLICE, Provenance.REPLAYED_SLICE)
+_MOVE_ON = (
+    "Have step() return an observation for each agent that is to act next, or end the episode "
+    'with "__all__".'
+)
 _REJOIN = (
     "Join and slice RLlib's chunks after epviz.from_rllib, not with RLlib's own methods. Its "
     f"replay buffers join chunks too, unless they get whole episodes: {WHOLE_EPISODES}."
@@ -26,7 +38,7 @@ _VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
         "after-done",
         "error",
         "Leave a finished agent out of every later step, or end it only in the last step that "
-        "pays it.",
+        "pays it. If it comes back to life, give it a new id for each life.",
     ),
     "no-final-observation": (
         "no-final-observation",
@@ -71,6 +83,12 @@ _VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
         "epviz.from_rllib.",
     ),
     "bad-action-mask": ("protocol", "warning", "Give one 0 or 1 for each action, and allow one."),
+    "missing-all": (
+        "protocol",
+        "error",
+        'Put "__all__" into terminateds at every step: False until the whole episode terminates.',
+    ),
+    "no-progress": ("no-progress", "warning", _MOVE_ON),
     "no-seed": ("protocol", "info", "Let the env's reset take `seed` and `options`."),
 }
 _OTHER: tuple[str, Severity, str] = (
@@ -95,12 +113,13 @@ def _special(violation: Violation) -> tuple[Severity, str] | None:
     """The severity and fix, where they depend on more than the violation's code."""
     code, data = violation.code, violation.data if isinstance(violation.data, dict) else {}
     if code == "time-map" and data.get("understood"):
-        return "warning", (
-            "Read such chunks with env_steps=False, or after epviz.from_rllib. A final observation "
-            f"for every agent and {WHOLE_EPISODES} keep the map right."
+        return "info", (
+            "Train batches are not built from this map. To read such chunks yourself, pass "
+            "env_steps=False, or use epviz.from_rllib. The map is right if every agent gets a "
+            "final observation, and none joins after a cut."
         )
     if code == "stale-hanging" and (data.get("reward") is None or not np.any(data["reward"])):
-        return "warning", _REJOIN
+        return "info", _REJOIN
     if code == "reused-buffer" and data.get("whole"):
         return "error", _VIOLATIONS[code][2]
     return None
@@ -108,12 +127,48 @@ def _special(violation: Violation) -> tuple[Severity, str] | None:
 
 @finds("terminated-and-truncated")
 def endings(episode: Evidence, report: Report) -> None:
-    for chunk in episode.own:
-        for agent, life in chunk.agents.items():
-            if (end := life.end) is not None and end.terminated and end.truncated:
-                message = (
-                    f"{sentence(named(agent))} is both terminated and truncated at env step "
-                    f"{end.env_t}. It counts as terminated, so its last value is not bootstrapped."
-                )
-                fix = "Set `truncated` only at a limit, and only if `terminated` is not set."
-                report.add("terminated-and-truncated", "warning", agent, end.env_t, message, fix)
+    lives = [life for chunk in episode.own for life in chunk.agents.values()]
+    ends = {life.id: life.end for life in lives if life.end is not None}
+    both = {agent: end.env_t for agent, end in ends.items() if end.terminated and end.truncated}
+    # PettingZoo sets both flags to end a game on an illegal move, which is reported already.
+    cheats = (life for life in lives if both and report.has("masked-action", life.id))
+    explained = {env_t + 1 for life in cheats for env_t in forbidden_actions(life)}
+    for agent, env_t in both.items():
+        if env_t not in explained:
+            message = (
+                f"{sentence(named(agent))} is both terminated and truncated at env step {env_t}. "
+                "It counts as terminated, so its last value is not bootstrapped."
+            )
+            fix = (
+                "Change nothing if it really ended just as a limit was reached. If only the limit "
+                "ended it, set `truncated` and not `terminated`."
+            )
+            report.add("terminated-and-truncated", "info", agent, env_t, message, fix)
+
+
+@finds("no-progress")
+def progress(episode: Evidence, report: Report) -> None:
+    """An unfinished episode whose last steps have no observation, far longer than any before."""
+    chunks = _unbroken_tail(episode.own)
+    last = chunks[-1]
+    if last.is_done or last.provenance in _SLICES or report.has("no-progress", None):
+        return
+    lives = [life for chunk in chunks for life in chunk.agents.values() if life.held]
+    since = max((life.env_t(life.held[-1]) for life in lives), default=chunks[0].start)
+    if (silence := last.stop - since) < NOTABLE_SILENCE:
+        return
+    seen = np.unique(np.concatenate([[since], *(life.observed_at() for life in lives)]))
+    if silence > 2 * np.diff(seen).max(initial=0):
+        message = (
+            f"No agent observed in the {silence:,} env steps after env step {since}, where the "
+            "record of this episode ends, so they gave nothing to train on. The env has stalled, "
+            "unless it is meant to run that long on its own."
+        )
+        severity: Severity = "warning" if silence >= SUSPECT_SILENCE else "info"
+        report.add("no-progress", severity, None, since, message, _MOVE_ON)
+
+
+def _unbroken_tail(chunks: Sequence[ChunkView]) -> Sequence[ChunkView]:
+    """The chunks after the last gap, in which agents may have observed."""
+    gaps = [at for at in range(1, len(chunks)) if chunks[at].start > chunks[at - 1].stop]
+    return chunks[max(gaps, default=0) :]

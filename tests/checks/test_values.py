@@ -60,7 +60,7 @@ def test_out_of_space_and_both_its_fixes():
         (gym.spaces.MultiDiscrete([2, 3]), np.array([1, 2]), np.array([2, 2])),
         (gym.spaces.MultiBinary(2), np.array([1, 0]), np.array([2, 0])),
         (gym.spaces.Text(2), "ab", "abc"),
-        (BOX, np.zeros(2), np.zeros(3)),
+        (BOX, np.zeros(2, np.float32), np.zeros(3, np.float32)),
     ],
 )
 def test_each_kind_of_space(space, inside, outside):
@@ -122,3 +122,26 @@ def test_rescue_never_raises_both_flags():
     assert any(end.terminated and end.env_t == 5 for end in ends)
     assert all(episode.is_done for episode in episodes)
     assert {f.code for f in found(episodes)} == {"orphan-reward"}
+
+
+def test_a_wider_dtype_is_placed_at_the_steps_that_have_it():
+    space = gym.spaces.Dict(arm=BOX)
+    rows = [{"arm": np.zeros(2, dtype)} for dtype in (np.float32, np.float64, np.float16, int)]
+    (finding,) = found(episode_of(rows, space))
+    assert (finding.code, finding.severity, finding.env_ts) == ("out-of-space", "info", (1, 3))
+    assert "'obs/arm' of the agent has the dtype float64 at env step 1" in finding.message
+    assert found(episode_of([0.5, 0.25], gym.spaces.Box(0, 1, ()))) == []
+
+
+def test_rllibs_raw_actions_are_not_held_to_the_bounds_even_in_our_slices():
+    def sampled_by(kind, **outputs):
+        episode = kind(action_space=BOX)
+        episode.add_env_reset(0)
+        for _ in range(2):
+            given = {"action_dist_inputs": np.zeros(4), **outputs}
+            episode.add_env_step(0, np.float32([0, 6]), 0.0, extra_model_outputs=given)
+        return episode
+
+    assert [f.code for f in found(sampled_by(epviz.SingleAgentEpisode))] == ["out-of-space"]
+    assert found(sampled_by(RLlibSingle)) == []
+    assert found(epviz.from_rllib(sampled_by(RLlibSingle, weights_seq_no=0))[1:]) == []
