@@ -134,7 +134,7 @@ def endings(episode: Evidence, report: Report) -> None:
     cheats = (life for life in lives if both and report.has("masked-action", life.id))
     explained = {env_t + 1 for life in cheats for env_t in forbidden_actions(life)}
     for agent, env_t in both.items():
-        if env_t not in explained:
+        if env_t not in explained and not report.has("lost-bootstrap", agent):
             message = (
                 f"{sentence(named(agent))} is both terminated and truncated at env step {env_t}. "
                 "It counts as terminated, so its last value is not bootstrapped."

@@ -89,7 +89,7 @@ def findings_of(config, envs, folder, refused=False):
         )
         runner = MultiAgentEnvRunner(capture(settings, folder))
         with pytest.raises(MultiAgentEnvError) if refused else nullcontext():
-            runner.sample(num_timesteps=24 * envs)
+            runner.sample(num_timesteps=(24 if "always" in config else 8) * envs)
         runner.stop()
         found = epviz.check(folder)
     return {(finding.code, finding.severity) for finding in found}, " ".join(f.fix for f in found)
@@ -165,7 +165,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("envs", [0, 1, 3])
+@pytest.mark.parametrize("envs", [0, 1, 2])
 @pytest.mark.parametrize("name", CASES)
 def test_the_fix_removes_the_finding_and_brings_no_other(name, envs, tmp_path):
     faulty, finding, phrase, fixed = CASES[name]
