@@ -8,6 +8,7 @@ from typing import Any
 
 from epviz.checks.differences import diff_chunks
 from epviz.checks.findings import SEVERITIES, Severity
+from epviz.checks.masked_actions import BY_POLICY
 from epviz.checks.scan import outcomes
 from epviz.checks.suite import known_codes
 from epviz.checks.summary import Outcome, RunSummary
@@ -44,7 +45,7 @@ def assert_keeps_protocol(
         seed: Episode `i` is played with `seed + i`.
         ignore: Codes of findings that are accepted.
         severity: The mildest severity that fails. Warnings do by default, since an observation
-            outside its space is one.
+            outside its space is one. What is only the policy's fault counts as an info.
     """
     __tracebackhide__ = True
     verdict = _Verdict(ignore, severity)
@@ -58,7 +59,8 @@ def assert_keeps_protocol(
         raise AssertionError(_text(lines)) from error
     for index, outcome in enumerate(outcomes(episodes_of(played))):
         name = str(index) if seed is None else f"{index} (seed {seed + index})"
-        verdict.add(outcome._replace(episode_id=name))
+        found = [f for f in outcome.findings if f._cause != BY_POLICY or severity == "info"]
+        verdict.add(outcome._replace(episode_id=name, findings=found))
     verdict.conclude("The env breaks the protocol")
 
 

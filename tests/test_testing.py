@@ -67,7 +67,6 @@ def test_sound_envs_keep_the_protocol(make):
         ({0: np.float32([10])}, "warning out-of-space"),
         ({1: np.nan}, "error non-finite"),
         ({1: "a lot"}, "error protocol"),
-        ({2: True, 3: True}, "warning terminated-and-truncated"),
     ],
 )
 def test_a_broken_env_is_named_with_its_seed(faults, says):

@@ -280,7 +280,7 @@ def _missing_reward() -> dict[str, Question]:
                 ),
                 (
                     [i for i, game in enumerate(games) if game.is_done],
-                    "No loser gets a final observation, which is worth a `time-map` warning. "
+                    "No loser gets a final observation, which is worth a `time-map` note. "
                     "But the -1 is lost only if a cut falls just before the end.",
                 ),
                 ([i + 1 for i in hit], "The picker counts from 1, but `games` counts from 0."),

@@ -112,3 +112,9 @@ def shift_agent_steps(chunk: MultiAgentEpisode, by: Mapping[AgentID, int]) -> No
 
 def note_violations(chunk: Chunk, violations: Iterable[Violation]) -> None:
     chunk._window.violations += violations
+
+
+def drop_later_violations(chunk: Chunk) -> None:
+    """Forgets what was noted of a step that was never added."""
+    window = chunk._window
+    window.violations = [v for v in window.violations if v.env_t <= window.stop]

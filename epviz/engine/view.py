@@ -12,7 +12,7 @@ from __future__ import annotations
 import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
-from operator import attrgetter
+from operator import attrgetter, indexOf
 from types import MappingProxyType
 from typing import Any
 
@@ -88,6 +88,16 @@ class ChunkView:
             found = {id_: AgentView(self, id_, index, track) for index, (id_, track) in pairs}
             self._agents = MappingProxyType(found)
         return self._agents
+
+    def newcomer(self, agent: AgentID) -> AgentView | None:
+        """One agent, at a cost that grows only with the number of those that joined after it."""
+        tracks = self._window.tracks
+        if not isinstance(self.episode, MultiAgentEpisode):
+            return self.agents.get(agent)
+        if agent not in tracks:
+            return None
+        later = indexOf(reversed(tracks), agent)
+        return AgentView(self, agent, len(tracks) - 1 - later, tracks[agent])
 
     def paid(self) -> float:
         """All reward that was paid in the chunk's own steps. Neighbours do not overlap."""

@@ -55,23 +55,21 @@ def test_a_truncation_while_waiting_and_its_fix():
 
 def test_both_flags_and_its_fix():
     both = edited("turns", 5, truncateds={"__all__": True})
-    assert {place[:2] for place in places(recorded(both))} == {
-        ("terminated-and-truncated", "warning")
-    }
+    assert {place[:2] for place in places(recorded(both))} == {("terminated-and-truncated", "info")}
     assert found(recorded(edited(both, 5, truncateds={}))) == []
 
 
 def test_a_time_map_that_is_too_long_and_its_fixes():
     game = SCENARIOS["no_final_observation"]
     (chunk,) = sampled(game, 3)
-    assert places(chunk) == [("time-map", "warning", "o", 3)]
+    assert places(chunk) == [("time-map", "info", "o", 3)]
     assert len(epviz.from_rllib(chunk).env_t_to_agent_t["o"]) == len(chunk) + 1
     assert found(sampled(edited(game, 3, observations={"x": 3, "o": 3}), 3)) == []
 
 
 def test_a_time_map_of_an_agent_that_joins_after_a_cut_and_its_fix():
     game = SCENARIOS["leave_and_join"]
-    assert places(sampled(game, 2)) == [("time-map", "warning", "c", 4)]
+    assert places(sampled(game, 2)) == [("time-map", "info", "c", 4)]
     assert found(sampled(game, 2, batch_mode="complete_episodes")) == []
 
 
