@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from epviz.checks import model_inputs, payloads, rewards, structure, violations
+from epviz.checks import masked_actions, model_inputs, payloads, rewards, structure, violations
 from epviz.checks.findings import Check, Evidence, Finding, Report, worst_first
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import ChunkView
@@ -18,7 +18,9 @@ from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 # Causes come before their symptoms, since a check may keep quiet about what is reported already.
 CHECKS: list[Check] = [
     violations.set_aside,
+    masked_actions.forbidden,
     violations.endings,
+    violations.progress,
     rewards.accounts,
     rewards.counted_twice,
     structure.edges,
