@@ -22,6 +22,7 @@ from epviz.course.script import (
 from epviz.debugger.html import markup
 from epviz.debugger.html.markup import Content, bold, button, tag
 from epviz.engine import MultiAgentEpisode
+from epviz.engine.view import ChunkView
 from epviz.wording import shorten
 
 _PARTS = {"observes": "observes", "reward": "is paid", "end": "ends"}
@@ -32,6 +33,10 @@ _HELP = (
     "that step. In the time maps, S is a step without an observation, and hatching is lookback. "
     "A dashed circle repeats the last observation of an agent that was terminated while waiting."
 )
+_EARLY = (
+    "Rewards up to an agent's first observation belong to no action. As in RLlib, they add up in "
+    "the hanging begin, even those paid within the chunk, and never appear in a hanging end."
+)
 
 
 def grid(script: Script) -> Markup:
@@ -40,9 +45,12 @@ def grid(script: Script) -> Markup:
     rows = [_row("", "env step", head), _cut_row(script, len(episode))]
     for index, agent in enumerate(script.rows):
         rows += _agent_rows(script, index, agent, problems)
-    for number, chunk in enumerate(chunks_of(script, episode), 1):
+    chunks = chunks_of(script, episode)
+    for number, chunk in enumerate(chunks, 1):
         rows += _chunk_rows(script, number, chunk)
-    return tag("div", "epviz-scroll", tag("table", "", rows)) + tag("p", "sb-muted", _HELP)
+    early = any(held.action is None for chunk in chunks for held in chunk.hanging_begin.values())
+    notes = (tag("p", "sb-muted", text) for text in [_EARLY] * early + [_HELP])
+    return markup.join(tag("div", "epviz-scroll", tag("table", "", rows)), notes)
 
 
 def _named(text: str, name: str, *do: Any, kind: str = "", enabled: bool = True) -> Markup:
@@ -93,6 +101,12 @@ def _row(
     )
 
 
+def _name(agent: Hashable) -> Markup:
+    """A long one is cut short, and shown whole on hover."""
+    short = shorten(str(agent), 24)
+    return tag("span", "", short, title=short != str(agent) and str(agent))
+
+
 def _td(script: Script, env_t: int, content: str, kind: str = "") -> Markup:
     return tag("td", f"sb-cell {kind}{' sb-cut' * (env_t in script.cuts)}", content)
 
@@ -111,7 +125,7 @@ def _mark(cell: Square, part: str) -> tuple[str, str]:
     if part == "observes" and cell.observes:
         return "●", "sb-seen"
     if part == "reward" and cell.reward is not None:
-        return f"{cell.reward:+g}".replace("-", "−"), "sb-loss" if cell.reward < 0 else "sb-gain"
+        return f"{cell.reward:+.15g}".replace("-", "−"), "sb-loss" if cell.reward < 0 else "sb-gain"
     if part == "end" and cell.end:
         return cell.end, "sb-terminated" if cell.end == TERMINATED else "sb-truncated"
     return "", ""
@@ -130,7 +144,7 @@ def _agent_rows(
             text, kind = _mark(cell, part)
             control = _named(text, f"{name} {verb} at {t}", part, index, t, kind=kind)
             cells.append(_td(script, t, control if t or first else "", "sb-bad" * (t in bad)))
-        yield _row((name + remove) * first, verb, cells, kind="sb-first" * first)
+        yield _row((_name(agent) + remove) * first, verb, cells, kind="sb-first" * first)
     if own:
         said, *rest = (tag("div", "", problem.message) for problem in own)
         more = markup.fold(f"problems {index}", f"{len(rest)} more", rest) if rest else None
@@ -144,8 +158,14 @@ def _cache(hanging: Any, edge: str) -> Markup:
     if hanging is None:
         return tag("span", "", "–", data_cache=edge)
     action = "no action" if hanging.action is None else f"action {hanging.action}"
-    parts = tag("span", "", action, " ·"), " ", tag("span", "", f"reward {hanging.reward:g}")
+    parts = tag("span", "", action, " ·"), " ", tag("span", "", f"reward {hanging.reward:.15g}")
     return tag("span", "sb-hanging", parts, data_cache=edge)
+
+
+def _why_unmapped(chunk: MultiAgentEpisode, agent: Hashable) -> str:
+    if (life := ChunkView(chunk).agents.get(agent)) is None or not life.held:
+        return "none: it has not observed yet" if life and life.end is None else ""
+    return "none: its first observation is its last" if life.held == range(1) else ""
 
 
 def _chunk_rows(script: Script, number: int, chunk: MultiAgentEpisode) -> Iterator[Markup]:
@@ -162,6 +182,8 @@ def _chunk_rows(script: Script, number: int, chunk: MultiAgentEpisode) -> Iterat
             html = tag("span", f"sb-step{repeat}", str(entry)) if type(entry) is int else entry
             kind = "" if t not in by_step else "sb-map sb-lookback" if t < start else "sb-map"
             cells.append(_td(script, t, html, kind))
+        if not entries and (why := _why_unmapped(chunk, agent)):
+            cells = [tag("td", "sb-map", why, colspan=script.steps + 1)]
         begin = _cache(chunk.hanging_begin.get(agent), "begin")
         end = _cache(chunk.hanging_end.get(agent), "end")
-        yield _row(shorten(str(agent), 24), begin, cells, end, "sb-result")
+        yield _row(_name(agent), begin, cells, end, "sb-result")

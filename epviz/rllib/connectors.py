@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,11 @@ from epviz.engine.values import freeze
 from epviz.engine.view import ChunkView
 from epviz.extras import require
 from epviz.io.formats.capture import settings_of
+from epviz.rllib.env_steps import Recording
 from epviz.rllib.exchange import to_rllib
 
+MAX_HISTORY = 500
+"""An env-to-module pipeline is run on at most so many env steps before the one that is shown."""
 _ONLY_READ = {
     *("AddObservationsFromEpisodesToBatch", "AddStatesFromEpisodesToBatch"),
     *("AddTimeDimToBatchAndZeroPad", "AgentToModuleMapping", "BatchIndividualItems"),
@@ -75,17 +78,93 @@ def has_been_through_runner(chunk: MultiAgentEpisode) -> bool:
 
 
 def step_through(pipeline: Any, chunks: Chunks, rl_module: Any = None) -> Iterator[Piece]:
-    """Without `rl_module`, stateless modules with no weights stand in."""
-    learner, pieces = is_for_learner(pipeline), pieces_of(copy.deepcopy(pipeline))
-    multi = any(type(piece).__name__ == "AgentToModuleMapping" for piece in pieces)
-    multi |= any(len(ChunkView(chunk).agents) > 1 for chunk in chunks)
-    episodes = [_for_rllib(chunk, learner, multi) for chunk in chunks]
-    module = _stand_in(chunks, multi or learner) if rl_module is None else rl_module
+    """A learner pipeline. Without `rl_module`, stateless modules with no weights stand in."""
+    pieces = pieces_of(copy.deepcopy(pipeline))
+    multi = _is_multi_agent(pieces, chunks)
+    episodes = [_for_rllib(chunk, True, multi) for chunk in chunks]
+    return _shown(pieces, episodes, _stand_in(chunks, True) if rl_module is None else rl_module)
+
+
+def step_through_acting(
+    pipeline: Any,
+    episode: MultiAgentEpisode,
+    env_t: int,
+    cuts: Mapping[int, int] | None,
+    rl_module: Any = None,
+) -> Iterator[Piece]:
+    """An env-to-module pipeline at one env step.
+
+    A piece may rewrite the newest observation, and a later one read the older ones. So RLlib's own
+    episode is stepped up to `env_t` as in an env runner, and the pieces run after each step.
+
+    Args:
+        cuts: The lookback of each cut on the way, by env step. None skips the earlier steps, and
+            takes the episode's history as it is.
+    """
+    pieces = pieces_of(copy.deepcopy(pipeline))
+    multi, stop = _is_multi_agent(pieces, [episode]), env_t - episode.env_t_started
+    module = _stand_in([episode], multi) if rl_module is None else rl_module
+    if cuts is None:
+        yield from _shown(pieces, [_for_rllib(episode[:stop], False, multi)], module, True)
+        return
+    writers = list(pieces)
+    while writers and type(writers[-1]).__name__ in _ONLY_READ:
+        writers.pop()
+    recent = episode.slice(slice(max(stop - MAX_HISTORY, 0), stop), keep_crossing=True)
+    recording, live = Recording([recent]), _empty_like(episode, multi)
+    for t in range(recording.origin, env_t + 1):
+        _add_step(live, vars(recording.step(t)), multi, is_reset=t == recording.origin)
+        if t < env_t:
+            for name, _, _, error in _run(writers, [live], module):
+                if error is not None:
+                    yield Piece(f"{name} at env step {t:,}", {}, {}, error)
+                    return
+            if t in cuts and t > recording.origin:
+                live = live.cut(len_lookback_buffer=cuts[t])
+    yield from _shown(pieces, [live], module, True)
+
+
+def _is_multi_agent(pieces: list[Any], chunks: Chunks) -> bool:
+    mapped = any(type(piece).__name__ == "AgentToModuleMapping" for piece in pieces)
+    return mapped or any(len(ChunkView(chunk).agents) > 1 for chunk in chunks)
+
+
+def _empty_like(episode: MultiAgentEpisode, multi: bool) -> Any:
+    """An episode of RLlib's with the same id, spaces and modules, before its reset."""
+    agents = ChunkView(episode).agents
+    known = {
+        name: {agent: getattr(life, name) for agent, life in agents.items()}
+        for name in ("observation_space", "action_space")
+    }
+    if not multi:
+        kind = require("ray.rllib.env.single_agent_episode", "rllib").SingleAgentEpisode
+        return kind(episode.id_, **{name: next(iter(of.values())) for name, of in known.items()})
+    kind = require("ray.rllib.env.multi_agent_episode", "rllib").MultiAgentEpisode
+    modules = {agent: life.module_id for agent, life in agents.items()}
+    return kind(episode.id_, agent_module_ids=modules, **known)
+
+
+def _add_step(live: Any, step: dict[str, Any], multi: bool, is_reset: bool) -> None:
+    if multi and is_reset:
+        live.add_env_reset(observations=step["observations"], infos=step["infos"])
+    elif multi:
+        live.add_env_step(**step)
+    else:
+        one = {name: next(iter(part.values()), None) for name, part in step.items()}
+        if is_reset:
+            live.add_env_reset(one["observations"], one["infos"])
+        else:
+            parts = (one[name] for name in ("observations", "actions", "rewards", "infos"))
+            live.add_env_step(*parts, extra_model_outputs=one["extra_model_outputs"])
+
+
+def _run(
+    pieces: list[Any], episodes: list[Any], module: Any
+) -> Iterator[tuple[str, Any, Any, Exception | None]]:
+    """Each piece's name, the batch and the shared data after it, and what it raised."""
     batch: dict[Any, Any] = {}
     shared: dict[str, Any] = {}
-    last = Piece("", {}, {})
     for piece in pieces:
-        name = type(piece).__name__
         try:
             batch = piece(
                 rl_module=module,
@@ -96,9 +175,28 @@ def step_through(pipeline: Any, chunks: Chunks, rl_module: Any = None) -> Iterat
                 metrics=None,
             )
         except Exception as error:  # The user's piece, or RLlib's: either is worth showing.
-            yield last._replace(name=name, error=error)
+            yield type(piece).__name__, batch, shared, error
             return
-        last = _snapshot(name, batch, last)
+        yield type(piece).__name__, batch, shared, None
+
+
+def _shown(
+    pieces: list[Any], episodes: list[Any], module: Any, acting: bool = False
+) -> Iterator[Piece]:
+    last = Piece("", {}, {})
+    for name, batch, shared, error in _run(pieces, episodes, module):
+        last = (
+            _snapshot(name, batch, last) if error is None else last._replace(name=name, error=error)
+        )
+        if (
+            acting
+            and (owners := shared.get("memorized_map_structure"))
+            and isinstance(owners, dict)
+        ):
+            # The mapping to modules drops the agents that are done.
+            last = last._replace(
+                agents={m: [agent for _, agent in rows] for m, rows in owners.items()}
+            )
         yield last
 
 

@@ -47,6 +47,8 @@ class ViewRequirement:
     array([-4, -2,  0])
     """
 
+    _overrides = ""  # Whose view of the same key this one took the place of, and what that read.
+
     def __init__(
         self,
         data_col: str | None = None,
@@ -90,6 +92,12 @@ class ViewRequirement:
     def shift_arr(self) -> NDArray[np.int64]:
         """The offsets, in order."""
         return np.array(self._offsets, np.int64)
+
+    def _replace(self, key: str, old: ViewRequirement) -> None:
+        """Notes that this view takes the place of `old`, if someone else asked for that."""
+        self._overrides = old._overrides
+        if old._asked_by not in (self._asked_by, "default"):
+            self._overrides = f"the {old._asked_by}'s {old.data_col or key} at {old.shift}"
 
     def _has_own_space(self) -> bool:
         return not (isinstance(self.space, spaces.Box) and self.space == _ANY_SCALAR)

@@ -48,6 +48,10 @@ class Origin(StrEnum):
     MISSING = "missing"  # It happened, but this chunk's lookback is too short.
 
 
+class UnknownColumnError(ValueError):
+    """A view reads a column that the agent does not have."""
+
+
 class Series:
     """What one view reads from one agent, by `agent_t`.
 
@@ -111,7 +115,7 @@ class Series:
         hint = "" if agent.acted else " If it is an output that is yet to come, give it a `space`."
         if self.now is None:
             hint = " Record it, or have a stage of your own write it before the stage `views`."
-        raise ValueError(
+        raise UnknownColumnError(
             f"View {self.key!r} reads the column {column!r}, which {named(agent.id)} does not "
             f"have. It has {list(dict.fromkeys([*COLUMNS, *outputs, *written]))}.{hint}"
         )

@@ -21,6 +21,14 @@ def _has_no_time_axis(key: Any) -> bool:
     return key == "seq_lens" or is_state_in(str(key).removeprefix("next_"))
 
 
+def steps_per_row(block: Block, key: str) -> tuple[int, bool]:
+    """How many steps a row of a column stands for so far, and whether it has an entry for each."""
+    timed = block._sequenced and key not in block._per_sequence and not _has_no_time_axis(key)
+    if block._max_seq_len and (timed or key in block._per_sequence or key == "seq_lens"):
+        return block._max_seq_len, timed
+    return block._views[key].batch_repeat_value if key in block._views else 1, False
+
+
 def observations(draft: Draft, key: str = "obs", lead: int = 0) -> None:
     for block in draft.blocks:
         if block._wants(key):
@@ -32,7 +40,7 @@ def columns_from_episodes(draft: Draft) -> None:
     """Actions, rewards, the two flags, and each agent's own extra outputs but for its states."""
     for block in draft.blocks:
         agent, start, stop, columns = block._agent, block._start, block._stop, block.columns
-        device, end = agent.device, agent.end
+        device, end = agent.device, agent.end if stop == agent.steps.stop else None
         if block._wants("actions"):
             columns["actions"] = batch_of(agent.actions, start, stop, device)
         if block._wants("rewards"):

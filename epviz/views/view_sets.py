@@ -8,15 +8,6 @@ from typing import Any
 
 from epviz.views.requirement import ARGUMENTS, ViewRequirement
 
-# RLlib gives these to every policy: the column that each reads, and its shift.
-_RLLIB_DEFAULTS = {
-    "new_obs": ("obs", 1),
-    "prev_actions": ("actions", -1),
-    "prev_rewards": ("rewards", -1),
-    **{name: (name, 0) for name in ("obs", "actions", "rewards", "terminateds", "truncateds")},
-    **{name: (name, 0) for name in ("infos", "eps_id", "unroll_id", "agent_index", "t")},
-}
-
 
 class ViewSet(dict[str, ViewRequirement]):
     """Views by output key. A recurrent policy also brings its sequence length."""
@@ -36,7 +27,7 @@ def merge_view_requirements(policy_views: Any, model_views: Any = None) -> ViewS
     >>> merge_view_requirements(policy, {"obs": ViewRequirement(shift="-1:0")})
     {'obs': ViewRequirement(shift='-1:0'), 'prev': ViewRequirement(data_col='rewards', shift=-1)}
     """
-    merged = ViewSet()
+    merged, sources = ViewSet(), dict[str, Any]()
     owners = [(policy_views, "policy"), (_model_of(policy_views), "model")]
     owners += [(model_views, "model"), (_model_of(model_views), "model")]
     for owner, asked_by in owners:
@@ -48,11 +39,12 @@ def merge_view_requirements(policy_views: Any, model_views: Any = None) -> ViewS
             )
         views = getattr(owner, "view_requirements", None) if is_object else owner
         for key, view in (views or {}).items():
-            merged[key] = as_requirement(key, view)
+            old, merged[key] = merged.get(key), as_requirement(key, view)
             if not (isinstance(owner, ViewSet) and asked_by == "policy"):
-                merged[key]._asked_by = asked_by
-            if is_object and asked_by == "policy" and _is_rllib_default(key, merged[key]):
-                merged[key]._asked_by = "default"
+                merged[key]._asked_by, merged[key]._overrides = asked_by, ""
+            if old is not None and view is not sources[key]:  # RLlib's policies share the model's.
+                merged[key]._replace(key, old)
+            sources[key] = view
         if isinstance(owner, ViewSet):
             merged.recurrent |= owner.recurrent
             merged.max_seq_len = owner.max_seq_len or merged.max_seq_len
@@ -117,11 +109,13 @@ def _is_function(value: Any) -> bool:
 
 def default_views() -> ViewSet:
     """What is shown when the user names no views."""
-    views = ViewSet()
-    for key in ("obs", "prev_actions", "prev_rewards"):
-        column, shift = _RLLIB_DEFAULTS[key]
-        views[key] = ViewRequirement(None if column == key else column, shift=shift)
-        views[key]._asked_by = "default"
+    views = ViewSet(
+        obs=ViewRequirement(),
+        prev_actions=ViewRequirement("actions", shift=-1),
+        prev_rewards=ViewRequirement("rewards", shift=-1),
+    )
+    for view in views.values():
+        view._asked_by = "default"
     return views
 
 
@@ -163,11 +157,6 @@ def is_policy(value: Any) -> bool:
 def _model_of(policy: Any) -> Any:
     model = getattr(policy, "model", None)
     return model if hasattr(model, "view_requirements") else None
-
-
-def _is_rllib_default(key: str, view: ViewRequirement) -> bool:
-    column, shift = _RLLIB_DEFAULTS.get(key, (None, None))
-    return (view.data_col or key) == column and view._offsets == (shift,)
 
 
 def _add_states(views: ViewSet, owner: Any, asked_by: str) -> None:

@@ -1,8 +1,10 @@
 """The sandbox, clicked through the buttons in its HTML, with no browser."""
 
+import json
 import random
 import re
 from html import unescape
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +41,27 @@ def test_clicks_change_the_time_map_and_both_caches():
         (" sb-lookback", "1"),
         *[("", "S")] * 3,
     ]
+
+
+def test_the_lesson_on_hanging_values_says_what_its_sandbox_shows():
+    path = Path(__file__).parents[2] / "notebooks" / "2-hanging-values.ipynb"
+    cells = ["".join(cell["source"]) for cell in json.loads(path.read_text("utf-8"))["cells"]]
+    names = {}
+    exec(cells[1], names)
+    box = names["box"]
+    for cut in (1, 3, 4, 2):
+        click(box, f"Cut at {cut}")
+        assert caches(box)[3] == caches(box)[6] == f"action 100 · reward {2**cut - 1}"
+    assert "belong to no action" not in box._panel
+    click(box, "slow observes at 0")
+    assert "to 3 in the first chunk and 31 in the second" in cells[3]
+    assert caches(box)[2:4] + caches(box)[6:] == [
+        *("no action · reward 3", "–", "no action · reward 31", "–")
+    ]
+    assert box.chunks[1].env_t_to_agent_t["slow"].data == [*"SSSS", 0]
+    assert "it has not observed yet" in box._panel and "belong to no action" in box._panel
+    click(box, "slow ends at 5")
+    assert "its first observation is its last" in box._panel
 
 
 def test_cuts_move_multiply_and_go():

@@ -101,18 +101,28 @@ def test_a_waiting_agent_shows_its_last_input(inputs):
 
 def test_who_asked_for_each_key():
     class Model:
-        view_requirements = {"obs": ViewRequirement(shift="-1:0")}  # noqa: RUF012
+        view_requirements = {  # noqa: RUF012
+            "obs": ViewRequirement(shift="-1:0"),
+            "prev_actions": ViewRequirement("actions", shift=-2),
+        }
 
     class Policy:
         model = Model()
         view_requirements = {  # noqa: RUF012
             "obs": ViewRequirement(),
             "prev_rewards": ViewRequirement("rewards", shift=-1),
-            "mine": ViewRequirement("actions", shift=-2),
+            "prev_actions": ViewRequirement("actions", shift=-1),
         }
 
     page = Page(epviz.show(counting(), Policy()), "Model input")
-    assert [row[3] for row in page.rows()[1:]] == ["model", "default", "policy"]
+    assert [row[3] for row in page.rows()[1:]] == [
+        "model in place of the policy's obs at 0",
+        "policy",
+        "model in place of the policy's actions at -1",
+    ]
+    page.act("edit", "prev_rewards")
+    page.save(key="prev_rewards", source="rewards", shift="-2")
+    assert page.row("prev_rewards")[3] == "you in place of the policy's rewards at -1"
 
 
 def test_views_are_added_edited_and_removed_on_copies(inputs):

@@ -111,7 +111,7 @@ def test_users_text_stays_text():
         (torch.tensor([1.5, 2], dtype=torch.bfloat16), "[1.5, 2.0] (2,) torch.bfloat16"),
         ((None, "a", [1, 2]), "tuple of 3 0 None NoneType 1 'a' str 2 [1, 2] list of 2"),
         ({1: {}, "1": ()}, "1 {} dict 1 () tuple"),
-        (list(map(str, range(150))), "and 50 more"),
+        (list(map(str, range(150))), "parts 1 to 100 of 150"),
     ],
     ids=lambda value: "",
 )

@@ -17,6 +17,7 @@ MAX_STRIP_ROWS = 128
 
 _WIDTH, _HEIGHT = 340, 146
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 276, 8, 124
+_ALARM = (255, 0, 200)  # For what is not finite. It is rare in pictures.
 _FRAME = {"x": _LEFT, "y": _TOP, "width": _RIGHT - _LEFT, "height": _BOTTOM - _TOP}
 
 
@@ -24,6 +25,16 @@ def finite_range(values: np.ndarray) -> tuple[float, float]:
     """The least and greatest finite value, or zeros if there is none."""
     finite = values[np.isfinite(values)]
     return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+
+
+def range_texts(low: float, high: float, digits: int = 3) -> tuple[str, str]:
+    """Both ends of a range, with as many more digits as it takes to tell its width."""
+    for precision in range(digits, 18):
+        ends = [float(f"{end:.{precision}g}") for end in (low, high)]
+        if max(abs(ends[0] - low), abs(ends[1] - high)) <= ((high - low) / 20 or abs(low) / 1e6):
+            break
+    texts = [f"{end:.0f}" if end.is_integer() and abs(end) < 1e9 else repr(end) for end in ends]
+    return texts[0], texts[1]
 
 
 def _unit(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -48,10 +59,12 @@ def bars(vector: np.ndarray) -> Markup:
         tag("rect", x=i * pitch, y=f"{top:.1f}", width=pitch - 1, height=f"{foot - top:.1f}")
         for i, (top, foot) in enumerate(zip(tops, feet, strict=True))
     )
+    bad = np.flatnonzero(np.logical_or.reduceat(~np.isfinite(vector), starts)).tolist()
+    marks = (tag("rect", "epviz-alarm", x=i * pitch, width=pitch - 1, height=22) for i in bad)
     width = pitch * len(starts)
     axis = tag("line", x2=width, y1=f"{zero:.1f}", y2=f"{zero:.1f}")
     size = {"width": width, "height": 22}
-    return tag("svg", "epviz-bars", axis, rects, **size, role="img", aria_label="bar plot")
+    return tag("svg", "epviz-bars", axis, rects, marks, **size, role="img", aria_label="bar plot")
 
 
 def grid(plane: np.ndarray, low: float, high: float) -> Markup:
@@ -62,14 +75,13 @@ def grid(plane: np.ndarray, low: float, high: float) -> Markup:
         size = float(value.item()) / scale if np.isfinite(value) else 0.0
         colour = "31 111 208" if size > 0 else "220 60 50"
         shade = f"background:rgb({colour}/{abs(size) * 0.45:.2f})" if size else None
-        return tag("td", "", str(int(value) if plane.dtype == bool else value), style=shade)
+        text = str(int(value) if plane.dtype == bool else value)
+        return tag("td", "" if np.isfinite(value) else "epviz-alarm", text, style=shade)
 
     return tag("table", "epviz-grid", (tag("tr", "", map(cell, row)) for row in plane))
 
 
-def _png(pixels: np.ndarray, low: float, high: float) -> str:
-    if pixels.dtype != np.uint8:
-        pixels = (np.nan_to_num(_unit(pixels, low, high)).clip(0, 1) * 255).round().astype(np.uint8)
+def _png(pixels: np.ndarray) -> str:
     return str(image_array_to_data_uri(np.ascontiguousarray(pixels), backend="auto"))
 
 
@@ -77,18 +89,24 @@ def image(pixels: np.ndarray, low: float, high: float, side: int) -> Markup:
     """A grey (H, W) or colour (H, W, 3) picture, about `side` pixels across.
 
     Bytes are shown as they are, unless they are too dark to see (class labels, for example).
-    Anything else is stretched from `low..high`.
+    Anything else is stretched from `low..high`. What is not finite is magenta.
     """
     stride = -(-max(pixels.shape[:2]) // MAX_IMAGE_SIDE)
     if pixels.dtype == np.uint8 and 0 < high < 32:
         pixels = pixels.astype(np.int16)
     exact = pixels.dtype == np.uint8 and stride == 1
     channels = exact and (3 if pixels.ndim == 3 else 1)
+    bad = ~np.isfinite(pixels).reshape(*pixels.shape[:2], -1).all(axis=2)
     pixels = pixels[::stride, ::stride]
+    if pixels.dtype != np.uint8:
+        low, high = (low, high) if low < high else (min(low, 0.0), max(high, 0.0) or 1.0)
+        pixels = (np.nan_to_num(_unit(pixels, low, high)).clip(0, 1) * 255).round().astype(np.uint8)
+    if bad.any():
+        pixels = np.dstack([pixels] * (3 if pixels.ndim == 2 else 1))
+        pixels[tuple(np.argwhere(bad).T // stride)] = _ALARM
     zoom = max(1, side // max(pixels.shape[:2]))
     size = {"width": pixels.shape[1] * zoom, "height": pixels.shape[0] * zoom}
-    source = _png(pixels, min(low, 0.0), high or 1.0)
-    return tag("img", alt="image", src=source, data_channels=channels, **size)
+    return tag("img", alt="image", src=_png(pixels), data_channels=channels, **size)
 
 
 def history(env_ts: Sequence[int], values: np.ndarray, now: int) -> Markup:
@@ -103,6 +121,7 @@ def history(env_ts: Sequence[int], values: np.ndarray, now: int) -> Markup:
         values = np.stack([values.min(axis=1), values.mean(axis=1), values.max(axis=1)], axis=1)
         names = ["min", "mean", "max"]
     low, high = finite_range(values)
+    least, most = range_texts(low, high)
     if values.shape[1] > MAX_LINES:
         xs = _LEFT + (_RIGHT - _LEFT) * (np.arange(len(env_ts)) + 0.5) / len(env_ts)
         body = _strip(values, low, high)
@@ -110,20 +129,24 @@ def history(env_ts: Sequence[int], values: np.ndarray, now: int) -> Markup:
     else:
         xs = _LEFT + (_RIGHT - _LEFT) * _unit(np.asarray(env_ts), env_ts[0], env_ts[-1])
         body = _lines(xs, values, names, low, high)
-        top, bottom = f"{high:.3g}", f"{low:.3g}"
+        top, bottom = most, least
+    bad = xs[~np.isfinite(values).all(axis=1)]
+    marks = (tag("rect", "epviz-alarm", x=f"{x - 1.5:.1f}", y=0, width=3, height=_TOP) for x in bad)
+    margin = max(7 * max(len(top), len(bottom)) + 6 - _LEFT, 0)
     cursor = f"{np.interp(now, env_ts, xs):.1f}"
     return tag(
         "svg",
         "epviz-history",
         tag("rect", "epviz-frame", **_FRAME),
         body,
+        marks,
         tag("line", "epviz-now", x1=cursor, x2=cursor, y1=2, y2=_BOTTOM + 4),
         _text(_LEFT - 6, _TOP + 8, top, "end"),
         _text(_LEFT - 6, _BOTTOM, bottom, "end"),
         _text(_LEFT, _HEIGHT - 6, f"{env_ts[0]:,}", "start"),
         _text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "env step", "middle"),
         _text(_RIGHT, _HEIGHT - 6, f"{env_ts[-1]:,}", "end"),
-        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        viewBox=f"{-margin} 0 {_WIDTH + margin} {_HEIGHT}",
         role="img",
         aria_label="the leaf over time",
     )
@@ -136,14 +159,14 @@ def _text(x: float, y: float, text: str, anchor: str) -> Markup:
 def _strip(values: np.ndarray, low: float, high: float) -> Markup:
     pixels = np.full((*values.T.shape, 4), (47, 127, 224, 0), np.uint8)
     pixels[..., 3] = np.nan_to_num(_unit(values.T, low, high)).clip(0, 1) * 235 + 20
+    pixels[~np.isfinite(values.T)] = (*_ALARM, 255)
+    least, most = range_texts(low, high)
     key = (
         tag("rect", x=_RIGHT + 4, y=y - 8, width=8, height=8, fill="#2f7fe0", opacity=ink)
-        + _text(_RIGHT + 15, y, f"{value:.3g}", "start")
-        for y, ink, value in ((_TOP + 8, 1, high), (_BOTTOM, 0.08, low))
+        + _text(_RIGHT + 15, y, text, "start")
+        for y, ink, text in ((_TOP + 8, 1, most), (_BOTTOM, 0.08, least))
     )
-    return join(
-        tag("image", **_FRAME, preserveAspectRatio="none", href=_png(pixels, low, high)), key
-    )
+    return join(tag("image", **_FRAME, preserveAspectRatio="none", href=_png(pixels)), key)
 
 
 def _lines(xs: np.ndarray, values: np.ndarray, names: list[str], low: float, high: float) -> Markup:

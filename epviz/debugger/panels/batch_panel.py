@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import lcm
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
 from epviz.debugger.html import markup
-from epviz.debugger.panels import batch_tables, pager
+from epviz.debugger.panels import batch_tables, opening, pager
 from epviz.debugger.panels.batch_tables import BatchLine, Stage
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.models import Models
 from epviz.debugger.session.state import State
 from epviz.debugger.session.viewport import Cursor
 from epviz.engine import MultiAgentEpisode
+from epviz.engine.chunks import Chunk, as_arrays
 from epviz.engine.view import ChunkView
 from epviz.rllib.connectors import has_been_through_runner, may_rewrite, step_through
 from epviz.views.batch import new_draft, run_stages
+from epviz.views.draft import Block
 from epviz.views.inputs import MissingHistory
+from epviz.views.series import Series, UnknownColumnError
 from epviz.views.stages import STAGES
+from epviz.views.view_sets import ViewSet
 
 MAX_STEPS = 4000
 """The batch is built for about so many agent steps around the cursor."""
+MAX_RLLIB_STEPS = 40_000
+"""RLlib's pipeline gets whole chunks, unless they have more agent steps than this."""
 LOOKBACK = 512
 
 
@@ -38,6 +46,7 @@ class _Built(NamedTuple):
     modules: list[Any]
     stages: list[Stage]
     missing: list[MissingHistory]
+    notes: dict[Any, str]  # By module.
 
 
 def _choose(session: Session, name: str, value: int) -> None:
@@ -87,8 +96,9 @@ def render(session: Session) -> Markup:
     return markup.join(
         markup.bar(controls),
         _caveat(session) if chosen.rllib else None,
+        markup.note(built.notes[module_id]) if module_id in built.notes else None,
         batch_tables.render(session, built.stages, stage, module_id, here),
-        (markup.paragraph(markup.bad(str(m))) for m in list({m.key: m for m in lost}.values())[:6]),
+        (markup.paragraph(markup.bad(str(m))) for m in {m.key: m for m in lost}.values()),
     )
 
 
@@ -126,31 +136,90 @@ def _built(session: Session) -> _Built:
     chunks = state.lanes.chunks[group.start : group.stop]
     steps = session.memo(("steps", group), None, lambda: sum(c.agent_steps() for c in chunks))
     span = _span(state, steps)
-    inputs = group, span, models.version, rllib
-    return session.memo("batch", inputs, lambda: _build(chunks, span, models, bool(rllib)))
+
+    def build() -> _Built:
+        if rllib:
+            return _through_rllib(chunks, span, models)
+        packed = session.memo("packed", group, lambda: list(map(as_arrays, chunks)))
+        return _through_stages(packed, span, models)
+
+    return session.memo("batch", (group, span, models.version, rllib), build)
 
 
-def _build(
-    chunks: list[MultiAgentEpisode], span: tuple[int, int] | None, models: Models, rllib: bool
-) -> _Built:
-    chunks = chunks if span is None else [_within(chunk, *span) for chunk in chunks]
+def _modules(chunks: Sequence[Chunk]) -> list[Any]:
     lives = (life for chunk in chunks for life in ChunkView(chunk).agents.values())
-    modules = list(dict.fromkeys(life.module_id for life in lives if life.steps))
-    if rllib:
-        pieces = step_through(
-            models.learner, [c for c in chunks if c.agent_steps()], models.rl_module
-        )
-        stages = list(map(batch_tables.stage_of_piece, pieces))
-        return _Built(span, modules, stages or [Stage("no piece", {})], [])
-    views = {module: models.views_of(module) for module in modules}
+    return list(dict.fromkeys(life.module_id for life in lives if life.steps))
+
+
+def _through_rllib(
+    chunks: list[MultiAgentEpisode], span: tuple[int, int] | None, models: Models
+) -> _Built:
+    note = ""
+    if span is not None:
+        chunks = [c for c in chunks if c.env_t_started < span[1] and c.env_t > span[0]]
+        if sum(chunk.agent_steps() for chunk in chunks) > MAX_RLLIB_STEPS:
+            chunks = [_within(chunk, *span) for chunk in chunks]
+            note = (
+                "These chunks are too long to run whole, so your pipeline got a slice of them. "
+                "Its sequences, padding and last rows differ from those of the whole chunks."
+            )
+        elif chunks:
+            span = chunks[0].env_t_started, chunks[-1].env_t
+    modules = _modules(chunks)
+    pieces = step_through(models.learner, [c for c in chunks if c.agent_steps()], models.rl_module)
+    stages = list(map(batch_tables.stage_of_piece, pieces)) or [Stage("no piece", {})]
+    return _Built(span, modules, stages, [], dict.fromkeys(modules if note else (), note))
+
+
+def _through_stages(chunks: list[Chunk], span: tuple[int, int] | None, models: Models) -> _Built:
+    """The stages of `epviz.train_batch`, on those of its rows that the span needs."""
+    modules = _modules(chunks)
+    views = {module: models.named_views_of(module) for module in modules}
     lengths = {module: models.sequence_length(module) for module in modules}
     draft, stages = new_draft(chunks, views, lengths, None), []
+    whole = draft.blocks
+    draft.blocks = whole if span is None else [p for block in whole for p in _part(block, *span)]
+    notes = _leave_out_unknown_columns(draft.blocks)
     try:
         for name in run_stages(draft):
-            stages.append(batch_tables.stage_of_draft(name, draft))
+            stages.append(batch_tables.stage_of_draft(name, draft, whole))
     except ValueError as error:
         stages.append(Stage(list(STAGES)[len(stages)], stages[-1].tables if stages else {}, error))
-    return _Built(span, modules, stages, draft.missing)
+    modules = list(dict.fromkeys(block.module_id for block in draft.blocks))
+    return _Built(span, modules, stages, draft.missing, notes)
+
+
+def _part(block: Block, start: int, stop: int) -> Iterator[Block]:
+    """Its transitions between two env steps, if any, widened to whole rows of every column."""
+    agent = block._agent
+    first = max(agent.last_step_by(start) or 0, block._start) - block._start
+    end = min(int(agent.next_steps(stop)), block._stop) - block._start
+    if first < end:
+        size = lcm(block._max_seq_len or 1, *(v.batch_repeat_value for v in block._views.values()))
+        first, end = first - first % size, min(end + -end % size, block.steps)
+        yield replace(
+            block, steps=end - first, _start=block._start + first, _stop=block._start + end
+        )
+
+
+def _leave_out_unknown_columns(blocks: list[Block]) -> dict[Any, str]:
+    """Drops the views of columns that come later, such as PPO's advantages, and says which."""
+    unknown: dict[Any, dict[str, None]] = {}
+    for block in blocks:
+        for key, view in block._views.items():
+            try:
+                if view.used_for_training:
+                    Series(block._agent, key, view, None)
+            except UnknownColumnError:
+                unknown.setdefault(block.module_id, {})[key] = None
+    for block in blocks:
+        if keys := unknown.get(block.module_id):
+            block._views = ViewSet({k: v for k, v in block._views.items() if k not in keys})
+    return {
+        module_id: f"Left out: {', '.join(keys)}. The episode lacks the columns that these views "
+        "read. epviz.train_batch needs them recorded, or written by a stage of your own."
+        for module_id, keys in unknown.items()
+    }
 
 
 def _line_of(cursor: Cursor | None, lines: list[BatchLine]) -> int | None:
@@ -185,5 +254,7 @@ def _within(chunk: MultiAgentEpisode, start: int, stop: int) -> MultiAgentEpisod
 
 
 PANEL = Panel(
-    "Train batch", render, {"choose": _choose, "length": _length, "go": _go, "page": pager.turn}
+    "Train batch",
+    render,
+    {"choose": _choose, "length": _length, "go": _go, "page": pager.turn, **opening.COMMANDS},
 )

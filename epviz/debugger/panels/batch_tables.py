@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 
 from epviz.debugger.html import markup, trees
+from epviz.debugger.panels.opening import Cells
 from epviz.debugger.panels.pager import Page
 from epviz.debugger.session import Session
 from epviz.rllib.connectors import Piece
 from epviz.views.draft import Block, Cell, Draft
+from epviz.views.stages import steps_per_row
 from epviz.wording import count
 
 MAX_LEAVES = 24
@@ -23,7 +27,7 @@ class BatchLine(NamedTuple):
     """One step of a batch: a row, or with a time axis one entry of a row."""
 
     part: int
-    row_in_part: int
+    step: int  # Counted from the start of its part, padding included.
     row: int
     t: int | None
     agent: Any
@@ -31,24 +35,37 @@ class BatchLine(NamedTuple):
     padding: bool = False
 
 
+class Leaf(NamedTuple):
+    """A row of it stands for `every` steps. If it is `timed`, it has an entry for each of them.
+
+    `every` is 0 if its rows cannot be matched with steps.
+    """
+
+    values: Any
+    every: int = 1
+    timed: bool = False
+
+
 @dataclass
 class Table:
-    """One module's batch. Before the blocks are joined it has a part for each."""
+    """One module's batch, with a part for each agent of each chunk where that is known."""
 
-    parts: list[dict[str, Any]] = field(default_factory=list)
+    parts: list[dict[str, Leaf]] = field(default_factory=list)
     lines: list[BatchLine] = field(default_factory=list)
-    untimed: frozenset[str] = frozenset()  # The leaves with one entry for each sequence.
+    unbuilt: dict[int, int] = field(default_factory=dict)  # Rows outside the parts, by `every`.
 
     def shapes(self) -> dict[str, str]:
-        """Each leaf's shape and dtype, with the rows of all parts counted."""
-        found: dict[str, list[Any]] = {}
+        """Each leaf's shape and dtype in the whole batch."""
+        found: dict[str, list[Leaf]] = {}
         for part in self.parts:
             for name, leaf in part.items():
                 found.setdefault(name, []).append(leaf)
         shapes = {}
         for name, leaves in found.items():
-            rows = sum(map(len, leaves)) if np.ndim(leaves[0]) else None
-            shapes[name] = " or ".join(dict.fromkeys(trees.shape_text(x, rows) for x in leaves))
+            values, rows = [leaf.values for leaf in leaves], None
+            if np.ndim(values[0]):
+                rows = sum(map(len, values)) + self.unbuilt.get(leaves[0].every, 0)
+            shapes[name] = " or ".join(dict.fromkeys(trees.shape_text(x, rows) for x in values))
         return shapes
 
 
@@ -58,33 +75,49 @@ class Stage(NamedTuple):
     error: Exception | None = None
 
 
-def stage_of_draft(name: str, draft: Draft) -> Stage:
-    groups: dict[Any, list[Block]] = {}
-    for block in draft.blocks:
-        groups.setdefault(block.module_id, []).append(block)
+def stage_of_draft(name: str, draft: Draft, whole: Sequence[Block]) -> Stage:
+    """`whole` has the blocks of the whole batch, of which the draft may hold only some steps."""
     tables = {}
-    for module_id, blocks in groups.items():
-        joined = module_id in draft.modules
-        parts = [draft.modules[module_id]] if joined else [block.columns for block in blocks]
-        per_sequence = {"seq_lens", *blocks[0]._per_sequence}
-        untimed = trees.flat_leaves({key: v for key, v in parts[0].items() if key in per_sequence})
-        tables[module_id] = Table(
-            list(map(trees.flat_leaves, parts)), list(_lines(blocks, joined)), frozenset(untimed)
+    for module_id in dict.fromkeys(block.module_id for block in draft.blocks):
+        built, every = (
+            [b for b in all_ if b.module_id == module_id] for all_ in (draft.blocks, whole)
         )
+        parts = list(_parts(built, draft.modules.get(module_id)))
+        sizes = {leaf.every for part in parts for leaf in part.values()}
+        unbuilt = {size: sum(_rows(every, size)) - sum(_rows(built, size)) for size in sizes}
+        tables[module_id] = Table(parts, list(_lines(built, every)), unbuilt)
     return Stage(name, tables)
 
 
-def _lines(blocks: list[Block], joined: bool) -> Iterator[BatchLine]:
-    first = 0
-    for index, block in enumerate(blocks):
-        length = (block._max_seq_len or 1) if block._sequenced else 1
+def _rows(blocks: Sequence[Block], every: int) -> Iterator[int]:
+    return (-(-block.steps // every) for block in blocks)
+
+
+def _parts(blocks: list[Block], joined: dict[str, Any] | None) -> Iterator[dict[str, Leaf]]:
+    """Each block's own columns, or once they are joined, its rows of the result."""
+    taken: Counter[str] = Counter()
+    for block in blocks:
+        part = {}
+        for key, column in (joined or block.columns).items():
+            every, timed = steps_per_row(block, key)
+            start = taken[key] if joined else 0
+            taken[key] = stop = start - (-block.steps // every)
+            for name, leaf in trees.flat_leaves({key: column}).items():
+                part[name] = Leaf(leaf[start:stop], every, timed)
+        yield part
+
+
+def _lines(built: list[Block], whole: list[Block]) -> Iterator[BatchLine]:
+    length = (built[0]._max_seq_len or 1) if built[0]._sequenced else 1
+    firsts = dict(
+        zip((b._agent for b in whole), accumulate(_rows(whole, length), initial=0), strict=False)
+    )
+    for index, block in enumerate(built):
+        first = firsts[block._agent] + (block._start - block._agent.steps.start) // length
         for step in range(block._rows * length):
-            row, t = divmod(step, length)
+            row, t = first + step // length, step % length if block._sequenced else None
             cell = block._cell(step) if step < block.steps else None
-            where = (0, first + row) if joined else (index, row)
-            at = t if block._sequenced else None
-            yield BatchLine(*where, first + row, at, block.agent_id, cell, cell is None)
-        first += block._rows
+            yield BatchLine(index, step, row, t, block.agent_id, cell, cell is None)
 
 
 def stage_of_piece(piece: Piece) -> Stage:
@@ -97,12 +130,27 @@ def stage_of_piece(piece: Piece) -> Stage:
         mask: Any = leaves.get("loss_mask")
         steps: Sequence[int | None] = range(mask.shape[1]) if np.ndim(mask) == 2 else [None]
         lines = [
-            BatchLine(0, row, row, t, agents[row], None, t is not None and not mask[row][t])
+            BatchLine(
+                0,
+                row * len(steps) + (t or 0),
+                row,
+                t,
+                agents[row],
+                None,
+                t is not None and not mask[row][t],
+            )
             for row in range(min(rows, len(mask)) if np.ndim(mask) == 2 else rows)
             for t in steps
         ]
-        untimed = (n for n in leaves if n.startswith(("seq_lens", "state_in", "next_state_in")))
-        tables[module_id] = Table([leaves], lines, frozenset(untimed))
+        untimed = ("seq_lens", "state_in", "next_state_in")
+        part = {}
+        for name, leaf in leaves.items():
+            if np.ndim(mask) != 2 or name.startswith(untimed):
+                part[name] = Leaf(leaf, len(steps))
+            else:  # RLlib gives infos no time axis.
+                fits = tuple(np.shape(leaf)[:2]) == tuple(mask.shape)
+                part[name] = Leaf(leaf, len(steps), True) if fits else Leaf(leaf, 0)
+        tables[module_id] = Table([part], lines)
     return Stage(piece.name, tables, piece.error)
 
 
@@ -128,25 +176,26 @@ def render(
     shapes = table.shapes()
     # What this stage added comes first, then the masks, so that they are seen without scrolling.
     names = sorted(shapes, key=lambda n: (n in earlier, n not in ("loss_mask", "seq_lens")))
-    names = names[:MAX_LEAVES]
+    cells = Cells(session)
+    shown, more = cells.pages.window("columns", len(names), MAX_LEAVES, "columns")
+    names = names[shown.start : shown.stop]
     heads = ["row", "agent", "chunk", "env step"]
     traced = any(line.cell for line in table.lines[:1])
     if not traced:
         named = any(line.agent is not None or line.padding for line in table.lines)
         heads = heads[: 2 if named else 1]
     kinds = [
-        markup.code(shapes[name]) + _change(name, shapes[name], earlier, stage) for name in names
+        trees.label(shapes[name]) + _change(name, shapes[name], earlier, stage) for name in names
     ]
     rows = [markup.row([*[""] * len(heads), *kinds], kind="epviz-shapes")]
     page = Page.of(session, len(table.lines), here or 0)
     for index in page.lines:
         line = table.lines[index]
-        cells = _where(line)[: len(heads)] + [_value(table, line, name) for name in names]
+        texts = _where(line)[: len(heads)] + [_value(cells, table, line, name) for name in names]
         kind = "epviz-padded" if line.padding else "epviz-here" if index == here else ""
-        rows.append(markup.row(cells, *(("go", index) if line.cell else ()), kind=kind))
-    html += markup.table([*heads, *names], rows)
-    summary = _summary(table, len(shapes) - len(names), traced)
-    return html + page.footer(summary)
+        rows.append(markup.row(texts, *(("go", index) if line.cell else ()), kind=kind))
+    html += more + markup.table([*heads, *names], rows)
+    return html + page.footer(_summary(table, traced)) + cells.opened
 
 
 def _change(name: str, shape: str, earlier: dict[str, str], stage: Stage) -> str:
@@ -163,22 +212,25 @@ def _where(line: BatchLine) -> list[str]:
     return [row, agent, str(line.cell.episode_index + 1), f"{line.cell.env_t:,}"]
 
 
-def _value(table: Table, line: BatchLine, name: str) -> str:
-    leaf = table.parts[line.part].get(name)
-    if leaf is None or not np.ndim(leaf) or line.row_in_part >= len(leaf):
+def _value(cells: Cells, table: Table, line: BatchLine, name: str) -> str:
+    leaf, title = table.parts[line.part].get(name), f"{name} in row {_where(line)[0]}"
+    if leaf is None:
         return markup.muted("none")
-    value = leaf[line.row_in_part]
-    if name in table.untimed and line.t:
+    if not (leaf.every and np.ndim(leaf.values)):  # Which of it belongs to this step is not known.
+        return cells.link(
+            "whole column", f"{name}, from row {_where(line)[0]}", lambda: cells.tree(leaf.values)
+        )
+    row, t = divmod(line.step, leaf.every)
+    if t and not leaf.timed:
         return ""
-    if line.t is not None and name not in table.untimed and len(np.shape(value)) > 0:
-        value = value[line.t]
-    return markup.code(trees.value_text(value, 26)[0])
+    if row >= len(leaf.values):
+        return markup.muted("none")
+    return cells.value(leaf.values[row][t] if leaf.timed else leaf.values[row], title, 26)
 
 
-def _summary(table: Table, hidden: int, traced: bool) -> str:
+def _summary(table: Table, traced: bool) -> str:
     text = count(len(table.lines), "step")
     if padded := sum(line.padding for line in table.lines):
         text += f", of which {padded:,} are padding"
-    text += f"; {hidden:,} more leaves are not shown" if hidden else ""
     text += ". Click a row to move the cursor there." if traced else ""
     return text

@@ -9,14 +9,21 @@ from typing import Any
 from markupsafe import Markup
 
 from epviz.debugger.html import markup
-from epviz.debugger.panels import batch_tables, input_tables, pager, view_form
+from epviz.debugger.panels import batch_tables, input_tables, opening, pager, view_form
 from epviz.debugger.session import Panel, Session, Sheet
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.drawing.overlay import Lit
-from epviz.engine import EpisodeError, concat
-from epviz.engine.view import AgentView, ChunkView, lives_of
+from epviz.engine import EpisodeError, MultiAgentEpisode, concat
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.engine.view import ChunkView
+from epviz.io.formats.capture import settings_of
 from epviz.rllib.collector import collector_inputs
-from epviz.rllib.connectors import has_been_through_runner, may_rewrite, step_through
+from epviz.rllib.connectors import (
+    MAX_HISTORY,
+    has_been_through_runner,
+    may_rewrite,
+    step_through_acting,
+)
 from epviz.views.inputs import Element, build
 from epviz.views.series import Origin
 from epviz.views.view_sets import ViewSet
@@ -49,11 +56,15 @@ def render(session: Session) -> Sheet:
             f"{lane.name} is waiting at env step {env_t:,}, so its model is not called there. "
             "This is its last input."
         )
+    if chosen.beside == _PIPELINE or not chosen.training:
+        html += _recorded(session, lane, seen_at)
     if chosen.beside == _PIPELINE:
         return Sheet(html + _pipeline(session, lane, seen_at))
-    html += "" if chosen.training else _recorded(state.lanes, lane, seen_at)
     table, lit = _inputs(session, lane, agent_t)
-    return Sheet(html + markup.heading("Rebuilt", "from the episode and these views") + table, lit)
+    basis = "from the episode and these views"
+    if not session.models.has_views(lane.life.module_id):
+        basis += ". You gave none for this module, so the default ones are only examples."
+    return Sheet(html + markup.heading("Rebuilt", basis) + table, lit)
 
 
 def _head(session: Session, lane: Lane, agent_t: int | None, env_t: int) -> Markup:
@@ -81,6 +92,8 @@ def _no_input(lane: Lane, agent_t: int, training: bool) -> str | None:
         return "This step is lookback. It is trained on in the chunk that owns it."
     if training and agent_t not in life.steps:
         return "No complete transition starts here, so this chunk has no row to train on."
+    if not training and life.end is not None and agent_t not in life.acted:
+        return f"This is {lane.name}'s final observation, so no model is called to act on it."
     return None
 
 
@@ -91,7 +104,7 @@ def _inputs(session: Session, lane: Lane, agent_t: int) -> Sheet:
     rows, unused, notes, lit = [], [], [], []
     if chosen.beside == _COLLECTOR:
         try:
-            life = _with_earlier_chunks(lanes, lane)
+            life = ChunkView(_with_earlier_chunks(lanes, lane)).agents[lane.agent]
             theirs = collector_inputs(life, views, agent_t, training)
         except Exception as error:
             notes.append(markup.failure("RLlib's AgentCollector raised", error))
@@ -106,9 +119,12 @@ def _inputs(session: Session, lane: Lane, agent_t: int) -> Sheet:
             cells = [*input_tables.asked(key, key, view), "", markup.error_line(str(error))]
             rows.append(markup.row([*cells, *[""] * (theirs is not None), edit]))
             continue
-        rows += input_tables.rows_of(lane, key, view, inputs, theirs, edit)
+        rows += input_tables.rows_of(
+            lane, key, view, inputs, theirs, edit, opening.pages_of(session)
+        )
         lit += _source_cells(lanes, lane, inputs.elements[key])
-        notes += (input_tables.lost_history(lane, missing, inputs) for missing in inputs.missing)
+        if view._asked_by != "default":
+            notes += (input_tables.lost_history(lane, lost, inputs) for lost in inputs.missing)
     html = markup.table([*input_tables.HEADS, *["RLlib"] * (theirs is not None), ""], rows)
     if unused:
         when = "training" if training else "acting"
@@ -117,50 +133,78 @@ def _inputs(session: Session, lane: Lane, agent_t: int) -> Sheet:
     return Sheet(markup.join(html, notes, markup.aside(framed)), lit)
 
 
-def _with_earlier_chunks(lanes: Lanes, lane: Lane) -> AgentView:
-    """RLlib's collector keeps history across cuts, so it gets the earlier chunks too."""
+def _with_earlier_chunks(lanes: Lanes, lane: Lane) -> MultiAgentEpisode:
+    """RLlib's collector and pipelines have seen the steps before a cut, so they get those too."""
     try:
-        whole = concat(lanes.chunks[lanes.group(lane.chunk).start : lane.chunk + 1])
+        return concat(lanes.chunks[lanes.group(lane.chunk).start : lane.chunk + 1])
     except EpisodeError:
-        return lane.life
-    return ChunkView(whole).agents[lane.agent]
+        return lane.episode
 
 
 def _pipeline(session: Session, lane: Lane, env_t: int) -> Markup:
-    models = session.models
-    if env_t < lane.life.chunk.start:
+    models, lanes = session.models, session.state.lanes
+    lane = _as_the_env_gave_it(lanes, lane, env_t)
+    rewrites = may_rewrite(models.env_to_module)
+    replay = rewrites and not has_been_through_runner(lane.episode)
+    episode = lane.episode
+    if replay:
+        episode = session.memo("so far", lane.chunk, lambda: _with_earlier_chunks(lanes, lane))
+    if env_t < episode.env_t_started:
         return markup.aside("This step is lookback. Pick it in the chunk before.")
-    lane = _as_the_env_gave_it(session.state.lanes, lane, env_t)
-    caveat = _caveat(lane) if may_rewrite(models.env_to_module) else Markup()
-    now = lane.episode[: env_t - lane.life.chunk.start]
-    pieces = step_through(models.env_to_module, [now], models.rl_module)
+    cuts = _cuts(lanes, lane) if replay else None
+    pieces = step_through_acting(models.env_to_module, episode, env_t, cuts, models.rl_module)
     stages = list(map(batch_tables.stage_of_piece, pieces)) or [batch_tables.Stage("none", {})]
     chosen = batch_tables.position(stages, session.choices(_InputChoices).stage)
     tables = stages[chosen].tables
-    module_id = lane.life.module_id if len(tables) != 1 else next(iter(tables))
+    alone = len(ChunkView(episode).agents) == 1 and DEFAULT_MODULE_ID in tables
+    module_id = DEFAULT_MODULE_ID if alone else lane.life.module_id
     lines = tables[module_id].lines if module_id in tables else []
     here = next((i for i, line in enumerate(lines) if line.agent == lane.agent), None)
-    return caveat + batch_tables.render(session, stages, chosen, module_id, here)
+    return markup.join(
+        markup.heading("Rebuilt", "by a copy of your pipeline"),
+        _caveat(episode, env_t, replay) if rewrites else None,
+        batch_tables.render(session, stages, chosen, module_id, here),
+    )
 
 
-def _recorded(lanes: Lanes, lane: Lane, env_t: int) -> Markup:
+def _cuts(lanes: Lanes, lane: Lane) -> dict[int, int]:
+    """The env steps at which the episode was cut, here or by RLlib, each with its lookback."""
+    cuts = {}
+    for index in (*lanes.group(lane.chunk), *lanes.handed_on):
+        view = lanes.views[index]
+        horizon = settings_of(view.episode).episode_lookback_horizon
+        cuts[view.start] = view.asked_lookback
+        if index in lanes.handed_on and horizon is not None:
+            cuts[view.start] = horizon
+    return cuts
+
+
+def _recorded(session: Session, lane: Lane, env_t: int) -> Markup:
     """What a capture saw the model get. RLlib's chunks borrow it from the true episode."""
-    for life in lives_of(lane.agent, lanes.views):
-        if env_t in life.inputs:
-            heading = markup.heading("Recorded", "as the model really got it")
-            return heading + input_tables.recorded(life.inputs[env_t])
+    lanes = session.state.lanes
+    for other in lanes.of(lane.agent):
+        same_run = other.chunk in lanes.group(lane.chunk) or lane.chunk in lanes.handed_on
+        if same_run and env_t in other.life.inputs:
+            table = input_tables.recorded(other.life.inputs[env_t], opening.pages_of(session))
+            return markup.heading("Recorded", "as the model really got it") + table
     return Markup()
 
 
-def _caveat(lane: Lane) -> Markup:
+def _caveat(episode: MultiAgentEpisode, env_t: int, replayed: bool) -> Markup:
     """What to know about a pipeline whose pieces may rewrite the episode."""
-    if has_been_through_runner(lane.episode):
+    if not replayed:
         return markup.note(
             "This chunk comes from an env runner, so your pieces have already run on it. One that "
             "rewrites observations does so a second time here. Show a capture instead, which has "
             "the env's own."
         )
-    return markup.aside("A piece with a state, such as a filter, uses the one it has now.")
+    steps = "every earlier step"
+    if first := max(episode.env_t_started, env_t - MAX_HISTORY):
+        steps = f"the env steps from about {first:,} on, as if the episode began there"
+    return markup.aside(
+        f"Your pieces first ran on {steps}. One with a state, such as a filter, started from the "
+        "state that it has now."
+    )
 
 
 def _as_the_env_gave_it(lanes: Lanes, lane: Lane, env_t: int) -> Lane:
@@ -189,4 +233,8 @@ def _choose(session: Session, name: str, value: int) -> None:
     session.choose(_InputChoices, **{name: value})
 
 
-PANEL = Panel("Model input", render, {"choose": _choose, "page": pager.turn, **view_form.COMMANDS})
+PANEL = Panel(
+    "Model input",
+    render,
+    {"choose": _choose, "page": pager.turn, **opening.COMMANDS, **view_form.COMMANDS},
+)

@@ -9,7 +9,7 @@ import numpy as np
 from markupsafe import Markup
 
 from epviz.debugger.html import markup, trees
-from epviz.drawing.briefs import brief
+from epviz.debugger.html.paging import Pages
 from epviz.drawing.lanes import Lane
 from epviz.engine.values import same
 from epviz.views.inputs import Element, InputDict, MissingHistory
@@ -37,18 +37,25 @@ def legend() -> Markup:
     return markup.tag("span", "epviz-right", Markup(" ").join(chips))
 
 
-def recorded(inputs: Mapping[str, Any]) -> Markup:
+def recorded(inputs: Mapping[str, Any], pages: Pages) -> Markup:
     """The table of what a capture saw the model get."""
     rows = []
     for name, leaf in trees.flat_leaves(inputs).items():
-        chip = _folded(leaf[0] if np.ndim(leaf) else leaf, "", "recorded", None, f"recorded {name}")
-        rows.append(markup.row([markup.code(name), markup.code(trees.shape_text(leaf)), chip]))
+        value = leaf[0] if np.ndim(leaf) and len(leaf) == 1 else leaf
+        chip = _folded(value, "", "recorded", None, f"recorded {name}", pages)
+        rows.append(markup.row([trees.label(name), trees.label(trees.shape_text(leaf)), chip]))
     return markup.table(["key", "shape", "value"], rows)
 
 
 def asked(name: str, key: str, view: ViewRequirement) -> list[str]:
     source = (view.data_col or key) + name[len(key) :]
-    return [markup.code(name), markup.code(source), str(view.shift), view._asked_by]
+    over = view._overrides and markup.tag("br") + markup.muted(f"in place of {view._overrides}")
+    return [
+        trees.label(name),
+        trees.label(source),
+        str(view.shift),
+        markup.join(view._asked_by, over),
+    ]
 
 
 def rows_of(
@@ -58,6 +65,7 @@ def rows_of(
     inputs: InputDict,
     theirs: dict[str, Any] | None,
     edit: str,
+    pages: Pages,
 ) -> list[Markup]:
     """A table row for each leaf of a view."""
     elements = inputs.elements[key]
@@ -65,13 +73,14 @@ def rows_of(
     rows = []
     for name, leaf in trees.flat_leaves({key: inputs[key]}).items():
         ours = _entries(leaf, len(elements))
-        shown = _shown(len(elements))
-        chips = [_chip(ours[i], elements[i], f"{name} {i}") if i >= 0 else "…" for i in shown]
+        shown, controls = pages.window(f"{name} offsets", len(ours), MAX_OFFSETS, "offsets")
+        chips = [_chip(ours[i], elements[i], f"{name} {i}", pages) for i in shown]
         if (view.data_col or key) == "rewards" and len(elements) == 1:
             chips.append(markup.muted(_reward_parts(lane, elements[0])))
-        cells = [*asked(name, key, view), markup.code(trees.shape_text(leaf)), markup.bar(*chips)]
+        shape = trees.label(trees.shape_text(leaf))
+        cells = [*asked(name, key, view), shape, markup.bar(*chips) + controls]
         if theirs is not None:
-            cells.append(_beside(ours, others.get(name), shown))
+            cells.append(_beside(ours, others.get(name), shown, f"RLlib's {name}", pages))
         rows.append(markup.row([*cells, edit]))
         edit = ""
     return rows
@@ -81,45 +90,41 @@ def _entries(leaf: Any, count: int) -> list[Any]:
     return [leaf[0]] if count == 1 else list(leaf[0])
 
 
-def _shown(count: int) -> list[int]:
-    """The offsets that get a chip, with -1 for those in between."""
-    every = list(range(count))
-    return every if count <= MAX_OFFSETS else [*every[:3], -1, *every[4 - MAX_OFFSETS :]]
-
-
-def _chip(value: Any, element: Element, fold: str) -> Markup:
+def _chip(value: Any, element: Element, fold: str, pages: Pages) -> Markup:
     origin = element.origin
     hover = f"offset {element.offset}: agent step {element.agent_t}, {origin.value}"
     if origin is Origin.MISSING:
-        hover += f", so the model gets {trees.value_text(value)[0]}"
-        return markup.chip("missing", "missing", hover)
-    return _folded(value, _MARKS.get(origin, ""), _CLASSES[origin], hover, fold)
+        return markup.chip("missing", "missing", f"{hover}, so the model gets zeros")
+    return _folded(value, _MARKS.get(origin, ""), _CLASSES[origin], hover, fold, pages)
 
 
-def _folded(value: Any, mark: str, kind: str, hover: str | None, fold: str) -> Markup:
+def _folded(value: Any, mark: str, kind: str, hover: str | None, fold: str, pages: Pages) -> Markup:
     """A chip, which unfolds to the whole value if it cannot hold it."""
     text, whole = trees.value_text(value)
     chip = markup.chip(mark + text, kind, hover)
     if whole:
         return chip
-    return markup.fold(fold, chip, trees.tree(value, fold))
+    return markup.fold(fold, chip, trees.tree(value, fold, pages=pages))
 
 
-def _beside(ours: list[Any], leaf: Any, shown: list[int]) -> Markup:
+def _beside(ours: list[Any], leaf: Any, shown: range, fold: str, pages: Pages) -> Markup:
     if leaf is None:
         return markup.chip("≠ left out", "differs")
     theirs = [leaf[0]] if len(ours) == 1 or not leaf[0].shape else list(leaf[0])
     if len(theirs) != len(ours):
-        return markup.chip(f"≠ {trees.shape_text(leaf)}", "differs")
+        shape = markup.chip(f"≠ {trees.shape_text(leaf)}", "differs")
+        return markup.fold(fold, shape, trees.tree(leaf, fold, pages=pages))
     equal = list(map(same, ours, theirs))
     if all(equal):
         return markup.good("✓ same")
 
     def chip(at: int) -> Markup:
-        text = trees.value_text(theirs[at])[0]
-        return markup.chip(text, "padding") if equal[at] else markup.chip(f"≠ {text}", "differs")
+        mark, kind = ("", "padding") if equal[at] else ("≠ ", "differs")
+        return _folded(theirs[at], mark, kind, None, f"{fold} {at}", pages)
 
-    return markup.bar(*(chip(at) if at >= 0 else "…" for at in shown))
+    elsewhere = equal.count(False) - equal[shown.start : shown.stop].count(False)
+    more = markup.bad(f"≠ at {elsewhere:,} offsets on other pages") if elsewhere else None
+    return markup.bar(map(chip, shown), more)
 
 
 def _reward_parts(lane: Lane, element: Element) -> str:
@@ -127,11 +132,13 @@ def _reward_parts(lane: Lane, element: Element) -> str:
         return ""
     paid = lane.life.payments_for(element.agent_t)
     parts = [
-        f"{'+' if amount > 0 else ''}{brief(amount)} at {env_t:,}"
-        for env_t, amount in zip(paid.env_t, paid.amounts, strict=True)
+        f"{amount:+g} at {t:,}"
+        for t, amount in zip(paid.env_t, paid.amounts, strict=True)
         if amount
     ]
-    return "= " + ", ".join(parts[:6]) + (", …" if parts[6:] else "") if parts[1:] else ""
+    if len(parts) > 6:
+        return f"in {len(parts):,} parts, which the Step panel lists"
+    return "= " + ", ".join(parts) if parts[1:] else ""
 
 
 def lost_history(lane: Lane, missing: MissingHistory, inputs: InputDict) -> Markup:

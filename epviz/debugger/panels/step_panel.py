@@ -12,12 +12,14 @@ from markupsafe import Markup
 
 from epviz.debugger.html import markup, plots, trees
 from epviz.debugger.html.markup import bold, guarded, heading, join, muted, tag
+from epviz.debugger.html.paging import Pages
+from epviz.debugger.panels import opening
 from epviz.debugger.session import Panel, Session
 from epviz.drawing.briefs import host_array
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.engine.values import Keys, path_text
 from epviz.engine.view import AgentView
-from epviz.wording import count, shorten
+from epviz.wording import count
 
 MAX_PARTS = 12
 HISTORY_STEPS = 100
@@ -38,17 +40,21 @@ def render(session: Session) -> Markup:
     if state.cursor is None:
         return markup.aside("No agent has a step here.")
     lane, env_t = state.cursor
-    life = lane.life
+    life, pages = lane.life, opening.pages_of(session)
     agent_t, seen = life.last_step_by(env_t), life.step_at(env_t) is not None
     clock = f"agent step {agent_t:,}" if seen else "skipped"
     where = f" at env step {env_t:,}, {clock}, {state.lanes.title(lane.chunk)}"
     head = join(
         markup.paragraph(bold(lane.name), where, lane.module and muted(f" · module {lane.module}")),
-        _violations(state.lanes, lane, env_t),
+        _violations(state.lanes, lane, env_t, pages),
         map(markup.note, _notes(lane, agent_t, env_t)),
     )
     if agent_t is None:
-        return head + heading("Reward before its first observation") + _reward(life, None, env_t)
+        return (
+            head
+            + heading("Reward before its first observation")
+            + _reward(life, None, env_t, pages)
+        )
     since = "" if seen else f"its last, from env step {life.env_t(agent_t):,}"
     if life.pruned:
         observation = muted(
@@ -56,19 +62,19 @@ def render(session: Session) -> Markup:
         )
         history = Markup()
     else:
-        observation = _tree("The observation", lambda: life.observations[agent_t], _link)
+        observation = _tree("The observation", lambda: life.observations[agent_t], pages, _link)
         followed = session.choices(_Followed).path
         history = guarded("The leaf over time", lambda: _history(life, agent_t, env_t, followed))
     left = heading("Observation", since) + observation
-    return head + markup.columns(left, join(_outcome(life, agent_t, env_t)), history, wide=0)
+    return head + markup.columns(left, join(_outcome(life, agent_t, env_t, pages)), history, wide=0)
 
 
 def _link(path: Keys) -> Markup:
     return markup.link("over time", "follow", repr(path))
 
 
-def _tree(title: str, read: Callable[[], Any], link: trees.Link = None) -> Markup:
-    return guarded(title, lambda: trees.tree(read(), title, link))
+def _tree(title: str, read: Callable[[], Any], pages: Pages, link: trees.Link = None) -> Markup:
+    return guarded(title, lambda: trees.tree(read(), title, link, pages))
 
 
 def _history(life: AgentView, agent_t: int, env_t: int, followed: str) -> Markup:
@@ -93,10 +99,10 @@ def _history(life: AgentView, agent_t: int, env_t: int, followed: str) -> Markup
     if len(series) < len(steps):
         note += f"; {len(steps) - len(series)} more lack this leaf or differ in shape"
     plot = plots.history(list(series), np.stack(list(series.values())), env_t)
-    return heading(f"{shorten(path_text('obs', *path), 40)} over time", note) + plot
+    return heading(f"{path_text('obs', *path)} over time", note) + plot
 
 
-def _violations(lanes: Lanes, lane: Lane, env_t: int) -> Iterator[Markup]:
+def _violations(lanes: Lanes, lane: Lane, env_t: int, pages: Pages) -> Iterator[Markup]:
     """Those of this cell and of its whole step. The last cell also has those after the end."""
     found = [
         violation
@@ -104,15 +110,15 @@ def _violations(lanes: Lanes, lane: Lane, env_t: int) -> Iterator[Markup]:
         if owner in (lane, None) and (t == env_t or (owner is lane and t > env_t == lane.last))
         for violation in group
     ]
-    for violation in found[:MAX_PARTS]:
+    shown, controls = pages.window("violations", len(found), MAX_PARTS, "violations")
+    for index in shown:
+        violation, key = found[index], f"aside {index}"
         yield tag("div", "epviz-error", bold(violation.code), " ", violation.message)
         if violation.data is not None:
-            data = guarded("What was set aside", partial(trees.tree, violation.data, "aside"))
-            yield markup.fold(
-                "aside", muted("what was set aside"), tag("div", "epviz-branch", data)
-            )
-    if found[MAX_PARTS:]:
-        yield muted(f"… and {len(found) - MAX_PARTS} more")
+            draw = partial(trees.tree, violation.data, key, pages=pages)
+            data = tag("div", "epviz-branch", guarded("What was set aside", draw))
+            yield markup.fold(f"{key} fold", muted("what was set aside"), data)
+    yield controls
 
 
 def _notes(lane: Lane, agent_t: int | None, env_t: int) -> Iterator[str]:
@@ -145,30 +151,30 @@ def _notes(lane: Lane, agent_t: int | None, env_t: int) -> Iterator[str]:
         yield f"{name} is {' and '.join(flags) or 'done'} here.{repeat}"
 
 
-def _outcome(life: AgentView, agent_t: int, env_t: int) -> Iterator[Markup]:
+def _outcome(life: AgentView, agent_t: int, env_t: int, pages: Pages) -> Iterator[Markup]:
     acted, before = agent_t in life.acted, agent_t - 1
     yield heading("Action")
     if acted:
-        yield _tree("The action", lambda: life.actions[agent_t])
+        yield _tree("The action", lambda: life.actions[agent_t], pages)
     else:
         final = "None: this is the final observation."
         yield muted(final if life.end else "None yet: the chunk stops here.")
     if acted or life.payments_for(agent_t):
         yield heading("Reward", "for this action" if agent_t + 1 in life.held else "so far")
-        yield _reward(life, agent_t, env_t)
+        yield _reward(life, agent_t, env_t, pages)
     if before in life.held and life.env_t(agent_t) == env_t and life.payments_for(before):
         yield heading("Previous reward", f"for the action of env step {life.env_t(before):,}")
-        yield _reward(life, before, env_t)
+        yield _reward(life, before, env_t, pages)
     if life.chunk.inferred:
         yield markup.aside("RLlib keeps only sums, so when each was paid is inferred.")
     if acted and life.outputs:
         yield heading("Extra model outputs")
-        yield _tree("The extra outputs", lambda: life.outputs_at(agent_t))
+        yield _tree("The extra outputs", lambda: life.outputs_at(agent_t), pages)
     info = life.infos[agent_t]
     if info is None or (isinstance(info, dict) and not info):
         yield heading("Infos", "none")
     else:
-        yield heading("Infos") + _tree("The infos", lambda: info)
+        yield heading("Infos") + _tree("The infos", lambda: info, pages)
 
 
 def _exact(reward: Any) -> str:
@@ -176,24 +182,30 @@ def _exact(reward: Any) -> str:
     return repr(reward) if array is None else trees.exact(array)
 
 
-def _reward(life: AgentView, agent_t: int | None, env_t: int) -> Markup:
+def _reward(life: AgentView, agent_t: int | None, env_t: int, pages: Pages) -> Markup:
     """A transition's reward and its parts. The part that was paid at the cursor is bold."""
 
     def draw() -> Markup:
-        payments, parts = life.payments_for(agent_t), []
+        payments = life.payments_for(agent_t)
         paid, times = np.flatnonzero(payments.amounts).tolist(), payments.env_t
-        nearest = sorted(sorted(paid, key=lambda at: abs(times[at] - env_t))[:MAX_PARTS])
-        for at in nearest:
+
+        def part(at: int) -> str:
             amount = _exact(payments[at])
             what = "paid" if len(paid) == 1 else f"+{amount}" if amount[0].isdigit() else amount
-            part = f"{what} at {times[at]:,}"
-            parts.append(bold(part) if times[at] == env_t else part)
+            text = f"{what} at {times[at]:,}"
+            return bold(text) if times[at] == env_t else text
+
+        nearest = sorted(sorted(paid, key=lambda at: abs(times[at] - env_t))[:MAX_PARTS])
+        detail = muted("= " * (len(paid) > 1), Markup(", ").join(map(part, nearest)))
         if len(paid) > len(nearest):
-            parts.append(f"and {len(paid) - len(nearest):,} more")
-        detail = muted("= " * (len(paid) > 1), Markup(", ").join(parts))
+            key = f"parts of reward {agent_t}"
+            shown, controls = pages.window(key, len(paid), trees.MAX_CHILDREN, "parts")
+            every = muted(Markup(", ").join(part(paid[at]) for at in shown))
+            more = muted(f"and {len(paid) - len(nearest):,} more")
+            detail += markup.fold(key, more, (controls, every))
         return tag("div", "epviz-leaf", markup.chip(_exact(life.reward(agent_t))), detail)
 
     return guarded("The reward", draw)
 
 
-PANEL = Panel("Step", render, {"follow": _follow})
+PANEL = Panel("Step", render, {"follow": _follow, **opening.COMMANDS})

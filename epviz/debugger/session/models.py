@@ -23,6 +23,7 @@ class Models:
     ) -> None:
         self.version = 0
         self.max_seq_len, self.rl_module = max_seq_len, module
+        self._lengths: dict[Any, int | None] = {}  # Those that were set in the panel.
         if module is None and hasattr(views, "forward_exploration"):
             self.rl_module = views
         self.use(module if views is None else views)
@@ -44,13 +45,17 @@ class Models:
         """The views that the user gave or edited, for checks. The defaults are left out."""
         if not self._edited:
             return self._given
-        named = {}
-        for module_id in modules_in(chunks):
-            views = self.views_of(module_id)
-            if views_if_given(self._given, module_id) is None:
-                views = ViewSet({k: view for k, view in views.items() if view._asked_by == "you"})
-            named[module_id] = views
-        return named
+        return {module_id: self.named_views_of(module_id) for module_id in modules_in(chunks)}
+
+    def has_views(self, module_id: Any) -> bool:
+        """Whether the user gave any. If not, `views_of` starts from some examples."""
+        return views_if_given(self._given, module_id) is not None
+
+    def named_views_of(self, module_id: Any) -> ViewSet:
+        views = self.views_of(module_id)
+        if self.has_views(module_id):
+            return views
+        return ViewSet({key: view for key, view in views.items() if view._asked_by == "you"})
 
     def views_of(self, module_id: Any) -> ViewSet:
         if module_id not in self._by_module:
@@ -62,6 +67,8 @@ class Models:
         """Adds a view, or replaces the one under `old_key` and keeps its place."""
         views = self.views_of(module_id)
         view._asked_by = "you"
+        if old_key is not None and old_key in views:
+            view._replace(old_key, views[old_key])
         items = [(key, view) if name == old_key else (name, v) for name, v in views.items()]
         views.clear()
         views.update([*items, (key, view)])
@@ -74,12 +81,13 @@ class Models:
         self.version += 1
 
     def sequence_length(self, module_id: Any) -> int | None:
-        length = self.max_seq_len
-        length = length.get(module_id) if isinstance(length, Mapping) else length
-        return self.views_of(module_id).max_seq_len if length is None else length
+        if module_id in self._lengths:
+            return self._lengths[module_id]
+        given, own = self.max_seq_len, self.views_of(module_id).max_seq_len
+        if isinstance(given, Mapping):
+            return given.get(module_id, own)
+        return own if given is None else given
 
     def set_sequence_length(self, module_id: Any, length: int | None) -> None:
-        lengths = {known: self.sequence_length(known) for known in self._by_module}
-        self.max_seq_len = {**lengths, module_id: length}
-        self.views_of(module_id).max_seq_len = None
+        self._lengths[module_id] = self.views_of(module_id).max_seq_len = length
         self.version += 1

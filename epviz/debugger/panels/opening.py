@@ -1,0 +1,75 @@
+"""Opening what a panel cuts short: a table's cell, and the further pages of a long value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from markupsafe import Markup
+
+from epviz.debugger.html import markup, trees
+from epviz.debugger.html.paging import Pages
+from epviz.debugger.session import Command, Session
+
+
+@dataclass(frozen=True)
+class _Opened:
+    pages: Pages = field(default_factory=Pages)
+    cell: str | None = None
+
+
+def pages_of(session: Session) -> Pages:
+    return session.choices(_Opened).pages
+
+
+def _set_page(session: Session, key: str, page: int) -> None:
+    session.choose(_Opened, pages=Pages({**pages_of(session), key: max(page, 0)}))
+
+
+def _turn(session: Session, key: str, by: int, last: int) -> None:
+    """It counts from where it is, so that every quick click counts."""
+    _set_page(session, key, min(min(pages_of(session).get(key, 0), last) + by, last))
+
+
+def _turn_to(session: Session, key: str, text: str) -> None:
+    if not text.strip().isdecimal():
+        raise ValueError(f"Expected the number of a page, got {text!r}.")
+    _set_page(session, key, int(text) - 1)
+
+
+def _inspect(session: Session, cell: str | None) -> None:
+    session.choose(_Opened, cell=cell)
+
+
+COMMANDS: dict[str, Command] = {"turn": _turn, "turn_to": _turn_to, "inspect": _inspect}
+
+
+class Cells:
+    """Draws the cells of one table. The one that is open ends up in `opened`, to go beneath it.
+
+    Only that one is sent whole, so a table of images costs no more than one of numbers.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.pages, self._key = pages_of(session), session.choices(_Opened).cell
+        self.opened = Markup()
+
+    def value(self, value: Any, title: str, limit: int = trees.MAX_CHIP) -> Markup:
+        """A value in one line. If that is not all of it, a click opens it."""
+        text, whole = trees.value_text(value, limit)
+        if whole:
+            return markup.tag("code", "", text)
+        return self.link(text, title, lambda: self.tree(value))
+
+    def tree(self, value: Any, name: str = "opened") -> Markup:
+        return trees.tree(value, name, pages=self.pages)
+
+    def link(self, text: str, title: str, draw: Callable[[], Markup]) -> Markup:
+        """`title` says which cell it is, and so differs from that of any other."""
+        is_open = title == self._key
+        if is_open:
+            head = markup.bar(markup.bold(title), markup.link("close", "inspect", None))
+            self.opened = markup.tag("div", "epviz-opened", head, markup.guarded(title, draw))
+        kind = "epviz-link epviz-cut"
+        return markup.button(text, "inspect", title, kind=kind, active=is_open, title="Open")
