@@ -34,7 +34,7 @@ _HELP = (
     "A dashed circle repeats the last observation of an agent that was terminated while waiting."
 )
 _EARLY = (
-    "Rewards up to an agent's first observation belong to no action. As in RLlib, they add up in "
+    "Rewards up to an agent's first observation belong to no action. They add up in "
     "the hanging begin, even those paid within the chunk, and never appear in a hanging end."
 )
 

@@ -29,6 +29,10 @@ _ONLY_READ = {
 }
 
 
+class RefusedStepError(Exception):
+    """RLlib's own episode raised on a step or a cut, so a pipeline cannot be run past it."""
+
+
 class Piece(NamedTuple):
     """The batch after one piece, as `{module: {column: array}}` whatever RLlib's layout was then.
 
@@ -113,14 +117,16 @@ def step_through_acting(
     recent = episode.slice(slice(max(stop - MAX_HISTORY, 0), stop), keep_crossing=True)
     recording, live = Recording([recent]), _empty_like(episode, multi)
     for t in range(recording.origin, env_t + 1):
-        _add_step(live, vars(recording.step(t)), multi, is_reset=t == recording.origin)
-        if t < env_t:
-            for name, _, _, error in _run(writers, [live], module):
-                if error is not None:
-                    yield Piece(f"{name} at env step {t:,}", {}, {}, error)
-                    return
-            if t in cuts and t > recording.origin:
-                live = live.cut(len_lookback_buffer=cuts[t])
+        try:
+            if t - 1 in cuts and t - 1 > recording.origin:
+                live = live.cut(len_lookback_buffer=cuts[t - 1])
+            _add_step(live, vars(recording.step(t)), multi, is_reset=t == recording.origin)
+        except Exception as error:
+            raise RefusedStepError(f"RLlib's own episode refused env step {t:,}") from error
+        for name, _, _, raised in _run(writers if t < env_t else [], [live], module):
+            if raised is not None:
+                yield Piece(f"{name} at env step {t:,}", {}, {}, raised)
+                return
     yield from _shown(pieces, [live], module, True)
 
 

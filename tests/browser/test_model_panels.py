@@ -78,3 +78,14 @@ def test_the_batch_is_padded_and_a_row_moves_the_cursor(notebook):
     expect(view.panel.locator(".epviz-here")).to_contain_text("medic")
     view.button("observations").click()
     expect(view.panel).not_to_contain_text("loss_mask")
+
+
+def test_a_cell_opens_without_moving_the_cursor(notebook):
+    view = notebook.debugger()
+    view.tab("Train batch")
+    cursor = notebook.value("d.cursor")
+    view.button("array(8, 8, 3)").last.click()
+    expect(view.panel.locator(".epviz-opened img")).to_be_visible()
+    assert notebook.value("d.cursor") == cursor
+    view.button("close").click()
+    expect(view.panel.locator(".epviz-opened")).to_have_count(0)

@@ -13,13 +13,13 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 import epviz
-from epviz import ViewRequirement
+from epviz import ViewRequirement, course
 from epviz.debugger.panels import batch_panel
 from epviz.engine.view import ChunkView
 from epviz.envs.examples import Rescue
 from tests.debugger.support import Page
 from tests.debugger.test_model_panels import counting, rescue
-from tests.rllib.runners import sample, scripted_config
+from tests.rllib.runners import ScriptedEnv, sample, scripted_config
 
 STATE = {"state_in": ViewRequirement("state_out", np.float32(-1), -1)}
 VIEWS = {
@@ -240,6 +240,19 @@ def test_a_pipeline_reads_the_history_that_it_has_rewritten():
         page = through(source, pipeline)
         page.debugger.cursor = ("a", 3)
         assert pipeline_row(page)["obs"] == expected
+
+
+def test_a_step_that_rllib_refuses_is_named_and_the_pipeline_still_runs():
+    episode = course.sandbox({"a": "o o o o o", "b": "o oT o"}).episode
+    config = scripted_config(turns(random.Random(0), 2)).multi_agent(
+        policies={"default_policy", "b"}
+    )
+    pipeline = config.build_env_to_module_connector(ScriptedEnv(config.env_config))
+    pipeline.prepend(Tenth())
+    page = through(episode, pipeline)
+    page.debugger.cursor = ("a", 3)
+    assert "refused env step 2" in page.text and "on this step alone" in page.text
+    assert pipeline_row(page)["obs"] == "0.3"
 
 
 def turns(rng, steps):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
@@ -33,9 +34,14 @@ PAGE_LINES, LINE_VALUES = 16, 12
 _ROUNDED: Any = {"float_kind": "{:.3g}".format, "int_kind": str}
 
 
-def tree(value: Any, name: str, link: Link = None, pages: Pages | None = None) -> Markup:
-    """Render `value`. `name` keys its folds; `link(path)` adds HTML to each numeric leaf."""
-    return _Tree(name, link, pages or Pages()).node(value, ())
+def tree(
+    value: Any, name: str, link: Link = None, pages: Pages | None = None, unfolded: bool = False
+) -> Markup:
+    """Render `value`. `name` keys its folds; `link(path)` adds HTML to each numeric leaf.
+
+    `unfolded` shows the exact values of arrays at once.
+    """
+    return _Tree(name, link, pages or Pages(), unfolded).node(value, ())
 
 
 def _parts(value: Any) -> Parts:
@@ -134,6 +140,7 @@ class _Tree(NamedTuple):
     name: str
     link: Link
     pages: Pages
+    unfolded: bool
 
     def node(self, value: Any, path: Keys) -> Markup:
         title = join(tag("span", "epviz-key", str(path[-1])), " ") if path else Markup()
@@ -187,15 +194,16 @@ class _Tree(NamedTuple):
     def _digits(self, array: np.ndarray, key: str) -> Markup:
         """A large array comes in pages, and each line starts with the index of its first value."""
         key = f"{key} values"
+        fold = partial(markup.fold, key, markup.muted("exact values"), opened=self.unfolded)
         if array.size <= MAX_EXACT:
-            return markup.fold(key, markup.muted("exact values"), tag("pre", "", exact(array, 72)))
+            return fold(tag("pre", "", exact(array, 72)))
         width = LINE_VALUES // array.shape[-1] * array.shape[-1] or LINE_VALUES
         shown, controls = self.pages.window(key, array.size, width * PAGE_LINES, "values")
         lines = (
             f"{index_text(at, array.shape)}  {', '.join(map(str, array.flat[at : at + width]))}\n"
             for at in shown[::width]
         )
-        return markup.fold(key, markup.muted("exact values"), (controls, tag("pre", "", lines)))
+        return fold((controls, tag("pre", "", lines)))
 
     def _planes(self, array: np.ndarray, key: str) -> tuple[list[tuple[str, np.ndarray]], Markup]:
         """A page of (H, W) or (H, W, 3) planes, each named by its index, and their controls."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from markupsafe import Markup
@@ -20,6 +21,7 @@ from epviz.io.formats.capture import settings_of
 from epviz.rllib.collector import collector_inputs
 from epviz.rllib.connectors import (
     MAX_HISTORY,
+    RefusedStepError,
     has_been_through_runner,
     may_rewrite,
     step_through_acting,
@@ -151,8 +153,18 @@ def _pipeline(session: Session, lane: Lane, env_t: int) -> Markup:
         episode = session.memo("so far", lane.chunk, lambda: _with_earlier_chunks(lanes, lane))
     if env_t < episode.env_t_started:
         return markup.aside("This step is lookback. Pick it in the chunk before.")
-    cuts = _cuts(lanes, lane) if replay else None
-    pieces = step_through_acting(models.env_to_module, episode, env_t, cuts, models.rl_module)
+    run = partial(
+        step_through_acting, models.env_to_module, episode, env_t, rl_module=models.rl_module
+    )
+    caveat = _caveat(episode, env_t, replay) if rewrites else Markup()
+    try:
+        pieces = list(run(_cuts(lanes, lane) if replay else None))
+    except RefusedStepError as refusal:
+        pieces, caveat = list(run(None)), markup.failure(str(refusal), refusal.__cause__ or refusal)
+        caveat += markup.note(
+            "So your pieces ran on this step alone. One that reads earlier observations got them "
+            "as the env gave them, and not as your pieces would have rewritten them."
+        )
     stages = list(map(batch_tables.stage_of_piece, pieces)) or [batch_tables.Stage("none", {})]
     chosen = batch_tables.position(stages, session.choices(_InputChoices).stage)
     tables = stages[chosen].tables
@@ -162,7 +174,7 @@ def _pipeline(session: Session, lane: Lane, env_t: int) -> Markup:
     here = next((i for i, line in enumerate(lines) if line.agent == lane.agent), None)
     return markup.join(
         markup.heading("Rebuilt", "by a copy of your pipeline"),
-        _caveat(episode, env_t, replay) if rewrites else None,
+        caveat,
         batch_tables.render(session, stages, chosen, module_id, here),
     )
 
@@ -173,7 +185,7 @@ def _cuts(lanes: Lanes, lane: Lane) -> dict[int, int]:
     for index in (*lanes.group(lane.chunk), *lanes.handed_on):
         view = lanes.views[index]
         horizon = settings_of(view.episode).episode_lookback_horizon
-        cuts[view.start] = view.asked_lookback
+        cuts[view.start] = view.lookback
         if index in lanes.handed_on and horizon is not None:
             cuts[view.start] = horizon
     return cuts

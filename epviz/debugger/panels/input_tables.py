@@ -73,7 +73,9 @@ def rows_of(
     rows = []
     for name, leaf in trees.flat_leaves({key: inputs[key]}).items():
         ours = _entries(leaf, len(elements))
-        shown, controls = pages.window(f"{name} offsets", len(ours), MAX_OFFSETS, "offsets")
+        unit = "from the newest, offsets"
+        back, controls = pages.window(f"{name} offsets", len(ours), MAX_OFFSETS, unit)
+        shown = range(len(ours) - back.stop, len(ours) - back.start)
         chips = [_chip(ours[i], elements[i], f"{name} {i}", pages) for i in shown]
         if (view.data_col or key) == "rewards" and len(elements) == 1:
             chips.append(markup.muted(_reward_parts(lane, elements[0])))

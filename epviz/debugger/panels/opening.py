@@ -63,7 +63,7 @@ class Cells:
         return self.link(text, title, lambda: self.tree(value))
 
     def tree(self, value: Any, name: str = "opened") -> Markup:
-        return trees.tree(value, name, pages=self.pages)
+        return trees.tree(value, name, pages=self.pages, unfolded=True)
 
     def link(self, text: str, title: str, draw: Callable[[], Markup]) -> Markup:
         """`title` says which cell it is, and so differs from that of any other."""
