@@ -19,7 +19,7 @@ from epviz.engine.view import ChunkView
 from epviz.envs.examples import Rescue
 from tests.debugger.support import Page
 from tests.debugger.test_model_panels import counting, rescue
-from tests.rllib.runners import ScriptedEnv, sample, scripted_config
+from tests.rllib.runners import sample, scripted_config
 
 STATE = {"state_in": ViewRequirement("state_out", np.float32(-1), -1)}
 VIEWS = {
@@ -247,7 +247,7 @@ def test_a_step_that_rllib_refuses_is_named_and_the_pipeline_still_runs():
     config = scripted_config(turns(random.Random(0), 2)).multi_agent(
         policies={"default_policy", "b"}
     )
-    pipeline = config.build_env_to_module_connector(ScriptedEnv(config.env_config))
+    pipeline = config.build_env_to_module_connector(MultiAgentEnvRunner(config).env)
     pipeline.prepend(Tenth())
     page = through(episode, pipeline)
     page.debugger.cursor = ("a", 3)
@@ -300,6 +300,9 @@ def test_the_pipeline_gives_what_a_capture_recorded(tmp_path, multi, horizon):
         page.debugger.cursor = (lane.agent, env_t)
         assert opened_numbers(page, "obs") == lane.life.inputs[env_t]["obs"][0].tolist()
         assert "as the model really got it" in page.text
+    page = Page(epviz.show(tmp_path, compare=counting(agent=lane.agent)), "Model input")
+    point(page.debugger, -1, lane.agent, 0)
+    assert "Rebuilt" in page.text and "as the model really got it" not in page.text
 
 
 @pytest.mark.filterwarnings("ignore")

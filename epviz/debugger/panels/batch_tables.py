@@ -12,7 +12,7 @@ import numpy as np
 from markupsafe import Markup
 
 from epviz.debugger.html import markup, trees
-from epviz.debugger.panels.opening import Cells
+from epviz.debugger.panels.opening import Opener
 from epviz.debugger.panels.pager import Page
 from epviz.debugger.session import Session
 from epviz.rllib.connectors import Piece
@@ -176,7 +176,7 @@ def render(
     shapes = table.shapes()
     # What this stage added comes first, then the masks, so that they are seen without scrolling.
     names = sorted(shapes, key=lambda n: (n in earlier, n not in ("loss_mask", "seq_lens")))
-    cells = Cells(session)
+    cells = Opener(session)
     shown, more = cells.pages.window("columns", len(names), MAX_LEAVES, "columns")
     names = names[shown.start : shown.stop]
     heads = ["row", "agent", "chunk", "env step"]
@@ -212,7 +212,7 @@ def _where(line: BatchLine) -> list[str]:
     return [row, agent, str(line.cell.episode_index + 1), f"{line.cell.env_t:,}"]
 
 
-def _value(cells: Cells, table: Table, line: BatchLine, name: str) -> str:
+def _value(cells: Opener, table: Table, line: BatchLine, name: str) -> str:
     leaf, title = table.parts[line.part].get(name), f"{name} in row {_where(line)[0]}"
     if leaf is None:
         return markup.muted("none")

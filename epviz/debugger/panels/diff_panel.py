@@ -43,7 +43,7 @@ def render(session: Session) -> Markup:
     here = (state.cursor.lane.agent, state.cursor.env_t) if state.cursor else (None, 0)
     nearest = bisect_left(differences, here[1], key=lambda difference: difference.env_t)
     page, rows = pager.Page.of(session, len(differences), nearest), []
-    cells = opening.Cells(session)
+    cells = opening.Opener(session)
     for index in page.lines:
         env_t, agent, leaf, *sides = differences[index]
         name = "" if leaf.startswith("episode/") else state.lanes.names.get(agent, str(agent))
@@ -57,7 +57,7 @@ def render(session: Session) -> Markup:
     return table + page.footer(text) + cells.opened
 
 
-def _contrast(cells: opening.Cells, title: str, leaf: str, a: Any, b: Any) -> list[Markup]:
+def _contrast(cells: opening.Opener, title: str, leaf: str, a: Any, b: Any) -> list[Markup]:
     """The leaf and both sides, narrowed down to where they differ."""
     x, y = host_array(a), host_array(b)
     if x is not None and y is not None and x.shape == y.shape and len(at := _unequal(x, y)):

@@ -45,7 +45,7 @@ def _inspect(session: Session, cell: str | None) -> None:
 COMMANDS: dict[str, Command] = {"turn": _turn, "turn_to": _turn_to, "inspect": _inspect}
 
 
-class Cells:
+class Opener:
     """Draws the cells of one table. The one that is open ends up in `opened`, to go beneath it.
 
     Only that one is sent whole, so a table of images costs no more than one of numbers.
