@@ -10,8 +10,6 @@ from typing import Any, TypeAlias
 
 from markupsafe import Markup, escape
 
-from epviz.wording import shorten
-
 Content: TypeAlias = "str | Iterable[Content] | None"
 Call = tuple[Any, ...]
 """A command's name and its arguments, in values that JSON holds."""
@@ -54,6 +52,7 @@ def tag(name: str, kind: str = "", /, *content: Content, **attributes: Any) -> M
 muted = partial(tag, "span", "epviz-muted")
 good = partial(tag, "span", "epviz-good")
 bad = partial(tag, "span", "epviz-bad")
+code = partial(tag, "code", "")
 bold = partial(tag, "b", "")
 paragraph = partial(tag, "p", "")
 note = partial(tag, "p", "epviz-note")
@@ -138,10 +137,6 @@ def table(heads: Iterable[str], rows: Iterable[Markup]) -> Markup:
 
 def row(cells: Iterable[Content], *do: Any, kind: str = "") -> Markup:
     return tag("tr", kind, (tag("td", "", cell) for cell in cells), do=do or None)
-
-
-def code(text: str) -> Markup:
-    return tag("code", "", shorten(text, 60))
 
 
 def chip(text: str, kind: str = "recorded", hover: str | None = None) -> Markup:

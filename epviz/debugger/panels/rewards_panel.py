@@ -13,10 +13,10 @@ from epviz.checks import ledger
 from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
 from epviz.debugger.html import markup
-from epviz.debugger.panels import pager
+from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.viewport import Cursor
-from epviz.drawing.briefs import brief, number
+from epviz.drawing.briefs import number
 from epviz.drawing.layout import listed
 from epviz.engine.view import ChunkView, lives_of
 from epviz.sources import EpisodeRecord
@@ -96,18 +96,19 @@ def _payments(session: Session, books: _Books, cursor: Cursor) -> Markup:
     if not total:
         return html
     page, rows = pager.Page.of(session, total, int(np.searchsorted(account.env_t, env_t))), []
+    opener = opening.Opener(session)
     name = "RLlib's chunk" if books.coverage.is_of_rllib else "chunk"
     for paid_at, amount, action_t, chunk, fate in zip(
         *(column[page.lines].tolist() for column in account), strict=True
     ):
         holder = "none" if chunk == NO_CHUNK else f"{name} {chunk + 1}"
-        action = _action(books.truth or books.chunks, lane.agent, action_t)
+        action = _action(opener, books.truth or books.chunks, lane.agent, action_t)
         cells = [f"{paid_at:,}", number(amount, signed=True), action, holder]
         cells.append(_fate(books, Fate(fate), chunk, amount))
         kind = "epviz-here" * (paid_at == env_t)
         rows.append(markup.row(cells, "go", position, paid_at, kind=kind))
     html += markup.table(["env step", "reward", "for the action", "held by", "fate"], rows)
-    return html + page.footer()
+    return html + page.footer() + opener.opened
 
 
 def _fate(books: _Books, fate: Fate, chunk: int, amount: float) -> Markup:
@@ -121,13 +122,14 @@ def _fate(books: _Books, fate: Fate, chunk: int, amount: float) -> Markup:
     return markup.good(f"✓ {books.coverage.fate}")
 
 
-def _action(chunks: list[ChunkView], agent: Hashable, env_t: int) -> str:
+def _action(opener: opening.Opener, chunks: list[ChunkView], agent: Hashable, env_t: int) -> str:
     if env_t == NO_ACTION:
         return markup.muted("none")
     for life in lives_of(agent, chunks):
         if (agent_t := life.step_at(env_t)) is not None and agent_t in life.acted:
-            return markup.code(brief(life.actions[agent_t])) + f" at env step {env_t:,}"
+            where = f" at env step {env_t:,}"
+            return opener.value(life.actions[agent_t], f"The action of {agent}{where}", 24) + where
     return f"at env step {env_t:,}"
 
 
-PANEL = Panel("Rewards", render, {"go": _go, "page": pager.turn})
+PANEL = Panel("Rewards", render, {"go": _go, "page": pager.turn, **opening.COMMANDS})
