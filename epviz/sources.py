@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from epviz.engine import MultiAgentEpisode
-from epviz.engine.chunks import Chunk, as_given, as_multi_agent, pass_on_times
+from epviz.engine.chunks import Chunk, as_given, as_multi_agent, pass_on_times, set_origin
 from epviz.engine.rllib_layout.conversion import as_ours, is_episode, is_replay_buffer
 from epviz.engine.view import ChunkView
 from epviz.io.catalog import Entry, Loaded, Stop, entries_in, stops_in, stored_with
@@ -60,10 +60,27 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
         return len(self._order)
 
     def __getitem__(self, index: int) -> list[MultiAgentEpisode]:  # type: ignore[override]
-        return read(sides(self.entries(index))[0])
+        entries = self.entries(index)
+        return self._tied(read(sides(entries)[0]), entries)
 
     def record(self, index: int) -> EpisodeRecord:
-        return record_of(self.entries(index))
+        record = record_of(entries := self.entries(index))
+        self._tied(record.own, entries)
+        return record
+
+    def _tied(
+        self, chunks: list[MultiAgentEpisode], entries: list[Entry]
+    ) -> list[MultiAgentEpisode]:
+        """A capture's true episode brings the rest along, wherever it is handed over next."""
+        if any(entry.is_truth for entry in entries) and not any(entry.whole for entry in entries):
+            run = Loaded(entries, (), (), self.stops)
+            for chunk in chunks:
+                set_origin(chunk, run)
+        return chunks
+
+    def why_empty(self) -> str:
+        """What a capture says about having no episode, to follow a sentence."""
+        return "".join(f" {stop}" for stop in self.stops[:3])
 
     def entries(self, index: int) -> list[Entry]:
         return self._run[self._order[index]]
@@ -97,6 +114,8 @@ def sides(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
 def record_of(entries: list[Entry]) -> EpisodeRecord:
     given, handed_on = sides(entries)
     own, whole = read(given), list(given[0].whole)
+    if any(entry.whole for entry in given) and not all(entry.is_truth for entry in given):
+        return EpisodeRecord(own, own)  # The user has changed some of its chunks.
     is_edited = whole and {(e.start, e.stop) for e in whole} != {(e.start, e.stop) for e in given}
     return EpisodeRecord(own, read(whole) if is_edited else own, read(handed_on), given[0].is_truth)
 

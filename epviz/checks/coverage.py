@@ -17,6 +17,7 @@ ENDINGS = "episode endings"
 
 _WAITING = "RLlib has handed on nothing of {}."
 _UNFINISHED = "RLlib has not handed on the last steps of {}."
+_MIDWAY = "The first steps of {} are not there."
 _REPLAYED = "The chunks of {} come from a replay, and not from a real run."
 _PIECES = "The run has learner pieces of its own. What they do to {} was not seen."
 _THINNED = "The capture left episodes out, as `every` asked, so it speaks only for {}."
@@ -55,6 +56,11 @@ class Coverage:
         return bool(self.facts[_WAITING])
 
     @property
+    def is_behind(self) -> bool:
+        """Whether RLlib has yet to hand on some steps, or all."""
+        return self.is_waiting or bool(self.facts[_UNFINISHED])
+
+    @property
     def is_of_rllib(self) -> bool:
         """Whether it is known what RLlib made of the episode, be it nothing."""
         return bool(self.facts[CHUNKS]) or self.is_waiting or self.is_replay
@@ -70,7 +76,8 @@ class Coverage:
     def limits(self) -> list[str]:
         """What else could not be checked, in sentences."""
         texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
-        texts |= {kind: kind for kind in (_REPLAYED, _WAITING, _UNFINISHED, _PIECES, _THINNED)}
+        kinds = _REPLAYED, _MIDWAY, _WAITING, _UNFINISHED, _PIECES, _THINNED
+        texts |= {kind: kind for kind in kinds}
         return [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
 
     def _some(self, episodes: int) -> str:
@@ -99,6 +106,7 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
         INPUTS: handed_on and not replayed and any(life.inputs for life in lives),
         ENDINGS: any(chunk.is_done for chunk in truth),
         _REPLAYED: replayed,
+        _MIDWAY: truth[0].start > 0,
         _WAITING: record.is_captured and not handed_on,
         _UNFINISHED: handed_on and max(c.stop for c in handed_on) < max(c.stop for c in truth),
         _PIECES: settings.learner_connector and not replayed,

@@ -34,11 +34,11 @@ class Findings(list[Finding]):
 
     Attributes:
         not_seen: The stages that were not recorded, so that nothing is known about them.
+        limits: Sentences on what else could not be checked.
     """
 
-    def __init__(self, findings: Iterable[Finding] = (), not_seen: Iterable[str] = ()) -> None:
-        super().__init__(findings)
-        self.not_seen = list(not_seen)
+    not_seen: list[str]
+    limits: list[str]
 
 
 def check(source: Any, views: Any = None, *, ignore: Iterable[str] = ()) -> Findings:
@@ -64,7 +64,9 @@ def check(source: Any, views: Any = None, *, ignore: Iterable[str] = ()) -> Find
             raise outcome.error
         findings += outcome.findings
         coverage.add(outcome.coverage)
-    return Findings((f for f in findings if f.code not in ignored), coverage.not_seen)
+    result = Findings(finding for finding in findings if finding.code not in ignored)
+    result.not_seen, result.limits = coverage.not_seen, coverage.limits
+    return result
 
 
 def scan(
@@ -133,9 +135,6 @@ def _outcome(views: Any, views_of: ViewsOf | None, entries: list[Entry]) -> Outc
         cause = f"episode {id_!r} cannot be checked ({type(error).__name__}: {error!s:.300})."
         return Outcome(id_, problem=LoadError(entries[0].source or id_, cause), error=error)
     spans = {(chunk.env_t_started, chunk.env_t) for chunk in own}
-    if own is not record.truth:  # Of a slice, only what concerns its steps.
-        first, last = min(spans)[0], max(spans)[1]
-        findings = [f for f in findings if any(first <= t <= last for t in f.env_ts)]
     steps = sum(stop - start for start, stop in spans)
     why = None if misfit is None else str(misfit)
     chunks = len(record.handed_on if record.is_captured else own)

@@ -50,16 +50,12 @@ def codes_in(ignore: Iterable[str]) -> frozenset[str]:
 def check_stops(stops: Iterable[Stop]) -> list[Finding]:
     """The findings about a capture as a whole. Each names the last episode before the hole."""
     found = []
-    for runner, time, reason, last, resumed in stops:
-        kept = "before it had written any step" if last is None else f"after episode {last}"
-        missing = "Nothing that it sampled later was seen."
-        fix = "Pass `capture` a new folder, a higher max_bytes, or a higher `every`."
-        if "max_bytes" not in reason:
-            fix = "Capture into a folder that can be written, on a disk with room."
-        if resumed is not None:
-            missing = f"What it sampled until {resumed} was not seen."
-        message = f"The capture of {runner} stopped at {time}, {kept}, as {reason}. {missing}"
-        found.append(Finding("capture-stopped", "error", last, None, 0, message, fix, _cause=fix))
+    for stop in stops:
+        fix = "Capture into a folder that can be written, on a disk with room."
+        if stop.is_full:
+            fix = "Pass `capture` a new folder, a higher max_bytes, or a higher `every`."
+        where = stop.last_episode, None, 0
+        found.append(Finding("capture-stopped", "error", *where, str(stop), fix, _cause=fix))
     return found
 
 
@@ -67,10 +63,10 @@ def check_record(record: EpisodeRecord, views: Any = None) -> list[Finding]:
     """What happened to an episode, and then what else cutting or slicing it has caused."""
     found = check_episode(record.truth, record.handed_on, views)
     if record.own is not record.truth:
-        known = {(finding.code, finding.agent_id) for finding in found}
+        known = {(f.code, f.agent_id, env_t) for f in found for env_t in f.env_ts}
         caused = check_episode(record.own, (), views)
-        found = worst_first([*found, *(f for f in caused if (f.code, f.agent_id) not in known)])
-    return found
+        found += (f for f in caused if (f.code, f.agent_id, f.env_t) not in known)
+    return worst_first(found)
 
 
 def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> list[Finding]:

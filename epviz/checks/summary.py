@@ -147,7 +147,7 @@ class RunSummary:
 
     @property
     def exit_status(self) -> int:
-        if self._problems or self._misfit or not self.episodes:
+        if self._problems or self._misfit or not (self.episodes or self._groups):
             return 2
         return int(any(severity == "error" for _, severity in self._groups))
 

@@ -15,7 +15,6 @@ from epviz.checks.summary import RunSummary
 from epviz.cli.notebooks import open_lab, place_course, place_notebook
 from epviz.cli.terminal import fail, text_of
 from epviz.io.errors import DAMAGE, LoadError
-from epviz.io.loader import readable_index
 from epviz.report import page
 from epviz.rllib.cluster import ClusterError, connect
 from epviz.sources import episodes_of
@@ -121,11 +120,11 @@ def show(
     source = str(Path(path).expanduser().absolute())
     try:
         with warnings.catch_warnings(action="ignore"):  # The debugger lists the unreadable files.
-            found = readable_index(source)
+            found = episodes_of(source)
     except (LoadError, OSError, ImportError) as error:
         fail(str(error), 2)
     if not found:
-        fail(f"There is no episode in {source}.", 2)
+        fail(f"There is no episode in {source}.{found.why_empty()}", 2)
     cells = [
         new_markdown_cell("Run the cell below: click it, and press **Shift+Enter**.", id="hint"),
         new_code_cell(f"import epviz\n\nd = epviz.show({source!r})\nd", id="show"),

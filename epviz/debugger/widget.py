@@ -10,6 +10,7 @@ from typing import Any
 from IPython.display import DisplayHandle, display
 
 from epviz.checks import Finding
+from epviz.checks.suite import check_stops
 from epviz.debugger.host import Host
 from epviz.debugger.screen import Screen, open_session, screen_of, still_of
 from epviz.debugger.session import Session
@@ -113,9 +114,9 @@ class Debugger(Host):
 
     @property
     def findings(self) -> list[Finding]:
-        """The findings of the open episode, with those that cutting or slicing it has caused."""
+        """Those of the run as a whole and of the open episode, and what editing it has caused."""
         self._run(lambda state: self._session.diagnosis.require(state))
-        return list(self._session.diagnosis.findings or ())
+        return [*check_stops(self._state.episodes.stops), *(self._session.diagnosis.findings or ())]
 
     @property
     def code(self) -> str:

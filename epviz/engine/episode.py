@@ -178,6 +178,8 @@ class Episode(ABC):
             )
         join(self._writable("concat"), other._readable())
         self.custom_data.update(copied(other.custom_data))
+        if other._window.origin is None:
+            self._window.origin = None
 
     def env_steps(self) -> int:
         """The number of env steps, without the lookback."""
@@ -250,6 +252,14 @@ class Episode(ABC):
         twin = self._like(self._readable().copy())
         twin._start_time, twin._last_step_time = self._start_time, self._last_step_time
         vars(twin).update(self._added())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """It goes the way of a pickle, but keeps the tie to its run."""
+        build, arguments, added = self.__reduce__()
+        twin: Self = build(*copy.deepcopy(arguments, memo))
+        memo[id(self)], twin._window.origin = twin, self._readable().origin
+        vars(twin).update(copy.deepcopy(added or {}, memo))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

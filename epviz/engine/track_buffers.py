@@ -124,6 +124,7 @@ class TrackBuffer(InfiniteLookbackBuffer):
 
     def _write(self, rows: list[int], values: list[Any]) -> None:
         super()._write(rows, values)
+        self._window.origin = None  # It is no longer what that run recorded.
         if self._what != "infos":
             self._window.device = self._device
 

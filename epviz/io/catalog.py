@@ -61,7 +61,16 @@ class Stop(NamedTuple):
     time: str
     reason: str
     last_episode: str | None
+    is_full: bool = False  # The folder reached its limit. Otherwise writing failed.
     resumed: str | None = None
+
+    def __str__(self) -> str:
+        runner, time, reason, last, _, resumed = self
+        kept = "before it had written any step" if last is None else f"after episode {last}"
+        missing = "Nothing that it sampled later was seen."
+        if resumed is not None:
+            missing = f"What it sampled until {resumed} was not seen."
+        return f"The capture of {runner} stopped at {time}, {kept}, as {reason}. {missing}"
 
 
 class Loaded(Sequence[Any]):

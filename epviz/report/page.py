@@ -15,7 +15,6 @@ from epviz.checks.coverage import Coverage
 from epviz.checks.differences import Difference
 from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
-from epviz.checks.suite import check_stops
 from epviz.checks.summary import Outcome, misfit_text
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
@@ -111,7 +110,8 @@ def export(episodes: Episodes, path: Path, most: int, views: Any, progress: bool
         keep(worst, (outcome.errors, len(outcome.findings), -index, outcome))
         coverage.add(outcome.coverage)
     if not checked:
-        raise problems[0] if problems else ValueError("There is no episode to export.")
+        empty = ValueError(f"There is no episode to export.{episodes.why_empty()}")
+        raise problems[0] if problems else empty
     sections = []
     for _, _, negated, outcome in sorted(worst, reverse=True):
         record, found = episodes.record(-negated), outcome.findings
@@ -121,7 +121,7 @@ def export(episodes: Episodes, path: Path, most: int, views: Any, progress: bool
     sentence = f"{count(checked, 'episode')} checked, {with_errors:,} with errors."
     if checked > most:
         sentence += f" The {most:,} with the most findings are shown."
-    stops = [stop.message for stop in check_stops(episodes.stops)]
+    stops = list(map(str, episodes.stops))
     sentence += " The capture does not hold the whole run." * bool(stops)
     notes = [f"Source: {episodes.name}.", sentence, " ".join(coverage.sentences()), *stops[:20]]
     write(path, sections, [*notes, *filter(None, [misfit]), *map(str, problems[:20])])
@@ -148,6 +148,7 @@ def write(path: str | os.PathLike[str], sections: Iterable[Section], notes: Iter
 def _section(section: Section) -> Markup:
     lanes, findings, differences = section.lanes, section.findings or (), section.differences
     whole = section.view or View(lanes.start, lanes.stop)
+    steps = f"env steps {lanes.own[0].env_t_started:,} to {lanes.own[-1].env_t:,}"
     marked: list[Finding | Difference] = [*findings, *(differences or ())]
     places = list(dict.fromkeys((one.agent_id, one.env_t) for one in marked))
     agents = whole.agents or _agents_that_fit(lanes, [agent for agent, _ in places])
@@ -156,9 +157,9 @@ def _section(section: Section) -> Markup:
         times = f", {finding.count:,} times" if finding.count > 1 else ""
         html += _FINDING.format(f=finding, times=times)
     if section.findings is not None and not findings:
-        html += Markup("<p>No findings in what was seen.</p>")
+        html += Markup("<p>No findings in what was seen of {}.</p>").format(steps)
     html += _ASIDE.format(" ".join(section.coverage.sentences()))
-    html += "" if differences is None else _differences(differences)
+    html += "" if differences is None else _differences(differences, steps)
     # What bins, the window or the choice of lanes hide gets a figure of its own.
     for _ in range(CLOSE_UPS):
         if not (places := [place for place in places if not cells(*place)]):
@@ -171,9 +172,9 @@ def _section(section: Section) -> Markup:
     return Markup("<h2>{}</h2>{}").format(section.title, html)
 
 
-def _differences(differences: Sequence[Difference]) -> Markup:
+def _differences(differences: Sequence[Difference], steps: str) -> Markup:
     if not differences:
-        return Markup("<p>a and b are equal.</p>")
+        return Markup("<p>a and b are equal in {}.</p>").format(steps)
     items = (Markup("<li>{}</li>").format(str(one)) for one in differences[:MAX_DIFFERENCES])
     title = f"{count(len(differences), 'difference')} between a and b"
     title += f", of which these are the first {MAX_DIFFERENCES}" * bool(

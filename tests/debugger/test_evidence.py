@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import epviz
 from epviz import cli
 from epviz.debugger.session import scripts
+from epviz.sources import chunks_of
 from epviz.testing import assert_clean
 from tests.checks.support import SCENARIOS, runner_for
 from tests.debugger.support import Page, as_text, click, do, elements, episodes, press, screen
@@ -123,6 +124,50 @@ def test_a_runs_findings_follow_its_episodes():
         d.episode = 2
         assert d.findings == third
         assert "-1 ✗" in Page(d, "Rewards").text
+
+
+def test_copies_keep_the_tie_and_a_changed_value_ends_it():
+    episode, d = epviz.load(NIM)[2], epviz.show(NIM)
+    d.episode, expected = 2, epviz.check(episode)
+    for same in (copy.deepcopy(episode), d.chunks, chunks_of(NIM, 2), episode[:1]):
+        assert epviz.check(same) == expected != []
+    first, second = episode.split([3])
+    for chunk in (episode, second):
+        chunk.set_rewards(new_data={"red": 7.0}, at_indices=-1)
+    for changed in (episode, [first, second], epviz.concat([first, second])):
+        assert (found := epviz.check(changed)) == []
+        assert CHUNKS in found.not_seen
+
+
+def test_what_a_slice_causes_is_not_hidden_by_the_same_finding_elsewhere(tmp_path):
+    (episode,) = epviz.load(captured(tmp_path, "turns", fragment=3, steps=6))[:1]
+    views = {"stack": epviz.ViewRequirement("obs", shift="-3:0")}
+    found = epviz.check(episode.slice(slice(4, 5), len_lookback_buffer=0), views)
+    assert {f.env_t for f in found if (f.code, f.agent_id) == ("short-lookback", "x")} == {3, 4}
+
+
+def test_a_verdict_on_a_slice_names_its_steps(tmp_path):
+    a = scenario("turns")
+    d = epviz.show(a, compare=a[:2])
+    d.selection = (0, 2)
+    d.slice()
+    assert "equal in env steps 0 to 2" in Page(d, "Diff").text
+    assert "what was seen of env steps 0 to 2" in Page(d, "Findings").text
+    d.undo()
+    d.selection = (3, 5)
+    d.slice()
+    assert "nothing is compared" in Page(d, "Diff").text
+    assert "The first steps of this episode are not there" in Page(d, "Findings").text
+    assert "equal" not in report_of(d, tmp_path)[0]
+
+
+def test_a_capture_that_stopped_at_once_says_why_it_is_empty(tmp_path):
+    with pytest.warns(RuntimeWarning, match="has stopped"):
+        captured(tmp_path, max_bytes=1)
+    with pytest.raises(ValueError, match=r"got none\. The capture of .* max_bytes=1"):
+        epviz.show(tmp_path)
+    assert "max_bytes=1" in command("export", tmp_path, "-o", tmp_path / "r.html").output
+    assert command("check", tmp_path).exit_code == 1
 
 
 def test_editing_the_view_does_not_change_what_happened():
@@ -281,10 +326,10 @@ def test_a_replay_and_a_slice_hold_when_the_episode_has_grown(tmp_path):
 
 def test_the_script_runs_and_picks_the_episode_by_its_id(monkeypatch):
     games = epviz.record(epviz.envs.examples.TicTacToe(), episodes=4, seed=0)
-    names = {"games": games}
+    names = {"mixed": [games[3], 5], "games": games}
     monkeypatch.setattr(scripts, "get_ipython", lambda: SimpleNamespace(user_ns=names))
     whole, one = epviz.show(games), epviz.show(games[3])
-    names["_7"] = part = epviz.show(games[1][:3])
+    names["_7"] = part = epviz.show(game[:3] for game in games)
     whole.episode = 2
     codes = [(d, d.code) for d in (whole, one, part)]
     games.reverse()

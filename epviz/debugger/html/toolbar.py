@@ -152,7 +152,8 @@ def _problems(state: State) -> Markup:
 
 
 def _stops(state: State) -> Markup:
-    if not (stops := check_stops(state.episodes.stops)):
+    theirs = () if state.others is None else state.others.stops
+    if not (stops := check_stops(dict.fromkeys([*state.episodes.stops, *theirs]))):
         return Markup()
     title = "capture-stopped: the capture does not hold the whole run"
     lines = [f"{stop.message} Fix: {stop.fix}" for stop in stops[:MAX_PROBLEMS]]

@@ -37,9 +37,10 @@ def render(session: Session) -> Markup:
     if session.diagnosis.error is not None:
         return markup.failure("The episodes could not be compared", session.diagnosis.error)
     if not state.lanes.beneath.is_another:
-        return markup.aside("There is no other episode to compare this one with.")
+        return markup.aside("No other episode has these steps, so nothing is compared.")
     if not differences:
-        return markup.paragraph(markup.good("✓ The two episodes are equal."))
+        steps = f"env steps {state.chunks[0].env_t_started:,} to {state.chunks[-1].env_t:,}"
+        return markup.paragraph(markup.good(f"✓ The two episodes are equal in {steps}."))
     here = (state.cursor.lane.agent, state.cursor.env_t) if state.cursor else (None, 0)
     nearest = bisect_left(differences, here[1], key=lambda difference: difference.env_t)
     page, rows = pager.Page.of(session, len(differences), nearest), []

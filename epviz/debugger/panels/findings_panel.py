@@ -58,11 +58,12 @@ def render(session: Session) -> Markup:
         return markup.bar(markup.button("Check now", "check"), note)
     coverage, rerun = diagnosis.coverage, session.state.rerun
     verdict = finding_list(session)
-    if not diagnosis.findings and (coverage.is_waiting or not coverage.seen):
-        verdict = paragraph("There is no finding so far.")
+    truth = session.state.record().truth
+    steps = f"env steps {truth[0].env_t_started:,} to {truth[-1].env_t:,}"
+    if not diagnosis.findings and (coverage.limits or session.state.episodes.stops):
+        verdict = paragraph(f"There is no finding in {steps}, as far as they were seen.")
     elif not diagnosis.findings:
-        seen = ", ".join(coverage.seen)
-        verdict = paragraph(markup.good(f"✓ Nothing is wrong in what was seen: {seen}."))
+        verdict = paragraph(markup.good(f"✓ Nothing is wrong in what was seen of {steps}."))
     others = "Sort by findings checks the other episodes." * (len(session.state.episodes) > 1)
     return join(
         markup.note(f"These are the findings of a replay with {rerun}.") * (rerun is not None),

@@ -82,7 +82,7 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     if len(accounts) > 1:
         whom = "all" if len(accounts) == len(everyone) else f"these {len(accounts)}"
         rows.append(markup.row(map(markup.bold, [whom, *map(number, sums.sum(axis=0))])))
-    waiting = "+ not handed on" if books.coverage.is_waiting else "+ hanging"
+    waiting = "+ not handed on" if books.coverage.is_behind else "+ hanging"
     table = markup.table(["agent", "paid", f"= {books.coverage.fate}", waiting, "+ lost"], rows)
     whose = ("of b" if _is_on_b(session) else "of a") * lanes.beneath.is_another
     return markup.heading("Totals", whose) + table
@@ -104,18 +104,18 @@ def _payments(session: Session, books: _Books, cursor: Cursor) -> Markup:
         holder = "none" if chunk == NO_CHUNK else f"{name} {chunk + 1}"
         action = _action(opener, books.truth or books.chunks, lane.agent, action_t)
         cells = [f"{paid_at:,}", number(amount, signed=True), action, holder]
-        cells.append(_fate(books, Fate(fate), chunk, amount))
+        cells.append(_fate(books, Fate(fate), amount))
         kind = "epviz-here" * (paid_at == env_t)
         rows.append(markup.row(cells, "go", position, paid_at, kind=kind))
     html += markup.table(["env step", "reward", "for the action", "held by", "fate"], rows)
     return html + page.footer() + opener.opened
 
 
-def _fate(books: _Books, fate: Fate, chunk: int, amount: float) -> Markup:
+def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
     if fate is Fate.LOST:
         return markup.bad("✗ lost")
     if fate is Fate.HANGING:
-        unsent = chunk == NO_CHUNK and books.truth
+        unsent = books.coverage.is_behind
         return markup.tag("span", "epviz-hanging", "… not handed on" if unsent else "… hanging")
     if not math.isfinite(amount):
         return markup.bad(f"{books.coverage.fate}, but not finite")

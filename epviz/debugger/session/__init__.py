@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from markupsafe import Markup
 
-from epviz.checks.suite import check_stops
 from epviz.debugger.session.accounting import Balance, with_losses
 from epviz.debugger.session.diagnosis import Diagnosis
 from epviz.debugger.session.jumps import NothingThereError
@@ -162,10 +161,11 @@ class Session:
         page.require_report_path(target)
         found.update(state, asked=True)
         notes = [f"Source: {state.episodes.name}.", self.balance.text]
-        notes += [stop.message for stop in check_stops(state.episodes.stops)]
+        notes += map(str, state.episodes.stops)
         notes += [] if found.error is None else [f"It could not be checked: {found.error}"]
         verdict = found.findings, found.coverage, found.flags
-        differences = found.differences if state.lanes.beneath.is_another else None
+        is_compared = state.lanes.beneath.is_another and found.error is None
+        differences = found.differences if is_compared else None
         section = page.Section(state.title, state.lanes, *verdict, state.view, differences)
         page.write(target, [section], notes)
         return target

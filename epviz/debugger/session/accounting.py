@@ -99,6 +99,9 @@ def with_losses(balance: Balance, record: EpisodeRecord, findings: Sequence[Find
     """An operation may be right while RLlib's chunks, real or replayed, have lost something."""
     losses = [finding for finding in findings if finding.code == "lost-transition"]
     label = "replay · " * record.is_replay
+    edit = "" if balance.balanced is None else f" · your edit: {balance.text}"
+    if record.is_captured and not record.handed_on:
+        return Balance(f"RLlib has handed on nothing{edit}", balance.balanced and None)
     if not (losses and record.handed_on):
         return Balance(label + balance.text, balance.balanced)
     lost = {
@@ -108,7 +111,6 @@ def with_losses(balance: Balance, record: EpisodeRecord, findings: Sequence[Find
     parts = [f"{number(paid, signed=True)} of {agent}" for agent, paid in lost.items() if paid]
     rewards = f" and reward {', '.join(parts[:3])}{', …' * bool(parts[3:])}" if parts else ""
     actions = count(sum(finding.count for finding in losses), "transition")
-    edit = "" if balance.balanced is None else f" · your edit: {balance.text}"
     return Balance(f"{label}RLlib lost {actions}{rewards}{edit}", False)
 
 

@@ -37,12 +37,13 @@ class Diagnosis:
         key = lanes, self._models.version
         if key == self._key and (self.findings is not None or not asked):
             return
+        is_new = self._key is None or self._key[0] is not lanes or self.error is not None
         self.findings, self.error = None, None
         beneath = lanes.beneath
         try:
             record = state.record()
             self.coverage = coverage_of(record)
-            if self._key is None or self._key[0] is not lanes:
+            if is_new:
                 self.differences = []
                 if beneath.is_another:
                     self.differences = diff_chunks(

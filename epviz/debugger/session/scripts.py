@@ -9,6 +9,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from epviz.debugger.session.operations import Concat, Operation, Rerun
+from epviz.engine.rllib_layout.conversion import is_episode
 from epviz.sources import is_path
 
 
@@ -39,7 +40,7 @@ def _expressions_for(source: Any, episode_id: str) -> Iterator[str]:
     for name, value in variables:
         if type(value) in (list, tuple) and any(item is source for item in value):
             namesakes = sum(str(getattr(item, "id_", None)) == episode_id for item in value)
-            if namesakes == 1 and hasattr(source, "id_"):
+            if namesakes == 1 and all(map(is_episode, value)):
                 yield name
     outputs = [(name, value) for name, value in everything if name[1:].isdecimal()]
     for name, value in variables + outputs:

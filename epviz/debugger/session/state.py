@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,13 +31,17 @@ class State(Viewport):
 
     def __init__(self, source: Any, other: Any = None) -> None:
         super().__init__()
+        source = list(source) if isinstance(source, Iterator) else source  # It is read again.
+        other = list(other) if isinstance(other, Iterator) else other
         self.source, self.episodes = source, episodes_of(source)
         self._other = other
         self.others = None if other is None else episodes_of(other)
         self.counts: list[tuple[int, int]] | None = None  # Errors and other findings, if sorted.
         self.order: Sequence[int] = range(len(self.episodes))
         if not len(self.episodes):
-            raise ValueError("Expected at least one episode to show, got none.")
+            raise ValueError(
+                f"Expected at least one episode to show, got none.{self.episodes.why_empty()}"
+            )
         self.balance: Balance
         self._records: tuple[EpisodeRecord, EpisodeRecord | None]  # Unedited: a, and b.
         self.lookback = 1
@@ -237,7 +241,8 @@ def _beneath_after(operation: Operation, before: Chunks, beneath: Beneath) -> Be
         return operation.beneath(before)
     if isinstance(operation, Slice) and beneath.is_another:
         theirs = list(beneath.chunks)
-        return beneath._replace(chunks=operation.of(theirs).apply(theirs))
+        theirs = operation.of(theirs).apply(theirs)
+        return beneath._replace(chunks=theirs) if theirs else Beneath()
     return beneath
 
 

@@ -151,8 +151,8 @@ class CapturedFile(Fragment):
         if kind == RUN:
             self._settings = dict(record.about["settings"])
         elif kind == STOP:
-            texts = (record.about[name] for name in Stop._fields)
-            self._stops.append(Stop._make(None if text is None else str(text) for text in texts))
+            self._stops.append(Stop._make(record.about[name] for name in Stop._fields))
+            hash(self._stops[-1])  # It raises for a damaged one, whose fields are not plain.
         elif kind == CHUNK:
             read, file = partial(record.read, partial(_chunk, self._settings)), record.file
             where: dict[str, Any] = {"source": file.name, "files": (str(file.path),)}

@@ -110,7 +110,8 @@ class Sink:
         size = len(data) + NOTE_BYTES
         if self._max_bytes is not None and self._usage.exceeds(self._max_bytes - size):
             self.full = True
-            self._note(self._stop(f"the folder had reached max_bytes={self._max_bytes:,}"))
+            stop = self._stop(f"the folder had reached max_bytes={self._max_bytes:,}")
+            self._note(stop._replace(is_full=True))
             self.warn(
                 "limit",
                 f"has stopped, since {self.folder.parent} has reached the limit of "
