@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.engine.columns import Column, Rows
-from epviz.engine.values import ATOMS, same
+from epviz.engine.values import ATOMS, map_leaves, same
+from epviz.wording import shorten
 
 _BLOCK = 1024
+_MAX_TEXT = 200
 _NO_EQUALITY: Any = object.__eq__
 
 
@@ -80,6 +82,30 @@ class Comparer(NamedTuple):
         wide = np.result_type(a, b, np.float64)  # Small floats would round the tolerance away.
         with np.errstate(all="ignore"):
             return np.isclose(a.astype(wide), b.astype(wide), self.rtol, self.atol, equal_nan=True)
+
+
+def contrast(a: Any, b: Any) -> str:
+    """Of two large arrays it shows the element that differs most, which a repr would leave out."""
+    x, y = leaves.to_host(a), leaves.to_host(b)
+    if all(isinstance(side, np.ndarray) and side.dtype.kind in "biufc" for side in (x, y)):
+        if x.shape != y.shape and max(x.size, y.size) > 16:
+            return f"shape {x.shape} != shape {y.shape}"
+        if x.size > 16:
+            unequal = (x != y) & ((x == x) | (y == y))
+            with np.errstate(all="ignore"):
+                gaps = np.where(unequal, np.abs(x.astype(complex) - y), -1)
+            at = tuple(map(int, np.unravel_index(np.argmax(gaps), x.shape)))
+            return f"{x[at]} != {y[at]} at {list(at)} ({unequal.sum():,} of {x.size:,} differ)"
+    return f"{_text(x)} != {_text(y)}"
+
+
+def _text(value: Any) -> str:
+    def plain(leaf: Any) -> Any:
+        small = isinstance(leaf, np.generic | np.ndarray) and leaf.size <= 16
+        return leaf.tolist() if small else leaf
+
+    text = repr(map_leaves(plain, value))
+    return shorten(" ".join(text.split()) if "\n" in text else text, _MAX_TEXT)
 
 
 def _block(column: Column, rows: NDArray[np.intp]) -> Any:

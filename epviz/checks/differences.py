@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.checks.comparing import ABSENT, Comparer
-from epviz.engine import EpisodeError, MultiAgentEpisode, concat, leaves
+from epviz.checks.comparing import ABSENT, Comparer, contrast
+from epviz.checks.findings import lives_by_agent
+from epviz.engine import EpisodeError, MultiAgentEpisode, concat
 from epviz.engine.chunks import Chunks
 from epviz.engine.columns import Column, Packed, Rows
 from epviz.engine.errors import AgentID
-from epviz.engine.values import map_leaves
-from epviz.engine.view import AgentView, ChunkView, Ints, Values, agents_in, lives_of
+from epviz.engine.view import AgentView, ChunkView, Ints, Values
+from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.sources import episodes_of
-from epviz.wording import shorten
 
 _EXTRAS = "extra_model_outputs"
 # As things happen within an env step. Extra outputs go by their own names.
@@ -29,7 +29,6 @@ _ORDER = (
     *("actions", "acted_at", _EXTRAS, "summed rewards"),
 )
 _WHOLE_EPISODE = ("episode/start", "episode/end", "episode/stop")
-_MAX_TEXT = 200
 
 
 class Difference(NamedTuple):
@@ -47,31 +46,7 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         who = "" if self.leaf in _WHOLE_EPISODE else f", agent {self.agent_id!r}"
-        return f"env step {self.env_t}{who}, {self.leaf}: {_contrast(self.a, self.b)}"
-
-
-def _contrast(a: Any, b: Any) -> str:
-    """Of two large arrays it shows the element that differs most, which a repr would leave out."""
-    x, y = leaves.to_host(a), leaves.to_host(b)
-    if all(isinstance(side, np.ndarray) and side.dtype.kind in "biufc" for side in (x, y)):
-        if x.shape != y.shape and max(x.size, y.size) > 16:
-            return f"shape {x.shape} != shape {y.shape}"
-        if x.size > 16:
-            unequal = (x != y) & ((x == x) | (y == y))
-            with np.errstate(all="ignore"):
-                gaps = np.where(unequal, np.abs(x.astype(complex) - y), -1)
-            at = tuple(map(int, np.unravel_index(np.argmax(gaps), x.shape)))
-            return f"{x[at]} != {y[at]} at {list(at)} ({unequal.sum():,} of {x.size:,} differ)"
-    return f"{_text(x)} != {_text(y)}"
-
-
-def _text(value: Any) -> str:
-    def plain(leaf: Any) -> Any:
-        small = isinstance(leaf, np.generic | np.ndarray) and leaf.size <= 16
-        return leaf.tolist() if small else leaf
-
-    text = repr(map_leaves(plain, value))
-    return shorten(" ".join(text.split()) if "\n" in text else text, _MAX_TEXT)
+        return f"env step {self.env_t}{who}, {self.leaf}: {contrast(self.a, self.b)}"
 
 
 def diff(
@@ -81,7 +56,8 @@ def diff(
 
     Observations, infos, actions, extra outputs, rewards and endings are compared. Ids, spaces,
     lookback, violations, dtypes and the kind of storage are not. NaN equals NaN. If either side
-    has only RLlib's sums of rewards, sums are compared, at the env step of their action.
+    has only RLlib's sums of rewards, sums are compared, at the env step of their action. Against
+    RLlib's chunks, a capture's actions are the model's, from before they were rescaled or clipped.
 
     Args:
         a: One episode, or its chunks: anything that `epviz.show` takes.
@@ -112,8 +88,13 @@ def diff_chunks(
     left, right, comparer = _joined(a), _joined(b), Comparer(rtol, atol)
     summed = any(chunk.inferred for chunk in left + right)
     streams = [_ranked(iter([found]), found.leaf) for found in _outlines(left, right)]
-    for agent in agents_in(left + right):
-        ours, theirs = (_series(lives_of(agent, side), summed) for side in (left, right))
+    sides = lives_by_agent(left), lives_by_agent(right)
+    for agent in sides[0] | sides[1]:
+        ours, theirs = (_series(side.get(agent, []), summed) for side in sides)
+        for true, other, chunks in ((ours, theirs, right), (theirs, ours, left)):
+            # RLlib's chunks hold the model's action, not the rescaled or clipped one of the env.
+            if chunks[0].provenance.by_rllib and MODEL_ACTIONS in true.keys() - other.keys():
+                true["actions"] = true.pop(MODEL_ACTIONS)
         for name in {**ours, **theirs}:
             found = _compare(comparer, agent, name, ours.get(name, _NONE), theirs.get(name, _NONE))
             streams.append(

@@ -8,15 +8,23 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from epviz.engine.errors import AgentID
-from epviz.engine.view import ChunkView
+from epviz.engine.view import AgentView, ChunkView
 from epviz.io.formats.capture import CaptureSettings
 from epviz.views.view_sets import ViewSet
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 MAX_PLACES = 200
-WHOLE_EPISODES = 'config.env_runners(batch_mode="complete_episodes")'
+# In that mode a runner resets all its envs at each sample, with the config's seed if it has one.
+# So the unfinished episodes of further envs are discarded, and a seeded run repeats its start.
+WHOLE_EPISODES = (
+    'config.env_runners(batch_mode="complete_episodes", num_envs_per_env_runner=1) and no seed in '
+    "the config, since RLlib would reuse it at every reset"
+)
 KEEP_WHOLE = f"Keep episodes whole with {WHOLE_EPISODES}."
+ONE_LEARNER = "Use config.learners(num_learners=1), or 0, so that no chunk is sliced."
+AFTER_WARM_UP = "After sample(random_actions=True), start anew with sample(force_reset=True)."
+JOIN_EARLIER = "Give the newcomer its first observation a step before the last agent ends."
 ONE_COPY = "Keep one copy of these steps, since training on all of them counts them again."
 
 
@@ -87,6 +95,10 @@ class Report:
     def has(self, code: str, agent: AgentID) -> bool:
         return (code, agent) in self._seen
 
+    def has_any(self, *codes: str) -> bool:
+        """Whether one of these codes is reported, for whichever agent."""
+        return any(code in codes for code, _ in self._seen)
+
     def findings(self) -> list[Finding]:
         found = []
         for key, (message, fix, cause, size) in self._firsts.items():
@@ -115,7 +127,7 @@ def amount(reward: Any) -> str:
 class Evidence(NamedTuple):
     """All that is known of one episode. Chunks are in order of their starts."""
 
-    chunks: Sequence[ChunkView]  # As training gets them.
+    chunks: Sequence[ChunkView]  # As they were handed on.
     truth: Sequence[ChunkView]  # What the env did, if RLlib made `chunks` of it. Else empty.
     views: Mapping[Any, ViewSet]  # The merged views of each module that has any.
     given_views: Any  # As the user passed them.
@@ -135,6 +147,20 @@ class Check(NamedTuple):
 def finds(*codes: str) -> Callable[[Callable[[Evidence, Report], None]], Check]:
     """Makes a check of a function that adds findings with these codes to a report."""
     return partial(Check, codes)
+
+
+def lives_by_agent(chunks: Iterable[ChunkView]) -> dict[AgentID, list[AgentView]]:
+    """Each agent in each chunk that knows it, found in one pass however many come and go."""
+    lives: dict[AgentID, list[AgentView]] = {}
+    for chunk in chunks:
+        for agent, life in chunk.agents.items():
+            lives.setdefault(agent, []).append(life)
+    return lives
+
+
+def is_out_of_step(report: Report) -> bool:
+    """Whether RLlib and the env disagree on when episodes begin, so that any value may differ."""
+    return report.has_any("autoreset", "missed-reset")
 
 
 def is_rllibs(chunk: ChunkView) -> bool:

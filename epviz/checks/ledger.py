@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ _UNPAID = np.zeros(0, np.int64), np.zeros(0), np.zeros(0, np.int64)
 
 
 class Fate(IntEnum):
-    TRAINED = 0  # A chunk has its transition among its steps.
+    TRAINED = 0  # Handed on: a chunk has its transition among its steps. No Learner was seen.
     HANGING = 1  # Its transition is still open, or lies beyond the chunks that are there.
     LOST = 2
 
@@ -35,7 +35,7 @@ class Transitions(NamedTuple):
     """One agent's actions, complete or not, by the env step of the observation that each is on."""
 
     env_t: Ints
-    chunk: Ints  # The chunk that trains on it or hangs it; else NO_CHUNK.
+    chunk: Ints  # The chunk that hands it on or hangs it; else NO_CHUNK.
     fate: Ints
     cut: Ints  # For a lost one, the env step of the chunk edge at which it was lost.
 
@@ -66,6 +66,28 @@ def distinct(chunks: Sequence[ChunkView]) -> _Numbered:
     return kept
 
 
+class Stretches:
+    """Finds the few chunks that concern an agent, so that its account costs only what it did."""
+
+    def __init__(self, chunks: Sequence[ChunkView]) -> None:
+        self._chunks = [chunk for _, chunk in distinct(chunks)]
+        self.spans: dict[AgentID, tuple[int, int]] = {}  # The env steps that concern each agent.
+        for chunk in self._chunks:
+            for agent, life in chunk.agents.items():
+                stop = chunk.stop if life.end is None else max(life.end.env_t, chunk.start)
+                if agent not in self.spans:
+                    self.spans[agent] = life.env_t(life.held[0]) if life.held else stop, stop
+                elif not life.ended_by(chunk.start):
+                    self.spans[agent] = self.spans[agent][0], stop
+
+    def around(self, spans: Iterable[tuple[int, int]]) -> list[ChunkView]:
+        """The chunks that touch these env steps or lie between them, and one more on each side."""
+        starts, stops = zip(*spans, strict=True)
+        first = bisect_left(self._chunks, min(starts), key=lambda chunk: chunk.stop)
+        last = bisect_right(self._chunks, max(stops), key=lambda chunk: chunk.start)
+        return self._chunks[max(first - 1, 0) : last + 1]
+
+
 def last_seen(life: AgentView | None) -> int | None:
     """The env step of the agent's last observation in a chunk, if there is one."""
     return None if life is None or not (held := life.held) else life.env_t(held[-1])
@@ -87,12 +109,13 @@ def transitions(
 ) -> Transitions:
     """What became of each action that the chunks know of, or that the true episode has.
 
-    An action that no chunk trains on is lost if the chunks go on, with no gap, to where it should
+    An action that no chunk hands on is lost if the chunks go on, with no gap, to where it should
     have completed. One from before the first chunk or beyond a gap is merely hanging.
     """
     kept = distinct(chunks)
     lives = lives_of(agent, [chunk for _, chunk in kept + distinct(truth)])
-    unrecorded = np.array(_unrecorded(agent, kept), np.int64)
+    cuts = (t for t in _unrecorded(agent, kept) if not any(c.start <= t < c.stop for c in truth))
+    unrecorded = np.fromiter(cuts, np.int64)  # Where the truth is known, nothing need be inferred.
     env_t = np.concatenate([*(life.observed_at()[: len(life.acted)] for life in lives), unrecorded])
     acted = np.concatenate([*(life.acted_at() for life in lives), unrecorded])
     if len(unrecorded) or len(lives) > 1:
@@ -139,7 +162,7 @@ def _completes_by(agent: AgentID, truth: Sequence[ChunkView], env_t: int, by: in
 
 
 def _follow(agent: AgentID, env_t: int, chunks: _Numbered, first: int) -> tuple[int, Fate, int]:
-    """Follows an action that nobody trains on, from the chunk in which it was taken."""
+    """Follows an action that no chunk hands on, from the chunk in which it was taken."""
     holder, edge = NO_CHUNK, 0
     for position in range(first, len(chunks)):
         index, chunk = chunks[position]
@@ -161,10 +184,19 @@ def _follows_on(chunks: _Numbered, position: int) -> bool:
     return position > 0 and chunks[position - 1][1].stop == chunks[position][1].start
 
 
-def settle(agent: AgentID, paying: Sequence[ChunkView], actions: Transitions) -> Account:
-    """Gives each of the payments in `paying` to its action."""
+def settle(
+    agent: AgentID,
+    paying: Sequence[ChunkView],
+    actions: Transitions,
+    refused: Mapping[AgentID, list[_Paid]] | None = None,
+) -> Account:
+    """Gives each of the payments in `paying` to its action.
+
+    Whoever settles many agents passes `refused_rewards(paying)`, to have them looked for once.
+    """
     chunks = [chunk for _, chunk in distinct(paying)]
-    env_t, paid, action_t = _payments(agent, chunks)
+    refused = refused_rewards(chunks) if refused is None else refused
+    env_t, paid, action_t = _payments(agent, chunks, refused.get(agent, []))
     holder, fate = np.full(len(env_t), NO_CHUNK), np.full(len(env_t), _LOST)
     at = actions.env_t.searchsorted(action_t)
     carried = at < len(actions.env_t)
@@ -179,7 +211,18 @@ def settle(agent: AgentID, paying: Sequence[ChunkView], actions: Transitions) ->
     return Account(env_t, paid, np.where(carried, action_t, NO_ACTION), holder, fate)
 
 
-def _payments(agent: AgentID, chunks: list[ChunkView]) -> _Paid:
+def refused_rewards(chunks: Sequence[ChunkView]) -> dict[AgentID, list[_Paid]]:
+    """Rewards for agents that had finished, which the episode kept aside."""
+    refused: dict[AgentID, list[_Paid]] = {}
+    for v in (v for _, chunk in distinct(chunks) for v in chunk.violations):
+        if v.code == "after-done" and isinstance(v.data, dict) and is_reward(v.data.get("reward")):
+            paid = np.array([np.sum(to_host(v.data["reward"]))])
+            part = np.array([v.env_t]), paid, np.array([NO_ACTION])
+            refused.setdefault(v.agent_id, []).append(part)
+    return refused
+
+
+def _payments(agent: AgentID, chunks: list[ChunkView], refused: list[_Paid]) -> _Paid:
     """Each reward once: when it was paid, how much, and the env step of the observation before."""
     parts: list[_Paid] = []
     reached, seen_at, waiting = NO_ACTION, NO_ACTION, False
@@ -210,14 +253,7 @@ def _payments(agent: AgentID, chunks: list[ChunkView]) -> _Paid:
                     parts.append(earlier)
         if len(part[0]):
             parts.append(part)
-    parts += (  # Rewards for an agent that had finished, which the episode kept aside.
-        (np.array([v.env_t]), np.array([np.sum(to_host(reward))]), np.array([NO_ACTION]))
-        for chunk in chunks
-        for v in chunk.violations
-        if v.code == "after-done" and v.agent_id == agent and isinstance(v.data, dict)
-        if is_reward(reward := v.data.get("reward"))
-    )
-    env_t, paid, action_t = map(np.concatenate, zip(_UNPAID, *parts, strict=True))
+    env_t, paid, action_t = map(np.concatenate, zip(_UNPAID, *parts, *refused, strict=True))
     order = paid.nonzero()[0]
     return _select((env_t, paid, action_t), order[env_t[order].argsort(kind="stable")])
 

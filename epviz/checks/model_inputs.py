@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from epviz.checks.findings import Evidence, Report, Severity, finds
+from epviz.checks.findings import (
+    KEEP_WHOLE,
+    ONE_LEARNER,
+    Evidence,
+    Report,
+    Severity,
+    finds,
+    lives_by_agent,
+)
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
 from epviz.engine.values import parts_of
-from epviz.engine.view import AgentView, lives_of
+from epviz.engine.view import AgentView, ChunkView, lives_of
+from epviz.io.formats.capture import CaptureSettings
 from epviz.views.inputs import MissingHistory, agents_of, missing_history, module_of
 from epviz.views.requirement import ViewRequirement, is_state_out
 from epviz.views.series import Series
 from epviz.views.view_sets import ViewSet, is_by_module
-from epviz.wording import named
+from epviz.wording import count, named
 
 FRAME_STACK = "the frame stack"
 """The topic of a finding about RLlib's own frame stacking."""
@@ -40,54 +49,113 @@ _STATE = _Need(
 @finds("short-lookback")
 def lookback(episode: Evidence, report: Report) -> None:
     """Beside the views, it checks the history that a run is known to need once it is cut."""
-    asked = {
-        module_id: {_Need(key, f"The view {key!r}"): view for key, view in own.items()}
-        for module_id, own in episode.views.items()
-    }
-    stacked = {}
-    if (frames := episode.settings.num_frames) > 1:
-        stack = ViewRequirement("obs", shift=f"{1 - frames}:0", fill=0)
-        stacked[_Need(FRAME_STACK, f"The stack of {frames} frames")] = stack
     lost: dict[tuple[AgentID, _Need], list[MissingHistory]] = {}
-    from_rllib = bool(episode.truth)
+    dropped_at: dict[tuple[AgentID, _Need], int] = {}
+    from_rllib, reader = bool(episode.truth), _Reader(episode.views, episode.settings)
     for position, chunk in enumerate(episode.chunks):
         for life in agents_of(chunk):
-            outputs = life.outputs
-            from_rllib |= chunk.inferred or "weights_seq_no" in outputs
-            known = dict(stacked)
-            if "state_out" in outputs and "state_in" not in outputs:
-                known[_STATE] = ViewRequirement("state_out", shift=-1)
-            needs = (known if position or from_rllib else {}) | asked.get(module_of(life), {})
-            for need, view in needs.items():
+            from_rllib |= chunk.inferred or "weights_seq_no" in life.outputs
+            for need, view in reader.needs(life, bool(position or from_rllib)).items():
                 if (missing := _missing(life, need.topic, view)) is not None:
-                    lost.setdefault((life.id, need), []).append(missing)
+                    if (key := (life.id, need)) not in lost:
+                        dropped_at[key] = losing_cut(episode.chunks, position, missing)
+                    lost.setdefault(key, []).append(missing)
+    if not lost:
+        return
+    # One number for all agents and views, since there is only one setting.
+    needed = max(missing.lookback for found in lost.values() for missing in found)
+    fix = (
+        f"Keep a lookback of {count(needed, 'env step')} at every cut, which is enough for this "
+        f"episode: len_lookback_buffer={needed}."
+    )
+    if from_rllib:  # Its cuts fall elsewhere in every episode.
+        anywhere = enough_lookback(episode.own, episode.views, episode.settings)
+        needed = anywhere if episode.truth else max(anywhere, needed)
+        fix = lookback_fix(needed, episode.settings)
     for (agent, need), found in lost.items():
-        cuts, needed = [m.env_t_started for m in found], max(m.lookback for m in found)
+        cuts, cause = [m.env_t_started for m in found], "cut by RLlib" if from_rllib else "cut"
         message = (
             f"{need.subject} needs step {found[0].agent_t} of {named(agent)}, which the chunk from "
-            f"env step {cuts[0]} no longer holds, so the model {need.effect}. "
-            "Lookback counts env steps, but history counts the agent's own."
+            f"env step {cuts[0]} no longer holds, so the model {need.effect}. The cut at env step "
+            f"{dropped_at[agent, need]} dropped it. Lookback counts env steps, but history counts "
+            "the agent's own."
         )
-        fix, cause = lookback_fix(needed, from_rllib), "cut by RLlib" if from_rllib else "cut"
         report.add("short-lookback", "error", agent, cuts, message, fix, need.topic, cause, needed)
+
+
+class _Reader:
+    """What reads an agent's history: its module's views, a frame stack and a recurrent state."""
+
+    def __init__(self, views: Mapping[Any, ViewSet], settings: CaptureSettings) -> None:
+        self._asked = {
+            module_id: {
+                _Need(key, f"The view {key!r}"): view
+                for key, view in own.items()
+                if view.used_for_training or view.used_for_compute_actions
+            }
+            for module_id, own in views.items()
+        }
+        self._stacked = {}
+        if (frames := settings.num_frames) > 1:
+            stack = ViewRequirement("obs", shift=f"{1 - frames}:0", fill=0)
+            self._stacked[_Need(FRAME_STACK, f"The stack of {frames} frames")] = stack
+
+    def needs(self, life: AgentView, is_cut: bool = True) -> dict[_Need, ViewRequirement]:
+        known, outputs = dict(self._stacked), life.outputs
+        if "state_out" in outputs and "state_in" not in outputs:
+            known[_STATE] = ViewRequirement("state_out", shift=-1)
+        return (known if is_cut else {}) | self._asked.get(module_of(life), {})
 
 
 def _missing(life: AgentView, key: str, view: ViewRequirement) -> MissingHistory | None:
     start, stop = life.steps.start, life.held.stop - (life.end is not None)  # Where it acts.
-    used = view.used_for_training or view.used_for_compute_actions
     has_a_past = life.acted or life.outputs or life.held.start
-    if not (used and min(view._offsets) < 0 and has_a_past and start < stop):
+    if not (min(view._offsets) < 0 and has_a_past and start < stop):
         return None
     if not life.acted and is_state_out(view.data_col or key):
         view = ViewRequirement("rewards", shift=view.shift)  # The same steps, and it exists.
     return missing_history(Series(life, key, view, None, trusting=True), start, stop)
 
 
-def lookback_fix(needed: int, from_rllib: bool) -> str:
-    setting = f"len_lookback_buffer={needed}"
-    if from_rllib:
-        setting = f"config.env_runners(episode_lookback_horizon={needed})"
-    return f"Keep a lookback of {needed} env steps, which is enough for this episode: {setting}."
+def losing_cut(chunks: Sequence[ChunkView], position: int, missing: MissingHistory) -> int:
+    """The env step of the cut that dropped what the chunk at `position` misses.
+
+    It may be an earlier one than the chunk's own, whose lookback cannot bring the step back.
+    """
+    env_t = missing.env_t_started - missing.lookback
+    while position and missing.least:
+        before = chunks[position - 1]
+        if before.stop != chunks[position].start or before.start - before.lookback <= env_t:
+            break
+        position -= 1
+    return chunks[position].start
+
+
+def enough_lookback(
+    chunks: Sequence[ChunkView], views: Mapping[Any, ViewSet], settings: CaptureSettings
+) -> int:
+    """A lookback that keeps all the history that is read, wherever the cuts fall."""
+    reader, enough = _Reader(views, settings), 0
+    for lives in lives_by_agent(chunks).values():
+        reads = (view for life in lives for view in reader.needs(life).values())
+        if (depth := max((-min(view._offsets) for view in reads), default=0)) > 0:
+            times = np.unique(np.concatenate([life.observed_at() for life in lives]))
+            if lives[-1].end is None:
+                times = np.append(times, lives[-1].chunk.stop + 1)
+            # The worst cut for a step comes just before the next observation.
+            oldest = times[np.maximum(np.arange(len(times) - 1) - depth, 0)]
+            enough = max(enough, int((times[1:] - 1 - oldest).max(initial=0)))
+    return enough
+
+
+def lookback_fix(needed: int, settings: CaptureSettings) -> str:
+    """For history that RLlib has lost. If the lookback was enough, it is not to blame."""
+    if needed <= (settings.episode_lookback_horizon or 0):
+        return ONE_LEARNER if (settings.num_learners or 0) > 1 else KEEP_WHOLE
+    return (
+        f"Keep a lookback of {count(needed, 'env step')}, which is enough for this episode "
+        f"wherever it is cut: config.env_runners(episode_lookback_horizon={needed})."
+    )
 
 
 @finds("input-mismatch")
@@ -144,7 +212,7 @@ def _is_old_stack(policy: Any) -> bool:
 
 
 def _recorded_differs(episode: Evidence, report: Report, life: AgentView) -> None:
-    """Compares what a capture saw the model get with what RLlib's chunk gives the learner."""
+    """Compares what a capture saw the model get with what RLlib's chunk holds."""
     recorded = [true.inputs for true in lives_of(life.id, episode.truth) if true.inputs]
     observations, states = life.observations, life.outputs.get("state_out")
     severity: Severity = "info" if episode.settings.learner_connector else "error"
@@ -153,12 +221,14 @@ def _recorded_differs(episode: Evidence, report: Report, life: AgentView) -> Non
         if states is not None and agent_t > life.shown.start and agent_t - 1 in states.steps:
             stored["state_in"] = states[agent_t - 1]
         inputs: Any = next((found[env_t] for found in recorded if env_t in found), {})
+        if report.has("changed-observation", life.id):
+            del stored["obs"]  # It is the chunk that differs from the env, not the model's input.
         for key in filter(inputs.__contains__, stored):
             stacked = key == "obs" and episode.settings.num_frames > 1
             if path := _first_difference(key, inputs[key], stored[key], stacked):
                 message = (
                     f"At env step {env_t} the model of {named(life.id)} acted on another "
-                    f"{path} than the episode holds for training."
+                    f"{path} than RLlib's chunk holds."
                 )
                 if severity == "info":
                     message += " That is fine if your learner pieces make the same change."

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 
 from epviz.checks import ledger
+from epviz.checks.fidelity import blame
 from epviz.checks.findings import (
     KEEP_WHOLE,
     WHOLE_EPISODES,
@@ -12,11 +16,13 @@ from epviz.checks.findings import (
     Report,
     amount,
     finds,
+    is_out_of_step,
     is_rllibs,
 )
 from epviz.checks.ledger import NO_ACTION, Account, Fate, Transitions, last_seen
+from epviz.checks.model_inputs import enough_lookback
 from epviz.engine.errors import AgentID
-from epviz.engine.view import AgentView, ChunkView, Ints, agents_in, lives_of
+from epviz.engine.view import AgentView, ChunkView, Ints, lives_of
 from epviz.wording import named, sentence
 
 # The fix for each cause of a lost transition.
@@ -24,7 +30,7 @@ _FIXES = {
     "silent ending": "Have the env give every agent a final observation in the step that ends it, "
     f"or keep episodes whole with {WHOLE_EPISODES}.",
     "no lookback": "Keep some history at each cut, with "
-    "config.env_runners(episode_lookback_horizon=1).",
+    "config.env_runners(episode_lookback_horizon={lookback}).",
     "sliced by RLlib": "RLlib slices episodes to share a batch among Learners, so use one Learner: "
     "config.learners(num_learners=1). In your own code, use epviz.from_rllib(episode).split(...).",
     "sliced": "Use split(), or slice with keep_crossing=True.",
@@ -38,17 +44,27 @@ _DROPPED = "the chunk that starts at {cut} lacks the transition"
 
 @finds("lost-transition", "orphan-reward", "changed-reward")
 def accounts(episode: Evidence, report: Report) -> None:
-    for agent in agents_in([*episode.truth, *episode.chunks]):
-        actions = ledger.transitions(agent, episode.chunks, episode.truth)
-        account = ledger.settle(agent, episode.own, actions)
-        _lost_transitions(episode, report, agent, actions, account)
-        _orphans(episode, report, agent, account)
-        if episode.truth:
-            _changed_rewards(episode, report, agent, actions, account)
+    true, handed_on = sides = ledger.Stretches(episode.truth), ledger.Stretches(episode.chunks)
+    refused, comparable = ledger.refused_rewards(episode.own), not is_out_of_step(report)
+    needed = cache(lambda: enough_lookback(episode.own, episode.views, episode.settings))
+    for agent in true.spans | handed_on.spans:
+        spans = [side.spans[agent] for side in sides if agent in side.spans]
+        near = episode._replace(chunks=handed_on.around(spans), truth=true.around(spans))
+        actions = ledger.transitions(agent, near.chunks, near.truth)
+        account = ledger.settle(agent, near.own, actions, refused)
+        _lost_transitions(near, report, agent, actions, account, needed)
+        _orphans(near, report, agent, account)
+        if near.truth and comparable:
+            _changed_rewards(near, report, agent, actions, account)
 
 
 def _lost_transitions(
-    episode: Evidence, report: Report, agent: AgentID, actions: Transitions, account: Account
+    episode: Evidence,
+    report: Report,
+    agent: AgentID,
+    actions: Transitions,
+    account: Account,
+    needed_lookback: Callable[[], int],
 ) -> None:
     lost = (actions.fate == Fate.LOST.value).nonzero()[0].tolist()
     if not lost:
@@ -69,7 +85,9 @@ def _lost_transitions(
         cause, text = loss
         times, why = actions.env_t[chosen], text.format(cut=f"env step {actions.cut[chosen[0]]}")
         message = _loss_in_words(agent, times, why, account, timed=not episode.own[0].inferred)
-        report.add("lost-transition", "error", agent, times, message, _FIXES[cause], loss, cause)
+        size = max(needed_lookback(), 1) if cause == "no lookback" else 0
+        fix = _FIXES[cause].format(lookback=size)
+        report.add("lost-transition", "error", agent, times, message, fix, loss, cause, size)
 
 
 def _loss(
@@ -97,14 +115,13 @@ def _loss(
         if waited:
             text = f"{waiting} at the cut at {{cut}} and then ended with no final observation"
         return "silent ending", f"{text}, {dropped}"
-    if not after.provenance.cut_by_rllib:
-        if not waited:
-            return "sliced by RLlib", "RLlib's slice from {cut} lacks the transition"
-        if before is None or not before.provenance.cut_by_rllib:
-            text = f"{waiting} when RLlib sliced the episode at {{cut}}, {neither}"
-            return "sliced by RLlib", text
+    sliced = not after.provenance.cut_by_rllib
+    if sliced and waited and (before is None or not before.provenance.cut_by_rllib):
+        return "sliced by RLlib", f"{waiting} when RLlib sliced the episode at {{cut}}, {neither}"
     if agent_t is None and waited and not episode.settings.episode_lookback_horizon:
         return "no lookback", f"{waiting} at the cut at {{cut}}, which kept no lookback, {dropped}"
+    if sliced or (before is not None and before.provenance.sliced_by_rllib):
+        return "sliced by RLlib", "RLlib's slices on either side of {cut} lack the transition"
     return "dropped", _DROPPED
 
 
@@ -170,9 +187,9 @@ def _orphans(episode: Evidence, report: Report, agent: AgentID, account: Account
 def _changed_rewards(
     episode: Evidence, report: Report, agent: AgentID, actions: Transitions, true: Account
 ) -> None:
-    """Transitions that are trained on with another reward than the env paid."""
+    """Transitions that are handed on with another reward than the env paid."""
     sums = []
-    for account in (true, ledger.settle(agent, episode.chunks, actions)):
+    for account in (true, ledger.settle(agent, episode.chunks, actions, {})):
         trained = account.fate == Fate.TRAINED.value
         at = actions.env_t.searchsorted(account.action_t[trained])
         sums.append(np.bincount(at, account.amount[trained], len(actions.env_t)))
@@ -187,11 +204,8 @@ def _changed_rewards(
             f"The action of {named(agent)} at env step {times[wrong[0]]} earned {paid}, but "
             f"RLlib's chunk has {got}."
         )
-        fix = (
-            "Nothing, if a connector or callback of yours changes rewards on purpose. Otherwise "
-            f"keep episodes whole with {WHOLE_EPISODES}."
-        )
-        report.add("changed-reward", "warning", agent, times[wrong], message, fix)
+        cause, fix = blame(episode.chunks[actions.chunk[wrong[0]]], "rewards")
+        report.add("changed-reward", "warning", agent, times[wrong], message, fix, cause=cause)
 
 
 @finds("stale-hanging")
@@ -205,10 +219,10 @@ def counted_twice(episode: Evidence, report: Report) -> None:
                 f"RLlib keeps the reward of {amount(np.sum(begin.reward))} that {named(agent)} "
                 f"had pending at the cut at env step {chunk.start} both in its transition and in "
                 "the hanging begin, so get_return(include_hanging_rewards=True) counts it twice. "
-                "Training is not affected."
+                "The transition's own reward is right."
             )
             fix = (
                 "Leave include_hanging_rewards off, or call get_return on epviz.from_rllib(chunk). "
-                f"With {WHOLE_EPISODES} there is no cut."
+                f"Or avoid cuts with {WHOLE_EPISODES}."
             )
             report.add("stale-hanging", "info", agent, chunk.start, message, fix, "twice")

@@ -5,15 +5,19 @@ from __future__ import annotations
 from itertools import pairwise
 
 from epviz.checks.findings import (
+    AFTER_WARM_UP,
     ONE_COPY,
     Evidence,
     Report,
     finds,
-    is_rllibs,
+    is_out_of_step,
 )
-from epviz.engine.view import agents_in
-from epviz.wording import named
+from epviz.engine.errors import AgentID
+from epviz.engine.view import AgentView, ChunkView, agents_in, lives_of
+from epviz.wording import named, sentence
 
+# What makes an agent's chunks disagree, and has a finding of its own.
+_CAUSES = ("lost-transition", "lost-bootstrap", "changed-observation", "changed-action")
 _DISAGREEMENTS = {
     "edited": "Edit an episode before it is cut, or edit both chunks alike.",
     "sliced by RLlib": "RLlib's own slices cause this, as when it shares a batch among Learners: "
@@ -37,26 +41,49 @@ def edges(episode: Evidence, report: Report) -> None:
         elif left.stop == right.start:
             for agent in agents_in((left, right)):
                 why = left.mismatch(right, agent)
-                if why and not report.has("lost-transition", agent):
+                if why and not _is_explained(report, agent, left, right):
                     message = f"The chunks disagree about {named(agent)} where they meet: {why}."
-                    cause = "sliced by RLlib" if is_rllibs(left) or is_rllibs(right) else "edited"
+                    sliced = left.provenance.sliced_by_rllib or right.provenance.sliced_by_rllib
+                    cause = "sliced by RLlib" if sliced else "edited"
                     fix = _DISAGREEMENTS[cause]
                     report.add("chunk-gap", "warning", agent, left.stop, message, fix, cause=cause)
         reached = max(reached, right.stop)
 
 
+def _is_explained(report: Report, agent: AgentID, left: ChunkView, right: ChunkView) -> bool:
+    if is_out_of_step(report) or any(report.has(code, agent) for code in _CAUSES):
+        return True
+    # Each sample of a runner has its own outputs: none if it acts at random, fewer if greedily.
+    outputs = {frozenset(life.outputs) for life in lives_of(agent, (left, right))}
+    return right.provenance.cut_by_rllib and len(outputs) > 1
+
+
 @finds("ragged-columns")
 def columns(episode: Evidence, report: Report) -> None:
-    first_of: dict[object, tuple[object, set[str]]] = {}
-    for life in (life for chunk in episode.chunks for life in chunk.agents.values() if life.steps):
-        own = set(life.outputs)
-        other, keys = first_of.setdefault(life.module_id, (life.id, own))
-        if keys != own:
-            message = (
-                f"Agents {other!r} and {life.id!r} share the module {life.module_id!r}, but only "
-                f"one of them has {sorted(map(str, keys ^ own))}. "
-                "RLlib would build columns of unequal length."
-            )
-            fix = "Record the same extra outputs for both, or give them modules of their own."
-            env_t = life.env_t(life.steps.start)
-            report.add("ragged-columns", "error", life.id, env_t, message, fix, "agents")
+    first_of: dict[object, AgentView] = {}
+    for chunk in episode.chunks:
+        if chunk.provenance.cut_by_rllib:
+            first_of = {}  # Another sample, which may act in another way and go into another batch.
+        for life in (life for life in chunk.agents.values() if life.steps):
+            other = first_of.setdefault(life.module_id, life)
+            if other.id != life.id and life.outputs.keys() != other.outputs.keys():
+                _other_outputs(report, other, life)
+
+
+def _other_outputs(report: Report, other: AgentView, life: AgentView) -> None:
+    bare = next((one for one in (life, other) if not one.outputs), None)
+    keys = sorted(map(str, life.outputs.keys() ^ other.outputs.keys()))
+    message = (
+        f"Agents {other.id!r} and {life.id!r} share the module {life.module_id!r}, but only one of "
+        f"them has {keys}. RLlib would build columns of unequal length."
+    )
+    fix, cause = "Record the same extra outputs for both, or give them modules of their own.", ""
+    if bare and bare.chunk.provenance.cut_by_rllib and bare.crossing is not None:
+        life, fix, cause = bare, AFTER_WARM_UP, "random actions"
+        message = (
+            f"{sentence(named(life.id))} lacks {keys} for an action that it took before the cut at "
+            f"env step {life.chunk.start}, as a random action does. The other agents of the module "
+            f"{life.module_id!r} have them, so RLlib would build columns of unequal length."
+        )
+    env_t = life.env_t(life.steps.start)
+    report.add("ragged-columns", "error", life.id, env_t, message, fix, "agents", cause)

@@ -149,14 +149,18 @@ class Recording:
                 step.rewards.setdefault(agent, 0.0)
 
     def _end(self, last: MultiAgentEpisode, lives: dict[AgentID, _Life]) -> None:
-        """An ending that all remaining agents share with the episode is given as `__all__`."""
+        """An ending that all remaining agents share with the episode is given as `__all__`.
+
+        An agent's own flag goes with it only where the env is known to have sent both.
+        """
         ends = {agent: life.end for agent, life in lives.items() if life.end is not None}
         final = [end for end in ends.values() if end.env_t == self.stop]
         for flag in ("terminated", "truncated"):
             shared = getattr(last, f"is_{flag}") and all(getattr(end, flag) for end in final)
             getattr(self._steps[self.stop], f"{flag}s")[ALL] = shared
             for agent, end in ends.items():
-                if getattr(end, flag) and not (shared and end.env_t == self.stop):
+                implied = shared and end.env_t == self.stop and not end.named
+                if getattr(end, flag) and not implied:
                     getattr(self._steps[end.env_t], f"{flag}s")[agent] = True
 
     def _restore(self, violation: Violation) -> None:

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import traceback
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from epviz.checks.findings import KEEP_WHOLE, WHOLE_EPISODES, Finding, Report, worst_first
-from epviz.checks.model_inputs import FRAME_STACK, lookback_fix
+from epviz.checks.findings import (
+    JOIN_EARLIER,
+    KEEP_WHOLE,
+    ONE_LEARNER,
+    Finding,
+    Report,
+    worst_first,
+)
+from epviz.checks.model_inputs import FRAME_STACK, enough_lookback, lookback_fix
 from epviz.checks.suite import check_episode
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import (
@@ -22,15 +30,15 @@ from epviz.engine.chunks import (
 from epviz.engine.errors import AgentID, require_int
 from epviz.engine.multi_agent import default_module_for
 from epviz.engine.rllib_layout.exporter import span_of
-from epviz.engine.view import ChunkView, Provenance, lives_of
+from epviz.engine.view import ChunkView, Provenance
 from epviz.io.formats.capture import note_settings, settings_of
 from epviz.rllib import sampling
 from epviz.rllib.env_steps import Recording
 from epviz.rllib.exchange import from_rllib
 from epviz.sources import episodes_of
+from epviz.views.inputs import modules_in
+from epviz.views.view_sets import views_if_given
 from epviz.wording import count, named, shorten
-
-_ONE_LEARNER = "Use config.learners(num_learners=1), or 0, so that no chunk is sliced."
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Replay:
     """What RLlib made of an episode.
 
     Attributes:
-        chunks: RLlib's chunks as the Learners get them, in order, converted to epviz's classes.
+        chunks: RLlib's chunks as it hands them on, in order, converted to epviz's classes.
             If RLlib raised, those that it had made until then.
         findings: What `epviz.check` says when it holds them against the episode, and RLlib's
             exceptions. The worst come first.
@@ -98,7 +106,7 @@ def what_if(
         changes["num_frames"] = int(num_frames)
     model = as_given(own[0])
     note_settings(model, model, **changes)
-    return _Replayer(Recording(own), model, int(fragment_length), int(lookback)).replay(views)
+    return _Replayer(Recording(own), model, int(fragment_length), int(lookback), views).replay()
 
 
 class _Replayer:
@@ -108,9 +116,9 @@ class _Replayer:
     """
 
     def __init__(
-        self, recording: Recording, model: Chunk, fragment_length: int, lookback: int
+        self, recording: Recording, model: Chunk, fragment_length: int, lookback: int, views: Any
     ) -> None:
-        self.recording, self.model = recording, model
+        self.recording, self.model, self.views = recording, model, views
         self.fragment_length, self.lookback = fragment_length, lookback
         self.single = isinstance(model, SingleAgentEpisode)
         settings = settings_of(model)
@@ -118,7 +126,16 @@ class _Replayer:
         self.report = Report(recording.truth[0].id_)
         self.zeroed: dict[AgentID, dict[int, int]] = {}  # Lost frames, by their chunk's start.
 
-    def replay(self, views: Any) -> Replay:
+    @cached_property
+    def history_fix(self) -> str:
+        """It names the same lookback as the findings of the checks do."""
+        truth, settings = self.recording.truth, settings_of(self.model)
+        modules = () if self.views is None else modules_in(truth)
+        views = {m: merged for m in modules if (merged := views_if_given(self.views, m))}
+        needed = enough_lookback([ChunkView(chunk) for chunk in truth], views, settings)
+        return lookback_fix(max(needed, 1), settings)
+
+    def replay(self) -> Replay:
         recording = self.recording
         sampled = self.sample()
         lead = sampled[: recording.origin < recording.start]  # The record's lookback.
@@ -129,7 +146,7 @@ class _Replayer:
         for chunk in theirs:
             self.learn(chunk)
         self.name_stand_ins()
-        findings = self.confirm(check_episode(recording.truth, checked, views))
+        findings = self.confirm(check_episode(recording.truth, checked, self.views))
         findings = worst_first(findings + self.report.findings())
         for chunk in () if self.single else chunks:
             shift_agent_steps(chunk, recording.first_steps)
@@ -146,14 +163,31 @@ class _Replayer:
             self.raised(error, sampler.doing, None, sampler.env_t, self.fix_at(sampler.env_t))
         else:
             if sampler.env_t < stop:
-                message = (
-                    f"RLlib takes the episode for done at env step {sampler.env_t}, so the "
-                    f"{stop - sampler.env_t:,} env steps that follow are not part of it."
-                )
-                self.report.add(
-                    "lost-transition", "error", None, sampler.env_t, message, KEEP_WHOLE
-                )
+                self.ended_early(sampler.env_t)
         return chunks
+
+    def ended_early(self, env_t: int) -> None:
+        """RLlib ends an episode as soon as all the agents that it knows have finished."""
+        chunks = (chunk for chunk in map(ChunkView, self.recording.truth) if chunk.start < env_t)
+        lives = {agent: life for chunk in chunks for agent, life in chunk.agents.items()}
+        alive = (life for life in lives.values() if not life.ended_by(env_t))
+        if any(life.last_step_by(env_t - 1) is not None for life in alive):
+            cause, why, fix = (
+                "no lookback",
+                "a cut made it forget a waiting agent",
+                self.history_fix,
+            )
+        else:
+            cause, why = (
+                "late newcomer",
+                "all earlier agents end in the step in which another joins",
+            )
+            fix = JOIN_EARLIER
+        message = (
+            f"RLlib takes the episode for done at env step {env_t}, because {why}. It leaves out "
+            f"the {count(self.recording.stop - env_t, 'env step')} after that."
+        )
+        self.report.add("lost-transition", "error", None, env_t, message, fix, "done", cause)
 
     def fix_at(self, env_t: int) -> str:
         for chunk in map(ChunkView, self.recording.truth):
@@ -162,8 +196,7 @@ class _Replayer:
                     return f"Change the env. {violation.message}"
         if env_t - self.recording.start < self.fragment_length:
             return "No cut came before it, so change the values that the env or the policy gives."
-        longer = "" if self.lookback else ", or keep a lookback of 1"
-        return f"Keep episodes whole with {WHOLE_EPISODES}{longer}."
+        return KEEP_WHOLE if self.lookback else self.history_fix
 
     def share(self, chunks: list[Any]) -> list[Any]:
         """The chunks after RLlib has shared them among its Learners, in order."""
@@ -179,7 +212,7 @@ class _Replayer:
                 names["self"] for names in frames if type(names.get("self")) is type(chunks[0])
             )
             doing = f"slicing a chunk to share the batch among {learners} Learners"
-            self.raised(error, doing, None, span_of(next(sliced, chunks[0]))[0], _ONE_LEARNER)
+            self.raised(error, doing, None, span_of(next(sliced, chunks[0]))[0], ONE_LEARNER)
             return chunks
 
     def convert(self, theirs: Any, whole: bool) -> Any:
@@ -220,19 +253,7 @@ class _Replayer:
                 if recurrent and episode.t_started > birth:
                     sampling.add_states(episode)
             except Exception as error:
-                self.raised(error, doing, agent, env_t, self.history_fix(agent, frames - 1 or 1))
-
-    def history_fix(self, agent: AgentID, depth: int) -> str:
-        """The lookback that keeps `depth` steps before the agent's open one, wherever the cut."""
-        lives = lives_of(agent, map(ChunkView, self.recording.truth))
-        times = sorted({env_t for life in lives for env_t in life.observed_at().tolist()})
-        spans = (t - 1 - times[max(step - 1 - depth, 0)] for step, t in enumerate(times))
-        needed = max(spans, default=0)
-        if needed <= self.lookback and self.learners > 1:
-            return _ONE_LEARNER
-        if needed <= self.lookback:
-            return KEEP_WHOLE
-        return lookback_fix(needed, from_rllib=True)
+                self.raised(error, doing, agent, env_t, self.history_fix)
 
     def confirm(self, findings: list[Finding]) -> list[Finding]:
         """Of the findings about the frame stack, keeps what running RLlib's own has shown."""
@@ -252,8 +273,7 @@ class _Replayer:
             if agent in foreseen:
                 kept.append(replace(foreseen[agent], message=f"{foreseen[agent].message} {seen}"))
             else:
-                fix = self.history_fix(agent, self.frames - 1)
-                self.report.add("short-lookback", "error", agent, zeroed, seen, fix)
+                self.report.add("short-lookback", "error", agent, zeroed, seen, self.history_fix)
         return kept
 
     def name_stand_ins(self) -> None:

@@ -16,7 +16,7 @@ def test_a_short_lookback_records_the_lookback_that_is_enough():
     chunks = scenario("turns").split([4], 0)
     findings = found(chunks, views={"stack": ViewRequirement("obs", shift="-1:0")})
     assert [(f.agent_id, f._topic, f._cause, f._size) for f in findings] == [
-        ("x", "stack", "cut", 2),
+        ("x", "stack", "cut", 3),
         ("o", "stack", "cut", 3),
     ]
 

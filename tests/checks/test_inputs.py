@@ -11,6 +11,8 @@ from ray.rllib.policy.view_requirement import ViewRequirement as Theirs
 
 import epviz
 from epviz import ViewRequirement
+from epviz.checks.model_inputs import losing_cut
+from epviz.engine.view import ChunkView
 from epviz.envs.examples import Rescue
 from epviz.rllib import capture
 from tests.checks.support import SCENARIOS, errors, found, places, runner_for
@@ -143,3 +145,35 @@ def test_views_under_a_misspelt_module_id_are_refused():
             short(views)
     with pytest.warns(UserWarning, match=r"max_seq_len names \['sloww'\].*'slow'"):
         epviz.train_batch(mission, max_seq_len={"sloww": 3})
+
+
+def test_one_lookback_for_all_agents_and_the_cut_that_dropped_the_step():
+    (mission,) = epviz.record(Rescue(), seed=183, agent_to_module_mapping_fn=Rescue.module_for)
+    views = {"trail": ViewRequirement("obs/pos", shift="-3:0")}
+    findings = found(mission.split([5, 8]), "short-lookback", views=views)
+    assert [advised([finding]) for finding in findings] == [8, 8, 8]
+    assert "at every cut" in findings[0].fix
+    assert found(mission.split([5, 8], 8), "short-lookback", views=views) == []
+
+    first, rest = mission.split([4], 1)
+    ahead = {"slow": {"old": ViewRequirement("obs/pos", shift=-2)}}
+    short = rest.split([1], 5)
+    chunks = [ChunkView(chunk) for chunk in (first, *short)]
+    (missing,) = epviz.input_dict(short[1], ahead, agent_id="carrier", env_t=6).missing
+    assert (missing.env_t_started, losing_cut(chunks, 2, missing)) == (5, 4)
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_replay_advises_one_lookback_that_is_enough_for_any_cut(frames):
+    def remembering(observation):
+        return 0, {"state_out": np.zeros(2)}
+
+    (mission,) = epviz.record(Rescue(), remembering, seed=183)
+
+    def advice(fragment, lookback):
+        settings = {"fragment_length": fragment, "lookback": lookback, "num_frames": frames}
+        fixes = (f.fix for f in epviz.rllib.what_if(mission, **settings).findings)
+        return {int(n) for fix in fixes for n in re.findall(r"horizon=(\d+)", fix)}
+
+    (enough,) = set().union(*(advice(n, lookback) for n in (5, 7) for lookback in (0, 1)))
+    assert not any(advice(n, enough) for n in (1, 2, 3, 5, 8))

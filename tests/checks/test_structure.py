@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import epviz
-from epviz import checks
+from epviz.checks.suite import known_codes
 from tests.checks.support import SCENARIOS, edited, found, places, recorded, sampled
 from tests.engine.support import scenario
 from tests.io import test_offline as offline
@@ -17,11 +17,9 @@ from tests.rllib.runners import ScriptedEnv
 
 
 def test_every_code_is_documented():
-    here = Path(checks.__file__).parent
-    source = "".join(path.read_text() for path in here.glob("*.py"))
-    codes = re.findall(r'"([a-z-]+)",\s*(?:"error"|"warning"|"info"|severity)', source)
-    manual = "".join(page.read_text() for page in (here.parents[1] / "docs").glob("*.md"))
-    assert set(re.findall(r"^### `(.+)`$", manual, re.M)) == {*codes, "rllib-exception"} - {"error"}
+    pages = (Path(__file__).parents[2] / "docs").glob("*.md")
+    manual = "".join(page.read_text() for page in pages)
+    assert sorted(re.findall(r"^### `(.+)`$", manual, re.M)) == sorted(known_codes())
 
 
 def test_a_gap_and_a_duplicate():
