@@ -16,6 +16,7 @@ from epviz.engine.view import ChunkView
 from epviz.envs.examples import Rescue
 from epviz.rllib import capture
 from tests.checks.support import SCENARIOS, errors, found, places, runner_for
+from tests.debugger.support import Page
 from tests.engine.support import scenario
 from tests.rllib.oracles import ACTIONS, collect, over_time, usual_views
 from tests.rllib.test_capture import walk_config
@@ -177,3 +178,12 @@ def test_a_replay_advises_one_lookback_that_is_enough_for_any_cut(frames):
 
     (enough,) = set().union(*(advice(n, lookback) for n in (5, 7) for lookback in (0, 1)))
     assert not any(advice(n, enough) for n in (1, 2, 3, 5, 8))
+
+
+def test_the_input_panel_names_an_earlier_cut_that_lost_the_frame():
+    (mission,) = epviz.record(Rescue(), seed=183)
+    debugger = epviz.show(
+        mission.split([5, 8]), {"trail": ViewRequirement("obs/pos", shift="-3:0")}
+    )
+    debugger.cursor = ("carrier", 9)
+    assert "The loss began at the cut at env step 5" in Page(debugger, "Model input").text
