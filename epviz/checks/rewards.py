@@ -45,7 +45,7 @@ _DROPPED = "the chunk that starts at {cut} lacks the transition"
 @finds("lost-transition", "orphan-reward", "changed-reward")
 def accounts(episode: Evidence, report: Report) -> None:
     true, handed_on = sides = ledger.Stretches(episode.truth), ledger.Stretches(episode.chunks)
-    refused, comparable = ledger.refused_rewards(episode.own), not is_out_of_step(report)
+    refused, in_step = ledger.refused_rewards(episode.own), not is_out_of_step(report)
     needed = cache(lambda: enough_lookback(episode.own, episode.views, episode.settings))
     for agent in true.spans | handed_on.spans:
         spans = [side.spans[agent] for side in sides if agent in side.spans]
@@ -53,9 +53,10 @@ def accounts(episode: Evidence, report: Report) -> None:
         actions = ledger.transitions(agent, near.chunks, near.truth)
         account = ledger.settle(agent, near.own, actions, refused)
         _lost_transitions(near, report, agent, actions, account, needed)
-        _orphans(near, report, agent, account)
-        if near.truth and comparable:
-            _changed_rewards(near, report, agent, actions, account)
+        if in_step:
+            _orphans(near, report, agent, account)
+            if near.truth:
+                _changed_rewards(near, report, agent, actions, account)
 
 
 def _lost_transitions(
