@@ -129,7 +129,11 @@ def _compare(report: Report, pair: _Pair, name: str, true: Values, got: Values) 
             f"RLlib's chunk. They differ in {path!r}: {contrast(a, b)}."
         )
         cause, fix = blame(life.chunk, f"{noun}s")
-        report.add(f"changed-{noun}", "warning", life.id, env_ts, message, fix, path, cause)
+        told = life.id, env_ts, message, fix, path, cause
+        if name == "obs":
+            report.add("changed-observation", "warning", *told)
+        else:
+            report.add("changed-action", "warning", *told)
 
 
 @finds("lost-bootstrap", "changed-ending")

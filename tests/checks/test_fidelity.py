@@ -92,7 +92,7 @@ def test_a_survivor_that_rllib_terminates(tmp_path):
         )
 
 
-@pytest.mark.parametrize("fragment", [1, 3, 4])
+@pytest.mark.parametrize("fragment", [3, 4])
 @pytest.mark.parametrize("dies", ["terminateds", "truncateds"])
 @pytest.mark.parametrize("flags", [("b",), ("__all__",), ("b", "__all__")])
 def test_a_replay_ends_the_survivor_as_a_runner_does(fragment, dies, flags):

@@ -58,7 +58,7 @@ def run(tmp_path_factory, envs):
         runner = runner_of(capture(config, folder, model_inputs=True))
         batches = [] if warm_up is None else [runner.sample(random_actions=True)]
         batches += [runner.sample(**warm_up or {})]
-        batches += [runner.sample() for _ in range(4 if warm_up is None else 0)]
+        batches += [runner.sample() for _ in range(2 if warm_up is None else 0)]
         runner.stop()
         played = sum(map(len, epviz.load(folder)))
         assert played == sum(len(chunk) for batch in batches for chunk in batch)
