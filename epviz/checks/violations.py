@@ -110,6 +110,8 @@ def _special(violation: Violation) -> tuple[Severity, str] | None:
 def endings(episode: Evidence, report: Report) -> None:
     for chunk in episode.own:
         for agent, life in chunk.agents.items():
+            if report.has("lost-bootstrap", agent):
+                continue
             if (end := life.end) is not None and end.terminated and end.truncated:
                 message = (
                     f"{sentence(named(agent))} is both terminated and truncated at env step "

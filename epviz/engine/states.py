@@ -83,7 +83,8 @@ def _track_state(track: Track) -> dict[str, Any]:
         **{name: _everything(getattr(track, name)) for name in _COLUMNS},
         "extras": {key: _everything(column) for key, column in track.extras.items()},
         "infos": track.infos.read(0, len(track.infos)) if _has_infos(track) else None,
-        "end": None if track.end is None else tuple(track.end),
+        "end": None if track.end is None else tuple(track.end)[:4],
+        **({"end_named": True} if track.end is not None and track.end.named else {}),
         "custom_data": dict(track.custom_data),
         "inputs": thaw(track.inputs),
     }
@@ -103,7 +104,8 @@ def _track(state: Mapping[str, Any], devices: set[Device]) -> Track:
         setattr(track, name, column_of(state[name], devices))
     track.extras = {key: column_of(data, devices) for key, data in state["extras"].items()}
     track.infos = infos_column(state["infos"], len(track.obs_t))
-    track.end = None if state["end"] is None else End(*state["end"])
+    if state["end"] is not None:
+        track.end = End(*state["end"])._replace(named="end_named" in state)
     track.custom_data = copied(state["custom_data"])
     track.inputs = freeze(state["inputs"])
     return track

@@ -30,6 +30,7 @@ class End(NamedTuple):
     terminated: bool
     truncated: bool
     repeated: bool = False  # Terminated while waiting: the last observation is a repeat.
+    named: bool = False  # Truncated by its own flag as well as by "__all__". RLlib minds that.
 
 
 class Hanging(NamedTuple):

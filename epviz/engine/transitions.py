@@ -293,7 +293,8 @@ class _Plan:
             if waits and truncated:
                 since = track.act_t[-1] if track.waiting else self.now - 1
                 self.report("no-final-observation", agent, since=since)
-            self.ends[agent] = End(self.now, terminated, truncated, waits and not truncated)
+            named = self.truncated and bool(truncateds.get(agent))
+            self.ends[agent] = End(self.now, terminated, truncated, waits and not truncated, named)
 
     def apply(self, introduce: Introduce, strict: bool) -> None:
         window = self.window

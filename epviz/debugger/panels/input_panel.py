@@ -108,7 +108,7 @@ def _inputs(session: Session, lane: Lane, agent_t: int) -> Sheet:
             continue
         rows += input_tables.rows_of(lane, key, view, inputs, theirs, edit)
         lit += _source_cells(lanes, lane, inputs.elements[key])
-        notes += (input_tables.lost_history(lane, missing, inputs) for missing in inputs.missing)
+        notes += (input_tables.lost_history(lanes, lane, m, inputs) for m in inputs.missing)
     html = markup.table([*input_tables.HEADS, *["RLlib"] * (theirs is not None), ""], rows)
     if unused:
         when = "training" if training else "acting"

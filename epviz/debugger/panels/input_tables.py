@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
+from epviz.checks.model_inputs import losing_cut
 from epviz.debugger.html import markup, trees
 from epviz.drawing.briefs import brief
-from epviz.drawing.lanes import Lane
+from epviz.drawing.lanes import Lane, Lanes
 from epviz.engine.values import same
 from epviz.views.inputs import Element, InputDict, MissingHistory
 from epviz.views.requirement import ViewRequirement
@@ -134,7 +135,7 @@ def _reward_parts(lane: Lane, element: Element) -> str:
     return "= " + ", ".join(parts[:6]) + (", …" if parts[6:] else "") if parts[1:] else ""
 
 
-def lost_history(lane: Lane, missing: MissingHistory, inputs: InputDict) -> Markup:
+def lost_history(lanes: Lanes, lane: Lane, missing: MissingHistory, inputs: InputDict) -> Markup:
     lost = (e.agent_t for e in inputs.elements[missing.key] if e.origin is Origin.MISSING)
     first, *rest = sorted({max(agent_t, missing.agent_t) for agent_t in lost})
     steps = f"step {first:,}"
@@ -144,4 +145,6 @@ def lost_history(lane: Lane, missing: MissingHistory, inputs: InputDict) -> Mark
         f"{missing.key} needs {lane.name}'s {steps}, which this chunk no longer holds. A lookback "
         f"of {missing.lookback:,} would keep {'them' if rest else 'it'}."
     )
+    if (cut := losing_cut(lanes.views, lane.chunk, missing)) < lane.view.start:
+        text += f" The loss began at the cut at env step {cut:,}, so set it for that cut too."
     return markup.paragraph(markup.bad(text))
