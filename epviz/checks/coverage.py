@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from epviz.checks.fidelity import rewriting_pieces
 from epviz.engine.view import ChunkView, Provenance
 from epviz.io.formats.capture import settings_of
 from epviz.sources import EpisodeRecord
@@ -20,6 +21,7 @@ _UNFINISHED = "RLlib has not handed on the last steps of {}."
 _MIDWAY = "The first steps of {} are not there."
 _REPLAYED = "The chunks of {} come from a replay, and not from a real run."
 _PIECES = "The run has learner pieces of its own. What they do to {} was not seen."
+_REWRITTEN = "Env-to-module pieces may rewrite the observations of {}, so those were not compared."
 _THINNED = "The capture left episodes out, as `every` asked, so it speaks only for {}."
 
 
@@ -76,7 +78,7 @@ class Coverage:
     def limits(self) -> list[str]:
         """What else could not be checked, in sentences."""
         texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
-        kinds = _REPLAYED, _MIDWAY, _WAITING, _UNFINISHED, _PIECES, _THINNED
+        kinds = _REPLAYED, _MIDWAY, _WAITING, _UNFINISHED, _PIECES, _REWRITTEN, _THINNED
         texts |= {kind: kind for kind in kinds}
         return [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
 
@@ -110,6 +112,7 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
         _WAITING: record.is_captured and not handed_on,
         _UNFINISHED: handed_on and max(c.stop for c in handed_on) < max(c.stop for c in truth),
         _PIECES: settings.learner_connector and not replayed,
+        _REWRITTEN: handed_on and rewriting_pieces(settings) and not replayed,
         _THINNED: settings.every > 1 and not replayed,
     }
     return Coverage(1, Counter(fact for fact, holds in facts.items() if holds))

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from epviz.checks import masked_actions, model_inputs, payloads, rewards, structure, violations
+from epviz.checks import (
+    fidelity,
+    masked_actions,
+    model_inputs,
+    payloads,
+    rewards,
+    structure,
+    violations,
+)
 from epviz.checks.findings import Check, Evidence, Finding, Report, worst_first
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import ChunkView
@@ -19,9 +27,11 @@ from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 CHECKS: list[Check] = [
     violations.set_aside,
     masked_actions.forbidden,
-    violations.endings,
     violations.progress,
     rewards.accounts,
+    fidelity.values,
+    fidelity.endings,
+    violations.endings,
     rewards.counted_twice,
     structure.edges,
     structure.columns,

@@ -126,7 +126,7 @@ def _inputs(session: Session, lane: Lane, agent_t: int) -> Sheet:
         )
         lit += _source_cells(lanes, lane, inputs.elements[key])
         if view._asked_by != "default":
-            notes += (input_tables.lost_history(lane, lost, inputs) for lost in inputs.missing)
+            notes += (input_tables.lost_history(lanes, lane, m, inputs) for m in inputs.missing)
     html = markup.table([*input_tables.HEADS, *["RLlib"] * (theirs is not None), ""], rows)
     if unused:
         when = "training" if training else "acting"
