@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,17 +18,7 @@ from epviz.engine.track_buffers import EXTRAS, TrackBuffer, agent_rows, field_of
 from epviz.engine.transitions import ByAgent
 from epviz.engine.window import Window
 
-SKIP = "S"
 _ABSENT: Any = object()
-
-
-def time_map(window: Window, track: Track) -> list[int | str]:
-    """The agent step, or SKIP, at each env step from the start of the lookback to the end."""
-    origin = window.start - window.lookback
-    entries: list[int | str] = [SKIP] * (window.stop - origin + 1)
-    for row in range(bisect_left(track.obs_t, origin), len(track.obs_t)):
-        entries[track.obs_t[row] - origin] = track.t0 + row
-    return entries
 
 
 def latest_observations(window: Window) -> dict[AgentID, Any]:
@@ -35,7 +26,7 @@ def latest_observations(window: Window) -> dict[AgentID, Any]:
     stop = window.stop
     return {
         agent: track.observations.item(len(track.obs_t) - 1)
-        for agent, track in window.tracks.items()
+        for agent, track in window.during(stop, stop)
         if track.obs_t and track.obs_t[-1] == stop and track.listed
     }
 
@@ -168,7 +159,19 @@ class Query:
     one_hot: bool
 
     def run(self, window: Window, agent_ids: Any, env_steps: bool, return_list: bool) -> Any:
-        tracks = self._tracks(window, agent_ids)
+        size = len(window) + window.lookback + (not follows_action(self.what))
+        origin = window.start - window.lookback
+        wanted = None if agent_ids is None else _as_set(agent_ids, window.tracks)
+        tracks = []
+        if env_steps and type(self.indices) is int and self.fill is None:
+            row = lookups.resolve(self.indices, size, window.lookback, self.as_lookback, True)
+            env_t = origin + cast(int, row)
+            tracks = self._having(_chosen(window.during(env_t, env_t), wanted))
+        if not tracks:
+            tracks = self._having(chosen := _chosen(window.tracks.items(), wanted))
+            if not tracks and any(track.act_t for _, track in chosen):
+                known = list({key: None for _, track in chosen for key in track.extras})
+                raise KeyError(f"No agent has the extra model output {self.key!r}, only {known}.")
         if not env_steps:
             if return_list:
                 raise ValueError(
@@ -178,26 +181,14 @@ class Query:
             return self._collect(tracks, None)
         if not tracks:
             return [] if return_list else {}
-        size = len(window) + window.lookback + (not follows_action(self.what))
         padded = return_list or self.fill is not None
         at = lookups.resolve(self.indices, size, window.lookback, self.as_lookback, padded)
-        origin = window.start - window.lookback
         if not return_list:
             return self._collect(tracks, (at, origin))
         return [self._collect(tracks, (one, origin)) for one in lookups.as_array(at).tolist()]
 
-    def _tracks(self, window: Window, agent_ids: Any) -> list[tuple[AgentID, Track]]:
-        tracks = window.tracks
-        chosen = [item for item in tracks.items() if item[1].listed]
-        if agent_ids is not None and (wanted := _as_set(agent_ids, tracks)):
-            chosen = [item for item in chosen if item[0] in wanted]
-        if self.key is None:
-            return chosen
-        having = [item for item in chosen if self.key in item[1].extras]
-        if not having and any(track.act_t for _, track in chosen):
-            known = {key: None for _, track in chosen for key in track.extras}
-            raise KeyError(f"No agent has the extra model output {self.key!r}, only {list(known)}.")
-        return having
+    def _having(self, tracks: list[tuple[AgentID, Track]]) -> list[tuple[AgentID, Track]]:
+        return tracks if self.key is None else [i for i in tracks if self.key in i[1].extras]
 
     def _collect(
         self, tracks: list[tuple[AgentID, Track]], where: tuple[Positions, int] | None
@@ -254,6 +245,12 @@ def _by_env_steps(
     rows = stamps.find(track.obs_t, positions + origin) - offset
     present = (positions != OUTSIDE) & (rows >= 0) & (rows < size)
     return np.where(present, rows, OUTSIDE) if padded else rows[present]
+
+
+def _chosen(
+    among: Iterable[tuple[AgentID, Track]], wanted: set[AgentID] | None
+) -> list[tuple[AgentID, Track]]:
+    return [item for item in among if (not wanted or item[0] in wanted) and item[1].listed]
 
 
 def _as_set(agent_ids: Any, tracks: dict[AgentID, Track]) -> set[AgentID]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from epviz.engine import leaves
 from epviz.engine.errors import AgentID, EpisodeError
-from epviz.engine.track import Hanging, Track
+from epviz.engine.savepoints import restore, savepoint
+from epviz.engine.track import End, Hanging, Track
 from epviz.engine.values import copied, on_host, same
 from epviz.engine.window import Window
 from epviz.wording import about
@@ -23,14 +24,33 @@ def join(left: Window, right: Window) -> None:
     _check_edges(left, right)
     device = left.device_with({right.device} - {None}, edge)
     inferred = left.inferred or right.inferred
-    for agent in {**left.tracks, **right.tracks}:
-        problem = mismatch(left.tracks.get(agent), right.tracks.get(agent), edge, inferred)
+    for agent in {**dict(left.during(edge, edge)), **right.tracks}:
+        problem = mismatch(_known(left, agent), right.tracks.get(agent), edge, inferred)
         if problem is not None:
             raise EpisodeError(f"Cannot concat. {about(agent, edge, problem)}. {_REMEDY}")
 
     if right is left:
         return  # Only an empty chunk meets itself.
-    left.device = device
+    continued = [left.tracks[agent] for agent in right.tracks if agent in left.tracks]
+    sizes = [x for t in continued for column in t.extras.values() for x in (column, len(column))]
+    saved = savepoint(left, continued)
+    try:
+        left.device = device
+        _append_window(left, right, inferred)
+    except BaseException:
+        restore(left, saved, sizes)
+        raise
+
+
+def _known(window: Window, agent: AgentID) -> Track | None:
+    """An agent's track, or if it has departed, one that holds only its end."""
+    if (departure := window.departure_of(agent)) is not None:
+        return Track(end=End(departure.env_t, False, False))
+    return window.tracks.get(agent)
+
+
+def _append_window(left: Window, right: Window, inferred: bool) -> None:
+    edge = left.stop
     for agent, track in right.tracks.items():
         _append(left, agent, track, edge, inferred)
     left.violations.extend(
@@ -141,6 +161,10 @@ def _describe(hanging: Hanging | None) -> str:
 def _append(window: Window, agent: AgentID, right: Track, edge: int, inferred: bool) -> None:
     left = window.tracks.get(agent)
     if left is None:
+        if right.ended_by(edge):
+            if window.departed is not None:
+                return
+            window.counted = None
         window.adopt(agent, right.copy())
         return
     if left.end is not None:
@@ -153,6 +177,8 @@ def _append(window: Window, agent: AgentID, right: Track, edge: int, inferred: b
         _append_rows(window, left, right, edge)
         _append_events(left, right, edge, inferred)
     left.end = right.end
+    if right.ended_by(edge):
+        window.counted = None
     left.inputs.update(right.inputs)
     left.custom_data.update(copied(right.custom_data))
 
@@ -187,6 +213,7 @@ def _append_events(left: Track, right: Track, edge: int, inferred: bool) -> None
         since = right.obs_t[row]
         kept = bisect_right(left.reward_t, since)
         left.reward_t, left.rewards = left.reward_t[:kept], left.rewards.window(0, kept)
+        left.totals = None
     first = bisect_right(right.reward_t, since)
     left.reward_t.extend(right.reward_t[first:])
     left.rewards.join(right.rewards, first)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ _EXACT_IN_FLOAT64 = 2**53
 _NO_TENSORS = {int, float, np.ndarray}
 # torch cannot index, fill or promote these types, or lacks them.
 _WIDER_IN_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "int64", "float128": "float64"}
+_NARROWER = {"float64": "float32", "complex128": "complex64"}
 
 
 def is_tensor(value: object) -> bool:
@@ -80,15 +82,43 @@ def move(leaf: Array, device: Device) -> Array:
     if device is None:
         return to_host(leaf)
     if is_tensor(leaf):
-        wider = _WIDER_IN_TORCH.get(str(leaf.dtype).removeprefix("torch."))
-        return leaf.to(device, wider and getattr(sys.modules["torch"], wider))
+        dtype = _dtype_on(device, str(leaf.dtype).removeprefix("torch."))
+        if leaf.is_cpu:  # Converted first, since the device may not know its present type.
+            leaf = leaf.to(dtype)
+        return leaf.to(device, dtype)
     if leaf.dtype.kind not in NUMERIC_KINDS:
         return leaf
     if leaf.dtype == np.uint64 and leaf.max(initial=0) > np.iinfo(np.int64).max:
         return objects(leaf.tolist()) if leaf.ndim else leaf
-    dtype = _WIDER_IN_TORCH.get(leaf.dtype.name) or leaf.dtype.newbyteorder("=")
-    plain = np.require(leaf, dtype, ["C", "W"])  # torch refuses read-only and reversed arrays.
-    return sys.modules["torch"].from_numpy(plain).to(device, non_blocking=True)
+    # torch refuses read-only and reversed arrays.
+    plain = np.require(leaf, _name_on(device, leaf.dtype.name), ["C", "W"])
+    # Only CUDA is known to be done with host memory when such a copy returns.
+    return sys.modules["torch"].from_numpy(plain).to(device, non_blocking=_kind(device) == "cuda")
+
+
+def _kind(device: Device) -> str:
+    return str(device).partition(":")[0]
+
+
+def _name_on(device: Device, dtype: str) -> str:
+    """The name of the type in which a device holds values of a type."""
+    dtype = _WIDER_IN_TORCH.get(dtype, dtype)
+    return _NARROWER[dtype] if dtype in _NARROWER and not _has_doubles(device) else dtype
+
+
+def _dtype_on(device: Device, dtype: str) -> Any:
+    return getattr(sys.modules["torch"], _name_on(device, dtype))
+
+
+@cache
+def _has_doubles(device: Device) -> bool:
+    """Apple's MPS has no float64, and says so only by refusing it."""
+    torch = sys.modules["torch"]
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def objects(rows: Sequence[Any]) -> NDArray[np.object_]:
@@ -136,7 +166,8 @@ def _stack_tensors(rows: Sequence[Any], device: Device) -> Array:
     if not all(is_tensor(row) and row.shape == moved[0].shape for row in moved):
         return objects(moved)
     if len({row.is_floating_point() for row in moved}) > 1:
-        moved = [row.double() for row in moved]  # As numpy: torch would round the whole numbers.
+        widest = _dtype_on(device, "float64")  # As numpy: torch would round the whole numbers.
+        moved = [row.to(widest) for row in moved]
     return sys.modules["torch"].stack(moved)
 
 
@@ -232,7 +263,7 @@ def full(like: Array, leading: tuple[int, ...], fill: Any) -> Array:
         if like.is_floating_point() or like.is_complex():
             return like.new_full(shape, fill)
         host_dtype = np.dtype(str(like.dtype).removeprefix("torch."))
-        dtype = getattr(sys.modules["torch"], _dtype_with(host_dtype, fill).name)
+        dtype = _dtype_on(like.device, _dtype_with(host_dtype, fill).name)
         return like.new_full(shape, fill, dtype=dtype)
     return np.full(shape, fill, _dtype_with(like.dtype, fill))
 

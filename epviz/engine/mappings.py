@@ -48,7 +48,8 @@ class ByListedAgent(Mapping[AgentID, V]):
         return track is not None and track.listed
 
     def __getitem__(self, agent: AgentID) -> V:
-        if agent not in self:
+        track = self._window.tracks.get(agent)
+        if track is None or not track.listed:
             raise KeyError(f"Agent {agent!r} has no observation in this chunk.")
         return self._make(agent)
 

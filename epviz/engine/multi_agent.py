@@ -6,21 +6,23 @@ import builtins
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
-from epviz.engine import construction, states
+from epviz.engine import agent_tables, construction, states
 from epviz.engine.buffer import InfiniteLookbackBuffer
 from epviz.engine.episode import Episode, return_text
 from epviz.engine.errors import AgentID, EpisodeError
-from epviz.engine.getters import SKIP, MultiAgentAccess, time_map
+from epviz.engine.getters import MultiAgentAccess
 from epviz.engine.mappings import ByListedAgent, Derived
 from epviz.engine.rllib_layout import exporter, importer
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.spaces import space_for
+from epviz.engine.time_maps import SKIP, TimeMap, time_map
 from epviz.engine.track import Hanging, Track
 from epviz.engine.transitions import ALL, ByAgent, add_reset, add_step
 from epviz.engine.values import copied
-from epviz.engine.window import Window, total
+from epviz.engine.window import Window
 
 DEFAULT_MODULE_ID = "default_policy"
 
@@ -104,7 +106,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         self.observation_space = {} if observation_space is None else observation_space
         self.action_space = {} if action_space is None else action_space
         self.agent_to_module_mapping_fn = agent_to_module_mapping_fn or default_module_for
-        self._agent_to_module_mapping = dict(agent_module_ids or {})
+        self._agent_to_module_mapping: agent_tables.Modules = dict(agent_module_ids or {})
         self._given_episode_ids = dict(agent_episode_ids or {})
         self._custom_data: dict[Any, Any] = {}
         self._window = Window(env_t_started or 0, env_t_started or 0)
@@ -185,7 +187,9 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         episode.id_, episode._window = self.id_, window
         episode.observation_space, episode.action_space = self.observation_space, self.action_space
         episode.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
-        episode._agent_to_module_mapping = dict(self._agent_to_module_mapping)
+        episode._agent_to_module_mapping = agent_tables.inherit(
+            self._agent_to_module_mapping, window
+        )
         episode._given_episode_ids = self._given_episode_ids
         episode._custom_data, episode._lone = copied(self._custom_data), self._lone
         return episode
@@ -264,10 +268,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
     def env_t_to_agent_t(self) -> Mapping[AgentID, InfiniteLookbackBuffer]:
         """For each env step, the absolute agent step observed there or `SKIP_ENV_TS_TAG`."""
         window = self._window
-        return ByListedAgent(
-            window,
-            lambda a: InfiniteLookbackBuffer(time_map(window, window.tracks[a]), window.lookback),
-        )
+        return ByListedAgent(window, lambda agent: TimeMap(window, window.tracks[agent]))
 
     def _listed(self) -> dict[AgentID, Track]:
         return {agent: track for agent, track in self._window.tracks.items() if track.listed}
@@ -304,6 +305,9 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
     def module_for(self, agent_id: AgentID) -> Any:
         """The agent's module id. The mapping function is asked once for each agent."""
         if agent_id not in self._agent_to_module_mapping:
+            met = self._window.tracks.get(agent_id) or self._window.departure_of(agent_id)
+            if met is not None and met.module_id is not None:
+                return met.module_id
             module_id = self.agent_to_module_mapping_fn(agent_id, self)
             self._agent_to_module_mapping[agent_id] = module_id
         return self._agent_to_module_mapping[agent_id]
@@ -325,7 +329,8 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
     def get_agents_that_stepped(self) -> set[AgentID]:
         """The agents with an observation at the last env step."""
         stop = self._window.stop
-        return {agent for agent, track in self._listed().items() if track.obs_t[-1] == stop}
+        present = self._window.during(stop, stop)
+        return {agent for agent, track in present if track.listed and track.obs_t[-1] == stop}
 
     def get_agents_to_act(self) -> set[AgentID]:
         """The agents with an observation at the last env step that are not finished."""
@@ -340,7 +345,8 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         """
         window = self._window
         events = window.counted_events if include_hanging_rewards else Track.own_events
-        return sum((total(track.rewards, events(track)) for track in window.tracks.values()), 0.0)
+        tracks = window.tracks.values()
+        return sum([t.return_of(events(t), include_hanging_rewards) for t in tracks], 0.0)
 
     # Chunks
 
@@ -365,8 +371,10 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
 
     def concat_episode(self, other: Self) -> None:
         super().concat_episode(other)
-        for agent, module_id in other._agent_to_module_mapping.items():
-            self._agent_to_module_mapping.setdefault(agent, module_id)
+        agent_tables.merge(self._agent_to_module_mapping, other._agent_to_module_mapping)
+        for name in ("observation_space", "action_space"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            setattr(self, name, agent_tables.completed(ours, theirs, other._window))
 
     # Plain data
 
@@ -376,13 +384,14 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         return {agent: episode.get_sample_batch() for agent, episode in episodes if len(episode)}
 
     def _state(self) -> dict[str, Any]:
+        stored = partial(agent_tables.stored, window=self._window)
         return {
             "id_": self.id_,
             "agent_to_module_mapping_fn": self.agent_to_module_mapping_fn,
-            "_agent_to_module_mapping": dict(self._agent_to_module_mapping),
-            "agent_episode_ids": dict(self._given_episode_ids),
-            "observation_space": self.observation_space,
-            "action_space": self.action_space,
+            "_agent_to_module_mapping": dict(stored(self._agent_to_module_mapping)),
+            "agent_episode_ids": dict(stored(self._given_episode_ids)),
+            "observation_space": stored(self.observation_space),
+            "action_space": stored(self.action_space),
             "custom_data": dict(self.custom_data),
             **self._history(),
             "window": states.window_state(self._window),

@@ -19,7 +19,7 @@ from epviz.engine.rllib_layout import exporter, importer
 from epviz.engine.track import End, Track
 from epviz.engine.track_buffers import EXTRAS, ExtraBuffers, TrackBuffer
 from epviz.engine.transitions import ALL, add_reset, add_step
-from epviz.engine.window import Window, total
+from epviz.engine.window import Window
 
 
 def _track_attribute(name: str, doc: str) -> Any:
@@ -210,7 +210,7 @@ class SingleAgentEpisode(Episode):
     def _set_end(self, terminated: bool, truncated: bool) -> None:
         end = self._track.end or End(self._window.stop, False, False)
         end = end._replace(terminated=terminated, truncated=truncated)
-        self._track.end = end if terminated or truncated else None
+        self._track.end, self._window.counted = end if terminated or truncated else None, None
         if not self._is_view:
             self._window.terminated, self._window.truncated = terminated, truncated
 
@@ -224,7 +224,7 @@ class SingleAgentEpisode(Episode):
     def get_return(self) -> float:
         """The sum of the rewards of this chunk's steps, without the lookback."""
         track = self._track
-        return total(track.rewards, track.own_events())
+        return track.return_of(track.own_events())
 
     # Recording
 

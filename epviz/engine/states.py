@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from epviz.engine import stamps
+from epviz.engine.census import Departed, Departure
 from epviz.engine.columns import Column, column_of
 from epviz.engine.construction import infos_column, settle
 from epviz.engine.errors import Violation
@@ -50,7 +51,17 @@ def window_state(window: Window) -> dict[str, Any]:
         "violations": [
             (v.code, v.agent_id, v.env_t, v.message, thaw(v.data)) for v in window.violations
         ],
+        **_departed_state(window),
     }
+
+
+def _departed_state(window: Window) -> dict[str, Any]:
+    """Only the latest are named. Else the chunks of an episode would grow with its square."""
+    if (departed := window.departed) is None:
+        return {}
+    indices = [window.index_of(agent, position) for position, agent in enumerate(window.tracks)]
+    latest = [list(entry) for entry in departed.latest()]
+    return {"departed": (latest, departed.count, departed.terminated), "indices": indices}
 
 
 def window_from_state(state: Mapping[str, Any]) -> Window:
@@ -66,6 +77,10 @@ def window_from_state(state: Mapping[str, Any]) -> Window:
         Violation(code, agent, env_t, message, freeze(data))
         for code, agent, env_t, message, data in state["violations"]
     ]
+    if "departed" in state:
+        latest, count, terminated = state["departed"]
+        window.departed = Departed(map(Departure._make, latest), int(count), bool(terminated))
+        window.indices = dict(zip(window.tracks, map(int, state["indices"]), strict=True))
     settle(window, state["packed"], devices)
     window.validate()
     return window

@@ -13,6 +13,7 @@ import numpy as np
 from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column, Packed, Rows, add_up
 from epviz.engine.stamps import Stamps
+from epviz.engine.sums import RunningTotal, total
 from epviz.engine.values import copied, freeze, on_host
 
 NO_INFO: dict[Any, Any] = {}
@@ -78,9 +79,14 @@ class Track:
     first: int = 0  # The row on which the chunk's own steps start, which may be yet to come.
     back: int = 0
     pruned: bool = False  # RLlib dropped this agent's observations and kept only their times.
+    totals: dict[tuple[int, bool], RunningTotal] | None = None  # Editing a reward drops them.
 
     def __post_init__(self) -> None:
         self.id_ = self.id_ or os.urandom(16).hex()
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in {**state[1], "totals": None}.items():
+            setattr(self, name, value)
 
     def blank(self) -> Track:
         """A track for the same agent, with no data."""
@@ -142,9 +148,20 @@ class Track:
 
     def own_events(self) -> range:
         """The reward events of the complete transitions that the chunk owns."""
-        if not self.steps:
+        obs_t, reward_t = self.obs_t, self.reward_t
+        if len(obs_t) - 1 <= self.first:
             return range(0)
-        return range(self.events_of(self.first).start, self.events_of(len(self.obs_t) - 1).start)
+        return range(bisect_right(reward_t, obs_t[self.first]), bisect_right(reward_t, obs_t[-1]))
+
+    def return_of(self, events: range, hanging: bool = False) -> Any:
+        """The total of some events. Asking again after a step costs only the events it added."""
+        if self.totals is None:
+            self.totals = {}
+        key = events.start, hanging
+        if (running := self.totals.get(key)) is None:
+            running = self.totals[key] = RunningTotal(events.start)
+        summed = running.up_to(self.rewards, events.stop)
+        return total(self.rewards, events) if summed is None else summed
 
     def reward_of(self, events: range) -> Any:
         if not events and isinstance(self.rewards, Rows):
@@ -188,7 +205,7 @@ class Track:
 
     def set_rewards(self, rows: Sequence[int], values: Sequence[Any]) -> None:
         """Replaces the events of each transition by one, stamped as the last of them was."""
-        spans = [self.events_of(row) for row in rows]
+        spans, self.totals = [self.events_of(row) for row in rows], None
         if all(len(span) == 1 for span in spans):
             self.rewards.assign([span.start for span in spans], values)
             return
@@ -208,6 +225,17 @@ class Track:
             self.infos.append(self.infos[-1])
             self.obs_t.append(end.env_t)
 
+    def rewind(self, env_t: int) -> None:
+        """Forgets what follows an env step, even if it was only half written. Extras aside."""
+        seen, paid = bisect_right(self.obs_t, env_t), bisect_right(self.reward_t, env_t)
+        acted = bisect_left(self.act_t, env_t)
+        del self.obs_t[seen:], self.act_t[acted:], self.reward_t[paid:]
+        sizes = {"observations": seen, "infos": seen, "actions": acted, "rewards": paid}
+        for name, size in sizes.items():
+            if len(column := getattr(self, name)) > size:
+                setattr(self, name, column.window(0, size))
+        self.end, self.totals = self.end if self.ended_by(env_t) else None, None
+
     def cropped(self, rows: range, acted: int, events: range) -> Track:
         """A track of the given rows, with the actions among them up to row `acted`."""
         track = self.blank()
@@ -226,7 +254,7 @@ class Track:
         if self.inputs:
             track.inputs = {t: self.inputs[t] for t in track.obs_t if t in self.inputs}
         track.past_t = self.times_before(start)
-        track.extras_fixed = self.extras_fixed or min(acted, len(self.act_t)) > self.first
+        track.extras_fixed = self.extras_fixed
         track.t0 = self.t0 + start
         track.pruned = self.pruned
         return track
@@ -246,5 +274,5 @@ class Track:
         """Replaces each of `columns`, in that order."""
         self.observations = function(self.observations)
         self.actions = function(self.actions)
-        self.rewards = function(self.rewards)
+        self.rewards, self.totals = function(self.rewards), None
         self.extras = {key: function(column) for key, column in self.extras.items()}

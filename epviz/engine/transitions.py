@@ -11,6 +11,7 @@ from epviz.engine import leaves
 from epviz.engine.columns import Column
 from epviz.engine.errors import AgentID, EpisodeError, Violation, violation
 from epviz.engine.leaves import Device
+from epviz.engine.savepoints import restore, savepoint
 from epviz.engine.track import NO_INFO, End, Track
 from epviz.engine.values import ATOMS, NUMBERS, freeze
 from epviz.engine.window import Window
@@ -63,12 +64,17 @@ def add_reset(
     tracks = [window.tracks.get(agent) or Track() for agent, _ in seen]
     for (agent, _), track in zip(seen, tracks, strict=True):
         introduce(agent, track)
-    window.is_reset, window.device = True, device
-    for (agent, value), track in zip(seen, tracks, strict=True):
-        window.adopt(agent, track)
-        track.obs_t.append(window.stop)
-        track.observations.append(value)
-        track.infos.append(_info(infos or _NOTHING, agent))
+    saved = savepoint(window)
+    try:
+        window.is_reset, window.device = True, device
+        for (agent, value), track in zip(seen, tracks, strict=True):
+            window.adopt(agent, track)
+            track.obs_t.append(window.stop)
+            track.observations.append(value)
+            track.infos.append(_info(infos or _NOTHING, agent))
+    except BaseException:
+        restore(window, saved, [], window.stop - 1)
+        raise
 
 
 def add_step(
@@ -137,6 +143,7 @@ def _add_in_lockstep(
     tracks, before, now = window.tracks, window.stop, window.stop + 1
     devices: set[Device] = set()
     transitions = []
+    sizes: list[Any] = []
     for agent, value in observations.items():
         track, action, reward = tracks.get(agent), actions.get(agent), rewards.get(agent)
         if track is None or action is None or type(reward) not in NUMBERS:
@@ -147,25 +154,30 @@ def _add_in_lockstep(
         for key in outputs:
             if key not in columns:
                 return False
+            sizes += columns[key], len(columns[key])
             if type(outputs[key]) not in ATOMS:
                 outputs = {**outputs, key: freeze(outputs[key], devices)}
         if type(action) not in ATOMS:
             action = freeze(action, devices)
         info = _info(infos, agent) if infos else NO_INFO
         transitions.append((track, action, outputs, reward, freeze(value, devices), info))
-    if devices:
-        window.device = window.device_with(devices, now)
-    for track, action, outputs, reward, value, info in transitions:
-        track.act_t.append(before)
-        track.actions.append(action)
-        for key in outputs:
-            track.extras[key].append(outputs[key])
-        track.reward_t.append(now)
-        track.rewards.append(reward)
-        track.obs_t.append(now)
-        track.observations.append(value)
-        track.infos.append(info)
-    window.stop = now
+    device = window.device_with(devices, now) if devices else window.device
+    try:
+        for track, action, outputs, reward, value, info in transitions:
+            track.act_t.append(before)
+            track.actions.append(action)
+            for key in outputs:
+                track.extras[key].append(outputs[key])
+            track.reward_t.append(now)
+            track.rewards.append(reward)
+            track.obs_t.append(now)
+            track.observations.append(value)
+            track.infos.append(info)
+        window.stop, window.device = now, device
+    except BaseException:
+        if window.stop == before:
+            restore(window, savepoint(window), sizes)
+        raise
     return True
 
 
@@ -179,10 +191,11 @@ class _Plan:
         self.now = window.stop + 1
         # A column, the value to append to it, a column, and so on. Pairs would cost a tuple each.
         self.writes: list[Any] = []
+        self.sizes: list[Any] = []  # Likewise each column of extra outputs, and its length.
         self.devices: set[Device] = set()
         self.problems: list[Violation] = []
         self.joining: dict[AgentID, Track] = {}
-        self.new_extras: list[tuple[Track, dict[str, Column]]] = []
+        self.new_extras: dict[Track, dict[str, Column]] = {}
         self.ends: dict[AgentID, End] = {}
 
     def report(self, code: str, agent: AgentID, data: Any = None, **parts: Any) -> None:
@@ -193,12 +206,13 @@ class _Plan:
     def track_for(self, agent: AgentID, what: str, value: Any) -> Track | None:
         """The track for an agent's data, or None if it has finished. One that is new will join."""
         track = self.window.tracks.get(agent) or self.joining.get(agent)
+        end = self.window.departure_of(agent) if track is None else track.end
+        if end is not None:
+            self.report("after-done", agent, {what: value}, what=what, since=end.env_t)
+            return None
         if track is None:
             track = self.joining[agent] = Track()
             track.map_columns(self.window.stored)
-        elif track.end is not None:
-            self.report("after-done", agent, {what: value}, what=what, since=track.end.env_t)
-            return None
         return track
 
     def act(self, actions: ByAgent, extras: ByAgent) -> None:
@@ -214,11 +228,12 @@ class _Plan:
             if outputs or track.extras:
                 for key, column in self.extra_columns(agent, track, outputs).items():
                     self.writes += column, freeze(outputs.get(key), self.devices)
+                    self.sizes += column, len(column)
 
     def stray_action(self, agent: AgentID, track: Track | None, action: Any) -> None:
         if action is None:
             return  # PettingZoo's way to say that an agent does not act.
-        if track is not None and track.end is not None:
+        if self.window.departure_of(agent) if track is None else track.end:
             self.track_for(agent, "action", action)
             return
         detail = ""
@@ -234,7 +249,7 @@ class _Plan:
         first_action = len(track.act_t) <= track.first and not track.extras_fixed
         if first_action and recorded <= outputs.keys():
             columns = {key: track.extras.get(key) or self.window.new_column() for key in outputs}
-            self.new_extras.append((track, columns))
+            self.new_extras[track] = columns
             return columns
         data = {"extra_model_outputs": dict(outputs)}
         expected, got = list(track.extras), list(outputs)
@@ -300,20 +315,25 @@ class _Plan:
         if strict and self.problems:
             raise EpisodeError("\n".join(problem.message for problem in self.problems))
         device = window.device_with(self.devices, self.now) if self.devices else window.device
-        if self.joining:
-            for agent, track in self.joining.items():
-                introduce(agent, track)  # The last thing that can fail.
-            window.tracks.update(self.joining)
-        if self.problems:
-            window.violations += self.problems
-        for track, columns in self.new_extras:
-            track.extras = columns
-        writes = iter(self.writes)
-        for column in writes:
-            column.append(next(writes))
-        window.stop, window.device = self.now, device
-        if self.ends or self.terminated or self.truncated:
-            self.finish()
+        for agent, track in self.joining.items():
+            introduce(agent, track)  # The last thing that can fail.
+        saved = savepoint(window, self.new_extras)
+        try:
+            if self.joining:
+                window.tracks.update(self.joining)
+            if self.problems:
+                window.violations += self.problems
+            for track, columns in self.new_extras.items():
+                track.extras = columns
+            writes = iter(self.writes)
+            for column in writes:
+                column.append(next(writes))
+            window.stop, window.device = self.now, device
+            if self.ends or self.terminated or self.truncated:
+                self.finish()
+        except BaseException:
+            restore(window, saved, self.sizes)
+            raise
 
     def finish(self) -> None:
         self.window.terminated, self.window.truncated = self.terminated, self.truncated

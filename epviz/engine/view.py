@@ -26,8 +26,9 @@ from epviz.engine.leaves import Device
 from epviz.engine.mappings import Thawed
 from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
+from epviz.engine.sums import amounts, total
 from epviz.engine.track import End, Hanging, Track
-from epviz.engine.window import Provenance, amounts, total
+from epviz.engine.window import Provenance
 
 __all__ = [
     "AgentView",
@@ -79,7 +80,10 @@ class ChunkView:
 
     @property
     def agents(self) -> Mapping[AgentID, AgentView]:
-        """All of which the chunk knows anything, in the order in which they first appeared."""
+        """All of which the chunk holds anything, in the order in which they first appeared.
+
+        Those that finished before its lookback are among them only while they are few.
+        """
         if self._agents is None:
             tracks = self._window.tracks
             if not isinstance(self.episode, MultiAgentEpisode):
@@ -199,8 +203,8 @@ class AgentView:
     waiting: bool = _field("_track.waiting")  # Its last action has no next observation yet.
     pruned: bool = _field("_track.pruned")  # RLlib kept only the times of its observations.
 
-    def __init__(self, chunk: ChunkView, id_: AgentID, index: int, track: Track) -> None:
-        self.id, self.index, self._track = id_, index, track
+    def __init__(self, chunk: ChunkView, id_: AgentID, position: int, track: Track) -> None:
+        self.id, self.index, self._track = id_, chunk._window.index_of(id_, position), track
         self._chunk, self.episode, self._window = weakref.ref(chunk), chunk.episode, chunk._window
 
     @property

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from epviz.engine import leaves, stamps
-from epviz.engine.columns import Column, Rows, add_up
+from epviz.engine import stamps
+from epviz.engine.census import FEW, Census, Departed, Departure
+from epviz.engine.columns import Column, Rows
 from epviz.engine.errors import AgentID, EpisodeError, Violation
 from epviz.engine.leaves import Device
+from epviz.engine.sums import total
 from epviz.engine.track import Hanging, Track
-from epviz.engine.values import map_leaves
 from epviz.wording import about
 
 
@@ -59,7 +60,8 @@ class Window:
     """The env steps from `start` to `stop`, and `lookback` more before them. All are absolute.
 
     Beside what those steps hold, each track keeps its last observation at or before `start` with
-    what followed it, and an agent that finished earlier keeps its end, so that it stays finished.
+    what followed it. An agent that finished earlier stays finished: it keeps an empty track with
+    its end, or if there are more than `FEW` such agents, they are all in `departed` instead.
     """
 
     start: int = 0
@@ -75,10 +77,13 @@ class Window:
     packed: bool = False
     device: Device = None  # Of all tensors among the payloads; None if there are none.
     provenance: Provenance = Provenance.RECORDED
+    departed: Departed | None = None
+    indices: dict[AgentID, int] | None = None  # With `departed`: see `index_of`. It never changes.
+    counted: Census | None = field(default=None, init=False)  # Dropped when the past is edited.
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A pickle of an episode's `extra_model_outputs` holds the window itself."""
-        for name, value in state[1].items():
+        for name, value in {"departed": None, "indices": None, **state[1], "counted": None}.items():
             setattr(self, name, value)
         if "provenance" not in state[1]:
             self.presume_provenance(self.inferred, timed=False)
@@ -109,12 +114,35 @@ class Window:
         tracks = {agent: track.copy() for agent, track in self.tracks.items()}
         return replace(self, tracks=tracks, violations=list(self.violations))
 
+    def census(self) -> Census:
+        # It is put back only once it is whole, in case of an interrupt or of another thread.
+        census, self.counted = self.counted or Census(self.departed), None
+        census.update(self.tracks, self.stop)
+        self.counted = census
+        return census
+
+    def during(self, start: int, stop: int) -> Collection[tuple[AgentID, Track]]:
+        """In order, at least the tracks that hold or await something from `start` to `stop`."""
+        if len(self.tracks) <= FEW:
+            return self.tracks.items()
+        return [member[1:] for member in self.census().during(start, stop)]
+
+    def departure_of(self, agent: AgentID) -> Departure | None:
+        return None if self.departed is None else self.departed.get(agent)
+
+    def index_of(self, agent: AgentID, position: int) -> int:
+        """How many agents of the episode appeared before the one at a position in `tracks`."""
+        if self.departed is None:
+            return position
+        return (self.indices or {}).get(agent, self.departed.count + position)
+
     def end_with_last_agent(self) -> None:
         """Ends the episode if some agent has finished and no other that has observed is left."""
-        tracks = self.tracks.values()
-        if not self.is_done and all(track.end or not track.obs_t for track in tracks):
-            ends = [track.end for track in tracks if track.end]
-            self.terminated = any(end.terminated for end in ends)
+        present = self.during(self.stop, self.stop)
+        if not self.is_done and all(track.end or not track.obs_t for _, track in present):
+            ends = [track.end for track in self.tracks.values() if track.end]
+            earlier = self.departed is not None and self.departed.terminated
+            self.terminated = earlier or any(end.terminated for end in ends)
             self.truncated = bool(ends) and not self.terminated
 
     def stored(self, column: Column) -> Column:
@@ -193,14 +221,15 @@ class Window:
             raise ValueError(f"Expected a lookback of 0 or more env steps, got {lookback}.")
         reach, kept = lookback, set()
         if keep_crossing or start == self.start:
-            for agent, track in self.tracks.items():
+            for agent, track in self.during(start, start):
                 row = track.crossing_row(start)
                 if row >= 0 and (keep_crossing or row >= track.first):
                     kept.add(agent)
                     reach = max(reach, start - track.obs_t[row])
         reach = min(reach, start - self.start + self.lookback)
+        members, departed, indices = self._cast(start - reach, stop)
         tracks = {}
-        for agent, track in self.tracks.items():
+        for agent, track in members:
             part = _slice_track(track, start, stop, reach, agent in kept)
             if part.obs_t or part.reward_t or part.end is not None:
                 tracks[agent] = part
@@ -219,7 +248,22 @@ class Window:
             self.packed,
             self.device,
             Provenance.SLICED,
+            departed,
+            indices and {agent: indices[agent] for agent in tracks},
         )
+
+    def _cast(
+        self, start: int, stop: int
+    ) -> tuple[Collection[tuple[AgentID, Track]], Departed | None, dict[AgentID, int] | None]:
+        """The tracks to slice for some env steps, and that slice's `departed` and `indices`."""
+        if len(self.tracks) <= FEW and self.departed is None:
+            return self.tracks.items(), None, None
+        census = self.census()
+        members, gone = census.during(start, stop), census.retired_before(start)
+        if (departed := census.departed[gone]).count <= FEW:
+            return [m[1:] for m in sorted([*census.retired[:gone], *members])], None, None
+        indices = {agent: self.index_of(agent, position) for position, agent, _ in members}
+        return [member[1:] for member in members], departed, indices
 
     def cut(self, lookback: int) -> Window:
         """The empty window at the end, with copies of the little that it needs."""
@@ -240,31 +284,6 @@ class Window:
                 raise EpisodeError(about(agent, self.stop, f"the record is damaged: {problem}."))
 
 
-def total(rewards: Column, events: range) -> Any:
-    """The sum of some reward events on the host: a float, or an array for vector rewards."""
-    if not events:
-        return 0.0
-    part = map_leaves(leaves.to_host, rewards.read(events.start, events.stop))
-    try:
-        summed = np.sum(part, axis=0, dtype=np.float64)
-    except ValueError:  # Rewards of several shapes, such as 1.0 and array([1.0]).
-        summed = np.asarray(add_up(part), np.float64)
-    return float(summed.item()) if summed.size == 1 else summed
-
-
-def amounts(rewards: Column, events: range) -> NDArray[np.float64]:
-    """Reward events as floats on the host. A vector counts as its sum."""
-    if not events:
-        return np.zeros(0)
-    values = leaves.to_host(rewards.read(events.start, events.stop))
-    if isinstance(values, list) or values.dtype == object:
-        try:
-            values = np.array(values, dtype=np.float64)
-        except (TypeError, ValueError, RuntimeError):  # Tensors, or a mix of shapes.
-            values = np.array([np.sum(leaves.to_host(value)) for value in values], np.float64)
-    return values.reshape(len(events), -1).sum(axis=1, dtype=np.float64)
-
-
 def _slice_track(track: Track, start: int, stop: int, lookback: int, owns: bool) -> Track:
     obs_t, reward_t = track.obs_t, track.reward_t
     since = start - lookback
@@ -278,11 +297,14 @@ def _slice_track(track: Track, start: int, stop: int, lookback: int, owns: bool)
             held, first_event = anchor, bisect_right(reward_t, obs_t[anchor])
         if owns:
             first, back = anchor, held
+    acted = bisect_left(track.act_t, stop)
     part = track.cropped(
         range(held, bisect_right(obs_t, stop)),
-        bisect_left(track.act_t, stop),
+        acted,
         range(first_event, bisect_right(reward_t, stop)),
     )
+    fixed = track.extras_fixed or min(first, acted) > track.first
+    part.extras_fixed = fixed and bool(acted or track.t0)
     part.first, part.back = first - held, back - held
     part.end = track.end if track.ended_by(stop) else None
     return part

@@ -18,10 +18,10 @@ from epviz.engine.buffer import column_from
 from epviz.engine.columns import Column, Rows
 from epviz.engine.construction import infos_column, own_clock_window, settle
 from epviz.engine.errors import AgentID, Violation, violation
-from epviz.engine.getters import SKIP
 from epviz.engine.leaves import Device
 from epviz.engine.rllib_layout.space_dicts import space_from_dict
 from epviz.engine.spaces import space_for
+from epviz.engine.time_maps import SKIP
 from epviz.engine.track import NO_INFO, End, Track
 from epviz.engine.values import (
     copied,

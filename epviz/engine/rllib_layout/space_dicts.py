@@ -85,7 +85,8 @@ def space_from_dict(data: Any) -> Any:
         case "dict":
             return spaces.Dict([(k, space_from_dict(v)) for k, v in data["spaces"].items()])
         case "text":
-            charset = "".join(sorted(data["charset"]))
+            given = data["charset"]  # Its order numbers the characters. RLlib stores a bare set.
+            charset = "".join(sorted(given) if isinstance(given, set | frozenset) else given)
             return spaces.Text(data["max_length"], min_length=data["min_length"], charset=charset)
         case "sequence":
             return spaces.Sequence(space_from_dict(data["feature_space"]), stack=data["stack"])
