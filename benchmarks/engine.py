@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
+import tempfile
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode as RLlibEpisode
 
 from benchmarks.measure import Result, Side, compare, kept_megabytes, report
-from epviz import MultiAgentEpisode
+from epviz import MultiAgentEpisode, concat, save
 
 KINDS = (RLlibEpisode, MultiAgentEpisode)
 Script = tuple[dict[str, Any], list[dict[str, Any]]]
@@ -37,6 +39,21 @@ def script(steps: int, agents: int, in_turns: bool = False) -> Script:
         if not in_turns:
             call["extra_model_outputs"] = {a: {"logp": float(rng.random())} for a in acting}
         calls.append(call)
+    return reset, calls
+
+
+def newcomers(steps: int) -> Script:
+    """Five agents are alive. Every fifth step the oldest ends, and one with a new id joins."""
+    rng = np.random.default_rng(0)
+    alive = [f"agent_{index}" for index in range(5)]
+    reset, calls = {agent: rng.random(16, np.float32) for agent in alive}, []
+    for t in range(1, steps + 1):
+        call: dict[str, Any] = {"actions": dict.fromkeys(alive, 1)}
+        call["rewards"], seen = dict.fromkeys(alive, 0.5), alive
+        if t % 5 == 0:
+            seen, call["terminateds"] = [*alive, f"agent_{4 + t // 5}"], {alive[0]: True}
+            alive = seen[1:]
+        calls.append({"observations": {a: rng.random(16, np.float32) for a in seen}, **call})
     return reset, calls
 
 
@@ -115,12 +132,71 @@ def joining(as_numpy: bool) -> Iterator[Result]:
         yield compare(f"{name} ({'numpy' if as_numpy else 'lists'})", 2, peer, ours, stacked)
 
 
+def polling() -> Iterator[Result]:
+    def play(kind: Any, read: Any, played: Script) -> list[Any]:
+        episode, found = record(kind, (played[0], []), as_numpy=False), []
+        for call in played[1]:
+            episode.add_env_step(**call)
+            found.append(read(episode))
+        return found
+
+    reads = {
+        "`get_return()`": lambda episode: episode.get_return(),
+        "the time map's last entry": lambda episode: episode.env_t_to_agent_t["agent_0"].get(-1),
+    }
+    for name, read in reads.items():
+        for steps in (1000, 10_000):
+            played = partial(tuple, script(steps, 4))
+            peer, ours = (Side(partial(play, kind, read), played) for kind in KINDS)
+            title = f"Record {steps:,} steps of 4 agents, and read {name} after each"
+            yield compare(title, 1, peer, ours, read=lambda found: np.round(found, 4))
+
+
 def results() -> Iterator[Result]:
     yield from recording()
+    yield from polling()
     for group in (reading, joining):
         for as_numpy in (True, False):
             yield from group(as_numpy)
 
 
+def growth(folder: Path) -> Iterator[Result]:
+    """With ever new agents, 10,000 steps beside ten times 1,000. A ratio of 1 is linear."""
+
+    def cut(played: Script) -> list[Any]:
+        return chunks(MultiAgentEpisode, played, len(played[1]) // 100, as_numpy=False)
+
+    def whole(played: Script) -> Any:
+        return record(MultiAgentEpisode, played, as_numpy=False)
+
+    def slices(episode: Any) -> list[Any]:
+        return [episode[start : start + 100] for start in range(0, len(episode), 100)]
+
+    def megabytes(parts: list[Any]) -> float:
+        save(parts, folder / "chunks.epv")
+        return (folder / "chunks.epv").stat().st_size / 1e6
+
+    def each(work: Any, inputs: list[Any]) -> list[Any]:
+        return list(map(work, inputs))
+
+    runs = [newcomers(1000)] * 10, [newcomers(10_000)]
+    for name, prepare, work in (
+        ("Record", tuple, whole),
+        ("Record, and cut every 100 steps", tuple, cut),
+        ("Slice into chunks of 100 steps", whole, slices),
+        ("Concat those chunks", cut, concat),
+        ("Save those chunks", cut, megabytes),
+    ):
+        small, large = (Side(partial(each, work), partial(each, prepare, run)) for run in runs)
+        yield compare(name, 0.7, small, large, read=lambda _: 0)
+    small_mb, large_mb = (sum(each(megabytes, each(cut, run))) for run in runs)
+    yield Result("The size of that file", small_mb, large_mb, 0.7, "MB")
+    small_mb, large_mb = (kept_megabytes(partial(each, cut, run)) for run in runs)
+    yield Result("The memory that the chunks keep", small_mb, large_mb, 0.7, "MB")
+
+
 if __name__ == "__main__":
     report("RLlib", results())
+    print("\nFive agents alive at a time, with ever new ids, for 10,000 steps:\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        report("10 x 1,000 steps", growth(Path(scratch)))

@@ -9,18 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import strategies as st
 
 import epviz
+
+try:
+    import torch
+except ModuleNotFoundError:  # The tests of the lowest versions run without it.
+    torch = None
 
 ALL = "__all__"
 PATTERNS = ("simultaneous", "turns", "sparse")
 MIXED_IDS = ("a", 7, ("team", 1), "b", 0)
 TEXT_IDS = ("a", "b", "c", "d", "e")
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-BACKENDS = ["lists", "numpy", "tensors", "cpu", pytest.param("cuda", marks=needs_cuda)]
+needs_cuda = pytest.mark.skipif(not (torch and torch.cuda.is_available()), reason="needs CUDA")
+_TORCH = ["tensors", "cpu", pytest.param("cuda", marks=needs_cuda)] if torch else []
+BACKENDS = ["lists", "numpy", *_TORCH]
 """Lists of numpy values, `to_numpy()`, lists of tensors, `to("cpu")` and `to("cuda")`."""
 
 
@@ -202,7 +207,7 @@ def plain(value):
         return {key: plain(part) for key, part in value.items()}
     if isinstance(value, tuple):
         return tuple(plain(part) for part in value)
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+    if isinstance(value, np.ndarray | np.generic) or (torch and isinstance(value, torch.Tensor)):
         value = value.tolist()
     return [plain(part) for part in value] if isinstance(value, list) else value
 

@@ -223,7 +223,12 @@ def _with_tuples(value: Any, space: Any) -> Any:
 
 
 def stored_state(chunk: Chunk) -> dict[str, Any]:
-    """What `from_state` needs, as data alone. docs/files.md describes it."""
+    """What `from_state` needs, as data alone. docs/files.md describes it.
+
+    Raises:
+        EpisodeError: The chunk is damaged, so `from_state` would refuse it.
+    """
+    chunk._readable().validate()
     state = chunk._state()
     state.pop("agent_to_module_mapping_fn", None)
     return state

@@ -20,6 +20,13 @@ class EpisodeError(ValueError, RuntimeError):
     """
 
 
+class UnsupportedError(ValueError):
+    """Stored data that may be sound, but is beyond a limit or of a kind that epviz cannot read.
+
+    Its text is the whole cause, and can follow the name of a file. It is never called damage.
+    """
+
+
 @dataclass(frozen=True)
 class Violation:
     """A part of a step that could not be applied, or a contradiction in an imported chunk.

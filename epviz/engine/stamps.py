@@ -46,12 +46,6 @@ def rows_up_to(times: Stamps, env_t: int, start: int) -> list[int]:
     return list(found.tolist())
 
 
-def rows_up_to(times: Stamps, env_t: int, start: int) -> list[int]:
-    """The rows from `start` on that are at or before `env_t`. These times need not be sorted."""
-    found = np.flatnonzero(np.frombuffer(times, dtype=np.int64)[start:] <= env_t) + start
-    return list(found.tolist())
-
-
 def find(stamps: Stamps, env_ts: NDArray[np.int64]) -> NDArray[np.intp]:
     """The row of each of `env_ts`, or -1 where there is no such stamp."""
     rows = search(stamps, env_ts)

@@ -9,7 +9,7 @@ from epviz.engine import stamps
 from epviz.engine.census import Departed, Departure
 from epviz.engine.columns import Column, column_of
 from epviz.engine.construction import infos_column, settle
-from epviz.engine.errors import Violation
+from epviz.engine.errors import UnsupportedError, Violation
 from epviz.engine.leaves import Device
 from epviz.engine.track import End, Track
 from epviz.engine.values import copied, freeze, thaw
@@ -66,7 +66,7 @@ def _departed_state(window: Window) -> dict[str, Any]:
 
 def window_from_state(state: Mapping[str, Any]) -> Window:
     if state["version"] > VERSION:
-        raise ValueError(
+        raise UnsupportedError(
             f"This episode was stored in state version {state['version']}, and this epviz reads up "
             f"to {VERSION}. Upgrade epviz."
         )

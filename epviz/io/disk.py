@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import shutil
 import threading
 import weakref
 from collections.abc import Iterator
@@ -82,10 +83,15 @@ def size_of(path: Path) -> int:
 
 @contextlib.contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` once it is complete. Until then its name starts with a dot."""
+    """A file that replaces `path` once it is complete, and has that file's permissions.
+
+    Until then its name starts with a dot.
+    """
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
+            with contextlib.suppress(OSError):  # There is no file yet, or the disk knows no modes.
+                shutil.copymode(path, partial)
             yield file
             if durable:
                 file.flush()

@@ -11,6 +11,9 @@ from collections.abc import Iterator
 
 from safetensors import SafetensorError
 
+from epviz.engine.errors import UnsupportedError
+from epviz.wording import printable
+
 DAMAGE = (
     *(zipfile.BadZipFile, SafetensorError, EOFError, RecursionError, OverflowError),
     *(ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError),
@@ -26,7 +29,8 @@ class LoadError(ValueError):
         self.path, self.cause = os.fspath(path), cause
 
     def __str__(self) -> str:
-        return f"Cannot read {self.path}: {self.cause}"
+        cause = "\n".join(map(printable, self.cause.split("\n")))  # It may list several files.
+        return f"Cannot read {printable(self.path)}: {cause}"
 
 
 def bare(error: LoadError) -> LoadError:
@@ -46,7 +50,7 @@ def reporting(name: str | os.PathLike[str], explained: bool = True) -> Iterator[
     except LoadError:
         raise
     except (*DAMAGE, OSError, zlib.error, MemoryError, ModuleNotFoundError) as error:
-        raise LoadError(name, _cause(error, explained).rstrip(".") + ".") from error
+        raise LoadError(name, printable(_cause(error, explained)).rstrip(".") + ".") from error
 
 
 def _cause(error: BaseException, explained: bool) -> str:
@@ -54,6 +58,7 @@ def _cause(error: BaseException, explained: bool) -> str:
         return "there is not enough memory for it"
     if isinstance(error, OSError) and not isinstance(error, gzip.BadGzipFile):
         return str(error.strerror or error)
-    if type(error) is ModuleNotFoundError or (explained and type(error) is ValueError):
+    kind = type(error)
+    if kind in (ModuleNotFoundError, UnsupportedError) or (explained and kind is ValueError):
         return str(error)
     return f"it is cut short or damaged ({type(error).__name__}: {str(error)[:200]})"

@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 from typing import IO, Any
 
+from epviz.engine.errors import UnsupportedError
 from epviz.extras import require
 
 MAX_DEPTH = 100
@@ -25,13 +26,13 @@ MAX_GROWTH = 1000
 _BLOCK = 1 << 20
 
 
-def too_large(limit: int) -> ValueError:
+def too_large(limit: int) -> UnsupportedError:
     size = f"{limit / (1 << 30):.3g} GiB" if limit >= 1 << 30 else f"{limit:,} bytes"
-    return ValueError(f"it unpacks to more than the limit of {size}")
+    return UnsupportedError(f"it unpacks to more than the limit of {size}")
 
 
-def too_deep() -> ValueError:
-    return ValueError(f"a value is nested deeper than the limit of {MAX_DEPTH} levels")
+def too_deep() -> UnsupportedError:
+    return UnsupportedError(f"a value is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
 class Allowance:

@@ -64,6 +64,7 @@ def readable_index(path: Any, progress: bool | None = None) -> Index:
     index = index_of(paths, progress, repeats=True)
     problems = index.problems
     if not index.files_read:
+        index.kept.clear()  # The error's traceback keeps the index, but must not keep files open.
         if len(problems) == 1 and Path(problems[0].path) == Path(paths[0]).expanduser():
             raise problems[0]
         name = os.fspath(paths[0]) + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
@@ -127,8 +128,12 @@ class _Pass:
         index.kept += self._scratch, self._held
 
     def run(self) -> None:
-        for wait in in_order(self._jobs(), self._workers):
-            self._add(*wait())
+        try:
+            for wait in in_order(self._jobs(), self._workers):
+                self._add(*wait())
+        except BaseException:
+            self._held.clear()
+            raise
 
     def _add(self, name: str, listed: _Listed) -> None:
         if isinstance(listed, LoadError):

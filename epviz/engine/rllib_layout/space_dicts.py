@@ -13,6 +13,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from epviz.engine.errors import UnsupportedError
+
 MAX_BOUND_BYTES = 1 << 28
 """The unpacked size allowed for one array of a space's bounds: 64 million float32 values."""
 
@@ -95,13 +97,17 @@ def space_from_dict(data: Any) -> Any:
             return spaces.Graph(nodes, edges)
         case "simplex":  # RLlib's own spaces become the nearest that Gymnasium has.
             if math.prod(map(int, data["shape"])) * 8 > MAX_BOUND_BYTES:
-                raise ValueError(f"A space's bounds exceed {MAX_BOUND_BYTES} bytes.")
+                raise _too_large()
             return spaces.Box(0.0, 1.0, tuple(data["shape"]), np.dtype(data["dtype"]).type)
         case "repeated":
             return spaces.Sequence(space_from_dict(data["child_space"]))
         case "flex_dict":
             return spaces.Dict([(k, space_from_dict(v)) for k, v in data.items() if k != "space"])
     raise ValueError(f"Expected the description of a space, got the kind {data.get('space')!r}.")
+
+
+def _too_large() -> UnsupportedError:
+    return UnsupportedError(f"a space's bounds exceed the limit of {MAX_BOUND_BYTES:,} bytes")
 
 
 def _dtype(space: Any) -> str:
@@ -119,7 +125,8 @@ def _decode(text: str) -> NDArray[Any]:
     try:
         raw = unpacker.decompress(base64.b64decode(text), MAX_BOUND_BYTES)
         if not unpacker.eof:
-            raise ValueError(f"A space's bounds are cut short, or exceed {MAX_BOUND_BYTES} bytes.")
+            full = len(raw) == MAX_BOUND_BYTES
+            raise _too_large() if full else ValueError("A space's bounds are cut short.")
         file = io.BytesIO(raw)
         np.lib.format.read_magic(file)
         shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)

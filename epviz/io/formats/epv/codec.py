@@ -11,7 +11,7 @@ import importlib.util
 import math
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -25,9 +25,11 @@ from epviz.extras import require
 
 MAX_DEPTH = 100
 
+_WORTH_BORROWING = 1024  # Bytes. Smaller arrays are quicker to copy than to write one by one.
 _POOLED = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _POOL_OF = {np.dtype(f"<{code}"): np.dtype(code).name for code in _POOLED}
 _PLAIN = frozenset({type(None), bool, int, str})
+_NO_KEYS = (Mapping, list, set, collections.deque, np.ndarray)
 _NAMESPACES = (type(sys), type)
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     "list": list,
@@ -56,29 +58,59 @@ class UnstorableError(ValueError):
         self.path: list[Any] = []
 
 
+class Pool:
+    """The bytes of arrays of one dtype, one after the other."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._parts: list[bytearray | NDArray[Any]] = []
+
+    def add(self, array: NDArray[Any], borrow: bool) -> None:
+        if borrow and array.nbytes >= _WORTH_BORROWING:
+            self._parts.append(array)
+        elif self._parts and isinstance(last := self._parts[-1], bytearray):
+            last += array.tobytes()
+        else:
+            self._parts.append(bytearray(array.tobytes()))
+        self.size += array.nbytes
+
+    def blocks(self) -> Iterator[Any]:
+        """Its bytes in order, as buffers."""
+        for part in self._parts:
+            yield part if isinstance(part, bytearray) else part.ravel().view(np.uint8).data
+
+
 class Encoder:
     """Turns values into JSON-ready data, and copies their arrays into a pool for each dtype.
 
     Args:
         on_unstorable: If given, it is told of each value that cannot be stored, whose repr is
             stored instead. Otherwise such a value raises `UnstorableError`.
+        borrow: Large arrays are not copied, and must not change until they have been taken.
     """
 
-    def __init__(self, on_unstorable: Callable[[str], None] | None = None) -> None:
-        self._on_unstorable = on_unstorable
-        self._pools: dict[str, bytearray] = {}
+    def __init__(
+        self, on_unstorable: Callable[[str], None] | None = None, borrow: bool = False
+    ) -> None:
+        self._on_unstorable, self._borrow = on_unstorable, borrow
+        self._pools: dict[str, Pool] = {}
         self._spaces: list[Any] = []
         self._space_numbers: dict[int, int] = {}
         self._described: dict[int, tuple[Any, Any]] = {}  # It keeps the space, and so its id.
 
     @property
     def size(self) -> int:
-        return sum(map(len, self._pools.values()))
+        return sum(pool.size for pool in self._pools.values())
 
     def take(self) -> tuple[dict[str, NDArray[Any]], list[Any]]:
+        """`take_pools`, as the arguments of a `Decoder`."""
+        pools, table = self.take_pools()
+        joined = {name: bytearray().join(pool.blocks()) for name, pool in pools.items()}
+        return {name: np.frombuffer(data, name) for name, data in joined.items()}, table
+
+    def take_pools(self) -> tuple[dict[str, Pool], list[Any]]:
         """The pools and the table of spaces for all that was encoded since the last call."""
-        pools = {name: np.frombuffer(data, name) for name, data in self._pools.items()}
-        table = self._spaces
+        pools, table = self._pools, self._spaces
         self._pools, self._spaces, self._space_numbers = {}, [], {}
         if len(self._described) > 1000:
             self._described.clear()
@@ -113,9 +145,10 @@ class Encoder:
     def _pool(self, array: NDArray[Any]) -> tuple[str, tuple[int, ...], int]:
         """Adds an array to its pool: the dtype's name, the shape, and the offset in the pool."""
         name = _POOL_OF.get(array.dtype)
-        pool = self._pools.setdefault(name or "uint8", bytearray())
-        offset = len(pool) // (array.itemsize if name else 1)
-        pool += array.tobytes()
+        if (pool := self._pools.get(name or "uint8")) is None:
+            pool = self._pools[name or "uint8"] = Pool()
+        offset = pool.size // (array.itemsize if name else 1)
+        pool.add(array, self._borrow)
         return name or array.dtype.str, array.shape, offset
 
     def _list(self, value: list[Any], depth: int) -> Any:
@@ -126,13 +159,17 @@ class Encoder:
             layouts = {(row.dtype, row.shape) for row in value}
             is_row = isinstance(first, np.generic) or (type(first) is np.ndarray and first.ndim)
             if is_row and len(layouts) == 1 and first.dtype in _POOL_OF and first.size:
-                return ["rows", *self._pool(np.array(value))]
+                if not (self._borrow and first.nbytes >= _WORTH_BORROWING):
+                    return ["rows", *self._pool(np.array(value))]
+                (name, shape, offset), *_ = map(self._pool, value)
+                return ["rows", name, (len(value), *shape), offset]
         return ["list", *self._each(None, value, depth)]
 
     def _other(self, value: Any, depth: int) -> Any:
         if isinstance(value, spaces.Space):
             return self._space(value, depth)
         if isinstance(value, Mapping):
+            self._require_hashable(value)
             tag = "ordered" if isinstance(value, collections.OrderedDict) else "dict"
             return [tag, self._each(value, value, depth), self._each(value, value.values(), depth)]
         if isinstance(value, np.ndarray | np.generic):
@@ -142,6 +179,8 @@ class Encoder:
             return ["named", type(value).__name__, list(value._fields), parts]
         for tag, kind in _COLLECTIONS.items():
             if isinstance(value, kind):  # type: ignore[arg-type]
+                if tag.endswith("set"):
+                    self._require_hashable(value)
                 return [tag, *self._each(None, value, depth)]
         if leaves.is_tensor(value):
             return self._tensor(value)
@@ -160,6 +199,14 @@ class Encoder:
         if isinstance(value, int | float):
             return self.encode(int(value) if isinstance(value, int) else float(value))
         return self._unstorable(value)
+
+    def _require_hashable(self, keys: Any) -> None:
+        """A hashable kind of dict or list would come back as a plain one, which is no key."""
+        for key in keys:
+            if isinstance(key, tuple):
+                self._require_hashable(key)
+            elif type(key) not in _PLAIN and isinstance(key, _NO_KEYS):
+                raise UnstorableError(f"a container with a {type(key).__qualname__} as a key")
 
     def _numpy(self, value: Any, depth: int) -> Any:
         array = np.asarray(value)
@@ -185,7 +232,7 @@ class Encoder:
     def _space(self, space: Any, depth: int) -> Any:
         if id(space) not in self._described:
             try:
-                description = Encoder().encode(space_to_dict(space), depth)
+                description = _description(space, depth)
             except ValueError:
                 self._unstorable(space)
                 description = None
@@ -204,6 +251,16 @@ class Encoder:
             return ["unstored", repr(value)[:1000]]
         except Exception:
             return ["unstored", what]
+
+
+def _description(space: Any, depth: int) -> Any:
+    """Raises ValueError unless the space can be read back from it."""
+    description = Encoder().encode(space_to_dict(space), depth)
+    try:
+        Decoder({}, [description]).decode(["space", 0])
+    except (TypeError, LookupError, AssertionError) as error:
+        raise ValueError(str(error)) from error
+    return description
 
 
 class Decoder:

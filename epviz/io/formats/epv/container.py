@@ -16,7 +16,7 @@ import safetensors.numpy
 from epviz.io.disk import FileVersion
 from epviz.io.errors import DAMAGE, LoadError, reporting
 from epviz.io.formats.epv import zip_layout
-from epviz.io.formats.epv.codec import Decoder, Encoder
+from epviz.io.formats.epv.codec import Decoder, Encoder, Pool
 from epviz.io.formats.epv.zip_layout import Place
 
 VERSION = 1
@@ -60,15 +60,44 @@ class Writer:
         self._zip.fp = None
 
     def _turn_page(self) -> None:
-        pools, spaces = self._encoder.take()
+        pools, spaces = self._encoder.take_pools()
+        pools["json"] = Pool()
         text = "\n".join([_dumps(spaces), *self._lines]).encode()
-        page = safetensors.numpy.save({**pools, "json": np.frombuffer(text, np.uint8)})
-        self._put(page_name(self._pages), page)
+        pools["json"].add(np.frombuffer(text, np.uint8), borrow=True)
+        # The widest come first, so that each lies at a multiple of its width.
+        ordered = dict(sorted(pools.items(), key=lambda item: -_dtype_of(item[0]).itemsize))
+        header = _page_header(ordered)
+        member = zipfile.ZipInfo(page_name(self._pages))
+        member.file_size = len(header) + sum(pool.size for pool in pools.values())
+        with self._zip.open(member, "w") as stream:
+            stream.write(header)
+            for pool in ordered.values():
+                stream.writelines(pool.blocks())
         self._lines, self._pages = [], self._pages + 1
 
     def _put(self, name: str, data: bytes) -> None:
         undated = zipfile.ZipInfo(name)  # So that equal data gives equal files.
         self._zip.writestr(undated, data)
+
+
+def _dtype_of(pool: str) -> np.dtype[Any]:
+    return np.dtype("uint8" if pool == "json" else pool)
+
+
+def _page_header(pools: dict[str, Pool]) -> bytes:
+    """What precedes the bytes in safetensors' layout. Its own writer needs them all in memory."""
+    tensors, offset = {}, 0
+    for name, pool in pools.items():
+        dtype = _dtype_of(name)
+        tensors[name] = {
+            "dtype": "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}",
+            "shape": [pool.size // dtype.itemsize],
+            "data_offsets": [offset, offset + pool.size],
+        }
+        offset += pool.size
+    text = _dumps(tensors).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode

@@ -13,6 +13,7 @@ from typing import Any
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.assembly import stored_state
 from epviz.engine.chunks import Chunk
+from epviz.engine.errors import EpisodeError
 from epviz.engine.rllib_layout.conversion import as_ours, each_episode
 from epviz.engine.view import ChunkView
 from epviz.io.catalog import Entry
@@ -31,7 +32,8 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
     The agents' module ids are stored, but not the function that chose them.
 
     Raises:
-        ValueError: A value cannot be stored. The message names it, and `path` is as it was.
+        ValueError: A value cannot be stored, or an episode is damaged. The message names it, and
+            `path` is as it was.
     """
     target = Path(path).expanduser()
     if target.is_dir():
@@ -39,7 +41,7 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {target}: there is no folder {target.parent}.")
     with atomic(target.resolve()) as file:
-        writer = Writer(file, Encoder())
+        writer = Writer(file, Encoder(borrow=True))
         try:
             for episode in each_episode(episodes):
                 _add(writer, as_ours(episode))
@@ -49,7 +51,10 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
 
 
 def _add(writer: Writer, chunk: Chunk) -> None:
-    state, view = stored_state(chunk), ChunkView(chunk)
+    try:
+        state, view = stored_state(chunk), ChunkView(chunk)
+    except EpisodeError as error:
+        raise ValueError(f"Cannot save episode {chunk.id_!r}. {error}") from None
     if view.device is not None and view.device.type == "meta":
         raise ValueError(f"Cannot save episode {chunk.id_!r}: meta tensors have no values.")
     paid = view.paid()

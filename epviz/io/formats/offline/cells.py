@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from epviz.engine.errors import UnsupportedError
 from epviz.extras import require
 from epviz.io import limits
 from epviz.io.formats.pickles import unpickler
 
 _LZ4_MAGIC = ("BCJNG", b"BCJNG")  # How an lz4 frame begins in base64.
+_ARROW_MARK = b"\4\0\0\0list\0"  # The name of the one field that `pyarrow.serialize` writes.
 _OBJECT_BYTES = 64  # About what the smallest Python container takes.
 _NUMBERS = {int, float, bool}
 
@@ -32,6 +34,8 @@ def at(place: str | None) -> Iterator[None]:
 def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return str(limits.too_deep())
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for it"
     if isinstance(error, KeyError):
         return f"it lacks {error}"
     return str(error) or f"it is damaged ({type(error).__name__})"
@@ -52,6 +56,12 @@ class Cells(limits.Allowance):
             raise ValueError(f"a compressed cell is cut short or damaged ({error})") from error
         data = limits.unpack_lz4(frame)
         self.spend(len(data))
+        if data.startswith(b"\0") and _ARROW_MARK in data[:4096]:
+            raise UnsupportedError(
+                "its compressed cells were written with `pyarrow.serialize`, as RLlib did in "
+                "2019, and today's pyarrow cannot read that. Write the file again with "
+                "`output_compress_columns=[]`"
+            )
         return unpickler.loads(data)
 
     def value(self, cell: Any, depth: int = 0) -> Any:

@@ -54,7 +54,12 @@ def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[st
         reader = parquet.ParquetFile(
             file, metadata=metadata, read_dictionary=shared, pre_buffer=False
         )
-        batches = reader.iter_batches(_BATCH_ROWS, use_threads=False)
+    # Before pyarrow 25, a batch with text in a struct or list cannot span two row groups.
+    batches = (
+        batch
+        for group in range(metadata.num_row_groups)
+        for batch in reader.iter_batches(_BATCH_ROWS, [group], use_threads=False)
+    )
     columns, done = _Columns(arrow, cells), 0
     while True:
         tell(end * done // max(metadata.num_rows, 1))

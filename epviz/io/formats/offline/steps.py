@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from epviz.engine.transitions import is_reward
-from epviz.engine.values import same
+from epviz.engine.values import leaves_of, same
 from epviz.io import limits
 from epviz.io.formats.offline.cells import Cells, at, is_compressed
+from epviz.io.formats.pickles.unpickler import StandIn
 
 
 class _Absence(enum.Enum):  # A member is still itself after pickling.
@@ -186,6 +187,8 @@ class StepReader:
                 rows = _by_sequence(column, columns.get("seq_lens"), size)
             if rows is not None:
                 split[key] = rows
+            elif key in _OWN and (unread := _unread(column)):
+                raise ValueError(f"column {key!r} is made by {unread!a}, which epviz does not run")
             elif key in _OWN:
                 got = len(column) if _is_sequence(column) else "another number"
                 raise ValueError(f"expected {size} values in column {key!r}, got {got}")
@@ -230,6 +233,11 @@ class StepReader:
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _unread(column: Any) -> str | None:
+    """The name of what makes a part of a pickled column, if the reader did not rebuild that."""
+    return next((leaf.name for leaf in leaves_of(column) if isinstance(leaf, StandIn)), None)
 
 
 def _size(columns: dict[str, Any]) -> int:

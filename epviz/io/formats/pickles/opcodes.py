@@ -9,6 +9,7 @@ from __future__ import annotations
 import pickletools
 from typing import IO, Any, NamedTuple
 
+from epviz.engine.errors import UnsupportedError
 from epviz.io.formats.contract import Tell, untold
 
 
@@ -127,9 +128,9 @@ def _step(code: str, arg: Any, stack: list[Any]) -> None:
         case "EXT1" | "EXT2" | "EXT4":
             stack.append(Name("copyreg", f"extension_{arg}"))
         case "NEXT_BUFFER":
-            raise ValueError("its arrays were written out of band, and are not in the file")
+            raise UnsupportedError("its arrays were written out of band, and are not in the file")
         case "PROTO" if arg > 5:
-            raise ValueError(f"it has protocol {arg}, and this epviz reads up to protocol 5")
+            raise UnsupportedError(f"it has protocol {arg}, and epviz reads up to protocol 5")
 
 
 def _use_marked(code: str, arg: Any, items: list[Any], stack: list[Any]) -> None:

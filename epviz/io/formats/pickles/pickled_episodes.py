@@ -12,6 +12,7 @@ import numpy as np
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, leaves
 from epviz.engine.chunks import Chunk
+from epviz.engine.errors import UnsupportedError
 from epviz.engine.values import ATOMS, rebuild
 from epviz.engine.view import ChunkView
 from epviz.io import archives, limits
@@ -88,6 +89,10 @@ def chunks_in(data: bytes, tell: Tell, storages: unpickler.Storages | None = Non
         for fields in _find(value):
             try:
                 chunks.append(_chunk(fields, spaces))
+            except UnsupportedError as error:
+                raise ValueError(f"in its episode number {len(chunks) + 1}, {error}") from error
+            except MemoryError:
+                raise
             except Exception as error:  # Any value can stand anywhere in a damaged state.
                 raise ValueError(
                     f"its episode number {len(chunks) + 1} is damaged, or has an unknown layout "
@@ -199,7 +204,9 @@ def _buffer(value: Any) -> dict[str, Any]:
     if not ("data" in fields and "lookback" in fields):
         fields = {"data": [] if value is None else value, "lookback": 0}
     data, lookback = fields["data"], int(fields["lookback"])
-    if isinstance(data, StandIn | str | bytes) or lookback < 0:
+    if isinstance(data, StandIn):
+        raise UnsupportedError(f"a column is made by {data.name!a}, which epviz does not run")
+    if isinstance(data, str | bytes) or lookback < 0:
         raise ValueError("a column is not a list or an array with a lookback")
     return {"data": inert(data), "lookback": lookback}
 
@@ -226,7 +233,10 @@ def _multi_agent_state(fields: dict[Any, Any], spaces: Spaces) -> dict[str, Any]
     claimed = max([stop - start, *(times["lookback"] for times in maps.values())])
     recorded = max((len(times["data"]) for times in maps.values()), default=0)
     if claimed > recorded + _MAX_UNRECORDED_STEPS:
-        raise ValueError(f"it claims {claimed:,} env steps, but has the times of {recorded:,}")
+        raise UnsupportedError(
+            f"the chunk claims {claimed:,} env steps but has the times of {recorded:,}, and the "
+            f"limit is {_MAX_UNRECORDED_STEPS:,} more"
+        )
     return {
         **{name: inert(fields.get(name)) for name in _SHARED},
         **{name: _either(fields, name) for name in _OLD_NAMES},

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
+from epviz.engine.errors import UnsupportedError
 from epviz.io import limits
 from epviz.io.formats.contract import Tell, untold
 from epviz.io.formats.pickles import ndarrays, opcodes
@@ -29,6 +30,9 @@ Storages = Callable[[str], bytes]
 _NUMBERS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes, bytearray})
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_RENAMED = {  # In 2020, Ray had its own version of numpy's function.
+    "ray.cloudpickle.cloudpickle_fast._numpy_frombuffer": "numpy._frombuffer"
+}
 _FOLLOWED = ("ray.", "gym", "numpy.", "torch.", "builtins.", "collections.", "epviz.")
 _MAX_STRANGERS = 5
 """Objects of other packages are followed this many deep. An info may hold a whole simulator."""
@@ -70,10 +74,6 @@ _BRIEF = _Brief()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 
 
-class _LimitError(ValueError):
-    """The pickle may be sound, but it is beyond a limit."""
-
-
 def loads(data: bytes) -> Any:
     """The value of the pickle that `data` starts with.
 
@@ -95,7 +95,7 @@ def load_all(data: bytes, tell: Tell = untold, storages: Storages | None = None)
 def _next(file: io.BytesIO, builder: _Builder, tell: Tell) -> Any:
     try:
         return builder.build_root(opcodes.parse(file, tell))
-    except _LimitError:
+    except UnsupportedError:
         raise
     except _DAMAGE as error:
         detail = str(error) if isinstance(error, ValueError) else repr(error)
@@ -119,7 +119,7 @@ class _Builder:
     def _spend(self, size: int) -> None:
         self._spent += size
         if self._spent > self._limit:
-            raise _LimitError(
+            raise UnsupportedError(
                 f"with its shared references written out, {limits.too_large(self._limit)}"
             )
 
@@ -138,7 +138,7 @@ class _Builder:
     def _build(self, node: Any, depth: int) -> Any:
         known = self._built.get(id(node))
         if depth + (known[2] if known else 0) > limits.MAX_DEPTH:
-            raise _LimitError(str(limits.too_deep()))
+            raise limits.too_deep()
         if known:
             self._spend(known[1])
             self._deepest = max(self._deepest, depth + known[2])
@@ -170,6 +170,7 @@ class _Builder:
             name, args = _name(args[0]), args[2] if is_tuple else given
         elif name == "copyreg.__newobj__":
             name, args = _name(args[0]), args[1:]
+        name = _RENAMED.get(name, name)
         if "cloudpickle" in name or name.startswith("dill."):  # Code, and all that it refers to.
             return StandIn(_name(node))
         stranger = not name.startswith(_FOLLOWED)
@@ -194,6 +195,10 @@ class _Builder:
 
     def _array(self, name: str, args: list[Any], state: Any) -> Any:
         match name.rpartition(".")[2], args:
+            case "dtype", [StandIn(name="numpy.record" | "numpy.rec.record"), *_]:
+                return ndarrays.dtype_from("V0", state)  # The state has the fields and the size.
+            case "dtype", [StandIn(), *_]:
+                return NotImplemented
             case "dtype", [code, *_]:
                 return ndarrays.dtype_from(code, state)
             case "_reconstruct" | "_frombuffer", _ if _has_foreign_dtype(state or args[1:]):
