@@ -12,6 +12,7 @@ import pytest
 from hypothesis import strategies as st
 
 import epviz
+from epviz.extras import require
 
 try:
     import torch
@@ -198,7 +199,7 @@ def tensors(value, device="cpu"):
         return {key: tensors(part, device) for key, part in value.items()}
     if isinstance(value, tuple):
         return tuple(tensors(part, device) for part in value)
-    return torch.as_tensor(value).to(device)
+    return require("torch", "torch").as_tensor(value).to(device)
 
 
 def plain(value):

@@ -56,5 +56,5 @@ def _entries(table: Mapping[AgentID, Any], window: Window) -> dict[AgentID, Any]
     return {agent: entry for agent, entry in found if entry is not None}
 
 
-def _like(table: Any, entries: dict[AgentID, Any]) -> Any:
+def _like(table: Any, entries: dict[Any, Any]) -> Any:
     return spaces.Dict(list(entries.items())) if isinstance(table, spaces.Dict) else entries

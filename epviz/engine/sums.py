@@ -72,10 +72,11 @@ class RunningTotal:
 def _scalars(rewards: Column, start: int, stop: int) -> bytes | None:
     """Events as float64, if each is one number."""
     try:
-        values = np.asarray(map_leaves(leaves.to_host, rewards.read(start, stop)), np.float64)
+        values = np.asarray(map_leaves(leaves.to_host, rewards.read(start, stop)))
     except ValueError:
         return None
-    return values.tobytes() if values.size == stop - start else None
+    scalar = values.size == stop - start and values.dtype.kind in "biuf"
+    return values.astype(np.float64).tobytes() if scalar else None
 
 
 def amounts(rewards: Column, events: range) -> NDArray[np.float64]:

@@ -254,7 +254,9 @@ class Track:
         if self.inputs:
             track.inputs = {t: self.inputs[t] for t in track.obs_t if t in self.inputs}
         track.past_t = self.times_before(start)
-        track.extras_fixed = self.extras_fixed
+        acted = min(acted, len(self.act_t))
+        # Before an agent's first action nothing is fixed, whatever it went on to do in this track.
+        track.extras_fixed = (self.extras_fixed or acted > self.first) and self.t0 + acted > 0
         track.t0 = self.t0 + start
         track.pruned = self.pruned
         return track

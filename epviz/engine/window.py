@@ -297,14 +297,11 @@ def _slice_track(track: Track, start: int, stop: int, lookback: int, owns: bool)
             held, first_event = anchor, bisect_right(reward_t, obs_t[anchor])
         if owns:
             first, back = anchor, held
-    acted = bisect_left(track.act_t, stop)
     part = track.cropped(
         range(held, bisect_right(obs_t, stop)),
-        acted,
+        bisect_left(track.act_t, stop),
         range(first_event, bisect_right(reward_t, stop)),
     )
-    fixed = track.extras_fixed or min(first, acted) > track.first
-    part.extras_fixed = fixed and bool(acted or track.t0)
     part.first, part.back = first - held, back - held
     part.end = track.end if track.ended_by(stop) else None
     return part

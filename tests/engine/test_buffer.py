@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epviz import InfiniteLookbackBuffer
-from epviz.engine.rllib_layout.space_dicts import space_from_dict, space_to_dict
+from epviz.engine.rllib_layout.space_dicts import discrete, space_from_dict, space_to_dict
 from tests.scripts import plain
 
 INDEX = st.integers(-9, 9)
@@ -93,7 +93,7 @@ BOX = spaces.Box(np.float32([-np.inf, 0]), np.float32([1, np.inf]))
         spaces.Box(0, 1, ()),
         spaces.Box(0, 1, (2,), bool),
         spaces.Discrete(3, start=-1),
-        spaces.Discrete(3, dtype=np.int32),
+        discrete(3, 0, np.int32),
         spaces.MultiBinary(3),
         spaces.MultiBinary([2, 3]),
         spaces.MultiDiscrete([[2, 3]], np.int32, start=[[1, 0]]),

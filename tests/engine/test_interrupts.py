@@ -45,7 +45,7 @@ def held(episode):
 def check_every_line(episode, work):
     finished = copy.copy(episode)
     work(finished)
-    before, after = held(episode), held(finished)
+    before, after = held(copy.copy(episode)), held(finished)
     for line in itertools.count():
         twin = copy.copy(episode)
         if not interrupted(work, twin, line):

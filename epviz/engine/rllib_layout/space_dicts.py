@@ -73,8 +73,7 @@ def space_from_dict(data: Any) -> Any:
             low, high = _decode(data["low"]), _decode(data["high"])
             return spaces.Box(low, high, tuple(data["shape"]), np.dtype(data["dtype"]).type)
         case "discrete":
-            narrow = {"dtype": np.dtype(data["dtype"]).type} if "dtype" in data else {}
-            return spaces.Discrete(data["n"], start=data.get("start", 0), **narrow)
+            return discrete(data["n"], data.get("start", 0), data.get("dtype", np.int64))
         case "multi-binary":
             return spaces.MultiBinary(data["n"])
         case "multi-discrete":
@@ -104,6 +103,15 @@ def space_from_dict(data: Any) -> Any:
         case "flex_dict":
             return spaces.Dict([(k, space_from_dict(v)) for k, v in data.items() if k != "space"])
     raise ValueError(f"Expected the description of a space, got the kind {data.get('space')!r}.")
+
+
+def discrete(n: Any, start: Any, dtype: Any) -> Any:
+    """Older versions of Gymnasium take no dtype, but newer ones' files must open all the same."""
+    space: Any = spaces.Discrete(n, start=start)
+    if (dtype := np.dtype(dtype)).kind not in "iu":
+        raise ValueError(f"Expected whole numbers in a Discrete space, got {dtype}.")
+    space.dtype, space.n, space.start = dtype, dtype.type(n), dtype.type(start)
+    return space
 
 
 def _too_large() -> UnsupportedError:

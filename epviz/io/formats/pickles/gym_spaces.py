@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from epviz.engine.rllib_layout.space_dicts import space_from_dict
+from epviz.engine.rllib_layout.space_dicts import discrete, space_from_dict
 from epviz.io.formats.pickles.unpickler import StandIn
 
 
@@ -45,8 +45,7 @@ class Spaces:
             case {"n": n} if has.get("_shape", has.get("shape")):
                 return spaces.MultiBinary(n)
             case {"n": n, "dtype": dtype}:
-                narrow = {} if dtype == np.int64 else {"dtype": dtype.type}
-                return spaces.Discrete(n, start=has.get("start", 0), **narrow)
+                return discrete(n, has.get("start", 0), dtype)
             case {"spaces": dict(parts)}:
                 built = [(_key(key), self.of(part)) for key, part in parts.items()]
                 return spaces.Dict(built) if _known(*(part for _, part in built)) else None
