@@ -32,7 +32,7 @@ def restore(window: Window, saved: Savepoint, extras: list[Any], last: int | Non
 
     Args:
         extras: A column of extra outputs, its former length, a column, and so on. They have no
-            stamps of their own.
+            stamps of their own. One that has a value for each action may be left out.
         last: The last env step to keep. By default, the one at which the window stopped.
     """
     state, agents, violations, tracks = saved
@@ -49,5 +49,5 @@ def restore(window: Window, saved: Savepoint, extras: list[Any], last: int | Non
     for track in window.tracks.values():
         track.rewind(window.stop if last is None else last)
         for key, column in track.extras.items():
-            if id(column) in sizes:
-                track.extras[key] = column.window(0, sizes[id(column)])
+            if len(column) > (size := sizes.get(id(column), len(track.act_t))):
+                track.extras[key] = column.window(0, size)

@@ -154,7 +154,8 @@ def _add_in_lockstep(
         for key in outputs:
             if key not in columns:
                 return False
-            sizes += columns[key], len(columns[key])
+            if track.first:
+                sizes += columns[key], len(columns[key])
             if type(outputs[key]) not in ATOMS:
                 outputs = {**outputs, key: freeze(outputs[key], devices)}
         if type(action) not in ATOMS:
@@ -315,24 +316,27 @@ class _Plan:
         if strict and self.problems:
             raise EpisodeError("\n".join(problem.message for problem in self.problems))
         device = window.device_with(self.devices, self.now) if self.devices else window.device
-        for agent, track in self.joining.items():
-            introduce(agent, track)  # The last thing that can fail.
-        saved = savepoint(window, self.new_extras)
+        ends = self.ends or self.terminated or self.truncated
+        saved = None  # A step that only appends can be taken back without one.
+        if self.joining or self.problems or self.new_extras or ends:
+            for agent, track in self.joining.items():
+                introduce(agent, track)  # The last thing that can fail.
+            saved = savepoint(window, self.new_extras)
         try:
-            if self.joining:
+            if saved:
                 window.tracks.update(self.joining)
-            if self.problems:
                 window.violations += self.problems
-            for track, columns in self.new_extras.items():
-                track.extras = columns
+                for track, columns in self.new_extras.items():
+                    track.extras = columns
             writes = iter(self.writes)
             for column in writes:
                 column.append(next(writes))
             window.stop, window.device = self.now, device
-            if self.ends or self.terminated or self.truncated:
+            if ends:
                 self.finish()
         except BaseException:
-            restore(window, saved, self.sizes)
+            if saved or window.stop < self.now:
+                restore(window, saved or savepoint(window), self.sizes)
             raise
 
     def finish(self) -> None:

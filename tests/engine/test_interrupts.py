@@ -77,6 +77,7 @@ def running(packed):
 
 STEPS = {
     "lockstep": lambda e: add(e, "ab", "ab", "ab"),
+    "a wait": lambda e: add(e, "a", "ab", "ab"),
     "a newcomer and a violation": lambda e: add(e, "ac", "az", "ac"),
     "an end": lambda e: add(e, "a", "ab", "a", terminateds={"__all__": True}),
 }
@@ -90,6 +91,14 @@ def test_a_step(name, packed):
 
 def test_the_first_step_which_settles_the_extra_outputs():
     check_every_line(running(False)[:0], STEPS["lockstep"])
+
+
+@pytest.mark.parametrize("name", ["lockstep", "a wait"])
+def test_a_step_after_a_lookback_that_has_no_extra_outputs(name):
+    seen, zeros = dict.fromkeys("ab", np.float32([0])), dict.fromkeys("ab", 0)
+    episode = MultiAgentEpisode(observations=[seen] * 3, actions=[zeros] * 2, rewards=[zeros] * 2)
+    STEPS["lockstep"](episode)
+    check_every_line(episode, STEPS[name])
 
 
 def test_a_reset():
