@@ -13,6 +13,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from epviz.engine.errors import UnsupportedError
+
 MAX_BOUND_BYTES = 1 << 28
 """The unpacked size allowed for one array of a space's bounds: 64 million float32 values."""
 
@@ -71,8 +73,7 @@ def space_from_dict(data: Any) -> Any:
             low, high = _decode(data["low"]), _decode(data["high"])
             return spaces.Box(low, high, tuple(data["shape"]), np.dtype(data["dtype"]).type)
         case "discrete":
-            narrow = {"dtype": np.dtype(data["dtype"]).type} if "dtype" in data else {}
-            return spaces.Discrete(data["n"], start=data.get("start", 0), **narrow)
+            return discrete(data["n"], data.get("start", 0), data.get("dtype", np.int64))
         case "multi-binary":
             return spaces.MultiBinary(data["n"])
         case "multi-discrete":
@@ -85,7 +86,8 @@ def space_from_dict(data: Any) -> Any:
         case "dict":
             return spaces.Dict([(k, space_from_dict(v)) for k, v in data["spaces"].items()])
         case "text":
-            charset = "".join(sorted(data["charset"]))
+            given = data["charset"]  # Its order numbers the characters. RLlib stores a bare set.
+            charset = "".join(sorted(given) if isinstance(given, set | frozenset) else given)
             return spaces.Text(data["max_length"], min_length=data["min_length"], charset=charset)
         case "sequence":
             return spaces.Sequence(space_from_dict(data["feature_space"]), stack=data["stack"])
@@ -94,13 +96,26 @@ def space_from_dict(data: Any) -> Any:
             return spaces.Graph(nodes, edges)
         case "simplex":  # RLlib's own spaces become the nearest that Gymnasium has.
             if math.prod(map(int, data["shape"])) * 8 > MAX_BOUND_BYTES:
-                raise ValueError(f"A space's bounds exceed {MAX_BOUND_BYTES} bytes.")
+                raise _too_large()
             return spaces.Box(0.0, 1.0, tuple(data["shape"]), np.dtype(data["dtype"]).type)
         case "repeated":
             return spaces.Sequence(space_from_dict(data["child_space"]))
         case "flex_dict":
             return spaces.Dict([(k, space_from_dict(v)) for k, v in data.items() if k != "space"])
     raise ValueError(f"Expected the description of a space, got the kind {data.get('space')!r}.")
+
+
+def discrete(n: Any, start: Any, dtype: Any) -> Any:
+    """Older versions of Gymnasium take no dtype, but newer ones' files must open all the same."""
+    space: Any = spaces.Discrete(n, start=start)
+    if (dtype := np.dtype(dtype)).kind not in "iu":
+        raise ValueError(f"Expected whole numbers in a Discrete space, got {dtype}.")
+    space.dtype, space.n, space.start = dtype, dtype.type(n), dtype.type(start)
+    return space
+
+
+def _too_large() -> UnsupportedError:
+    return UnsupportedError(f"a space's bounds exceed the limit of {MAX_BOUND_BYTES:,} bytes")
 
 
 def _dtype(space: Any) -> str:
@@ -118,7 +133,8 @@ def _decode(text: str) -> NDArray[Any]:
     try:
         raw = unpacker.decompress(base64.b64decode(text), MAX_BOUND_BYTES)
         if not unpacker.eof:
-            raise ValueError(f"A space's bounds are cut short, or exceed {MAX_BOUND_BYTES} bytes.")
+            full = len(raw) == MAX_BOUND_BYTES
+            raise _too_large() if full else ValueError("A space's bounds are cut short.")
         file = io.BytesIO(raw)
         np.lib.format.read_magic(file)
         shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
