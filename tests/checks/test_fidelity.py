@@ -68,7 +68,7 @@ def places(findings):
 
 def both_sides(folder):
     episodes = episodes_of(folder)
-    return episodes[0], episodes.handed_on(0)
+    return episodes[0], episodes.record(0).handed_on
 
 
 def test_a_survivor_that_rllib_terminates(tmp_path):
