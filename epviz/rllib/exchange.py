@@ -13,6 +13,7 @@ from epviz.engine.rllib_layout.conversion import as_ours
 from epviz.engine.rllib_layout.exporter import ObjectBuilder
 from epviz.engine.view import ChunkView
 from epviz.extras import require
+from epviz.rllib.versions import require_ray_for
 
 
 def from_rllib(episode: Any) -> Any:
@@ -43,6 +44,7 @@ def to_rllib(episode: Any, *, prune: bool | None = None) -> Any:
         return [to_rllib(one, prune=prune) for one in episode]
     if not isinstance(episode, Chunk):
         raise TypeError(f"Expected an epviz episode, got {type(episode).__name__}.")
+    require_ray_for("to_rllib")
     builder = ObjectBuilder(
         require("ray.rllib.env.utils.infinite_lookback_buffer", "rllib").InfiniteLookbackBuffer,
         require("ray.rllib.env.single_agent_episode", "rllib").SingleAgentEpisode,

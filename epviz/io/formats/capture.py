@@ -11,6 +11,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from epviz.engine.assembly import LoggedStep, Open, Roster, from_log
 from epviz.engine.chunks import Chunk, set_provenance
 from epviz.engine.errors import AgentID, Violation
 from epviz.engine.rllib_layout.conversion import from_rllib_state
+from epviz.engine.transitions import ALL
 from epviz.engine.values import freeze, same
 from epviz.engine.view import Provenance
 from epviz.io.catalog import Entry
@@ -35,6 +37,24 @@ MODEL_ACTIONS = "model_actions"
 """The extra output that holds the model's action, where the env may have got another."""
 
 ByAgent = dict[AgentID, Any]
+
+
+class Mishap(StrEnum):
+    """A way in which RLlib parted from what the env did. Files hold the values."""
+
+    # Why some steps reached no chunk
+    ENOUGH_EPISODES = "enough-episodes"
+    ENV_FAILED = "env-failed"
+    RAISED = "raised"
+    LEFT_OUT = "left-out"
+    NO_OBSERVATION = "no-observation"
+    # RLlib ended an episode, and the env went on
+    NOT_RESET = "not-reset"
+    UNSEEN_RESET = "unseen-reset"
+    NO_RESET_BEFORE = "no-reset-before"  # This one is noted on RLlib's chunk.
+    # The env was reset in the step that ended its episode
+    LAST_OBSERVATION = "last-observation"
+    FIRST_STEP = "first-step"
 
 
 @dataclass(frozen=True)
@@ -61,6 +81,8 @@ class CaptureSettings:
     ray_version: str | None = None
     every: int = 1
     model_inputs: bool = False
+    num_envs: int | None = None
+    mishaps: Sequence[tuple[str, int, int]] = ()  # A `Mishap`, and from which env step to which.
 
 
 _SETTINGS = frozenset(setting.name for setting in fields(CaptureSettings)) - {"captured"}
@@ -198,9 +220,10 @@ class _TrueEpisode(Unfinished):
 
 
 def _chunk(settings: dict[str, Any], state: dict[str, Any]) -> Chunk:
+    notes = {"mishaps": mishaps} if (mishaps := state.pop("mishaps", None)) else {}
     chunk = from_rllib_state(state)
     set_provenance(chunk, Provenance.RLLIB_CUT)  # A runner hands on what it has cut.
-    chunk.custom_data[NOTES] = {**copy.deepcopy(settings), "handed_on": True}
+    chunk.custom_data[NOTES] = {**copy.deepcopy(settings), "handed_on": True, **notes}
     return chunk
 
 
@@ -208,7 +231,11 @@ def _true(stretch: list[LogPiece]) -> Chunk:
     logs = [piece.record.read() for piece in stretch]
     try:
         episode = _replay(stretch[0].start, logs)
-        notes = {"handed_on": False, "abandoned": bool(logs[-1]["abandoned"])}
+        abandoned = any(log["abandoned"] for log in logs)
+        notes: dict[str, Any] = {"handed_on": False, "abandoned": abandoned}
+        mishaps = (mishap for log in logs for mishap in log.get("mishaps", ()))
+        if distinct := {(str(why), int(start), int(stop)): None for why, start, stop in mishaps}:
+            notes["mishaps"] = list(distinct)
     except DAMAGE as error:
         cause = f"the steps of episode {stretch[0].episode_id!r} are damaged ({error!r:.200})."
         raise LoadError(stretch[0].record.file.name, cause) from error
@@ -223,6 +250,9 @@ def _replay(start: int, logs: list[dict[str, Any]]) -> Chunk:
     names = "agent_episode_ids", "modules", "observation_spaces", "action_spaces"
     roster, first = Roster(*map(merged, names)), logs[0]
     steps = [step for log in logs for step in _unpack(log["steps"])]
+    mishaps = (mishap for log in logs for mishap in log.get("mishaps", ()))
+    if unreset := [stop for why, _, stop in mishaps if why == Mishap.NOT_RESET]:
+        _drop_false_endings(dict(enumerate(steps, start + 1 if start else 0)), unreset)
     opened = {agent: Open(*parts) for agent, parts in first["open"].items()}
     _settle_outputs(steps, opened, roster.action_spaces)
     violations = [
@@ -231,6 +261,18 @@ def _replay(start: int, logs: list[dict[str, Any]]) -> Chunk:
         for code, agent, env_t, text, data in log["violations"]
     ]
     return from_log(first["id"], roster, start, opened, steps, violations, first["multi_agent"])
+
+
+def _drop_false_endings(steps: dict[int, LoggedStep], unreset: list[int]) -> None:
+    """Around the env steps that RLlib took for resets, drops the flags that the env played past."""
+    last_seen = {agent: env_t for env_t, step in steps.items() for agent in step.observations}
+    for env_t in unreset:
+        for flags in (steps[env_t].terminateds, steps[env_t].truncateds):
+            for agent in [agent for agent in flags if last_seen.get(agent, env_t) > env_t]:
+                del flags[agent]
+    for step in list(steps.values())[:-1]:
+        step.terminateds.pop(ALL, None)
+        step.truncateds.pop(ALL, None)
 
 
 def _settle_outputs(

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from epviz.rllib.versions import require_ray_for
+
 Config = TypeVar("Config")
 
 
@@ -30,6 +32,9 @@ def capture(
         every: Each runner keeps its first episode and every n-th after it.
         model_inputs: Also records the batch that the model got for each action.
         max_bytes: The runners stop once the folder's captures reach this size. None for no limit.
+
+    Raises:
+        ImportError: The installed Ray is too old.
     """
     settings: Any = config
     if isinstance(config, type) or not hasattr(config, "callbacks_on_environment_created"):
@@ -37,6 +42,7 @@ def capture(
             f"Expected an RLlib AlgorithmConfig, got {type(config).__name__}. Call "
             "`capture(config, folder)` before building the algorithm."
         )
+    require_ray_for("capture")
     if not settings.enable_env_runner_and_connector_v2:
         raise ValueError(
             "Capture needs RLlib's env runners, but this config uses the old API stack. There, "

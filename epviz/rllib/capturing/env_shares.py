@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from epviz.engine.assembly import LoggedStep
-from epviz.engine.leaves import is_array, to_host
+from epviz.engine.leaves import is_array, is_tensor, to_host
 from epviz.engine.transitions import ALL
-from epviz.engine.values import freeze, map_leaves
+from epviz.engine.values import ATOMS, freeze, map_leaves
 from epviz.io.formats.capture import MODEL_ACTIONS, ByAgent
+from epviz.io.formats.epv.codec import Decoder, Encoder
+from epviz.rllib.capturing.vector_envs import FINAL_INFO, FINAL_OBS
 
 NOTHING: ByAgent = {}
 _FOR_ENV = "actions_for_env"
@@ -22,9 +24,32 @@ class MultiAgentSteps:
 
     clock = "env_t"
 
+    def __init__(self, on_unstorable: Callable[[str], None]) -> None:
+        self._encoder = Encoder(on_unstorable)
+
+    def copy(self, value: Any) -> Any:
+        """A copy of as much as a file can hold. Any other object, however large, is its repr."""
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        if kind is dict:
+            return {key: self.copy(part) for key, part in value.items()}
+        if (kind is np.ndarray and not value.dtype.hasobject) or is_tensor(value):
+            return freeze(value)
+        if isinstance(value, dict | tuple | list):
+            return map_leaves(self.copy, value)
+        encoded = self._encoder.encode(value)
+        return Decoder(*self._encoder.take()).decode(encoded)
+
+    def host_copy(self, batch: Any) -> Any:
+        """A model's batch in numpy arrays that the model cannot change."""
+        return map_leaves(
+            lambda leaf: np.array(to_host(leaf)) if is_array(leaf) else self.copy(leaf), batch
+        )
+
     def pick(self, batch: Any, index: int) -> ByAgent:
         values = batch[index]
-        return {agent: freeze(value) for agent, value in values.items()} if values else NOTHING
+        return {agent: self.copy(part) for agent, part in values.items()} if values else NOTHING
 
     def flags(self, batch: Any, index: int) -> ByAgent:
         flags = batch[index]
@@ -32,6 +57,9 @@ class MultiAgentSteps:
 
     def infos(self, batch: Any, index: int) -> ByAgent:
         return self.pick(batch, index)
+
+    def reset_infos(self, batch: Any, index: int) -> ByAgent:
+        return self.infos(batch, index)
 
     def outputs(self, to_env: Mapping[str, Any], index: int, version: int) -> ByAgent:
         outputs: ByAgent = {}
@@ -41,7 +69,7 @@ class MultiAgentSteps:
                 for agent, value in batch[index].items():
                     if agent not in outputs:
                         outputs[agent] = {"weights_seq_no": version}
-                    outputs[agent][name] = freeze(value)
+                    outputs[agent][name] = self.copy(value)
         return outputs
 
     def inputs(self, batch: Any, rows: Any, episodes: list[Any]) -> Iterator[tuple[Any, ...]]:
@@ -65,14 +93,19 @@ class SingleAgentSteps(MultiAgentSteps):
 
     def pick(self, batch: Any, index: int) -> ByAgent:
         if type(batch) is list:
-            return {None: freeze(batch[index])}
-        return {None: map_leaves(lambda leaf: freeze(leaf[index]), batch)}
+            return {None: self.copy(batch[index])}
+        return {None: map_leaves(lambda leaf: self.copy(leaf[index]), batch)}
 
     def flags(self, batch: Any, index: int) -> ByAgent:
         return {ALL: True} if batch[index] else NOTHING
 
     def infos(self, batch: Any, index: int) -> ByAgent:
-        return {None: freeze(batch[index])} if batch[index] else NOTHING
+        return {None: self.copy(batch[index])} if batch[index] else NOTHING
+
+    def reset_infos(self, batch: Any, index: int) -> ByAgent:
+        """Without what the vector env put there of the episode before."""
+        info = {k: v for k, v in batch[index].items() if k not in (FINAL_OBS, FINAL_INFO)}
+        return self.infos([info], 0)
 
     def outputs(self, to_env: Mapping[str, Any], index: int, version: int) -> ByAgent:
         outputs = {"weights_seq_no": version}
@@ -92,11 +125,9 @@ class SingleAgentSteps(MultiAgentSteps):
             log.watch("observations", {None: returned[index]}, step.observations)
 
 
-def host_copy(batch: Any) -> Any:
-    """A model's batch in numpy arrays that the model cannot change."""
-    return map_leaves(
-        lambda leaf: np.array(to_host(leaf)) if is_array(leaf) else freeze(leaf), batch
-    )
+def alone(value: Any, index: int) -> list[Any]:
+    """A batch in which only one env's share is known."""
+    return [*[None] * index, value]
 
 
 def _row_of(batch: Mapping[str, Any], row: int, size: int) -> dict[str, Any]:

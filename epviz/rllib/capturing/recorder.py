@@ -15,18 +15,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from epviz.engine.assembly import LoggedStep
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.io.formats.capture import ByAgent
+from epviz.io.formats.capture import ByAgent, Mishap
 from epviz.rllib.capturing import writer
-from epviz.rllib.capturing.env_shares import NOTHING, MultiAgentSteps, SingleAgentSteps, host_copy
-from epviz.rllib.capturing.logs import EpisodeLog, chunk_entry
+from epviz.rllib.capturing.env_shares import MultiAgentSteps, SingleAgentSteps
+from epviz.rllib.capturing.interrupts import Interrupts
+from epviz.rllib.capturing.logs import EpisodeLog
+from epviz.rllib.capturing.tracker import Sent, Tracker
 from epviz.rllib.connectors import pieces_of
 
 if TYPE_CHECKING:
     from epviz.rllib.capturing import Capture
 
-_WRAPPED = ("_sample", "_try_env_reset", "_try_env_step", "stop")
+_WRAPPED = ("sample", "_sample", "_try_env_reset", "_try_env_step", "stop")
 
 
 class Recorder:
@@ -39,10 +40,11 @@ class Recorder:
         started = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         name = f"{started}-{role}-{runner.worker_index or 0:03}-{self._token}"
         self._sink = writer.Sink(Path(options.folder, name), options.max_bytes, self._settings)
-        self._steps = MultiAgentSteps() if runner.config.is_multi_agent else SingleAgentSteps()
-        self._episodes = 0
-        self._running: dict[int, EpisodeLog] = {}  # By the env's index.
-        self._kept: list[EpisodeLog] = []  # Those that are running, or ended in this sample.
+        kind = MultiAgentSteps if runner.config.is_multi_agent else SingleAgentSteps
+        self._steps = kind(self._sink._unstorable)
+        self._interrupts = Interrupts()
+        self._sampling = False  # A sample has started, and has neither ended nor raised.
+        self._by_episodes = False  # It counts episodes, not steps.
         self._due = 0.0
         self._batch: Any = None  # What the model was last called with.
         self._inputs: dict[Any, ByAgent] = {}  # For the coming step, by episode id.
@@ -52,17 +54,30 @@ class Recorder:
             self._sink.warn("runner", f"{text} It needs one of RLlib's own env runners.")
             self._sink.full = True
             return
-        wrappers: Any = self._sample, self._reset, self._step, self._stop
+        self._tracker = Tracker(runner, self._steps, self._token, options.every, self._write)
+        reset, step = (partial(self._interrupts.held, work) for work in (self._reset, self._step))
+        wrappers: Any = self._guarded, self._sample, reset, step, self._stop
         for name, wrapper in zip(_WRAPPED, wrappers, strict=True):
             setattr(runner, name, partial(wrapper, getattr(runner, name)))
 
     # The runner's methods
 
+    def _guarded(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Ray can call an actor's `sample` past its wrapper, so `_sample` uses this too."""
+        with self._interrupts.watched():
+            try:
+                return sample(*args, **kwargs)
+            except BaseException:  # The steps that led to a crash are the ones to look at.
+                self._interrupts.held(self._after_raise)
+                raise
+
     def _sample(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._after_raise()
         if self._sink.full:
-            self._running, self._kept = {}, []
+            self._tracker.running, self._tracker.kept = {}, []
             return sample(*args, **kwargs)
         runner = self._runner
+        self._sampling, self._by_episodes = True, kwargs.get("num_episodes") is not None
         self._due = time.monotonic() + writer.INTERVAL
         with contextlib.ExitStack() as stack:
             pipeline = _Tap(runner._module_to_env, self._to_actions)
@@ -71,20 +86,18 @@ class Recorder:
                 for name in ("forward_exploration", "forward_inference"):
                     forward = partial(self._forward, getattr(runner.module, name))
                     stack.enter_context(_replaced(runner.module, name, forward))
-            try:
-                return sample(*args, **kwargs)
-            except BaseException:  # The steps that led to a crash are the ones to look at.
-                self._write_steps()
-                self._safely(self._sink.flush)
-                raise
+            return self._guarded(sample, *args, **kwargs)
 
     def _reset(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = reset(*args, **kwargs)
-        self._safely(self._after_reset, *result)
+        self._safely(self._tracker.before_reset)
+        result = self._interrupts.allowed(reset, *args, **kwargs)
+        if not self._sink.full:
+            self._safely(self._tracker.after_reset, *result)
         return result
 
     def _forward(self, forward: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._batch = self._safely(host_copy, batch) if self._running else None
+        wanted = self._tracker.running
+        self._batch = self._safely(self._steps.host_copy, batch) if wanted else None
         return forward(batch, *args, **kwargs)
 
     def _to_actions(self, pipeline: Callable[..., Any], **kwargs: Any) -> Any:
@@ -95,30 +108,34 @@ class Recorder:
         return to_env
 
     def _step(self, step: Callable[..., Any], actions: Any) -> Any:
+        tracker = self._tracker
         if self._sink.full:
-            return step(actions)
+            return self._interrupts.allowed(step, actions)
         if time.monotonic() > self._due:
             self._write_steps()
-        sent = self._safely(self._before_step, actions)
-        results = step(actions)
-        if not isinstance(results, str):  # Text says that the env failed and was made again.
-            self._safely(self._after_step, sent, *results)
+        sent = Sent(self._safely(self._copies, actions), self._to_env, self._inputs)
         self._to_env, self._inputs, self._batch = {}, {}, None
+        try:
+            results = tracker.envs.step(self._interrupts.allowed, step, actions)
+        except BaseException:
+            self._safely(tracker.after_failure, sent, None)
+            raise
+        if isinstance(results, str):  # Text says that the env failed and was made again.
+            self._safely(tracker.after_failure, sent, Mishap.ENV_FAILED)
+        else:
+            self._safely(tracker.after_step, sent, results)
         return results
 
     def _stop(self, stop: Callable[[], None]) -> None:
+        self._after_raise()
         self._safely(self._sink.flush)
         stop()
 
     def hand_on(self, samples: list[Any]) -> None:
         """Writes a sample's chunks, each in the same file as its true steps."""
-        logs = {log.episode.id_: log for log in self._kept}
-        for chunk in samples:
-            if (log := logs.get(getattr(chunk, "id_", None))) is not None:
-                self._safely(self._write, log, chunk)
-        self._write_steps()
-        self._safely(self._follow_cuts)
-        self._kept = list(self._running.values())
+        if self._sampling:
+            with self._interrupts.watched():
+                self._interrupts.held(self._after_sample, samples)
 
     # Logging
 
@@ -126,78 +143,46 @@ class Recorder:
         try:
             return work(*args)
         except Exception as error:
-            self._running = {}  # Their logs may lack a step, so they end here.
+            self._tracker.running = {}  # Their logs may lack a step, so they end here.
             text = f"left out part of an episode after {error!r:.300}. Training goes on."
             self._sink.warn("error", text)
             return None
 
-    def _after_reset(self, observations: Any, infos: Any) -> None:
-        for index, episode in enumerate(self._runner._ongoing_episodes):
-            log = self._running.get(index)
-            if log is not None and log.episode is not episode:
-                log.abandoned = not log.episode.is_done
-                self._write(log)
-            self._begin(index, episode, observations, infos)
+    def _after_sample(self, samples: list[Any]) -> None:
+        self._sampling = False
+        for log, chunk in (
+            self._safely(self._tracker.after_sample, samples, self._by_episodes) or ()
+        ):
+            self._safely(self._write, log, chunk)
+        self._write_steps()
+        self._safely(self._tracker.let_go)
 
-    def _begin(self, index: int, episode: Any, observations: Any, infos: Any) -> None:
-        self._running.pop(index, None)
-        number, self._episodes = self._episodes, self._episodes + 1
-        if number % self._options.every == 0 and not self._sink.full:
-            steps = self._steps
-            seen = steps.pick(observations, index), steps.infos(infos, index)
-            reset = LoggedStep(*seen, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING, NOTHING)
-            log = self._running[index] = EpisodeLog(f"{self._token}-{number}", episode, reset)
-            self._kept.append(log)
-            steps.watch(log, self._runner.env, index, infos, reset)
-
-    def _follow_cuts(self) -> None:
-        """Lets go of the chunks that were handed on: a local Learner renames and ends them."""
-        successors = self._runner._ongoing_episodes
-        for index, log in list(self._running.items()):
-            if successors[index].id_ == log.episode.id_:
-                log.episode = successors[index]
-            else:
-                del self._running[index]
+    def _after_raise(self) -> None:
+        """Closes the last sample, if it never came to hand anything on."""
+        if self._sampling:
+            self._sampling = False
+            self._safely(self._tracker.after_raise)
+            self._write_steps()
+            self._safely(self._sink.flush)
+            self._safely(self._tracker.let_go)
 
     def _share_out_inputs(self, call: dict[str, Any]) -> None:
         rows = (call.get("shared_data") or {}).get("memorized_map_structure")
         for episode_id, agent, inputs in self._steps.inputs(self._batch, rows, call["episodes"]):
             self._inputs.setdefault(episode_id, {})[agent] = inputs
 
-    def _before_step(self, actions: Any) -> dict[int, ByAgent]:
-        """Copies of the actions, which the env may change."""
-        return {index: self._steps.pick(actions, index) for index in self._running}
-
-    def _after_step(self, sent: dict[int, ByAgent], *results: Any) -> None:
-        observations, rewards, terminateds, truncateds, infos = results
-        runner, steps = self._runner, self._steps
-        for index, episode in enumerate(runner._ongoing_episodes):
-            if not getattr(episode, steps.clock) and not episode.is_reset:  # The env reset itself.
-                self._begin(index, episode, observations, infos)
-            elif (log := self._running.get(index)) is not None:
-                step = LoggedStep(
-                    steps.pick(observations, index),
-                    steps.infos(infos, index),
-                    sent[index],
-                    steps.pick(rewards, index),
-                    steps.flags(terminateds, index),
-                    steps.flags(truncateds, index),
-                    steps.outputs(self._to_env, index, runner._weights_seq_no),
-                    self._inputs.get(episode.id_, NOTHING),
-                )
-                log.steps.append(step)
-                log.episode = episode
-                log.stop += 1
-                steps.watch(log, runner.env, index, infos, step)
+    def _copies(self, actions: Any) -> dict[int, ByAgent]:
+        """Of the actions, which the env may change."""
+        return {index: self._steps.pick(actions, index) for index in self._tracker.running}
 
     # Writing
 
     def _write(self, log: EpisodeLog, *chunks: Any) -> None:
-        if records := [*log.take(), *map(chunk_entry, chunks)]:
+        if records := [*log.take(), *map(log.chunk_entry, chunks)]:
             self._sink.add(records)
 
     def _write_steps(self) -> None:
-        for log in self._kept:
+        for log in self._tracker.kept:
             self._safely(self._write, log)
         self._safely(self._sink.flush_soon)
         self._due = time.monotonic() + writer.INTERVAL
@@ -215,6 +200,7 @@ class Recorder:
             "episode_lookback_horizon": int(config.episode_lookback_horizon),
             "rollout_fragment_length": int(fragment),
             "batch_mode": str(config.batch_mode),
+            "num_envs": int(runner.num_envs),
             "num_frames": max(frames, default=None),
             "stateful": {str(name): bool(module.is_stateful()) for name, module in modules.items()},
             "connectors": [type(piece).__name__ for piece in pieces],
