@@ -446,9 +446,10 @@ def test_size_grows_in_step_with_ever_new_agents(tmp_path):
         config.callbacks_on_episode_step = None
         runner = capturing(config, folder := tmp_path / str(steps))
         for _ in range(steps // 10):
-            runner.sample(num_timesteps=10, random_actions=True)
+            (last,) = runner.sample(num_timesteps=10, random_actions=True)
         sizes.append(sum(file.stat().st_size for file in folder.rglob("*.epv")) / steps)
     assert sizes[1] < 1.15 * sizes[0]
+    assert epviz.diff(epviz.load(folder, rllib_chunks=True)[-1], epviz.from_rllib(last)) == []
     (true,) = epviz.load(folder)
     assert {(part.module_id, part.action_space.n) for part in true.agent_episodes.values()} == {
         ("p", 3)

@@ -21,6 +21,7 @@ from gymnasium import spaces
 from epviz.engine.assembly import LoggedStep, Open, Roster, from_log
 from epviz.engine.chunks import Chunk, set_provenance
 from epviz.engine.errors import AgentID, Violation
+from epviz.engine.getters import SKIP
 from epviz.engine.rllib_layout.conversion import from_rllib_state
 from epviz.engine.transitions import ALL
 from epviz.engine.values import freeze, same
@@ -35,6 +36,8 @@ NOTES = "epviz_capture"
 """The key in `custom_data` under which a captured episode or chunk has its run's settings."""
 MODEL_ACTIONS = "model_actions"
 """The extra output that holds the model's action, where the env may have got another."""
+MAX_SKIPS = 10**7
+"""The most skips at the start of a time map that a file may give as a number."""
 
 ByAgent = dict[AgentID, Any]
 
@@ -221,6 +224,11 @@ class _TrueEpisode(Unfinished):
 
 def _chunk(settings: dict[str, Any], state: dict[str, Any]) -> Chunk:
     notes = {"mishaps": mishaps} if (mishaps := state.pop("mishaps", None)) else {}
+    for time_map in state.get("env_t_to_agent_t", {}).values():
+        if skips := time_map.pop("skips", 0):
+            if skips > MAX_SKIPS:
+                raise ValueError(f"a time map starts with {skips} skips")
+            time_map["data"] = [SKIP] * skips + time_map["data"]
     chunk = from_rllib_state(state)
     set_provenance(chunk, Provenance.RLLIB_CUT)  # A runner hands on what it has cut.
     chunk.custom_data[NOTES] = {**copy.deepcopy(settings), "handed_on": True, **notes}

@@ -6,19 +6,22 @@ import math
 import os
 from collections import Counter
 from collections.abc import Mapping
-from itertools import chain
+from functools import partial
+from itertools import chain, takewhile
+from operator import eq
 from typing import Any
 
 from epviz.engine.assembly import LoggedStep, Open
 from epviz.engine.errors import AgentID
+from epviz.engine.getters import SKIP
 from epviz.engine.rllib_layout.exporter import plain_state, span_of
 from epviz.engine.spaces import space_for
 from epviz.engine.transitions import ALL, is_reward
 from epviz.envs.buffer_watch import BufferWatch
-from epviz.io.formats.capture import CHUNK, STEPS, ByAgent, Mishap, pack
+from epviz.io.formats.capture import CHUNK, MAX_SKIPS, STEPS, ByAgent, Mishap, pack
 
 _SPACES = ("observation_space", "action_space")
-_FEW_AGENTS = 32
+_FEW = 32
 
 Entry = tuple[dict[str, Any], Any]
 """A record's `about` and value."""
@@ -145,7 +148,7 @@ class EpisodeLog:
 
     def chunk_entry(self, chunk: Any) -> Entry:
         """The record of one of RLlib's chunks. It shares the chunk's data, so write it at once."""
-        state, (start, stop) = _without_the_absent(plain_state(chunk)), span_of(chunk)
+        state, (start, stop) = _compact(plain_state(chunk)), span_of(chunk)
         if chunk.id_ != self.id:
             state["mishaps"] = [(Mishap.NO_RESET_BEFORE.value, 0, 0)] if not start else []
         elif offset := self.offsets[chunk.id_]:  # On the env's clock, it lines up with the truth.
@@ -188,18 +191,23 @@ def _among(values: Mapping[AgentID, Any], agents: ByAgent) -> ByAgent:
     return {agent: value for agent in agents if (value := values.get(agent)) is not None}
 
 
-def _without_the_absent(state: dict[str, Any]) -> dict[str, Any]:
+def _compact(state: dict[str, Any]) -> dict[str, Any]:
     """RLlib gives each chunk the spaces of all possible agents, and the modules of all past ones.
 
-    Where those are many, only the chunk's own are kept.
+    Where those are many, only the chunk's own are kept. It also starts a newcomer's time map with
+    a skip for each env step since the reset. Where those are many, only their number is kept.
     """
     if "agent_episodes" not in state:
         return state
     tables = "agent_episodes", "env_t_to_agent_t", "_hanging_rewards_begin", "_hanging_rewards_end"
     agents = dict.fromkeys(chain.from_iterable(state[name] or () for name in tables))
     for name in (*_SPACES, "_agent_to_module_mapping"):
-        if hasattr(state[name], "get") and len(state[name]) > _FEW_AGENTS:
+        if hasattr(state[name], "get") and len(state[name]) > _FEW:
             state[name] = _among(state[name], agents)
+    for time_map in state["env_t_to_agent_t"].values():
+        skips = min(len(list(takewhile(partial(eq, SKIP), time_map["data"]))), MAX_SKIPS)
+        if skips > _FEW:
+            time_map.update(data=time_map["data"][skips:], skips=skips)
     return state
 
 
