@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from epviz.checks import model_inputs, payloads, rewards, structure, violations
+from epviz.checks import model_inputs, payloads, rewards, runners, structure, violations
 from epviz.checks.findings import Check, Evidence, Finding, Report
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import ChunkView
@@ -14,6 +14,7 @@ from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 
 # Causes come before their symptoms, since a check may keep quiet about what is reported already.
 CHECKS: list[Check] = [
+    runners.mishaps,
     violations.set_aside,
     violations.endings,
     rewards.accounts,

@@ -124,11 +124,8 @@ def _resumed(start: int, opened: Mapping[AgentID, Open], introduce: Introduce) -
 
 
 def _add_steps(window: Window, steps: Sequence[LoggedStep], introduce: Introduce) -> None:
-    for done, step in enumerate(steps):
-        if window.is_done:
-            text = f"The env took {len(steps) - done} more steps after every agent had finished."
-            window.violations.append(Violation("after-done", None, window.stop, text))
-            return
+    for step in steps:
+        window.terminated = window.truncated = False  # An env may go on after its last agent.
         for agent, inputs in step.inputs.items():
             if agent in window.tracks:
                 window.tracks[agent].inputs[window.stop] = freeze(inputs)

@@ -27,6 +27,7 @@ from epviz.io.formats.capture import note_settings, settings_of
 from epviz.rllib import sampling
 from epviz.rllib.env_steps import Recording
 from epviz.rllib.exchange import from_rllib
+from epviz.rllib.versions import require_ray_for
 from epviz.sources import episodes_of
 from epviz.wording import count, named, shorten
 
@@ -86,6 +87,7 @@ def what_if(
     own = episodes[0]
     if not any(agent.held for chunk in own for agent in ChunkView(chunk).agents.values()):
         raise ValueError("The episode holds no observation, so there is nothing to replay.")
+    require_ray_for("what_if")
     changes = {
         "rollout_fragment_length": int(fragment_length),
         "episode_lookback_horizon": int(lookback),

@@ -137,7 +137,9 @@ CONFIGS = {
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_captured_runs(tmp_path, name):
-    config = CONFIGS[name]().env_runners(rollout_fragment_length=7, num_envs_per_env_runner=2)
+    config = CONFIGS[name]().env_runners(rollout_fragment_length=7)
+    if config.batch_mode == "truncate_episodes":  # Whole episodes from several envs cost steps.
+        config.env_runners(num_envs_per_env_runner=2)
     runner = runner_of(capture(config, tmp_path, model_inputs=True))
     chunks = [chunk for _ in range(5) for chunk in runner.sample()]
     for source in (tmp_path, chunks):
