@@ -11,6 +11,7 @@ from epviz.checks import (
     model_inputs,
     payloads,
     rewards,
+    runners,
     structure,
     violations,
 )
@@ -25,6 +26,7 @@ from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 
 # Causes come before their symptoms, since a check may keep quiet about what is reported already.
 CHECKS: list[Check] = [
+    runners.mishaps,
     violations.set_aside,
     masked_actions.forbidden,
     violations.progress,
