@@ -21,8 +21,8 @@ from gymnasium import spaces
 from epviz.engine.assembly import LoggedStep, Open, Roster, from_log
 from epviz.engine.chunks import Chunk, set_provenance
 from epviz.engine.errors import AgentID, Violation
-from epviz.engine.getters import SKIP
 from epviz.engine.rllib_layout.conversion import from_rllib_state
+from epviz.engine.time_maps import SKIP
 from epviz.engine.transitions import ALL
 from epviz.engine.values import freeze, same
 from epviz.engine.view import Provenance

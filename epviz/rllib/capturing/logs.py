@@ -13,9 +13,9 @@ from typing import Any
 
 from epviz.engine.assembly import LoggedStep, Open
 from epviz.engine.errors import AgentID
-from epviz.engine.getters import SKIP
 from epviz.engine.rllib_layout.exporter import plain_state, span_of
 from epviz.engine.spaces import space_for
+from epviz.engine.time_maps import SKIP
 from epviz.engine.transitions import ALL, is_reward
 from epviz.envs.buffer_watch import BufferWatch
 from epviz.io.formats.capture import CHUNK, MAX_SKIPS, STEPS, ByAgent, Mishap, pack
