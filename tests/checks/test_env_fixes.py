@@ -169,8 +169,9 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_fix_removes_the_finding_and_brings_no_other(name, envs, tmp_path):
     faulty, finding, phrase, fixed = CASES[name]
-    found, fixes = findings_of(faulty, envs, tmp_path / "before", "after-done" in finding)
-    assert found == {tuple(finding.split())}
+    raises = "after-done" in finding  # RLlib then hands on none of the steps before.
+    found, fixes = findings_of(faulty, envs, tmp_path / "before", raises)
+    assert found == {tuple(finding.split()), *[("discarded-steps", "warning")] * (raises and envs)}
     assert phrase in fixes
     assert findings_of(fixed, envs, tmp_path / "after")[0] == set()
 
