@@ -99,6 +99,9 @@ class Report:
         """Whether one of these codes is reported, for whichever agent."""
         return any(code in codes for code, _ in self._seen)
 
+    def has_at(self, code: str, env_t: int) -> bool:
+        return any(key[0] == code and env_t in places for key, places in self._places.items())
+
     def findings(self) -> list[Finding]:
         found = []
         for key, (message, fix, cause, size) in self._firsts.items():

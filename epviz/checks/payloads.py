@@ -122,6 +122,8 @@ class _Scan:
                 f"was {_words(first)} before, so its steps cannot be batched."
             )
             fix = "Pad it to one shape, or declare a Sequence space for it."
+            if space is None and "NoneType" in (layout, first):
+                fix = "Give it a value at every step. In RLlib, keep `explore` the same throughout."
             severity: Severity = "warning" if space is None else "error"
             self.report.add("shape-drift", severity, self.agent, times, message, fix, path)
         elif (expected := _declared(space)) not in (None, layout):

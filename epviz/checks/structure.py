@@ -33,7 +33,8 @@ def edges(episode: Evidence, report: Report) -> None:
         if right.start > reached:
             message = f"No chunk holds the env steps from {reached} to {right.start}."
             fix = "Pass all chunks of the episode, with the file that holds these steps."
-            report.add("chunk-gap", "error", None, reached, message, fix)
+            if not report.has_at("discarded-steps", reached):
+                report.add("chunk-gap", "error", None, reached, message, fix)
         elif right.start < reached:
             until = min(reached, right.stop)
             message = f"The env steps from {right.start} to {until} are there more than once."

@@ -147,7 +147,8 @@ def _empty_like(episode: MultiAgentEpisode, multi: bool) -> Any:
         return kind(episode.id_, **{name: next(iter(of.values())) for name, of in known.items()})
     kind = require("ray.rllib.env.multi_agent_episode", "rllib").MultiAgentEpisode
     modules = {agent: life.module_id for agent, life in agents.items()}
-    return kind(episode.id_, agent_module_ids=modules, **known)
+    # Its cut forgets the ids of agents that have yet to join, but keeps the function.
+    return kind(episode.id_, agent_to_module_mapping_fn=lambda agent, _: modules[agent], **known)
 
 
 def _add_step(live: Any, step: dict[str, Any], multi: bool, is_reset: bool) -> None:

@@ -182,7 +182,7 @@ class _Replayer:
         else:
             cause, why = (
                 "late newcomer",
-                "all earlier agents end in the step in which another joins",
+                "all earlier agents have ended, and the next joins only in that step or later",
             )
             fix = JOIN_EARLIER
         message = (

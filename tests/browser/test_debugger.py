@@ -78,7 +78,9 @@ def test_click_select_slice_cut_concat_and_undo_on_a_pettingzoo_game(notebook, s
     assert notebook.value(EDGES) == [(1, 4)]
 
     view.tab("Code")
-    expect(view.panel).to_contain_text("chunks_of(games, episode=0)")
+    expect(view.panel).to_contain_text(
+        f"chunks_of(games, episode={notebook.value('games[0].id_')!r})"
+    )
     code = view.panel.locator("pre:visible").inner_text()
     assert notebook.run(code, EDGES.replace("d.chunks", "chunks")) == [(1, 4)]
 

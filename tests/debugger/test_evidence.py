@@ -112,6 +112,33 @@ def test_an_episode_of_which_rllib_handed_on_nothing_gets_no_tick(tmp_path, monk
     assert CHUNKS in epviz.check(tmp_path).not_seen
 
 
+def pay_99(*, samples, **_):
+    for chunk in samples[:1]:
+        chunk.agent_episodes["x"].set_rewards(new_data=99.0, at_indices=0)
+
+
+def drop_the_middle(*, samples, **_):
+    samples[:] = [chunk for chunk in samples if chunk.env_t_started != 2]
+
+
+@pytest.mark.parametrize(
+    ("callback", "code"), [(pay_99, "changed-reward"), (drop_the_middle, "discarded-steps")]
+)
+def test_rewards_that_rllib_dropped_or_changed_get_no_tick(tmp_path, callback, code):
+    config = scripted_config(SCENARIOS["turns"]).multi_agent(policies={"default_policy", "b"})
+    runner = MultiAgentEnvRunner(
+        epviz.rllib.capture(config.callbacks(on_sample_end=callback), tmp_path)
+    )
+    for steps in (2, 2, 1):
+        runner.sample(num_timesteps=steps)
+    d = epviz.show(tmp_path)
+    d.cursor = ("x", 2)
+    d.cut()
+    assert account_line(d).startswith(f"✗ RLlib's chunks are not what the env did ({code})")
+    assert code in Page(d, "Rewards").text and "✓" not in Page(d, "Rewards").text
+    assert "chunk-gap" not in {finding.code for finding in d.findings}
+
+
 def test_a_runs_findings_follow_its_episodes():
     expected, loaded = epviz.check(NIM), epviz.load(NIM)
     third = [f for f in expected if f.episode_id == loaded[2].id_]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ray.rllib.connectors.learner import AddNextObservationsFromEpisodesToTrainBatch
 
 import epviz
+from epviz.rllib.connectors import _empty_like
 from tests.rllib.oracles import Pipelines
 from tests.scripts import Script, play, play_chunks, scripts
 from tests.views.model import row_of
@@ -81,3 +82,13 @@ def test_input_dicts_match_the_env_to_module_pipeline(length, script):
                     assert row_of(inputs["state_in"], 0) == row_of(columns["state_in"], row)
                 index = (row, 0) if "state_in" in columns else (row,)
                 assert row_of(inputs["obs"], 0) == row_of(columns["obs"], *index)
+
+
+def test_an_agent_that_joins_after_a_cut_keeps_its_module():
+    episode = epviz.MultiAgentEpisode(agent_to_module_mapping_fn=lambda *_: "p")
+    episode.add_env_reset(observations={"a": 0})
+    episode.add_env_step({"a": 1}, {"a": 0}, {"a": 0})
+    episode.add_env_step({"a": 2, "b": 2}, {"a": 0}, {"a": 0})
+    live = _empty_like(episode, multi=True)
+    live.add_env_reset(observations={"a": 0})
+    assert live.cut().module_for("b") == "p"

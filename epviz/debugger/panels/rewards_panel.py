@@ -12,14 +12,15 @@ from markupsafe import Markup
 from epviz.checks import ledger
 from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
+from epviz.checks.suite import check_record
 from epviz.debugger.html import markup
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
+from epviz.debugger.session.accounting import unsettled
 from epviz.debugger.session.viewport import Cursor
 from epviz.drawing.briefs import number
 from epviz.drawing.layout import listed
 from epviz.engine.view import ChunkView, lives_of
-from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
 MAX_AGENTS = 12
@@ -31,6 +32,7 @@ class _Books(NamedTuple):
     chunks: list[ChunkView]
     truth: list[ChunkView]
     coverage: Coverage
+    doubts: str  # The codes of findings that it does not account for.
     accounts: dict[Hashable, Account]
 
     def account(self, agent: Hashable) -> Account:
@@ -49,22 +51,27 @@ def _is_on_b(session: Session) -> bool:
     return lanes.beneath.is_another and cursor is not None and not lanes.is_own(cursor.lane)
 
 
-def _books(record: EpisodeRecord) -> _Books:
+def _books(session: Session, other: bool) -> _Books:
+    record, findings = session.state.record(other), session.diagnosis.findings
+    if other or findings is None:
+        findings = check_record(record) if record.handed_on else []
     truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
     sides = (handed_on, truth) if record.is_captured or record.is_replay else (truth, [])
-    return _Books(*sides, coverage_of(record), {})
+    return _Books(*sides, coverage_of(record), unsettled(record, findings), {})
 
 
 def render(session: Session) -> Markup:
     if (cursor := session.state.cursor) is None:
         return markup.aside("No agent has a step here.")
     other = _is_on_b(session)
-    books = session.memo(("books", other), None, lambda: _books(session.state.record(other)))
+    books = session.memo(("books", other), None, lambda: _books(session, other))
     notes = [f"Not seen: {', '.join(books.coverage.not_seen)}.", *books.coverage.limits]
     if (books.truth or books.chunks)[0].inferred:
         notes.append("RLlib keeps only sums, so when each reward was paid is inferred.")
     tables = _totals(session, books, cursor), _payments(session, books, cursor)
-    return markup.columns(*tables, wide=1) + markup.muted(" ".join(notes))
+    doubts = f"RLlib dropped or changed rewards that these sums miss. See {books.doubts}."
+    warning = markup.error_line(doubts) * bool(books.doubts)
+    return warning + markup.columns(*tables, wide=1) + markup.muted(" ".join(notes))
 
 
 def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
@@ -119,6 +126,8 @@ def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
         return markup.tag("span", "epviz-hanging", "… not handed on" if unsent else "… hanging")
     if not math.isfinite(amount):
         return markup.bad(f"{books.coverage.fate}, but not finite")
+    if books.doubts:
+        return markup.muted("its step is in a chunk")
     return markup.good(f"✓ {books.coverage.fate}")
 
 

@@ -16,6 +16,7 @@ from epviz.engine.view import AgentView, ChunkView, Payments
 from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
+_UNSETTLING = "discarded-steps", "missed-reset", "autoreset", "changed-reward", "rllib-exception"
 _ByAgent = defaultdict[Hashable, float]
 
 
@@ -95,6 +96,12 @@ def account(old: Chunks, new: Chunks, operation: Operation) -> Balance:
     return Balance(f"{transitions} · {reward}", balanced)
 
 
+def unsettled(record: EpisodeRecord, findings: Sequence[Finding]) -> str:
+    """The codes that say that RLlib dropped or changed rewards in ways that the ledger misses."""
+    codes = dict.fromkeys(finding.code for finding in findings if finding.code in _UNSETTLING)
+    return ", ".join(codes) if record.handed_on else ""
+
+
 def with_losses(balance: Balance, record: EpisodeRecord, findings: Sequence[Finding]) -> Balance:
     """An operation may be right while RLlib's chunks, real or replayed, have lost something."""
     losses = [finding for finding in findings if finding.code == "lost-transition"]
@@ -102,6 +109,8 @@ def with_losses(balance: Balance, record: EpisodeRecord, findings: Sequence[Find
     edit = "" if balance.balanced is None else f" · your edit: {balance.text}"
     if record.is_captured and not record.handed_on:
         return Balance(f"RLlib has handed on nothing{edit}", balance.balanced and None)
+    if not losses and (codes := unsettled(record, findings)):
+        return Balance(f"{label}RLlib's chunks are not what the env did ({codes}){edit}", False)
     if not (losses and record.handed_on):
         return Balance(label + balance.text, balance.balanced)
     lost = {
