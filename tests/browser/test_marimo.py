@@ -74,8 +74,13 @@ def test_the_debugger_and_the_sandbox_work(lab, address, tmp_path):
     view.click("carrier", 7)
     has_moved = "plot => plot.layout.shapes.some((shape) => shape.xanchor === 7)"
     page.wait_for_function(has_moved, arg=view.plot.element_handle())
-    view.hover("carrier", 5)
-    expect(view.plot.locator(".hovertext")).to_contain_text("agent step 2")
+    label, (x, y) = view.plot.locator(".hovertext"), view.point("carrier", 5)
+    for move in range(60):  # plotly shows it on a move, and a redraw takes it away until the next.
+        page.mouse.move(x + move % 2, y)
+        page.wait_for_timeout(250)
+        if move > 3 and label.count():
+            break
+    expect(label).to_contain_text("agent step 2")
     view.button("Cut").click()
     expect(view.plot).to_contain_text("chunk 2 · steps 7–14")
     for key in ("x", "d", "d", "Backspace", "ArrowRight", "ArrowRight"):

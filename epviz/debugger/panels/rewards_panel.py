@@ -12,7 +12,6 @@ from markupsafe import Markup
 from epviz.checks import ledger
 from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
-from epviz.checks.suite import check_record
 from epviz.debugger.html import markup
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
@@ -52,9 +51,8 @@ def _is_on_b(session: Session) -> bool:
 
 
 def _books(session: Session, other: bool) -> _Books:
-    record, findings = session.state.record(other), session.diagnosis.findings
-    if other or findings is None:
-        findings = check_record(record) if record.handed_on else []
+    record = session.state.record(other)
+    findings = session.diagnosis.about_rllib(record, other)
     truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
     sides = (handed_on, truth) if record.is_captured or record.is_replay else (truth, [])
     return _Books(*sides, coverage_of(record), unsettled(record, findings), {})
