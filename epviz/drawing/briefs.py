@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from epviz.engine.chunks import Chunks
 from epviz.engine.leaves import to_host
 from epviz.engine.values import is_vector, named_parts
 from epviz.wording import shorten
@@ -16,6 +17,11 @@ def number(value: float, signed: bool = False) -> str:
     """Four significant digits, or all of the whole part."""
     sign = "+" if signed and value > 0 else ""
     return sign + (f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value + 0.0:.4g}")
+
+
+def steps_of(chunks: Chunks) -> str:
+    """The env steps that a verdict on these chunks covers."""
+    return f"env steps {chunks[0].env_t_started:,} to {chunks[-1].env_t:,}"
 
 
 def host_array(value: Any) -> np.ndarray | None:

@@ -16,6 +16,7 @@ from epviz.checks.differences import Difference
 from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
 from epviz.checks.summary import Outcome, misfit_text
+from epviz.drawing.briefs import steps_of
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
 from epviz.drawing.layout import View, lay_out
@@ -148,7 +149,7 @@ def write(path: str | os.PathLike[str], sections: Iterable[Section], notes: Iter
 def _section(section: Section) -> Markup:
     lanes, findings, differences = section.lanes, section.findings or (), section.differences
     whole = section.view or View(lanes.start, lanes.stop)
-    steps = f"env steps {lanes.own[0].env_t_started:,} to {lanes.own[-1].env_t:,}"
+    steps = steps_of(lanes.own)
     marked: list[Finding | Difference] = [*findings, *(differences or ())]
     places = list(dict.fromkeys((one.agent_id, one.env_t) for one in marked))
     agents = whole.agents or _agents_that_fit(lanes, [agent for agent, _ in places])

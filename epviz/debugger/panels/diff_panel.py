@@ -14,7 +14,7 @@ from epviz.debugger.html import markup, trees
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.diagnosis import MAX_DIFFERENCES
-from epviz.drawing.briefs import host_array
+from epviz.drawing.briefs import host_array, steps_of
 from epviz.wording import count
 
 MAX_ELEMENTS = 20
@@ -39,7 +39,7 @@ def render(session: Session) -> Markup:
     if not state.lanes.beneath.is_another:
         return markup.aside("No other episode has these steps, so nothing is compared.")
     if not differences:
-        steps = f"env steps {state.chunks[0].env_t_started:,} to {state.chunks[-1].env_t:,}"
+        steps = steps_of(state.chunks)
         return markup.paragraph(markup.good(f"✓ The two episodes are equal in {steps}."))
     here = (state.cursor.lane.agent, state.cursor.env_t) if state.cursor else (None, 0)
     nearest = bisect_left(differences, here[1], key=lambda difference: difference.env_t)

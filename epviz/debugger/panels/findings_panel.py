@@ -7,6 +7,7 @@ from markupsafe import Markup
 from epviz.debugger.html import markup
 from epviz.debugger.html.markup import bold, join, paragraph, tag
 from epviz.debugger.session import Panel, Session
+from epviz.drawing.briefs import steps_of
 from epviz.wording import shorten
 
 MAX_FINDINGS = 50
@@ -58,8 +59,7 @@ def render(session: Session) -> Markup:
         return markup.bar(markup.button("Check now", "check"), note)
     coverage, rerun = diagnosis.coverage, session.state.rerun
     verdict = finding_list(session)
-    truth = session.state.record().truth
-    steps = f"env steps {truth[0].env_t_started:,} to {truth[-1].env_t:,}"
+    steps = steps_of(session.state.record().truth)
     if not diagnosis.findings and (coverage.limits or session.state.episodes.stops):
         verdict = paragraph(f"There is no finding in {steps}, as far as they were seen.")
     elif not diagnosis.findings:
