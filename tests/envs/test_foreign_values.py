@@ -79,6 +79,8 @@ class OnDevice(torch.Tensor):
 
 
 def on_device(value):
+    if torch.cuda.is_available():
+        return torch.tensor(value, device="cuda")
     return torch.tensor(value).as_subclass(OnDevice)
 
 
