@@ -180,7 +180,7 @@ class _Gathered(list[list[Entry]]):
     def _entries(self, source: Any) -> Iterator[Entry]:
         if is_path(source):
             index = readable_index(source)
-            source = Loaded(index.chunks("TRUE"), index.problems, [], index.stops)
+            source = Loaded(index.chunks("NOT is_stray"), index.problems, [], index.stops)
         if isinstance(source, Loaded):
             self.problems += source.problems
             self.stops += stops_in(source)

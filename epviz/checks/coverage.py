@@ -18,6 +18,7 @@ ENDINGS = "episode endings"
 
 _WAITING = "RLlib has handed on nothing of {}."
 _UNFINISHED = "RLlib has not handed on the last steps of {}."
+_PARTED = "RLlib put steps of {} into other episodes of its own, which were not compared."
 _MIDWAY = "The first steps of {} are not there."
 _REPLAYED = "The chunks of {} come from a replay, and not from a real run."
 _PIECES = "The run has learner pieces of its own. What they do to {} was not seen."
@@ -78,7 +79,7 @@ class Coverage:
     def limits(self) -> list[str]:
         """What else could not be checked, in sentences."""
         texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
-        kinds = _REPLAYED, _MIDWAY, _WAITING, _UNFINISHED, _PIECES, _REWRITTEN, _THINNED
+        kinds = _REPLAYED, _MIDWAY, _PARTED, _WAITING, _UNFINISHED, _PIECES, _REWRITTEN, _THINNED
         texts |= {kind: kind for kind in kinds}
         return [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
 
@@ -89,7 +90,15 @@ class Coverage:
 
     def sentences(self) -> list[str]:
         seen = [f"Seen: {', '.join(self.seen)}."] if self.seen else []
-        return [*seen, f"Not seen: {', '.join(self.not_seen)}.", *self.limits]
+        return [*seen, self.unseen, *self.limits]
+
+    @property
+    def unseen(self) -> str:
+        """A sentence on what was not recorded, with how to record it where one step does that."""
+        how = {CHUNKS: " (see epviz.rllib.capture)"} if not self.is_of_rllib else {}
+        if ENV_STEPS in self.seen and CHUNKS in self.seen:
+            how = {INPUTS: " (capture with model_inputs=True)"}
+        return f"Not seen: {', '.join(stage + how.get(stage, '') for stage in self.not_seen)}."
 
 
 def coverage_of(record: EpisodeRecord) -> Coverage:
@@ -102,15 +111,18 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
     )
     replayed = record.is_replay or any(chunk.provenance.replayed for chunk in truth)
     lives = (life for chunk in truth for life in chunk.agents.values())
+    parted = settings.parted_at is not None and not replayed
+    reached = max((chunk.stop for chunk in handed_on), default=0)
     facts = {
         ENV_STEPS: not second_hand,
-        CHUNKS: (second_hand or handed_on) and not replayed,
+        CHUNKS: (second_hand or handed_on or parted) and not replayed,
         INPUTS: handed_on and not replayed and any(life.inputs for life in lives),
         ENDINGS: any(chunk.is_done for chunk in truth),
         _REPLAYED: replayed,
         _MIDWAY: truth[0].start > 0,
-        _WAITING: record.is_captured and not handed_on,
-        _UNFINISHED: handed_on and max(c.stop for c in handed_on) < max(c.stop for c in truth),
+        _PARTED: parted,
+        _WAITING: record.is_captured and not (handed_on or parted),
+        _UNFINISHED: handed_on and reached < max(chunk.stop for chunk in truth) and not parted,
         _PIECES: settings.learner_connector and not replayed,
         _REWRITTEN: handed_on and rewriting_pieces(settings) and not replayed,
         _THINNED: settings.every > 1 and not replayed,

@@ -102,13 +102,9 @@ def values(episode: Evidence, report: Report) -> None:
         rewritten = not replayed and rewriting_pieces(episode.settings)
         if not rewritten and not report.has("reused-buffer", life.id):
             _compare(report, pair, "obs", true.observations, life.observations)
-        # RLlib keeps the model's action, and the env may get it rescaled or clipped. A capture has
-        # both, unless some actions were random: it then keeps none of the model's outputs.
-        outputs = true.outputs
-        has_outputs = outputs and outputs.keys() >= life.outputs.keys()
-        if replayed or has_outputs or MODEL_ACTIONS in outputs or not episode.settings.captured:
-            chosen = outputs.get(MODEL_ACTIONS, true.actions)
-            _compare(report, pair, "actions", chosen, life.actions)
+        # RLlib keeps the model's action, and the env may get it rescaled or clipped.
+        chosen = true.outputs.get(MODEL_ACTIONS, true.actions)
+        _compare(report, pair, "actions", chosen, life.actions)
 
 
 def _compare(report: Report, pair: _Pair, name: str, true: Values, got: Values) -> None:

@@ -14,6 +14,7 @@ from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
 from epviz.engine.transitions import is_reward
 from epviz.engine.view import AgentView, ChunkView, Ints, lives_of
+from epviz.io.formats.capture import settings_of
 
 NO_ACTION = np.iinfo(np.int64).min
 NO_CHUNK = -1
@@ -26,9 +27,11 @@ class Fate(IntEnum):
     TRAINED = 0  # Handed on: a chunk has its transition among its steps. No Learner was seen.
     HANGING = 1  # Its transition is still open, or lies beyond the chunks that are there.
     LOST = 2
+    CHANGED = 3  # Its transition is handed on with another reward.
+    ELSEWHERE = 4  # RLlib put it into another episode of its own.
 
 
-_TRAINED, _HANGING, _LOST = map(int, Fate)  # numpy is slow to take in an enum.
+_TRAINED, _HANGING, _LOST, *_ = map(int, Fate)  # numpy is slow to take in an enum.
 
 
 class Transitions(NamedTuple):
@@ -101,7 +104,48 @@ def account(agent: AgentID, chunks: Sequence[Any], truth: Sequence[Any] = ()) ->
     chunks, truth = (
         [c if isinstance(c, ChunkView) else ChunkView(c) for c in side] for side in (chunks, truth)
     )
-    return settle(agent, truth or chunks, transitions(agent, chunks, truth))
+    actions = transitions(agent, chunks, truth)
+    if not truth:
+        return settle(agent, chunks, actions)
+    if not any(chunk.provenance.replayed for chunk in chunks):
+        _apply_mishaps(lives_of(agent, truth), actions)
+    paid = settle(agent, truth, actions)
+    changed = changed_rewards(agent, chunks, actions, paid)[0]
+    paid.fate[np.isin(paid.action_t, actions.env_t[changed])] = Fate.CHANGED
+    return paid
+
+
+def _apply_mishaps(lives: list[AgentView], actions: Transitions) -> None:
+    """Settles the actions that no chunk hands on by what the capture saw their runner do."""
+    for life in lives:
+        settings, seen = settings_of(life.episode), life.observed_at()
+        following = np.append(seen, np.iinfo(np.int64).max)
+        completed = following[seen.searchsorted(actions.env_t, "right")]
+        hanging = (actions.fate == _HANGING) & np.isin(actions.env_t, seen)
+        if settings.parted_at is not None:
+            actions.fate[hanging & (completed > settings.parted_at)] = Fate.ELSEWHERE
+        for _, start, stop in settings.mishaps:
+            dropped = hanging & (start < completed) & (completed <= stop)
+            actions.fate[dropped], actions.chunk[dropped] = _LOST, NO_CHUNK
+
+
+def changed_rewards(
+    agent: AgentID, chunks: Sequence[ChunkView], actions: Transitions, true: Account
+) -> tuple[Ints, NDArray[np.float64], NDArray[np.float64]]:
+    """Which actions are handed on with another reward, what they earned, and what they have."""
+    sums = []
+    for side in (true, settle(agent, chunks, actions, {})):
+        trained = side.fate == _TRAINED
+        at = actions.env_t.searchsorted(side.action_t[trained])
+        sums.append(np.bincount(at, side.amount[trained], len(actions.env_t)))
+    earned, got = sums
+    wrong = (earned != got).nonzero()[0]
+    if len(wrong):
+        times = actions.env_t[wrong]
+        known = np.isin(times, true.action_t) | (times < true.env_t.max(initial=-1))
+        close = np.isclose(earned[wrong], got[wrong], rtol=1e-5, atol=1e-8, equal_nan=True)
+        wrong = wrong[known & ~close]
+    return wrong, earned[wrong], got[wrong]
 
 
 def transitions(

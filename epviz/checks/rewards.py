@@ -189,18 +189,9 @@ def _changed_rewards(
     episode: Evidence, report: Report, agent: AgentID, actions: Transitions, true: Account
 ) -> None:
     """Transitions that are handed on with another reward than the env paid."""
-    sums = []
-    for account in (true, ledger.settle(agent, episode.chunks, actions, {})):
-        trained = account.fate == Fate.TRAINED.value
-        at = actions.env_t.searchsorted(account.action_t[trained])
-        sums.append(np.bincount(at, account.amount[trained], len(actions.env_t)))
-    if (sums[0] == sums[1]).all():
-        return
-    times, close = actions.env_t, np.isclose(sums[0], sums[1], rtol=1e-5, atol=1e-8, equal_nan=True)
-    known = np.isin(times, true.action_t) | (times < true.env_t.max(initial=-1))
-    wrong = np.flatnonzero(known & ~close)
+    wrong, earned, has = ledger.changed_rewards(agent, episode.chunks, actions, true)
     if len(wrong):
-        paid, got = (amount(side[wrong[0]]) for side in sums)
+        times, paid, got = actions.env_t, amount(earned[0]), amount(has[0])
         message = (
             f"The action of {named(agent)} at env step {times[wrong[0]]} earned {paid}, but "
             f"RLlib's chunk has {got}."

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from epviz.checks.findings import Evidence, Report, Severity, finds
-from epviz.io.formats.capture import Mishap, settings_of
+from epviz.io.formats.capture import CaptureSettings, Mishap, settings_of
 
 
 class _Told(NamedTuple):
@@ -34,6 +35,10 @@ _BY_STEPS = (
     ' Or sample by steps: config.env_runners(batch_mode="truncate_episodes"), and no `num_episodes`'
     " in your own calls of sample()."
 )
+_KEEP_LOOKBACK = (
+    "RLlib's episode raised it, as it does when a cut keeps no history for an agent that is "
+    "waiting. Set config.env_runners(episode_lookback_horizon=1), or higher."
+)
 _EVALUATE_ON_ONE_ENV = (
     "Evaluate on one env a runner, with "
     'config.evaluation(evaluation_config={"num_envs_per_env_runner": 1}).'
@@ -58,7 +63,7 @@ _TOLD: dict[str, _Told] = {
     Mishap.RAISED: _Told(
         "discarded-steps",
         "warning",
-        "sample() raised or was interrupted before it had handed on {steps}.",
+        "sample() raised or was interrupted before it had handed on {steps}.{raised}",
         "Fix the error that sample() raised. If you stopped the run yourself, nothing is wrong.",
     ),
     Mishap.LEFT_OUT: _Told(
@@ -128,9 +133,22 @@ def mishaps(episode: Evidence, report: Report) -> None:
                 code, severity, message, fix = _TOLD[why]
                 if why == Mishap.ENOUGH_EPISODES and settings.evaluation:  # They train nothing.
                     severity, fix = "info", _EVALUATE_ON_ONE_ENV
+                cause, raised = str(why), ""
+                if why == Mishap.RAISED and settings.raised:
+                    raised = f" The error was {settings.raised}."
+                    if _lacks_lookback(settings):
+                        cause, fix = "no lookback", _KEEP_LOOKBACK
                 steps = f"the env steps from {start} to {stop}"
                 if stop == start + 1:
                     steps = f"the env step from {start} to {stop}"
-                message = message.format(start=start, stop=stop, steps=steps)
+                message = message.format(start=start, stop=stop, steps=steps, raised=raised)
                 env_ts = range(start, max(stop, start + 1))
-                report.add(code, severity, None, env_ts, message, fix, str(why), str(why))
+                report.add(code, severity, None, env_ts, message, fix, str(why), cause)
+
+
+def _lacks_lookback(settings: CaptureSettings) -> bool:
+    """Whether RLlib's episode failed to find something, in a run that keeps no history."""
+    error = r"(Index|Assertion)Error.*\((infinite_lookback_buffer|\w+_agent_episode)\.py:\d+\)"
+    return settings.episode_lookback_horizon == 0 and bool(
+        re.fullmatch(error, str(settings.raised))
+    )

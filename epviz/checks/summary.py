@@ -170,6 +170,7 @@ class RunSummary:
             "seen": self.coverage.seen,
             "not_seen": self.coverage.not_seen,
             "limits": self.coverage.limits,
+            "evidence": self.coverage.sentences(),
             "ignored": sorted(self._ignored),
             "findings": [group.to_dict() for group in self.groups()],
             "unreadable": [{"path": p, "cause": c} for p, c in sorted(self._problems.items())],

@@ -17,6 +17,7 @@ from epviz.checks.findings import (
 from epviz.checks.masked_actions import forbidden_actions
 from epviz.engine import Violation
 from epviz.engine.view import ChunkView, Provenance
+from epviz.io.formats.capture import Mishap, settings_of
 from epviz.wording import named, sentence
 
 NOTABLE_SILENCE, SUSPECT_SILENCE = 20, 1000
@@ -100,8 +101,13 @@ _OTHER: tuple[str, Severity, str] = (
 
 @finds(*(code for code, _, _ in _VIOLATIONS.values()))
 def set_aside(episode: Evidence, report: Report) -> None:
+    # In a step that it takes for a reset, RLlib lets nobody act. That is not the env's doing.
+    mishaps = (mishap for chunk in episode.own for mishap in settings_of(chunk.episode).mishaps)
+    skipped = {stop for why, _, stop in mishaps if why == Mishap.NOT_RESET}
     for chunk in (*episode.truth, *episode.chunks):
         for violation in chunk.violations:
+            if violation.code == "observation-without-action" and violation.env_t in skipped:
+                continue
             code, severity, fix = _VIOLATIONS.get(violation.code, _OTHER)
             severity, fix = _special(violation) or (severity, fix)
             topic = violation.data["leaf"] if code == "reused-buffer" else violation.code

@@ -24,9 +24,8 @@ def text_of(report: dict[str, Any]) -> str:
         title = f"{typer.style('unreadable', fg='red', bold=True)}: {count(len(files), 'file')}"
         blocks.append([title, *(_item(f"{file['path']}: {file['cause']}") for file in files)])
     if report["episodes"]:
-        names = {"seen": "Seen", "not_seen": "Not seen", "ignored": "Ignored"}
-        lists = [f"{name}: {', '.join(report[key])}." for key, name in names.items() if report[key]]
-        blocks.append([*lists, *report["limits"]])
+        ignored = [f"Ignored: {', '.join(report['ignored'])}."] * bool(report["ignored"])
+        blocks.append([*report["evidence"], *ignored])
     return "\n\n".join([*map("\n".join, blocks), _closing(report)])
 
 

@@ -28,6 +28,7 @@ class Entry:
     source: str = ""  # What the user calls the file in which it begins.
     files: tuple[str, ...] = ()  # The paths that `read` opens.
     whole: tuple[Entry, ...] = ()  # For a copy or a part of a true episode: that as it is stored.
+    is_stray: bool = False  # RLlib gave it another id than the true episode that has its steps.
 
     @staticmethod
     def of(chunk: Chunk, summed: bool = False) -> Entry:

@@ -27,7 +27,9 @@ CREATE TABLE names (listing, key, name, PRIMARY KEY (listing, key, name)) WITHOU
 CREATE TABLE files (path, size, named, UNIQUE (path, named));
 CREATE TABLE blocks (data);
 CREATE TABLE unfinished (key PRIMARY KEY, block, size);
-CREATE TABLE chunks (place, id, start, stop, paid, handed_on, is_truth, source, files, block, size);
+CREATE TABLE chunks (
+    place, id, start, stop, paid, handed_on, is_truth, source, files, block, size, is_stray
+);
 CREATE INDEX chunks_by_id ON chunks (id);
 CREATE TABLE episodes (id UNIQUE);
 """
@@ -128,15 +130,15 @@ class Index:
         for waiting in itertools.chain(in_memory, itertools.starmap(self._take, rows)):
             for place, entry in waiting.entries():
                 self._insert(place, entry)
-        numbering = "INSERT INTO episodes SELECT id FROM chunks GROUP BY id ORDER BY min(place)"
-        self._count = self._db.execute(numbering).rowcount
+        numbering = "INSERT INTO episodes SELECT id FROM chunks WHERE NOT is_stray GROUP BY id"
+        self._count = self._db.execute(f"{numbering} ORDER BY min(place)").rowcount
         self._db.commit()
 
     def _insert(self, place: int, entry: Entry) -> None:
         facts = entry.start, entry.stop, entry.paid, entry.handed_on, entry.is_truth
         names = map(_bytes, (entry.source, "\0".join(entry.files)))
         row = place, _bytes(entry.episode_id), *facts, *names, *self._put(pickled(entry).data)
-        self._db.execute("INSERT INTO chunks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self._db.execute(f"INSERT INTO chunks VALUES ({'?, ' * len(row)}?)", (*row, entry.is_stray))
 
     def _put(self, data: bytes) -> tuple[Any, int]:
         """Stores bytes in consecutive blocks. Returns the first one's number, and their size."""

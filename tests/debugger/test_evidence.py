@@ -77,7 +77,7 @@ def test_each_kind_of_source_names_what_it_does_not_show(tmp_path):
 
 
 def test_the_command_its_json_the_report_and_the_panels_agree(tmp_path):
-    sentence = f"Not seen: {INPUTS}, {LEARNER}."
+    sentence = f"Not seen: {INPUTS} (capture with model_inputs=True), {LEARNER}."
     assert sentence in command("check", NIM).stdout
     report = json.loads(command("check", NIM, "--json").stdout)
     assert (report["seen"], report["not_seen"]) == ([ENV, CHUNKS], [INPUTS, LEARNER])
@@ -122,9 +122,13 @@ def drop_the_middle(*, samples, **_):
 
 
 @pytest.mark.parametrize(
-    ("callback", "code"), [(pay_99, "changed-reward"), (drop_the_middle, "discarded-steps")]
+    ("callback", "code", "totals"),
+    [
+        (pay_99, "changed-reward", "+ changed + lost x 21 0 0 21 0 "),
+        (drop_the_middle, "discarded-steps", "+ hanging + lost x 21 17 0 4 ✗"),
+    ],
 )
-def test_rewards_that_rllib_dropped_or_changed_get_no_tick(tmp_path, callback, code):
+def test_rewards_that_rllib_dropped_or_changed_are_booked_so(tmp_path, callback, code, totals):
     config = scripted_config(SCENARIOS["turns"]).multi_agent(policies={"default_policy", "b"})
     runner = MultiAgentEnvRunner(
         epviz.rllib.capture(config.callbacks(on_sample_end=callback), tmp_path)
@@ -135,7 +139,7 @@ def test_rewards_that_rllib_dropped_or_changed_get_no_tick(tmp_path, callback, c
     d.cursor = ("x", 2)
     d.cut()
     assert account_line(d).startswith(f"✗ RLlib's chunks are not what the env did ({code})")
-    assert code in Page(d, "Rewards").text and "✓" not in Page(d, "Rewards").text
+    assert totals in Page(d, "Rewards").text
     assert "chunk-gap" not in {finding.code for finding in d.findings}
 
 

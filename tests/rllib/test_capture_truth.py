@@ -13,10 +13,13 @@ import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from typer.testing import CliRunner
 
 import epviz
+from epviz import cli
 from epviz.io.formats.capture import settings_of
 from epviz.rllib.capturing import writer
+from tests.debugger.support import Page
 from tests.rllib.ledgers import (
     ALL,
     SPACE,
@@ -168,15 +171,17 @@ def test_an_env_that_is_never_reset_has_one_true_episode(tmp_path):
     assert (true.id_, true.violations) == (handed_on[0].id_, [])
     assert [t for _, t in true.agent_episodes["a #2"].get_observations()] == [4, 5, 6, 7]
     assert true.module_for("a #2") == "p"
-    first, *others = runner_findings(tmp_path)
+    (first,) = runner_findings(tmp_path)
     assert (first.code, first.severity, first.env_ts) == (
         "missed-reset",
         "error",
         (3, 7, 11, 15, 19),
     )
-    assert [(f.code, f.episode_id) for f in others] == [
-        ("missed-reset", chunk.id_) for chunk in handed_on[1:]
-    ]
+    assert len(epviz.load(tmp_path, rllib_chunks=True)) == len(handed_on) > 1
+    assert "other episodes of its own" in " ".join(epviz.check(tmp_path).limits)
+    assert "Checked 1 episode" in CliRunner().invoke(cli.app, ["check", str(tmp_path)]).stdout
+    rewards = Page(epviz.show(tmp_path), "Rewards")
+    assert "+ in other episodes" in rewards.text and rewards.row("a #2")[2] == "0"
 
 
 class Waves(Pair):
@@ -201,6 +206,7 @@ def test_the_fixes_for_a_missed_reset(tmp_path, envs, env, fixed):
         config = config_of(Ledger(flags=flags), envs).environment(env)
         capturing(config, tmp_path / flags).sample(num_timesteps=12 * envs)
     assert "missed-reset" in codes(tmp_path / "never")
+    assert "protocol" not in codes(tmp_path / "never")
     assert codes(tmp_path / fixed) == set()
 
 
@@ -282,10 +288,9 @@ def test_whole_episodes_from_several_envs_cost_steps(tmp_path, pattern):
     assert "num_envs_per_env_runner=1" in findings[0].fix
     true = list(epviz.load(tmp_path))
     told = {chunk.id_ for chunk in handed_on} | {finding.episode_id for finding in findings}
-    running = [episode for episode in true if episode.id_ not in told]
-    assert len(running) < 4 and not any(episode.is_done for episode in running)
+    assert not any(len(episode) for episode in true if episode.id_ not in told)
     steps = sum(len(game) - 1 for game in ledger.games)
-    assert sum(f.count for f in findings) == steps - sum(map(len, handed_on + running))
+    assert sum(f.count for f in findings) == steps - sum(map(len, handed_on))
     assert settings_of(true[0]).num_envs == 4
     dropped = next(episode for episode in true if episode.id_ == findings[0].episode_id)
     assert [f.code for f in epviz.check(dropped)] == ["discarded-steps"]
@@ -327,8 +332,8 @@ def fail(**kwargs):
     ("fault", "words"),
     [
         ("restart", "it restarted them all"),
-        ("crash", "sample() raised"),
-        (fail, "sample() raised"),
+        ("crash", "The error was KeyError: 'broken', in advance (ledgers.py:"),
+        (fail, "The error was RuntimeError, in fail"),
         (drop_the_first, "on_sample_end"),
         (None, None),
     ],
@@ -349,6 +354,44 @@ def test_other_causes_of_discarded_steps_and_their_absence(tmp_path, envs, fault
     assert {(f.code, words in f.message) for f in findings} == (
         {("discarded-steps", True)} if fault else set()
     )
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+def test_rllibs_own_error_for_want_of_lookback_is_named_and_its_fix_works(tmp_path, envs):
+    def run(seed, lookback):
+        config = config_of(Ledger(seed, "sparse", "each", lengths=(8,)), envs)
+        folder = tmp_path / f"{seed}-{lookback}"
+        runner = capturing(config.env_runners(episode_lookback_horizon=lookback), folder)
+        with contextlib.suppress(IndexError, AssertionError):
+            for _ in range(12):
+                runner.sample(num_timesteps=3 * envs)
+        return [f.fix for f in epviz.check(folder) if f.code == "discarded-steps"]
+
+    seed, fixes = next((seed, fixes) for seed in range(9) if (fixes := run(seed, 0)))
+    assert all("episode_lookback_horizon=1" in fix for fix in fixes)
+    assert run(seed, 1) == []
+
+
+def test_a_random_warm_up_hides_no_changed_action_and_invents_none(tmp_path):
+    class Walk(Team):
+        def __init__(self, config):
+            super().__init__(config)
+            self.action_spaces = dict.fromkeys(self.agents, gym.spaces.Box(0, 9, (1,)))
+
+        def step(self, actions):
+            return super().step({agent: action.item() for agent, action in actions.items()})
+
+    def tamper(*, samples, **_):
+        for chunk in samples:
+            chunk.agent_episodes["a"].actions.data[-1] = np.float32([0.125])
+
+    for name, callback in (("plain", None), ("changed", tamper)):
+        config = config_of(Ledger(lengths=(3,))).environment(Walk)
+        config.env_runners(episodes_to_numpy=False).callbacks(on_sample_end=callback)
+        runner = capturing(config, tmp_path / name)
+        runner.sample(num_timesteps=1, random_actions=True)
+        runner.sample(num_timesteps=2, explore=False)
+    assert "changed-action" in codes(tmp_path / "changed") - codes(tmp_path / "plain")
 
 
 def test_steps_that_are_handed_on_after_an_error_are_not_discarded(tmp_path):

@@ -136,6 +136,8 @@ def test_time_maps_span_the_chunk():
 
 def test_rewards_before_the_first_observation():
     assert [episode.get_return(True) for episode in both("paid_early")] == [4, 1]
+    script = scripted({"x": 0}, ({"x": 1}, {"x": 1}, {"x": 0, "o": 3}))
+    assert [episode.cut().get_return(True) for episode in both(script)] == [3, 0]
 
 
 def test_zero_is_not_a_hanging_reward():

@@ -15,7 +15,6 @@ from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
 from epviz.debugger.html import markup
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
-from epviz.debugger.session.accounting import unsettled
 from epviz.debugger.session.viewport import Cursor
 from epviz.drawing.briefs import number
 from epviz.drawing.layout import listed
@@ -23,6 +22,7 @@ from epviz.engine.view import ChunkView, lives_of
 from epviz.wording import count
 
 MAX_AGENTS = 12
+_RARE = {Fate.CHANGED: "+ changed", Fate.ELSEWHERE: "+ in other episodes"}
 
 
 class _Books(NamedTuple):
@@ -31,7 +31,6 @@ class _Books(NamedTuple):
     chunks: list[ChunkView]
     truth: list[ChunkView]
     coverage: Coverage
-    doubts: str  # The codes of findings that it does not account for.
     accounts: dict[Hashable, Account]
 
     def account(self, agent: Hashable) -> Account:
@@ -52,10 +51,9 @@ def _is_on_b(session: Session) -> bool:
 
 def _books(session: Session, other: bool) -> _Books:
     record = session.state.record(other)
-    findings = session.diagnosis.about_rllib(record, other)
     truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
     sides = (handed_on, truth) if record.is_captured or record.is_replay else (truth, [])
-    return _Books(*sides, coverage_of(record), unsettled(record, findings), {})
+    return _Books(*sides, coverage_of(record), {})
 
 
 def render(session: Session) -> Markup:
@@ -63,13 +61,11 @@ def render(session: Session) -> Markup:
         return markup.aside("No agent has a step here.")
     other = _is_on_b(session)
     books = session.memo(("books", other), None, lambda: _books(session, other))
-    notes = [f"Not seen: {', '.join(books.coverage.not_seen)}.", *books.coverage.limits]
+    notes = [books.coverage.unseen, *books.coverage.limits]
     if (books.truth or books.chunks)[0].inferred:
         notes.append("RLlib keeps only sums, so when each reward was paid is inferred.")
     tables = _totals(session, books, cursor), _payments(session, books, cursor)
-    doubts = f"RLlib dropped or changed rewards that these sums miss. See {books.doubts}."
-    warning = markup.error_line(doubts) * bool(books.doubts)
-    return warning + markup.columns(*tables, wide=1) + markup.muted(" ".join(notes))
+    return markup.columns(*tables, wide=1) + markup.muted(" ".join(notes))
 
 
 def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
@@ -77,7 +73,13 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     agents = list(dict.fromkeys(lane.agent for lane in listed(lanes, session.state.view)))
     first = agents.index(current) // MAX_AGENTS * MAX_AGENTS if current in agents else 0
     accounts = {agent: books.account(agent) for agent in agents[first : first + MAX_AGENTS]}
-    sums = np.array([[one.total(), *map(one.total, Fate)] for one in accounts.values()])
+    waiting = "+ not handed on" if books.coverage.is_behind else "+ hanging"
+    heads = {Fate.TRAINED: f"= {books.coverage.fate}", Fate.HANGING: waiting}
+    for fate, head in _RARE.items():
+        if any(fate in account.fate for account in accounts.values()):
+            heads[fate] = head
+    heads[Fate.LOST] = "+ lost"
+    sums = np.array([[one.total(), *map(one.total, heads)] for one in accounts.values()])
     rows, everyone = [], list(lanes.names)
     for (agent, account), totals in zip(accounts.items(), sums, strict=True):
         cells = [lanes.names[agent], *map(number, totals)]
@@ -87,8 +89,7 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     if len(accounts) > 1:
         whom = "all" if len(accounts) == len(everyone) else f"these {len(accounts)}"
         rows.append(markup.row(map(markup.bold, [whom, *map(number, sums.sum(axis=0))])))
-    waiting = "+ not handed on" if books.coverage.is_behind else "+ hanging"
-    table = markup.table(["agent", "paid", f"= {books.coverage.fate}", waiting, "+ lost"], rows)
+    table = markup.table(["agent", "paid", *heads.values()], rows)
     whose = ("of b" if _is_on_b(session) else "of a") * lanes.beneath.is_another
     return markup.heading("Totals", whose) + table
 
@@ -119,13 +120,15 @@ def _payments(session: Session, books: _Books, cursor: Cursor) -> Markup:
 def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
     if fate is Fate.LOST:
         return markup.bad("✗ lost")
+    if fate is Fate.CHANGED:
+        return markup.bad("✗ handed on as another reward")
+    if fate is Fate.ELSEWHERE:
+        return markup.bad("in another episode of RLlib's")
     if fate is Fate.HANGING:
         unsent = books.coverage.is_behind
         return markup.tag("span", "epviz-hanging", "… not handed on" if unsent else "… hanging")
     if not math.isfinite(amount):
         return markup.bad(f"{books.coverage.fate}, but not finite")
-    if books.doubts:
-        return markup.muted("its step is in a chunk")
     return markup.good(f"✓ {books.coverage.fate}")
 
 

@@ -137,7 +137,7 @@ class Session:
     @property
     def balance(self) -> Balance:
         """That of the last operation, and what RLlib lost."""
-        state, found = self.state, self.diagnosis.findings or []
+        state, found = self.state, self.diagnosis.findings
         return self.memo(
             "balance", found, lambda: with_losses(state.balance, state.record(), found)
         )

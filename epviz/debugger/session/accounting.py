@@ -96,22 +96,26 @@ def account(old: Chunks, new: Chunks, operation: Operation) -> Balance:
     return Balance(f"{transitions} · {reward}", balanced)
 
 
-def unsettled(record: EpisodeRecord, findings: Sequence[Finding]) -> str:
-    """The codes that say that RLlib dropped or changed rewards in ways that the ledger misses."""
-    codes = dict.fromkeys(finding.code for finding in findings if finding.code in _UNSETTLING)
-    return ", ".join(codes) if record.handed_on else ""
-
-
-def with_losses(balance: Balance, record: EpisodeRecord, findings: Sequence[Finding]) -> Balance:
+def with_losses(
+    balance: Balance, record: EpisodeRecord, findings: Sequence[Finding] | None
+) -> Balance:
     """An operation may be right while RLlib's chunks, real or replayed, have lost something."""
-    losses = [finding for finding in findings if finding.code == "lost-transition"]
     label = "replay · " * record.is_replay
     edit = "" if balance.balanced is None else f" · your edit: {balance.text}"
-    if record.is_captured and not record.handed_on:
+    if not (record.handed_on or record.is_captured):
+        return Balance(label + balance.text, balance.balanced)
+    if findings is None:
+        return Balance(
+            f"{label}RLlib's chunks are not checked yet{edit}", balance.balanced and None
+        )
+    codes = dict.fromkeys(finding.code for finding in findings if finding.code in _UNSETTLING)
+    if not record.handed_on and "missed-reset" not in codes:
         return Balance(f"RLlib has handed on nothing{edit}", balance.balanced and None)
-    if not losses and (codes := unsettled(record, findings)):
-        return Balance(f"{label}RLlib's chunks are not what the env did ({codes}){edit}", False)
-    if not (losses and record.handed_on):
+    losses = [finding for finding in findings if finding.code == "lost-transition"]
+    if codes and not losses:
+        text = f"RLlib's chunks are not what the env did ({', '.join(codes)})"
+        return Balance(label + text + edit, False)
+    if not losses:
         return Balance(label + balance.text, balance.balanced)
     lost = {
         agent: ledger.account(agent, record.handed_on, record.truth).total(Fate.LOST)

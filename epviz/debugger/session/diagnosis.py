@@ -13,7 +13,7 @@ from epviz.debugger.session.models import Models
 from epviz.debugger.session.state import State
 from epviz.drawing.lanes import Flag, Lanes
 from epviz.report.page import flags_of
-from epviz.sources import EpisodeRecord, Episodes
+from epviz.sources import Episodes
 
 MAX_UNASKED = 200_000
 """Beyond so many transitions an episode is checked only on request, so that it opens at once."""
@@ -65,12 +65,6 @@ class Diagnosis:
         self.update(state, asked=True)
         if self.error is not None:
             raise self.error
-
-    def about_rllib(self, record: EpisodeRecord, other: bool) -> list[Finding]:
-        """The findings of the episode or the `other` one, checked now if RLlib's chunks need it."""
-        if self.findings is not None and not other:
-            return self.findings
-        return check_record(record) if record.handed_on else []
 
     def counts(self, episodes: Episodes) -> Iterator[tuple[int, int]]:
         """The errors and other findings of each episode. Being unreadable is an error."""

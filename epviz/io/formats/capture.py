@@ -88,6 +88,13 @@ class CaptureSettings:
     model_inputs: bool = False
     num_envs: int | None = None
     mishaps: Sequence[tuple[str, int, int]] = ()  # A `Mishap`, and from which env step to which.
+    raised: str | None = None
+
+    @property
+    def parted_at(self) -> int | None:
+        """The env step after which RLlib put the episode's steps into others, if it did."""
+        parts = Mishap.NOT_RESET, Mishap.UNSEEN_RESET
+        return min((stop for why, _, stop in self.mishaps if why in parts), default=None)
 
 
 _SETTINGS = frozenset(setting.name for setting in fields(CaptureSettings)) - {"captured"}
@@ -181,6 +188,7 @@ class CapturedFile(Fragment):
         elif kind == CHUNK:
             read, file = partial(record.read, partial(_chunk, self._settings)), record.file
             where: dict[str, Any] = {"source": file.name, "files": (str(file.path),)}
+            where["is_stray"] = "within" in record.about
             self._listed.append(Entry(*record.span(), None, read, handed_on=True, **where))
         elif kind == STEPS:
             episode_id, start, stop = record.span()
@@ -251,6 +259,8 @@ def _true(stretch: list[LogPiece]) -> Chunk:
         mishaps = (mishap for log in logs for mishap in log.get("mishaps", ()))
         if distinct := {(str(why), int(start), int(stop)): None for why, start, stop in mishaps}:
             notes["mishaps"] = list(distinct)
+        if raised := [log["raised"] for log in logs if "raised" in log]:
+            notes["raised"] = str(raised[-1])
     except DAMAGE as error:
         cause = f"the steps of episode {stretch[0].episode_id!r} are damaged ({error!r:.200})."
         raise LoadError(stretch[0].record.file.name, cause) from error
@@ -269,7 +279,7 @@ def _replay(start: int, logs: list[dict[str, Any]]) -> Chunk:
     if unreset := [stop for why, _, stop in mishaps if why == Mishap.NOT_RESET]:
         _drop_false_endings(dict(enumerate(steps, start + 1 if start else 0)), unreset)
     opened = {agent: Open(*parts) for agent, parts in first["open"].items()}
-    _settle_outputs(steps, opened, roster.action_spaces)
+    _settle_outputs(steps, opened, roster)
     violations = [
         Violation(code, agent, env_t, text, freeze(data))
         for log in logs
@@ -290,23 +300,28 @@ def _drop_false_endings(steps: dict[int, LoggedStep], unreset: list[int]) -> Non
         step.truncateds.pop(ALL, None)
 
 
-def _settle_outputs(
-    steps: list[LoggedStep], opened: dict[AgentID, Open], action_spaces: ByAgent
-) -> None:
-    """Keeps the outputs that all of an agent's actions have: random ones have none."""
-    acts: dict[AgentID, list[Any]] = {a: [o.acted] for a, o in opened.items() if o.acted}
+def _settle_outputs(steps: list[LoggedStep], opened: dict[AgentID, Open], roster: Roster) -> None:
+    """Keeps the outputs that all of a module's actions have: random ones have none.
+
+    A random action reaches the env unchanged, so it is its own model action.
+    """
+    taken = [(agent, *last.acted) for agent, last in opened.items() if last.acted]
     for step in steps:
-        for agent, action in step.actions.items():
-            acts.setdefault(agent, []).append((action, step.outputs.get(agent, {})))
-    for agent, pairs in acts.items():
-        kept = set.intersection(*(set(outputs) for _, outputs in pairs))
-        if (
-            MODEL_ACTIONS in kept
-            and not _is_continuous(action_spaces.get(agent))
-            and all(same(action, outputs[MODEL_ACTIONS]) for action, outputs in pairs)
+        taken += ((a, action, step.outputs.setdefault(a, {})) for a, action in step.actions.items())
+    by_module: dict[Any, list[tuple[Any, ...]]] = {}
+    for act in taken:
+        by_module.setdefault(roster.module_ids.get(act[0]), []).append(act)
+    for acts in by_module.values():
+        kept = set.intersection(*(set(outputs) for *_, outputs in acts)) - {MODEL_ACTIONS}
+        if any(
+            _is_continuous(roster.action_spaces.get(agent))
+            or not same(action, outputs[MODEL_ACTIONS])
+            for agent, action, outputs in acts
+            if MODEL_ACTIONS in outputs
         ):
-            kept.remove(MODEL_ACTIONS)
-        for _, outputs in pairs:
+            kept.add(MODEL_ACTIONS)
+        for _, action, outputs in acts:
+            outputs.setdefault(MODEL_ACTIONS, action)
             for key in outputs.keys() - kept:
                 del outputs[key]
 

@@ -36,6 +36,7 @@ class EpisodeLog:
         partner: The id of the episode of RLlib's that gets its steps now, if any does.
         offsets: For each such id, the env step here that is env step 0 there.
         fate: Why RLlib will drop the steps that it holds, once that is known.
+        raised: What the last `sample()` that failed has raised, in words.
     """
 
     def __init__(self, key: str, episode: Any, spaces: dict[str, Any], reset: LoggedStep) -> None:
@@ -44,6 +45,7 @@ class EpisodeLog:
         self.partner: Any = None
         self.offsets: dict[Any, int] = {}
         self.fate: Mishap | None = None
+        self.raised: str | None = None
         self._steps = [reset]
         self._start = self.stop = 0
         self._over = self._abandoned = False
@@ -139,6 +141,8 @@ class EpisodeLog:
             "mishaps": self._mishaps,
             **self._roster(agents | paid),
         }
+        if self.raised is not None:
+            log["raised"] = self.raised
         if not self._over:
             self._open = _still_open(self._open, steps, self.stop)
             self._alive = {agent: None for agent in agents if self._name(agent) in self._open}
@@ -149,13 +153,15 @@ class EpisodeLog:
     def chunk_entry(self, chunk: Any) -> Entry:
         """The record of one of RLlib's chunks. It shares the chunk's data, so write it at once."""
         state, (start, stop) = _compact(plain_state(chunk)), span_of(chunk)
+        about: dict[str, Any] = {"kind": CHUNK, "id": str(chunk.id_)}
         if chunk.id_ != self.id:
+            about["within"] = str(self.id)
             state["mishaps"] = [(Mishap.NO_RESET_BEFORE.value, 0, 0)] if not start else []
         elif offset := self.offsets[chunk.id_]:  # On the env's clock, it lines up with the truth.
             start, stop = start + offset, stop + offset
             for clock in state.keys() & {"t_started", "env_t_started", "env_t"}:
                 state[clock] += offset
-        return {"kind": CHUNK, "id": str(chunk.id_), "start": start, "stop": stop}, state
+        return about | {"start": start, "stop": stop}, state
 
     def _name(self, agent: AgentID) -> AgentID:
         return f"{agent} #{self._lives[agent] + 1}" if agent in self._lives else agent

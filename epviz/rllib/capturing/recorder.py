@@ -67,8 +67,8 @@ class Recorder:
         with self._interrupts.watched():
             try:
                 return sample(*args, **kwargs)
-            except BaseException:  # The steps that led to a crash are the ones to look at.
-                self._interrupts.held(self._after_raise)
+            except BaseException as error:  # The steps that led to it are the ones to look at.
+                self._interrupts.held(self._after_raise, error)
                 raise
 
     def _sample(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -157,11 +157,11 @@ class Recorder:
         self._write_steps()
         self._safely(self._tracker.let_go)
 
-    def _after_raise(self) -> None:
+    def _after_raise(self, error: BaseException | None = None) -> None:
         """Closes the last sample, if it never came to hand anything on."""
         if self._sampling:
             self._sampling = False
-            self._safely(self._tracker.after_raise)
+            self._safely(self._tracker.after_raise, error)
             self._write_steps()
             self._safely(self._sink.flush)
             self._safely(self._tracker.let_go)
