@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode as RLlibEpisode
 
 from benchmarks.measure import Result, Side, compare, kept_megabytes, report
-from epviz import MultiAgentEpisode, concat, save
+from epviz import MultiAgentEpisode, concat, diff, save, train_batch
 
 KINDS = (RLlibEpisode, MultiAgentEpisode)
 Script = tuple[dict[str, Any], list[dict[str, Any]]]
@@ -172,6 +173,24 @@ def growth(folder: Path) -> Iterator[Result]:
     def slices(episode: Any) -> list[Any]:
         return [episode[start : start + 100] for start in range(0, len(episode), 100)]
 
+    def polled(played: Script) -> list[Any]:
+        episode, found = whole((played[0], [])), []
+        for call in played[1]:
+            episode.add_env_step(**call)
+            found.append(episode.get_return())
+        return found
+
+    def stored(played: Script) -> list[Any]:
+        """Each chunk has the spaces of its own agents only, as if it was saved when it came."""
+        parts = cut(played)
+        for part in parts:
+            part.action_space = spaces.Dict(dict.fromkeys(part.agent_ids, spaces.Discrete(2)))
+        return parts
+
+    def paired(played: Script) -> tuple[Any, list[Any]]:
+        episode = whole(played)
+        return episode, slices(episode)
+
     def megabytes(parts: list[Any]) -> float:
         save(parts, folder / "chunks.epv")
         return (folder / "chunks.epv").stat().st_size / 1e6
@@ -183,8 +202,12 @@ def growth(folder: Path) -> Iterator[Result]:
     for name, prepare, work in (
         ("Record", tuple, whole),
         ("Record, and cut every 100 steps", tuple, cut),
+        ("Record, and read `get_return()` after each step", tuple, polled),
+        ("Build a train batch", whole, train_batch),
         ("Slice into chunks of 100 steps", whole, slices),
         ("Concat those chunks", cut, concat),
+        ("Concat them when each has its own spaces", stored, concat),
+        ("Diff them against the whole", paired, lambda pair: diff(*pair)),
         ("Save those chunks", cut, megabytes),
     ):
         small, large = (Side(partial(each, work), partial(each, prepare, run)) for run in runs)

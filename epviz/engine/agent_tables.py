@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 from gymnasium import spaces
@@ -43,11 +43,14 @@ def stored(table: Any, window: Window) -> Any:
     return _like(table, _entries(table, window))
 
 
-def completed(table: Any, later: Any, window: Window) -> Any:
-    """A table of spaces with those that a later chunk's table adds for the agents in its window."""
-    if table is later or not (isinstance(table, Mapping) and isinstance(later, Mapping)):
-        return table
-    new = {a: space for a, space in _entries(later, window).items() if table.get(a) is None}
+def completed(table: Any, later: Iterable[tuple[Any, Window]]) -> Any:
+    """A table of spaces, with those that later chunks add for the agents in their windows."""
+    new: dict[AgentID, Any] = {}
+    for other, window in later:
+        if other is not table and isinstance(table, Mapping) and isinstance(other, Mapping):
+            for agent, space in _entries(other, window).items():
+                if table.get(agent) is None:
+                    new.setdefault(agent, space)
     return _like(table, {**table, **new}) if new else table
 
 

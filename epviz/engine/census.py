@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -73,6 +73,7 @@ class Census:
         self.current: list[Member] = []
         self.retired: list[Member] = []
         self.departed = [departed or Departed()]  # Entry k adds the first k of `retired`.
+        self.sums: dict[Hashable, tuple[int, Any]] = {}  # Each over so many of `retired`.
         self._first_t, self._last_t = stamps.empty(), stamps.empty()
 
     def update(self, tracks: dict[AgentID, Track], stop: int) -> None:
@@ -93,6 +94,14 @@ class Census:
             self.departed.append(self.departed[-1].plus(entry, bool(end and end.terminated)))
         gone = {member.position for _, member in ended}
         self.current = [member for member in self.current if member.position not in gone]
+
+    def total(self, name: Hashable, of: Callable[[Track], Any], zero: Any) -> Any:
+        """A sum over all tracks. Each retired one is read once, until `sums` is cleared."""
+        counted, summed = self.sums.get(name, (0, zero))
+        for member in self.retired[counted:]:
+            summed = summed + of(member.track)
+        self.sums[name] = len(self.retired), summed
+        return sum([of(member.track) for member in self.current], zero) + summed
 
     def retired_before(self, env_t: int) -> int:
         return bisect_left(self._last_t, env_t)

@@ -6,7 +6,7 @@ import builtins
 import copy
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
@@ -166,6 +166,13 @@ class Episode(ABC):
         Raises:
             EpisodeError: The ids differ, the edges do not meet, or the chunks disagree there.
         """
+        self._join(other)
+        self._take_tables([other])
+
+    def _take_tables(self, later: Sequence[Self]) -> None:  # noqa: B027
+        """Adds the modules and spaces of the agents that joined in the chunks just appended."""
+
+    def _join(self, other: Self) -> None:
         if not isinstance(other, type(self)) and not isinstance(self, type(other)):
             raise TypeError(
                 f"Expected an epviz {type(self).__name__}, got {type(other).__module__}."
@@ -292,7 +299,8 @@ def concat(chunks: Any) -> Any:
         )
     whole = copy.copy(parts[0])
     for part in parts[1:]:
-        whole.concat_episode(part)
+        whole._join(part)
+    whole._take_tables(parts[1:])  # At once, since a table is copied whenever it grows.
     return whole
 
 

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self
 
 from epviz.engine import agent_tables, construction, states
@@ -314,7 +315,7 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
 
     def agent_steps(self) -> int:
         """The number of complete transitions of all agents."""
-        return sum(track.steps for track in self._window.tracks.values())
+        return self._window.total("steps", attrgetter("steps"), 0)
 
     def get_terminateds(self) -> dict[AgentID, bool]:
         """Whether each agent is terminated, and under "__all__" the episode."""
@@ -343,10 +344,9 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         `include_hanging_rewards` adds, once each, those of transitions that cross an edge and
         those that no action carries. Neighbouring chunks then overlap: concat before summing.
         """
-        window = self._window
-        events = window.counted_events if include_hanging_rewards else Track.own_events
-        tracks = window.tracks.values()
-        return sum([t.return_of(events(t), include_hanging_rewards) for t in tracks], 0.0)
+        window, hanging = self._window, include_hanging_rewards
+        events = window.counted_events if hanging else Track.own_events
+        return window.total(events.__name__, lambda t: t.return_of(events(t), hanging), 0.0)
 
     # Chunks
 
@@ -369,12 +369,12 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         """
         return self._slice(slice_, len_lookback_buffer, keep_crossing)
 
-    def concat_episode(self, other: Self) -> None:
-        super().concat_episode(other)
-        agent_tables.merge(self._agent_to_module_mapping, other._agent_to_module_mapping)
+    def _take_tables(self, later: Sequence[Self]) -> None:
+        for other in later:
+            agent_tables.merge(self._agent_to_module_mapping, other._agent_to_module_mapping)
         for name in ("observation_space", "action_space"):
-            ours, theirs = getattr(self, name), getattr(other, name)
-            setattr(self, name, agent_tables.completed(ours, theirs, other._window))
+            theirs = [(getattr(other, name), other._window) for other in later]
+            setattr(self, name, agent_tables.completed(getattr(self, name), theirs))
 
     # Plain data
 

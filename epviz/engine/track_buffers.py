@@ -123,6 +123,8 @@ class TrackBuffer(InfiniteLookbackBuffer):
             self._device = self._window.device_with(devices, self._window.stop)
 
     def _write(self, rows: list[int], values: list[Any]) -> None:
+        if self._what == "rewards" and self._window.tracks[self._agent].end is not None:
+            self._window.forget_totals()
         super()._write(rows, values)
         self._window.origin = None  # It is no longer what that run recorded.
         if self._what != "infos":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -129,6 +129,17 @@ class Window:
             return self.tracks.items()
         return [member[1:] for member in self.census().during(start, stop)]
 
+    def total(self, name: Hashable, of: Callable[[Track], Any], zero: Any) -> Any:
+        """A sum over all tracks, of something that stays the same once an agent has finished."""
+        if len(self.tracks) <= FEW:
+            return sum(map(of, self.tracks.values()), zero)
+        return self.census().total(name, of, zero)
+
+    def forget_totals(self) -> None:
+        """For whoever changes the rewards of a finished agent."""
+        if self.counted is not None:
+            self.counted.sums.clear()
+
     def departure_of(self, agent: AgentID) -> Departure | None:
         return None if self.departed is None else self.departed.get(agent)
 
@@ -169,6 +180,7 @@ class Window:
         for track in tracks:
             track.map_columns(lambda _: next(packed))
         self.packed, self.device = True, device
+        self.forget_totals()
 
     def device_with(self, devices: set[Device], env_t: int) -> Device:
         """The window's device once tensors from `devices` are added; raises if they are mixed."""

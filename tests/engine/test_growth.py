@@ -83,6 +83,42 @@ def test_finished_agents_cost_nothing(work):
     assert lines_run(work, long) <= 1.02 * lines_run(work, short)
 
 
+def totals(episode):
+    return episode.get_return(), episode.get_return(True), episode.agent_steps()
+
+
+def test_reading_totals_after_each_step_skips_the_finished_agents():
+    (short,), (long,) = play(100), play(400)
+    assert (totals(short), totals(long)) == ((150, 150, 300), (600, 600, 1200))
+    assert lines_run(totals, step(long)) <= lines_run(totals, step(short))
+    assert totals(long) == (601.5, 601.5, 1203)
+
+
+@pytest.mark.parametrize("as_numpy", [False, True])
+def test_totals_follow_edits_to_a_finished_agent(as_numpy):
+    (episode,) = play(100)
+    episode = episode.to_numpy() if as_numpy else episode
+    assert episode.get_return() == 150
+    episode.set_rewards(new_data={5: 10.5}, at_indices=0)
+    assert episode.get_return() == 160
+    episode.agent_episodes[6].set_rewards(new_data=1.5, at_indices=1)
+    assert episode.get_return() == 161
+    episode.agent_episodes[7].rewards[2] = 2.5
+    join_next(episode)
+    assert totals(episode) == totals(copy.deepcopy(episode)) == (164.5, 164.5, 303)
+
+
+@pytest.mark.parametrize("table", [dict, spaces.Dict])
+def test_joining_stored_chunks_takes_linear_work_and_leaves_their_spaces_alone(table):
+    chunk, stored = start(), []
+    chunk.observation_space = table()
+    for _ in range(200):
+        stored.append(copy.deepcopy(step(step(chunk))))
+        chunk = chunk.cut(1)
+    assert lines_run(concat, stored) <= 4.2 * lines_run(concat, stored[:50])
+    assert [len(e.observation_space) for e in (concat(stored), stored[0])] == [400, 2]
+
+
 @pytest.mark.parametrize("live", [True, False])
 def test_stored_chunks_do_not_grow_with_the_episode(tmp_path, live):
     chunks = play(400, every=20) if live else play(400)[0].split(range(20, 400, 20))
