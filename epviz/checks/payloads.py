@@ -93,7 +93,11 @@ class _Scan:
             self.layout(path, _layout(value, 1), times, space)
         if (parts := parts_of(value)) is not None:
             for key, child in parts:
-                self.batch(f"{path}/{key}", child, times, space if ragged else _part(space, key))
+                self.batch(f"{path}/{key}", child, times, _part(space, key))
+        elif isinstance(space, spaces.Sequence) and value.ndim > 1:
+            if value.size:  # Each item becomes a row, with the env step of its sequence.
+                items, times = value.reshape(-1, *value.shape[2:]), times.repeat(value.shape[1])
+                self.batch(path, items, times, space.feature_space)
         else:
             self.numbers(path, value, times, space)
 
@@ -237,6 +241,13 @@ def _words(layout: Any) -> str:
 
 
 def _part(space: Any, key: Any) -> Any:
+    if isinstance(space, spaces.Sequence):
+        if not space.stack:
+            return space.feature_space
+        part = _part(space.feature_space, key)
+        return spaces.Sequence(spaces.Space() if part is None else part, stack=True)
+    if isinstance(space, _RAGGED):
+        return space
     if isinstance(space, spaces.Dict):
         return space.get(key)
     return space[key] if isinstance(space, spaces.Tuple) and key in range(len(space)) else None

@@ -145,3 +145,17 @@ def test_rllibs_raw_actions_are_not_held_to_the_bounds_even_in_our_slices():
     assert [f.code for f in found(sampled_by(epviz.SingleAgentEpisode))] == ["out-of-space"]
     assert found(sampled_by(RLlibSingle)) == []
     assert found(epviz.from_rllib(sampled_by(RLlibSingle, weights_seq_no=0))[1:]) == []
+
+
+@pytest.mark.parametrize("stack", [False, True])
+@pytest.mark.parametrize("lengths", [(2, 2, 2), (0, 3, 1)])
+def test_the_items_of_a_sequence_are_held_to_their_space(stack, lengths):
+    space = gym.spaces.Sequence(gym.spaces.Dict(at=gym.spaces.Box(0, 1, (2,))), stack=stack)
+
+    def findings(*values):
+        arrays = [np.full((n, 2), v, np.float32) for n, v in zip(lengths, values, strict=True)]
+        rows = [{"at": a} if stack else tuple({"at": item} for item in a) for a in arrays]
+        return {(f.code, f.env_t) for f in epviz.check(episode_of(rows, space))}
+
+    assert findings(0, 1, 0) == set()
+    assert findings(0, 5, 0) == {("out-of-space", 1)}
