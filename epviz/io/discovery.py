@@ -18,6 +18,7 @@ from epviz.io import archives, limits
 from epviz.io.errors import LoadError, bare, reporting
 from epviz.io.formats import FORMATS
 from epviz.io.formats.contract import HEAD_BYTES, Format
+from epviz.wording import printable
 
 Sorter = Callable[[Iterable[str]], Iterable[str]]
 """Takes all of some paths at once, and gives them in natural order."""
@@ -56,7 +57,7 @@ def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) 
     """
     text = os.fsdecode(path)
     if "://" in text:
-        raise ValueError(f"Expected a local path, got {text}. Download or mount it first.")
+        raise ValueError(f"Expected a local path, got {text!r}. Download or mount it first.")
     target = Path(text).expanduser()
     if text and target.exists():
         return _walk(iter([target]), problems, sort)
@@ -65,7 +66,7 @@ def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) 
     matches = glob.iglob(str(target), recursive=True)  # noqa: PTH207
     found = map(Path, sort(match for match in matches if not is_skipped(Path(match).name)))
     if (first := next(found, None)) is None:
-        raise FileNotFoundError(f"No file matches {text}.")
+        raise FileNotFoundError(f"No file matches {printable(text)}.")
     return _walk(chain([first], found), problems, sort)
 
 

@@ -113,3 +113,12 @@ def test_what_load_would_refuse_is_not_saved(path, monkeypatch):
         with pytest.raises(ValueError, match=f"Cannot save episode 'one'.*{says}"):
             epviz.save(episode, path)
     assert not list(path.parent.iterdir())
+
+
+def test_a_name_that_leads_nowhere_is_spelt_out_too(tmp_path):
+    episode, name = epviz.SingleAgentEpisode(observations=[0]), tmp_path / "a\x1b[2J"
+    with pytest.raises(FileNotFoundError, match=r"matches .*a\\x1b\[2J"):
+        epviz.load(name)
+    with pytest.raises(FileNotFoundError) as raised:
+        epviz.save(episode, name / "game.epv")
+    assert str(raised.value).count(r"a\x1b[2J") == 2

@@ -22,6 +22,7 @@ from epviz.io.formats.capture import CapturedFile
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.epv.codec import Encoder, UnstorableError
 from epviz.io.formats.epv.container import MAGIC, Writer, read_records
+from epviz.wording import printable
 
 KINDS: dict[str, Any] = {"multi-agent": MultiAgentEpisode, "single-agent": SingleAgentEpisode}
 
@@ -36,10 +37,11 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
             `path` is as it was.
     """
     target = Path(path).expanduser()
+    name, folder = printable(str(target)), printable(str(target.parent))
     if target.is_dir():
-        raise IsADirectoryError(f"Expected the name of a file to save to, got the folder {target}.")
+        raise IsADirectoryError(f"Expected the name of a file to save to, got the folder {name}.")
     if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {target}: there is no folder {target.parent}.")
+        raise FileNotFoundError(f"Cannot save {name}: there is no folder {folder}.")
     with atomic(target.resolve()) as file:
         writer = Writer(file, Encoder(borrow=True))
         try:
