@@ -232,6 +232,8 @@ def _same_leaf(a: Any, b: Any) -> bool:
         return True  # Copies of an object with no notion of equality.
     try:
         a, b = np.asarray(to_host(a)), np.asarray(to_host(b))
+        if a.ndim and a.dtype == b.dtype == object:
+            return a.shape == b.shape and all(map(same, a.flat, b.flat))
         return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
     except (TypeError, ValueError):
         return type(a) is type(b)

@@ -10,12 +10,13 @@ from typing import Any
 
 from gymnasium import Space
 
-from epviz.engine.leaves import is_array
+from epviz.engine.leaves import is_array, is_object
 from epviz.engine.values import ATOMS, leaves_of, map_leaves
 from epviz.wording import shorten
 
 MAX_OBJECT_BYTES = 1 << 18
-_DATA = (str, bytes, bytearray, set, frozenset, deque, Mapping, Space)
+_PLAIN: tuple[Any, ...] = (*ATOMS, bytearray, Space)
+_DATA: tuple[Any, ...] = (*_PLAIN, list, tuple, set, frozenset, deque, Mapping)
 _NOT_COPIED = (type, ModuleType, FunctionType, BuiltinFunctionType, Enum)
 
 
@@ -27,18 +28,24 @@ def without_large_objects(info: Any) -> Any:
 
 def _is_large_object(leaf: Any) -> bool:
     """Whether a deep copy would be large. Data that a file can hold is kept at any size."""
-    if type(leaf) in ATOMS or is_array(leaf) or isinstance(leaf, _DATA):
+    if type(leaf) in ATOMS:
         return False
-    size, seen, pending = 0, set(), [leaf]
+    size, seen, pending = 0, {}, [(leaf, False)]  # Each with whether it lies inside an object.
     while pending and size <= MAX_OBJECT_BYTES:
-        part = pending.pop()
+        part, inside = pending.pop()
         if id(part) in seen or isinstance(part, _NOT_COPIED):
             continue
-        seen.add(id(part))
+        seen[id(part)] = part  # Kept, so that nothing else gets its id.
         if is_array(part):
-            size += part.nbytes
-        elif (size := size + sys.getsizeof(part)) <= MAX_OBJECT_BYTES:
-            pending += gc.get_referents(part)
+            size += part.nbytes if inside else 0
+            held = part.flat if is_object(part) else ()
+        elif inside or not isinstance(part, _DATA):
+            size, inside = size + sys.getsizeof(part), True
+            held = gc.get_referents(part) if size <= MAX_OBJECT_BYTES else ()
+        else:
+            held = () if isinstance(part, _PLAIN) else part
+            held = held.items() if isinstance(held, Mapping) else held
+        pending += [(child, inside) for child in held]
     return size > MAX_OBJECT_BYTES
 
 

@@ -25,6 +25,7 @@ from epviz.envs.step_drivers import (
     TurnBasedDriver,
     turn_based_game,
 )
+from epviz.envs.vec_envs import OnlyEnv, is_vec_env
 from epviz.wording import named
 
 _ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
@@ -56,8 +57,8 @@ def record(
             if it has parameters named `agent_id` (or `agent`) and `info`. A dict gives each agent
             id or module id its own policy. None plays at random, within the `"action_mask"` of the
             observation or the info. To store extra model outputs, return `(action, outputs)`, or a
-            dict of outputs with the action under `"actions"`. The `predict` method of a
-            Stable-Baselines3 model is a policy too.
+            dict of outputs with the action under `"actions"`. A Stable-Baselines3 model, or its
+            `predict` method, is a policy too.
         episodes: How many episodes to play.
         max_steps: The most env steps of each episode. One that reaches it is left unfinished: it
             is neither terminated nor truncated.
@@ -77,6 +78,8 @@ def record(
         >>> record(TicTacToe(), first_free)[0].get_actions(agent_ids="o", env_steps=False)
         {'o': [np.int64(1), np.int64(3), np.int64(5)]}
     """
+    if is_vec_env(env) and env.num_envs == 1:
+        env = OnlyEnv(env)
     driver_class = _driver_class(env)
     require_int("episodes", episodes, least=1)
     if max_steps is not None:
@@ -241,7 +244,7 @@ def _driver_class(env: Any) -> type[Driver]:
     if not all(callable(getattr(env, name, None)) for name in ("reset", "step")):
         hint = " Call it to make one." if callable(env) else ""
         raise TypeError(f"Expected an env with reset() and step(), got {describe(env)}.{hint}")
-    if isinstance(env, gymnasium.vector.VectorEnv):
+    if isinstance(env, gymnasium.vector.VectorEnv) or is_vec_env(env):
         raise TypeError(
             f"Expected one env, got a vector env of {env.num_envs}. Pass a single env, and "
             "`episodes=` for several episodes."

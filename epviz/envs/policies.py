@@ -48,6 +48,8 @@ class Actor:
     """One policy. It gets input dicts if there are views, or if it has views or a state itself."""
 
     def __init__(self, policy: Any, views: ViewSet | None, device: leaves.Device) -> None:
+        if _predicts(policy):
+            policy = policy.predict
         self._policy, self._device, self._views = policy, device, views
         self._parts = {id_: Actor(part, views, device) for id_, part in modules_of(policy).items()}
         if self._parts:
@@ -180,12 +182,20 @@ def _unsquashed(outputs: dict[str, Any], space: Any) -> dict[str, Any]:
     )
 
 
+def _predicts(model: Any) -> bool:
+    """Whether it is a Stable-Baselines3 model, or the network inside one."""
+    predict = getattr(model, "predict", None)
+    return inspect.ismethod(predict) and inspect.signature(predict).parameters.keys() >= _PREDICT
+
+
 def _has_state(result: Any, space: Any, predicts: bool) -> bool:
     """Whether it is `(action, state)`. Most models have no state, and give None in its place."""
     if not (isinstance(result, tuple) and len(result) == 2) or isinstance(result[1], Mapping):
         return False
     may_be_pair = getattr(space, "shape", None) is None and not isinstance(space, spaces.Dict)
-    return not may_be_pair and (predicts or result[1] is None)
+    action, state = result
+    whole = isinstance(action, np.ndarray) and action.shape == getattr(space, "shape", None)
+    return not may_be_pair and (predicts or state is None or (whole and isinstance(state, tuple)))
 
 
 def _split(result: Any, space: Any) -> Choice:

@@ -211,7 +211,10 @@ class TurnBasedDriver(ParallelDriver):
 
     def _plan_next(self, step: EnvResult) -> None:
         super()._plan_next(step)
-        step.actors = [self._game.agent_selection] if step.actors else []
+        # A game that restarts itself lists its agents again, but shows none of the new game.
+        if self._seen == self._ended and self._listed.keys() <= self._ended:
+            self.running = False
+        step.actors = [self._game.agent_selection] if self.running else []
         ending = {a for a in step.observations if step.ends(a) and a not in self._retired}
         shown = ending.union(step.actors)
         step.observations = {a: seen for a, seen in step.observations.items() if a in shown}

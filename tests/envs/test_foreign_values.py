@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from collections import UserDict, deque
 from dataclasses import dataclass
 
 import gymnasium
@@ -31,7 +32,9 @@ class Model:
 @pytest.mark.parametrize(
     "policy",
     [
+        Model(),
         Model().predict,
+        lambda observation: Model(recurrent=True).predict(observation),
         functools.partial(Model().predict, deterministic=True),
         lambda observation: Model().predict(observation),
     ],
@@ -64,6 +67,46 @@ def test_a_pair_stays_an_action_where_the_space_may_hold_one():
     env.action_space = spaces.Tuple([spaces.Discrete(2), spaces.Space()])
     record(env, lambda observation: (1, None))
     assert env.received == [(1, None)]
+
+
+class VecEnv:
+    """Answers as Stable-Baselines3's does: in batches, and with a reset in the last step."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, num_envs=1, timed_out=False):
+        self.num_envs, self.timed_out, self.unwrapped = num_envs, timed_out, self
+        self.seeds, self.reset_infos = [], [{"level": 1}]
+        self.seed, self.has_attr = self.seeds.append, lambda name: True
+
+    def env_method(self, name):
+        return [[0, 1]]
+
+    def reset(self):
+        self.seen = np.zeros((1, 1), np.float32)
+        return self.seen
+
+    def step(self, actions):
+        self.seen = self.seen + int(actions[0])
+        if self.seen[0] < 2:
+            return self.seen, np.ones(1), [False], [{"TimeLimit.truncated": False}]
+        info = {"terminal_observation": self.seen[0], "TimeLimit.truncated": self.timed_out}
+        return self.reset(), np.ones(1), [True], [info]
+
+
+@pytest.mark.parametrize("timed_out", [False, True])
+def test_a_vec_env_of_one_env_is_recorded_as_that_env_played(timed_out):
+    def predict(observation, state=None, episode_start=None, action_masks=None):
+        return np.array(np.argmax(action_masks)), None
+
+    env = VecEnv(timed_out=timed_out)
+    _, episode = record(env, predict, episodes=2, seed=7, max_steps=5)
+    assert np.ravel(episode.get_observations()).tolist() == [0, 1, 2]
+    assert (episode.is_terminated, episode.is_truncated) == (not timed_out, timed_out)
+    assert list(episode.get_infos()) == [{"level": 1}, {}, {}]
+    assert (env.seeds, episode.get_return(), epviz.check(episode)) == ([7, 8], 2, [])
+    with pytest.raises(TypeError, match="vector env of 4"):
+        record(VecEnv(4))
 
 
 class OnDevice(torch.Tensor):
@@ -147,6 +190,21 @@ def test_a_large_object_in_an_info_is_kept_as_its_repr(cells, tmp_path):
     assert seen == [{"of": [world]}]
     assert len(pickle.dumps(episode)) < 5000
     epviz.save(episode, tmp_path / "game.epv")
+
+
+@pytest.mark.parametrize("kind", [set, deque, np.array, lambda items: UserDict(enumerate(items))])
+def test_a_large_object_in_any_container(kind):
+    info = {"units": kind([World(World(bytes(10**6)))]), "numbers": kind(range(10**5))}
+    (episode,) = record(ScriptedGym((0, info)), max_steps=0)
+    assert episode.get_infos(0)["units"] == f"<not stored: {info['units']!r}>"
+    assert len(episode.get_infos(0)["numbers"]) == 10**5
+
+
+@pytest.mark.parametrize("kind", [deque, np.array])
+def test_copies_of_objects_without_equality_are_no_reused_buffer(kind):
+    info = {"units": kind([object(), object()])}
+    (episode,) = record(ScriptedGym((0, info), (1, 0, True, False, info)))
+    assert violations(episode) == []
 
 
 def test_the_last_info_of_an_aec_agent_too():

@@ -53,6 +53,15 @@ def test_a_turn_based_parallel_game_has_one_agent_step_for_each_move(outer, poli
     assert_keeps_protocol(env, policy)
 
 
+def test_a_turn_based_parallel_game_that_restarts_itself():
+    games = epviz.record(
+        turn_based_aec_to_parallel(MultiEpisodeEnv(tic_tac_toe(), 3)), episodes=4, seed=0
+    )
+    bare = epviz.record(turn_based_aec_to_parallel(tic_tac_toe()), episodes=4, seed=0)
+    assert list(map(payments, games)) == list(map(payments, bare))
+    assert epviz.check(games) == []
+
+
 def test_a_turn_based_parallel_game_whose_agents_end_one_by_one():
     game = ScriptedAec(*MOVES)
     game.metadata, game.render_mode = {}, None
