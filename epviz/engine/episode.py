@@ -166,13 +166,6 @@ class Episode(ABC):
         Raises:
             EpisodeError: The ids differ, the edges do not meet, or the chunks disagree there.
         """
-        self._join(other)
-        self._take_tables([other])
-
-    def _take_tables(self, later: Sequence[Self]) -> None:  # noqa: B027
-        """Adds the modules and spaces of the agents that joined in the chunks just appended."""
-
-    def _join(self, other: Self) -> None:
         if not isinstance(other, type(self)) and not isinstance(self, type(other)):
             raise TypeError(
                 f"Expected an epviz {type(self).__name__}, got {type(other).__module__}."
@@ -187,6 +180,10 @@ class Episode(ABC):
         self.custom_data.update(copied(other.custom_data))
         if other._window.origin is None:
             self._window.origin = None
+        self._take_tables([other])
+
+    def _take_tables(self, later: Sequence[Self]) -> None:  # noqa: B027
+        """Adds the modules and spaces of the agents that join in later chunks."""
 
     def env_steps(self) -> int:
         """The number of env steps, without the lookback."""
@@ -298,9 +295,10 @@ def concat(chunks: Any) -> Any:
             "Convert RLlib's episodes with `epviz.from_rllib`."
         )
     whole = copy.copy(parts[0])
+    # At once, since a table of spaces is copied whenever it grows.
+    whole._take_tables([part for part in parts[1:] if isinstance(part, type(whole))])
     for part in parts[1:]:
-        whole._join(part)
-    whole._take_tables(parts[1:])  # At once, since a table is copied whenever it grows.
+        whole.concat_episode(part)
     return whole
 
 
