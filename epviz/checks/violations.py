@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from epviz.checks.fidelity import blame
 from epviz.checks.findings import (
     ONE_COPY,
     WHOLE_EPISODES,
@@ -110,6 +111,8 @@ def set_aside(episode: Evidence, report: Report) -> None:
                 continue
             code, severity, fix = _VIOLATIONS.get(violation.code, _OTHER)
             severity, fix = _special(violation) or (severity, fix)
+            if fix == _REJOIN and chunk.provenance.replayed:  # Nobody has joined these.
+                fix = blame(chunk, "chunks")[1]
             topic = violation.data["leaf"] if code == "reused-buffer" else violation.code
             where = violation.agent_id, violation.env_t
             report.add(code, severity, *where, violation.message, fix, topic)

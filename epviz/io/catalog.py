@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple, overload
 
+from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import Chunk, set_origin
 from epviz.engine.view import ChunkView
 from epviz.io.errors import LoadError, reporting
@@ -107,6 +110,25 @@ class Loaded(Sequence[Any]):
 
     def __iter__(self) -> Any:
         return map(self._read, self._listed)
+
+    def __contains__(self, chunk: object) -> bool:
+        return any(self._matches(chunk))
+
+    def count(self, chunk: Any) -> int:
+        return sum(self._matches(chunk))
+
+    def index(self, chunk: Any, start: int = 0, stop: int = sys.maxsize) -> int:
+        places = range(len(self))[start:stop]
+        for place in compress(places, self[start:stop]._matches(chunk)):
+            return place
+        raise ValueError(f"{chunk!r} is not among these chunks.")
+
+    def _matches(self, chunk: Any) -> Iterator[bool]:
+        """Each access gives a new object, so a chunk is known by its id and its env steps."""
+        key = None
+        if isinstance(chunk, MultiAgentEpisode | SingleAgentEpisode):
+            key = str(chunk.id_), ChunkView(chunk).start, ChunkView(chunk).stop
+        return ((entry.episode_id, entry.start, entry.stop) == key for entry in self._listed)
 
     def _read(self, entry: Entry) -> Chunk:
         chunk = entry.read()

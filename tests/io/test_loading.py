@@ -17,6 +17,7 @@ from epviz.io import limits, progress
 from epviz.io.errors import LoadError
 from epviz.io.formats.pickles import pickled_episodes as pickles
 from epviz.io.loader import load
+from tests.engine.support import scenario
 
 DATA = Path(__file__).parents[1] / "data" / "rllib"
 
@@ -204,3 +205,14 @@ def test_damaged_parquet_statistics_do_not_abort_the_process():
         assert len(load(damaged)) == 4  # Older versions of pyarrow never read the statistics.
     except LoadError as error:
         assert error.path == str(damaged) and "damaged" in error.cause
+
+
+def test_a_loaded_chunk_is_found_again_by_its_id_and_steps(tmp_path):
+    whole = scenario("turns")
+    first, second = whole.split([2])
+    epviz.save([first, second, second], tmp_path / "run.epv")
+    run = epviz.load(tmp_path)
+    assert (run.index(run[1]), run.index(second, 2), run.count(second)) == (1, 2, 2)
+    assert first in run and whole not in run and 5 not in run
+    with pytest.raises(ValueError, match="not among these chunks"):
+        run.index(first, 1)
