@@ -94,7 +94,7 @@ class Beneath(NamedTuple):
     name_above: str = "true episode"
     is_another: bool = False  # Another episode, rather than what RLlib made of this one.
     findings: Sequence[Any] | None = None  # Those of the replay that made these chunks.
-    replayed: Chunks = ()  # What that replay was made of.
+    truth: Chunks = ()  # What RLlib was given. Verdicts cover it, whatever is cut or sliced.
 
 
 class Flag(NamedTuple):

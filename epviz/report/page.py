@@ -149,18 +149,20 @@ def write(path: str | os.PathLike[str], sections: Iterable[Section], notes: Iter
 def _section(section: Section) -> Markup:
     lanes, findings, differences = section.lanes, section.findings or (), section.differences
     whole = section.view or View(lanes.start, lanes.stop)
-    steps = steps_of(lanes.own)
     marked: list[Finding | Difference] = [*findings, *(differences or ())]
     places = list(dict.fromkeys((one.agent_id, one.env_t) for one in marked))
+    places = [place for place in places if lanes.start <= place[1] <= lanes.stop]
     agents = whole.agents or _agents_that_fit(lanes, [agent for agent, _ in places])
     html, cells = _figure(section, whole.start, whole.stop, agents)
+    html += _ASIDE.format("These are the findings of a.") * (differences is not None)
     for finding in findings:
         times = f", {finding.count:,} times" if finding.count > 1 else ""
         html += _FINDING.format(f=finding, times=times)
     if section.findings is not None and not findings:
+        steps = steps_of(lanes.beneath.truth or lanes.own)
         html += Markup("<p>No findings in what was seen of {}.</p>").format(steps)
     html += _ASIDE.format(" ".join(section.coverage.sentences()))
-    html += "" if differences is None else _differences(differences, steps)
+    html += "" if differences is None else _differences(differences, steps_of(lanes.own))
     # What bins, the window or the choice of lanes hide gets a figure of its own.
     for _ in range(CLOSE_UPS):
         if not (places := [place for place in places if not cells(*place)]):
@@ -178,9 +180,8 @@ def _differences(differences: Sequence[Difference], steps: str) -> Markup:
         return Markup("<p>a and b are equal in {}.</p>").format(steps)
     items = (Markup("<li>{}</li>").format(str(one)) for one in differences[:MAX_DIFFERENCES])
     title = f"{count(len(differences), 'difference')} between a and b"
-    title += f", of which these are the first {MAX_DIFFERENCES}" * bool(
-        differences[MAX_DIFFERENCES:]
-    )
+    if differences[MAX_DIFFERENCES:]:  # The search for them stops somewhere, too.
+        title = f"The first {MAX_DIFFERENCES} of at least {title}"
     return Markup("<h3>{}</h3><ul>{}</ul>").format(title, Markup().join(items))
 
 

@@ -300,6 +300,10 @@ def test_the_pipeline_gives_what_a_capture_recorded(tmp_path, multi, horizon):
         page.debugger.cursor = (lane.agent, env_t)
         assert opened_numbers(page, "obs") == lane.life.inputs[env_t]["obs"][0].tolist()
         assert "as the model really got it" in page.text
+    page = through(counting(agent=lane.agent), fresh, compare=tmp_path)  # It hides RLlib's chunks.
+    for lane, env_t in cells:
+        point(page.debugger, -1, lane.agent, env_t)
+        assert opened_numbers(page, "obs") == lane.life.inputs[env_t]["obs"][0].tolist()
     page = Page(epviz.show(tmp_path, compare=counting(agent=lane.agent)), "Model input")
     point(page.debugger, -1, lane.agent, 0)
     assert "Rebuilt" in page.text and "as the model really got it" not in page.text
@@ -325,6 +329,44 @@ def test_no_model_is_called_at_a_final_observation():
             page.debugger.cursor = cursor
             assert "final observation, so no model is called" in page.text
             assert page.rows() == []
+
+
+def test_the_input_at_a_cut_is_built_before_the_cut():
+    episode = epviz.MultiAgentEpisode.from_arrays(
+        {"a": np.float32([[1], [2], [3], [4], [5]])},
+        {"a": [0] * 4},
+        {"a": [0.0] * 4},
+        extra_model_outputs={"a": {"weights_seq_no": [0] * 4}},  # As an env runner's samples have.
+    )
+    page = through(episode.split([2], 0), Stack())
+    for env_t, expected in [(2, "[1.0, 2.0, 3.0]"), (3, "[0.0, 3.0, 4.0]")]:
+        point(page.debugger, 1, "a", env_t)
+        assert pipeline_row(page)["obs"] == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_recurrent_learner_pipeline_gives_the_learners_own_batch(tmp_path):
+    model = {"fcnet_hiddens": [2], "use_lstm": True, "lstm_cell_size": 2, "max_seq_len": 4}
+    config = PPOConfig().environment("CartPole-v1").rl_module(model_config=model).debugging(seed=0)
+    runner = SingleAgentEnvRunner(config=epviz.rllib.capture(config, tmp_path))
+    chunks = sample(runner, 2, 4)
+    runner.stop()
+    learner = config.build_learner(env=gym.make("CartPole-v1"))
+    pipeline, module = learner._learner_connector, learner.module
+    (real,) = pipeline(rl_module=module, batch={}, episodes=chunks, shared_data={}).values()
+    for compare in (None, tmp_path):
+        d = epviz.show(tmp_path, compare=compare, connectors=pipeline, rl_module=module)
+        page = Page(d, "Train batch")
+        page.act("choose", "rllib", 1)
+        shown = np.float32(list(map(number, page.column("advantages"))))
+        assert shown.tolist() == real["advantages"].ravel().tolist()
+        # Each chunk has two steps, and one to bootstrap from that is masked but is no padding.
+        assert page.column("loss_mask") == ["True", "True", "False", "False"] * 2
+        assert page.column("agent") == ["", "", "", "padding"] * 2
+        assert "stateless module" not in page.text
+    page = Page(epviz.show(tmp_path, connectors=pipeline), "Train batch")
+    page.act("choose", "rllib", 1)
+    assert "a stateless module stands in" in page.text
 
 
 def test_the_learner_pipeline_gets_whole_chunks(monkeypatch):

@@ -117,6 +117,8 @@ def _editing(session: Session) -> Markup:
     style, sign = {None: ("muted", ""), True: ("good", "✓ "), False: ("bad", "✗ ")}[balanced]
     play = "❚❚ Pause" if session.playing else "▶ Play"
     lookback = {"value": state.lookback, "title": "Env steps of lookback for slices and cuts"}
+    if state.bad_lookback is not None:
+        lookback |= {"value": state.bad_lookback, "aria_invalid": "true"}
     return _bar(
         _group(
             _button("‹", "One env step back (←)", "step", -1),

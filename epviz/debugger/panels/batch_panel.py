@@ -85,7 +85,7 @@ def render(session: Session) -> Markup:
     if not chosen.rllib:
         length = {"value": session.models.sequence_length(module_id) or "", "placeholder": "none"}
         controls.append(markup.field("max_seq_len", size=4, change=("length",), **length))
-    elif session.state.lanes.handed_on:
+    elif session.state.handed_on():
         controls.append(markup.muted("on RLlib's chunks"))
     if built.span is not None:
         controls.append(markup.muted("built for env steps {:,} to {:,} only".format(*built.span)))
@@ -96,6 +96,7 @@ def render(session: Session) -> Markup:
     return markup.join(
         markup.bar(controls),
         _caveat(session) if chosen.rllib else None,
+        batch_tables.stand_in_note(session) if chosen.rllib else None,
         markup.note(built.notes[module_id]) if module_id in built.notes else None,
         batch_tables.render(session, built.stages, stage, module_id, here),
         (markup.paragraph(markup.bad(str(m))) for m in {m.key: m for m in lost}.values()),
@@ -104,9 +105,9 @@ def render(session: Session) -> Markup:
 
 def _caveat(session: Session) -> Markup | None:
     state, acting = session.state, session.models.env_to_module
-    if state.lanes.handed_on or acting is None or not may_rewrite(acting):
+    if state.handed_on() or acting is None or not may_rewrite(acting):
         return None
-    if has_been_through_runner(state.chunks[0]):
+    if has_been_through_runner(state.lanes.chunks[_group(state).start]):
         return None
     return markup.note(
         "This episode has the env's own observations. In training, your env-to-module pieces "
@@ -132,9 +133,10 @@ def _lines(session: Session) -> list[BatchLine]:
 def _built(session: Session) -> _Built:
     state, models, rllib = session.state, session.models, session.choices(_BatchChoices).rllib
     # A learner gets what the runners handed on, in which pieces may have rewritten things.
-    group = (state.lanes.handed_on if rllib else None) or _group(state)
-    chunks = state.lanes.chunks[group.start : group.stop]
-    steps = session.memo(("steps", group), None, lambda: sum(c.agent_steps() for c in chunks))
+    group, handed_on = _group(state), state.handed_on() if rllib else ()
+    chunks = list(handed_on or state.lanes.chunks[group.start : group.stop])
+    key = tuple(map(id, chunks))
+    steps = session.memo(("steps", key), None, lambda: sum(c.agent_steps() for c in chunks))
     span = _span(state, steps)
 
     def build() -> _Built:
@@ -143,7 +145,7 @@ def _built(session: Session) -> _Built:
         packed = session.memo("packed", group, lambda: list(map(as_arrays, chunks)))
         return _through_stages(packed, span, models)
 
-    return session.memo("batch", (group, span, models.version, rllib), build)
+    return session.memo("batch", (key, span, models.version, rllib), build)
 
 
 def _modules(chunks: Sequence[Chunk]) -> list[Any]:

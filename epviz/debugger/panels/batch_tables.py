@@ -129,6 +129,8 @@ def stage_of_piece(piece: Piece) -> Stage:
         agents = agents if len(agents) == rows else [None] * rows
         mask: Any = leaves.get("loss_mask")
         steps: Sequence[int | None] = range(mask.shape[1]) if np.ndim(mask) == 2 else [None]
+        # A step that is only there to bootstrap from is masked too, but it is no padding.
+        lengths: Any = leaves.get("seq_lens", ())
         lines = [
             BatchLine(
                 0,
@@ -137,7 +139,7 @@ def stage_of_piece(piece: Piece) -> Stage:
                 t,
                 agents[row],
                 None,
-                t is not None and not mask[row][t],
+                t is not None and not (t < lengths[row] if row < len(lengths) else mask[row][t]),
             )
             for row in range(min(rows, len(mask)) if np.ndim(mask) == 2 else rows)
             for t in steps
@@ -152,6 +154,17 @@ def stage_of_piece(piece: Piece) -> Stage:
                 part[name] = Leaf(leaf, len(steps), True) if fits else Leaf(leaf, 0)
         tables[module_id] = Table([part], lines)
     return Stage(piece.name, tables, piece.error)
+
+
+def stand_in_note(session: Session) -> Markup | None:
+    """For a recurrent agent, if the user's pipeline has no module to ask for states."""
+    cursor = session.state.cursor
+    if session.models.rl_module is None and cursor and "state_out" in cursor.lane.life.outputs:
+        return markup.note(
+            "This agent has a recurrent state, but a stateless module stands in, so the states and "
+            "the time axis are missing here. Pass rl_module= to epviz.show."
+        )
+    return None
 
 
 def position(stages: Sequence[Stage], chosen: int | None) -> int:

@@ -24,7 +24,8 @@ def _label(session: Session) -> str | None:
     if session.state.others is None:
         return None
     found = len(session.diagnosis.differences)
-    return f"Diff ({found:,})" if session.state.lanes.beneath.is_another else "Diff"
+    more = "+" * (found == MAX_DIFFERENCES)
+    return f"Diff ({found:,}{more})" if session.state.lanes.beneath.is_another else "Diff"
 
 
 def _go(session: Session, index: int) -> None:
@@ -36,6 +37,8 @@ def render(session: Session) -> Markup:
     state, differences = session.state, session.diagnosis.differences
     if session.diagnosis.error is not None:
         return markup.failure("The episodes could not be compared", session.diagnosis.error)
+    if state.rerun is not None:
+        return markup.aside("A replay is drawn in b's place. Leave it in What if to compare again.")
     if not state.lanes.beneath.is_another:
         return markup.aside("No other episode has these steps, so nothing is compared.")
     if not differences:

@@ -6,9 +6,10 @@ from markupsafe import Markup
 
 from epviz.debugger.html import markup
 from epviz.debugger.html.markup import bold, join, paragraph, tag
+from epviz.debugger.panels import opening
 from epviz.debugger.session import Panel, Session
 from epviz.drawing.briefs import steps_of
-from epviz.wording import shorten
+from epviz.wording import count, shorten
 
 MAX_FINDINGS = 50
 MAX_PLACES = 8
@@ -17,13 +18,21 @@ _SEVERITY = {"error": "differs", "warning": "warning", "info": "padding"}
 
 def finding_list(session: Session) -> Markup:
     """Each finding with its fix. It sends the command "go"."""
-    findings, items = session.diagnosis.findings or [], []
-    for index, finding in enumerate(findings[:MAX_FINDINGS]):
+    findings, pages = session.diagnosis.findings or [], opening.pages_of(session)
+    shown, controls = pages.window("findings", len(findings), MAX_FINDINGS, "findings")
+    items = [controls]
+    for index in shown:
+        finding = findings[index]
         name = session.state.lanes.names.get(finding.agent_id)
         places = finding.env_ts or (finding.env_t,)
-        links = [markup.link(f"{t:,}", "go", index, t) for t in places[:MAX_PLACES]]
-        if finding.count > MAX_PLACES:
-            links.append(markup.muted(f"and {finding.count - MAX_PLACES:,} more"))
+        links = [markup.link(f"{t:,}", "go", index, t) for t in places]
+        if finding.count > max(len(places), MAX_PLACES):
+            links.append(markup.muted(f"{finding.count:,} times in all"))
+        rest = Markup()
+        if len(places) > MAX_PLACES:
+            more = markup.muted(f"{count(len(places) - MAX_PLACES, 'more step')}")
+            rest = markup.fold(f"places {index}", more, markup.bar(links[MAX_PLACES:]))
+            links = links[:MAX_PLACES]
         head = markup.bar(
             markup.chip(finding.severity, _SEVERITY[finding.severity]),
             bold(finding.code),
@@ -31,10 +40,15 @@ def finding_list(session: Session) -> Markup:
             links,
         )
         text = paragraph(finding.message), paragraph(bold("Fix:"), " ", finding.fix)
-        items.append(tag("div", "epviz-finding", head, text, do=("go", index, finding.env_t)))
-    if len(findings) > MAX_FINDINGS:
-        items.append(markup.muted(f"… and {len(findings) - MAX_FINDINGS:,} more in d.findings"))
+        items.append(tag("div", "epviz-finding", head, rest, text, do=("go", index, finding.env_t)))
     return join(items)
+
+
+def stale_note(session: Session) -> Markup:
+    """A replay's findings are those of the views that it was run with."""
+    rerun = session.state.rerun
+    is_stale = rerun is not None and rerun.version != session.models.version
+    return markup.note("The views have changed since this replay. Run it again.") * is_stale
 
 
 def go(session: Session, index: int, env_t: int) -> None:
@@ -67,10 +81,11 @@ def render(session: Session) -> Markup:
     others = "Sort by findings checks the other episodes." * (len(session.state.episodes) > 1)
     return join(
         markup.note(f"These are the findings of a replay with {rerun}.") * (rerun is not None),
+        stale_note(session),
         markup.note("These are the findings of a.") * session.state.lanes.beneath.is_another,
         verdict,
         markup.aside(" ".join([*coverage.sentences(), others])),
     )
 
 
-PANEL = Panel("Findings", render, {"go": go, "check": _check}, _label)
+PANEL = Panel("Findings", render, {"go": go, "check": _check, **opening.COMMANDS}, _label)

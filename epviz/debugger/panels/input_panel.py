@@ -12,6 +12,7 @@ from markupsafe import Markup
 from epviz.debugger.html import markup
 from epviz.debugger.panels import batch_tables, input_tables, opening, pager, view_form
 from epviz.debugger.session import Panel, Session, Sheet
+from epviz.debugger.session.state import State
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.drawing.overlay import Lit
 from epviz.engine import EpisodeError, MultiAgentEpisode, concat
@@ -145,7 +146,7 @@ def _with_earlier_chunks(lanes: Lanes, lane: Lane) -> MultiAgentEpisode:
 
 def _pipeline(session: Session, lane: Lane, env_t: int) -> Markup:
     models, lanes = session.models, session.state.lanes
-    lane = _as_the_env_gave_it(lanes, lane, env_t)
+    lane = _as_the_runner_had_it(lanes, lane, env_t)
     rewrites = may_rewrite(models.env_to_module)
     replay = rewrites and not has_been_through_runner(lane.episode)
     episode = lane.episode
@@ -158,7 +159,7 @@ def _pipeline(session: Session, lane: Lane, env_t: int) -> Markup:
     )
     caveat = _caveat(episode, env_t, replay) if rewrites else Markup()
     try:
-        pieces = list(run(_cuts(lanes, lane) if replay else None))
+        pieces = list(run(_cuts(session.state, lane) if replay else None))
     except RefusedStepError as refusal:
         pieces, caveat = list(run(None)), markup.failure(str(refusal), refusal.__cause__ or refusal)
         caveat += markup.note(
@@ -175,19 +176,18 @@ def _pipeline(session: Session, lane: Lane, env_t: int) -> Markup:
     return markup.join(
         markup.heading("Rebuilt", "by a copy of your pipeline"),
         caveat,
+        batch_tables.stand_in_note(session),
         batch_tables.render(session, stages, chosen, module_id, here),
     )
 
 
-def _cuts(lanes: Lanes, lane: Lane) -> dict[int, int]:
+def _cuts(state: State, lane: Lane) -> dict[int, int]:
     """The env steps at which the episode was cut, here or by RLlib, each with its lookback."""
-    cuts = {}
-    for index in (*lanes.group(lane.chunk), *lanes.handed_on):
-        view = lanes.views[index]
-        horizon = settings_of(view.episode).episode_lookback_horizon
-        cuts[view.start] = view.lookback
-        if index in lanes.handed_on and horizon is not None:
-            cuts[view.start] = horizon
+    views = (state.lanes.views[index] for index in state.lanes.group(lane.chunk))
+    cuts = {view.start: view.lookback for view in views}
+    for chunk in state.handed_on():
+        horizon = settings_of(chunk).episode_lookback_horizon
+        cuts[chunk.env_t_started] = ChunkView(chunk).lookback if horizon is None else horizon
     return cuts
 
 
@@ -219,12 +219,14 @@ def _caveat(episode: MultiAgentEpisode, env_t: int, replayed: bool) -> Markup:
     )
 
 
-def _as_the_env_gave_it(lanes: Lanes, lane: Lane, env_t: int) -> Lane:
-    """For a cell of RLlib's chunks, the true episode's lane, if it has that step."""
-    if lanes.is_own(lane) or lanes.beneath.is_another:
-        return lane
-    own = filter(lanes.is_own, lanes.of(lane.agent))
-    return next((one for one in own if one.life.chunk.start <= env_t <= one.last), lane)
+def _as_the_runner_had_it(lanes: Lanes, lane: Lane, env_t: int) -> Lane:
+    """The first lane with that step, since a runner builds the input before it cuts there.
+
+    For a cell of RLlib's chunks it is the true episode's, which has the env's own observations.
+    """
+    group = lanes.group(lane.chunk if lanes.beneath.is_another else 0)
+    holders = (one for one in lanes.of(lane.agent) if one.chunk in group and not one.life.pruned)
+    return next((one for one in holders if one.life.chunk.start <= env_t <= one.last), lane)
 
 
 def _source_cells(lanes: Lanes, lane: Lane, elements: list[Element]) -> list[Lit]:

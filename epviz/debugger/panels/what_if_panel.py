@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from markupsafe import Markup
 
 from epviz.debugger.html import markup
-from epviz.debugger.panels.findings_panel import finding_list, go
+from epviz.debugger.panels import opening
+from epviz.debugger.panels.findings_panel import finding_list, go, stale_note
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.commands import whole_number
 from epviz.debugger.session.operations import Rerun
@@ -58,7 +59,7 @@ def _replay(session: Session, typed: dict[str, str]) -> None:
     try:
         settings = {name: whole_number(typed[name], *rest) for name, rest in _FIELDS.items()}
         views = copy.deepcopy(session.models.named_views(state.chunks))
-        state.replay(Rerun(**settings, views=views))
+        state.replay(Rerun(**settings, views=views, version=session.models.version))
     except (ValueError, ImportError) as refusal:
         error = str(refusal)
     session.choose(_Settings, typed=typed, error=error, place=_place(session))
@@ -83,9 +84,11 @@ def render(session: Session) -> Markup:
             "Cuts the episode as the installed RLlib's runners and Learners would, and draws its "
             "chunks beneath the right ones. No cluster is started."
         )
+    if stale := stale_note(session):
+        return html + stale + finding_list(session)
     if not findings:
         return html + markup.paragraph(markup.good("✓ This replay shows nothing wrong."))
     return html + finding_list(session)
 
 
-PANEL = Panel("What if", render, {"draft": _draft, "replay": _replay, "go": go})
+PANEL = Panel("What if", render, {"draft": _draft, "replay": _replay, "go": go, **opening.COMMANDS})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 from epviz.debugger.session import Command, Session, jumps
@@ -87,7 +88,19 @@ def open_number(state: State, text: str) -> None:
 
 
 def lookback(state: State, text: str) -> None:
+    """A bad one stays in its field, and the page neither cuts nor slices until it is put right."""
+    state.bad_lookback = text
     state.set_lookback(whole_number(text, "lookback", 0))
+
+
+def _with_lookback(operation: Command) -> Command:
+    @wraps(operation)
+    def checked(state: State) -> None:
+        if state.bad_lookback is not None:
+            lookback(state, state.bad_lookback)
+        operation(state)
+
+    return checked
 
 
 def show_agents(state: State, positions: list[int]) -> None:
@@ -201,7 +214,8 @@ def _on_state(change: Command) -> Command:
 _OF_STATE: tuple[Command, ...] = (
     *(State.step, State.extend_selection, State.change_lane, State.turn_page, State.turn_episode),
     *(State.look, State.pan, State.zoom, State.fit, State.search, State.group, State.open),
-    *(State.slice, State.cut, State.concat, State.undo, State.redo, State.leave_replay),
+    *map(_with_lookback, (State.slice, State.cut)),
+    *(State.concat, State.undo, State.redo, State.leave_replay),
     *(jumps.to_reward, jumps.to_gap, to_end, zoom_in, wheel, resize),
     *(open_number, lookback, show_agents),
 )

@@ -25,14 +25,18 @@ class Slice:
     parts: tuple[tuple[int, tuple[int, int] | None], ...]
 
     @staticmethod
-    def plan(chunks: Chunks, start: int, stop: int, lookback: int) -> Slice:
+    def plan(chunks: Chunks, start: int, stop: int, lookback: int, others: Chunks) -> Slice:
+        """`others` are the chunks of a compared episode, which is sliced too."""
         planned = Slice(start, stop, lookback, ()).of(chunks)
-        if not (parts := planned.parts):
+        if not planned.parts:
+            whose = " of a" if others else ""
             raise ValueError(
-                f"Cannot slice: no chunk has steps of its own between {start} and {stop}. "
+                f"Cannot slice: no chunk{whose} has steps of its own between {start} and {stop}. "
                 "Select steps inside a chunk's box; lookback does not count."
             )
-        if len(parts) == len(chunks) and all(steps is None for _, steps in parts):
+        if planned.of([*chunks, *others]).parts == tuple(
+            (index, None) for index in range(len(chunks) + len(others))
+        ):
             raise ValueError("Nothing to slice off: the selection covers every step.")
         return planned
 
@@ -135,6 +139,7 @@ class Rerun:
     lookback: int
     num_learners: int
     views: Any = None
+    version: int = 0  # That of the models, when those views were copied.
 
     def __str__(self) -> str:
         learners = count(self.num_learners, "Learner")
@@ -152,7 +157,7 @@ class Rerun:
         )
         theirs = list(map(as_multi_agent, result.chunks))
         names = "replay: RLlib's chunk", "as it should be"
-        return Beneath(theirs, *names, findings=result.findings, replayed=[whole])
+        return Beneath(theirs, *names, findings=result.findings, truth=[whole])
 
     def apply(self, chunks: Chunks) -> Chunks:
         whole, length = concat(chunks), self.fragment_length
@@ -162,7 +167,9 @@ class Rerun:
         settings = f"fragment_length={self.fragment_length}, lookback={self.lookback}"
         return (
             "# Replay through RLlib. `replayed` has its .chunks and .findings.\n"
-            f"whole = epviz.concat({name})\n"
+            + "# Add views= to check the lookback against your views, as the panel did.\n"
+            * (self.views is not None)
+            + f"whole = epviz.concat({name})\n"
             f"replayed = epviz.rllib.what_if(whole, {settings}, num_learners={self.num_learners})\n"
             f"cuts = range({self.fragment_length}, len(whole), {self.fragment_length})\n"
             f"{name} = whole.split(cuts, len_lookback_buffer={self.lookback})"

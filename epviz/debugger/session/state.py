@@ -13,9 +13,11 @@ from epviz.debugger.session.operations import Chunks, Concat, Cut, Operation, Re
 from epviz.debugger.session.scripts import script_for
 from epviz.debugger.session.viewport import Cursor, Viewport
 from epviz.drawing.lanes import Beneath, Lanes
-from epviz.sources import EpisodeRecord, episodes_of
+from epviz.engine import MultiAgentEpisode
+from epviz.sources import EpisodeRecord, Episodes, episodes_of
 
 MAX_LOOKBACK = 10**9
+_Records = tuple[EpisodeRecord, EpisodeRecord | None]  # Unedited: a, and b.
 
 
 @dataclass
@@ -33,18 +35,15 @@ class State(Viewport):
         super().__init__()
         source = list(source) if isinstance(source, Iterator) else source  # It is read again.
         other = list(other) if isinstance(other, Iterator) else other
-        self.source, self.episodes = source, episodes_of(source)
+        self.source, self.episodes = source, _some_episodes(source)
         self._other = other
         self.others = None if other is None else episodes_of(other)
         self.counts: list[tuple[int, int]] | None = None  # Errors and other findings, if sorted.
         self.order: Sequence[int] = range(len(self.episodes))
-        if not len(self.episodes):
-            raise ValueError(
-                f"Expected at least one episode to show, got none.{self.episodes.why_empty()}"
-            )
         self.balance: Balance
-        self._records: tuple[EpisodeRecord, EpisodeRecord | None]  # Unedited: a, and b.
+        self._records: _Records
         self.lookback = 1
+        self.bad_lookback: str | None = None  # What stands in the field, if that was refused.
         self._histories: dict[int, History] = {}
         self.open(0)
 
@@ -73,7 +72,7 @@ class State(Viewport):
         """
         beneath, (record, compared) = self.lanes.beneath, self._records
         if beneath.findings is not None:
-            truth = list(beneath.replayed)
+            truth = list(beneath.truth)
             return EpisodeRecord(truth, truth, beneath.chunks, is_replay=True)
         shown = self.chunks
         if other and compared is not None:
@@ -84,12 +83,20 @@ class State(Viewport):
             return record._replace(own=shown)
         return EpisodeRecord(shown, shown)
 
+    def handed_on(self) -> Sequence[MultiAgentEpisode]:
+        """What a capture saw RLlib make of the cursor's episode, be that drawn or not."""
+        if self.rerun is not None:
+            return ()
+        record, other = self._records
+        is_own = self.cursor is None or self.lanes.is_own(self.cursor.lane)
+        return (record if is_own or other is None else other).handed_on
+
     def set_lookback(self, steps: int) -> None:
         if not 0 <= operator.index(steps) <= MAX_LOOKBACK:
             raise ValueError(
                 f"Expected a lookback of 0 to {MAX_LOOKBACK:,} env steps, got {steps}."
             )
-        self.lookback = operator.index(steps)
+        self.lookback, self.bad_lookback = operator.index(steps), None
 
     def turn_episode(self, by: int) -> None:
         if 0 <= self.position + by < len(self.episodes):
@@ -102,33 +109,33 @@ class State(Viewport):
             raise IndexError(f"Expected an episode from 0 to {count - 1}, got {episode}.")
         episode = operator.index(episode) % count
         history = self._histories.get(episode, History())
-        self._replay(episode, history.done)
+        self._show(_records_of(self.episodes, self.others, episode), history.done)
         self.episode, self._histories[episode] = episode, history
         self.cursor = None
         self._settle(refit=True)
 
     def reload(self) -> None:
         """Read the source again. Episodes keep their numbers and histories, and the place stays."""
-        fresh = State(self.source, self._other)
-        fresh.episodes = fresh.episodes.after(self.episodes)
-        if fresh.others is not None and self.others is not None:
-            fresh.others = fresh.others.after(self.others)
-        positions = {id_: index for index, id_ in enumerate(fresh.episodes.ids)}
-        old_ids, selection, all_shown = self.episodes.ids, self.selection, self.shows_all()
-        fresh._histories = {
-            positions[old_ids[index]]: history
+        episodes, others = _some_episodes(self.source).after(self.episodes), self.others
+        others = None if others is None else episodes_of(self._other).after(others)
+        positions, ids = {id_: index for index, id_ in enumerate(episodes.ids)}, self.episodes.ids
+        histories = {
+            positions[ids[index]]: history
             for index, history in self._histories.items()
-            if old_ids[index] in positions
+            if ids[index] in positions
         }
-        fresh.open(positions.get(old_ids[self.episode], 0))
-        place = {name: vars(self)[name] for name in ("view", "cursor", "lookback")}
-        was_beneath = self.cursor is not None and not self.lanes.is_own(self.cursor.lane)
-        chunk = self.cursor.lane.chunk - was_beneath * len(self.lanes.own) if self.cursor else 0
-        vars(self).update(vars(fresh) | place)
-        cursor = self.cursor
-        self._settle(refit=all_shown)
-        if cursor is not None and self.episodes.ids[self.episode] == cursor.lane.episode.id_:
-            chunk += was_beneath * len(self.lanes.own)
+        episode = positions.get(ids[self.episode], 0)
+        old, cursor, selection, refit = self.lanes, self.cursor, self.selection, self.shows_all()
+        history = histories.setdefault(episode, History())
+        self._show(_records_of(episodes, others, episode), history.done)
+        is_same = episodes.ids[episode] == ids[self.episode]
+        self.episodes, self.others = episodes, others
+        self.episode, self._histories = episode, histories
+        self.sort(None)
+        self._settle(refit)
+        if cursor is not None and is_same:
+            chunk = cursor.lane.chunk
+            chunk += 0 if old.is_own(cursor.lane) else len(self.chunks) - len(old.own)
             lanes = (lane for lane in self.lanes.of(cursor.lane.agent) if lane.chunk == chunk)
             if lane := next(lanes, None):
                 self.cursor = Cursor(lane, lane.nearest(cursor.env_t))
@@ -154,7 +161,7 @@ class State(Viewport):
         if not done or not isinstance(done[-1], Rerun):
             return self._do(operation)
         refit = self.shows_all()
-        self._replay(self.episode, [*done[:-1], operation])
+        self._show(self._records, [*done[:-1], operation])
         done[-1], self.history.undone = operation, []
         self._settle(refit)
 
@@ -162,7 +169,7 @@ class State(Viewport):
         """Undo every replay, and what was done since."""
         done = self.history.done
         first = next((at for at, step in enumerate(done) if isinstance(step, Rerun)), len(done))
-        self._replay(self.episode, done[:first])
+        self._show(self._records, done[:first])
         self.history.undone += reversed(done[first:])
         del done[first:]
         self._settle(refit=True)
@@ -170,7 +177,9 @@ class State(Viewport):
     def slice(self) -> None:
         if self.selection is None:
             raise ValueError("Nothing is selected. Drag across the timeline to select steps.")
-        self._do(Slice.plan(self.chunks, *self.selection, self.lookback))
+        beneath = self.lanes.beneath
+        others = list(beneath.chunks) if beneath.is_another else []
+        self._do(Slice.plan(self.chunks, *self.selection, self.lookback, others))
 
     def cut(self) -> None:
         if self.cursor is None:
@@ -186,7 +195,7 @@ class State(Viewport):
         if not history.done:
             raise ValueError("Nothing to undo.")
         refit = self.shows_all() or isinstance(history.done[-1], Slice)
-        self._replay(self.episode, history.done[:-1])
+        self._show(self._records, history.done[:-1])
         history.undone.append(history.done.pop())
         self._settle(refit)
 
@@ -203,36 +212,51 @@ class State(Viewport):
 
     def _do(self, operation: Operation) -> None:
         refit = self.shows_all() or isinstance(operation, Slice)
-        self.lanes, self.balance = _applied(operation, self.lanes)
-        self.history.done.append(operation)
+        operations = [operation]
+        self.lanes, self.balance = _applied(operations, self.chunks, self.lanes.beneath)
+        self.history.done += operations
         self.history.undone = []
         self._settle(refit)
 
-    def _replay(self, episode: int, operations: list[Operation]) -> None:
-        """Only the last replay is run through RLlib, as only its chunks are shown."""
-        record, other = self.episodes.record(episode), self._other_of(episode)
-        chunks, beneath = record.own, Beneath(record.handed_on)
+    def _show(self, records: _Records, operations: list[Operation]) -> None:
+        record, other = records
+        beneath = Beneath(record.handed_on)
         if other is not None:
             beneath = Beneath(other.own, "b", "a", is_another=True)
-        before, shown = chunks, _last_rerun(operations)
-        for at, operation in enumerate(operations):
-            if isinstance(operation, Slice):  # The chunks may have grown since.
-                operation = operations[at] = operation.of(chunks)
-            if operation is shown or not isinstance(operation, Rerun):
-                beneath = _beneath_after(operation, chunks, beneath)
-            before, chunks = chunks, operation.apply(chunks)
-        line = account(before, chunks, operations[-1]) if operations else describe(chunks)
-        self.lanes, self.balance, self._records = Lanes(chunks, beneath), line, (record, other)
-
-    def _other_of(self, episode: int) -> EpisodeRecord | None:
-        index = episode if self.others is None or len(self.others) > 1 else 0
-        return self.others.record(index) if self.others and index < len(self.others) else None
+        if coverage_of(record).is_of_rllib:
+            beneath = beneath._replace(truth=record.truth)
+        self.lanes, self.balance = _applied(operations, record.own, beneath)
+        self._records = records
 
 
-def _applied(operation: Operation, lanes: Lanes) -> tuple[Lanes, Balance]:
-    chunks = operation.apply(lanes.own)
-    beneath = _beneath_after(operation, lanes.own, lanes.beneath)
-    return Lanes(chunks, beneath), account(lanes.own, chunks, operation)
+def _some_episodes(source: Any) -> Episodes:
+    if not len(episodes := episodes_of(source)):
+        raise ValueError(f"Expected at least one episode to show, got none.{episodes.why_empty()}")
+    return episodes
+
+
+def _records_of(episodes: Episodes, others: Episodes | None, episode: int) -> _Records:
+    index = episode if others is None or len(others) > 1 else 0
+    other = others.record(index) if others and index < len(others) else None
+    return episodes.record(episode), other
+
+
+def _applied(
+    operations: list[Operation], chunks: Chunks, beneath: Beneath
+) -> tuple[Lanes, Balance]:
+    """Only the last replay is run through RLlib, as only its chunks are shown.
+
+    Slices are planned again, in place, because a refresh may have made the chunks longer.
+    """
+    before, shown = chunks, _last_rerun(operations)
+    for at, operation in enumerate(operations):
+        if isinstance(operation, Slice):
+            operation = operations[at] = operation.of(chunks)
+        if operation is shown or not isinstance(operation, Rerun):
+            beneath = _beneath_after(operation, chunks, beneath)
+        before, chunks = chunks, operation.apply(chunks)
+    line = account(before, chunks, operations[-1]) if operations else describe(chunks)
+    return Lanes(chunks, beneath), line
 
 
 def _beneath_after(operation: Operation, before: Chunks, beneath: Beneath) -> Beneath:
@@ -242,7 +266,7 @@ def _beneath_after(operation: Operation, before: Chunks, beneath: Beneath) -> Be
     if isinstance(operation, Slice) and beneath.is_another:
         theirs = list(beneath.chunks)
         theirs = operation.of(theirs).apply(theirs)
-        return beneath._replace(chunks=theirs) if theirs else Beneath()
+        return beneath._replace(chunks=theirs) if theirs else Beneath(truth=beneath.truth)
     return beneath
 
 
