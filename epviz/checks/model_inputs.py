@@ -112,7 +112,9 @@ def _missing(life: AgentView, key: str, view: ViewRequirement) -> MissingHistory
     has_a_past = life.acted or life.outputs or life.held.start
     if not (min(view._offsets) < 0 and has_a_past and start < stop):
         return None
-    if not life.acted and is_state_out(view.data_col or key):
+    if is_state_out(view.data_col or key) and not (
+        life.acted and any(map(is_state_out, life.outputs))
+    ):
         view = ViewRequirement("rewards", shift=view.shift)  # The same steps, and it exists.
     return missing_history(Series(life, key, view, None, trusting=True), start, stop)
 

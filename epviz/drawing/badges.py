@@ -23,6 +23,8 @@ def badges_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag]) -> Drawn:
         if flag.kind in ("violation", "difference") or place not in groups["violation"]:
             groups[flag.kind].setdefault(place, []).append(flag)
     colours, drawn, legend = layout.colours, {}, []
+    # However small the cells are, a difference must not cover a finding.
+    aside_px = max(layout.radius + 1, 7 * bool(groups["difference"]))
     for kind, side, symbol, size, sign, colour, glyph, meaning in (
         ("violation", -1, "diamond", 14, "!", colours.red, "◆", "protocol violation"),
         ("error", 1, "octagon", 14, "!", colours.red, "●", "error"),
@@ -33,7 +35,7 @@ def badges_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag]) -> Drawn:
         if groups[kind]:
             points = [Point(group[0].env_t, y, "", ()) for (y, _), group in groups[kind].items()]
             hover = "<b>%{customdata[0]}</b><br>%{customdata[1]}"
-            dx = side * (layout.radius + 1) / layout.step_px
+            dx = side * aside_px / layout.step_px
             drawn[kind] = traces.points(kind, points, hover, dx, dy=10) | {
                 "customdata": [_hover(*group) for group in groups[kind].values()],
                 "marker": traces.marker(symbol, size, colour),

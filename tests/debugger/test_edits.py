@@ -1,5 +1,7 @@
 """Cuts, slices and replays do what the screen says, and the verdicts keep to what they cover."""
 
+import json
+
 import pytest
 
 import epviz
@@ -88,6 +90,33 @@ def test_a_report_has_no_close_up_of_steps_that_were_sliced_off(tmp_path):
     text, figures = report_of(d, tmp_path)
     assert "These are the findings of a. error lost-transition at env step 1" in text
     assert len(figures) == 1
+
+
+def test_a_table_goes_to_the_page_that_is_typed():
+    d = epviz.show(counting(600))
+    d.cursor = ("a", 300)
+    page = Page(d, "Train batch")
+    command = json.loads(elements(page.html, "input")[-1].get("data-change"))
+    page.act(*command, "3")
+    assert page.column("env step")[0] == "24"
+    page.act(*command, "51")
+    assert "from 1 to 50 for the page" in as_text(screen(d).notice)
+
+
+def test_a_state_that_was_not_recorded_does_not_stop_the_checks():
+    views = {"state_in_0": ViewRequirement("state_out_0", shift=-1)}
+    assert epviz.show(counting(8), views).findings == []
+    (finding,) = epviz.show(counting(8).split([4], 0), views).findings
+    assert (finding.code, finding.env_t) == ("short-lookback", 4)
+
+
+def test_in_bins_a_difference_does_not_cover_a_finding():
+    a = counting(2000)
+    a.set_rewards(new_data={"a": float("nan")}, at_indices=9)
+    d = epviz.show(a, compare=counting(2000))
+    traces = {trace.get("name"): trace for trace in json.loads(screen(d).figure)["data"]}
+    apart = traces["error"]["x"][0] - traces["difference"]["x"][0]
+    assert d._session.layout.bin_steps and apart * d._session.layout.step_px > 13
 
 
 def test_every_finding_and_every_place_of_one_can_be_reached(monkeypatch):

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from epviz.debugger.html import markup
 from epviz.debugger.session import Session
+from epviz.debugger.session.commands import whole_number
 
 LINES = 12
 
@@ -24,9 +25,11 @@ def _turned(session: Session) -> int:
     return turned.pages if turned.place == (session.panel, session.state.cursor) else 0
 
 
-def turn(session: Session, by: int, least: int, most: int) -> None:
+def turn(session: Session, by: int, least: int, most: int, typed: str | None = None) -> None:
     """The command "page". It counts from where it is, so that every quick click counts."""
     pages = max(least, min(_turned(session) + by, most))
+    if typed is not None:
+        pages = least + whole_number(typed, "the page", 1, most - least + 1) - 1
     session.choose(_Turned, pages=pages, place=(session.panel, session.state.cursor))
 
 
@@ -55,5 +58,8 @@ class Page(NamedTuple):
         return markup.bar(
             markup.button("‹ earlier", "page", -1, *reach, enabled=lines.start > 0),
             markup.button("later ›", "page", 1, *reach, enabled=lines.stop < total),
+            markup.field(
+                "page", size=4, value=lines.start // LINES + 1, change=("page", 0, *reach)
+            ),
             markup.muted(f"{text} · {summary}" if summary else text),
         )
