@@ -169,6 +169,14 @@ def test_a_reward_before_a_late_action_and_its_fix():
     assert replayed(Step(("a",), (), {"a": 1}), Step((), ("a",), {"a": 2})) == []
 
 
+def test_what_a_late_action_leaves_hanging_is_not_put_down_to_a_concat():
+    waits = Step(("a",), ("a",), {"a": 0, "b": 1})
+    late = Step(("a", "b"), ("a", "b"), {"a": 0, "b": 2})
+    played = scripts.play(Script(("a", "b"), ("a", "b"), (waits, waits, late, late)))
+    (stale,) = (f for f in what_if(played, fragment_length=3).findings if f.code == "stale-hanging")
+    assert "act in the step right after its observation" in stale.fix
+
+
 class Anything(gym.Env):
     """Observes random values of any space, for six steps."""
 

@@ -379,3 +379,13 @@ def test_w_visits_both_rewards_of_a_step_and_says_when_lanes_are_hidden():
     d.agents = ["o"]
     press(d, "W")
     assert "Those of 1 agent are hidden" in screen(d).notice
+
+
+def test_the_ledger_adds_up_by_hand_and_lists_only_its_own_agents():
+    a, b = (
+        epviz.MultiAgentEpisode.from_arrays({n: [0, 1, 2]}, {n: [0, 0]}, {n: [1000.4, -1000.0]})
+        for n in "xy"
+    )
+    page = Page(epviz.show(a, compare=b), "Rewards")
+    assert (page.row("x")[1], page.row("1")[1], page.row("2")[1]) == ("0.4", "+1,000.4", "-1,000")
+    assert "y" not in [row[0] for row in page.rows() if row]

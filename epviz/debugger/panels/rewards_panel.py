@@ -16,9 +16,8 @@ from epviz.debugger.html import markup
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.viewport import Cursor
-from epviz.drawing.briefs import number
 from epviz.drawing.layout import listed
-from epviz.engine.view import ChunkView, lives_of
+from epviz.engine.view import ChunkView, agents_in, lives_of
 from epviz.wording import count
 
 MAX_AGENTS = 12
@@ -70,7 +69,9 @@ def render(session: Session) -> Markup:
 
 def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     lanes, current = session.state.lanes, cursor.lane.agent
-    agents = list(dict.fromkeys(lane.agent for lane in listed(lanes, session.state.view)))
+    known = {current, *agents_in([*books.truth, *books.chunks])}
+    shown = dict.fromkeys(lane.agent for lane in listed(lanes, session.state.view))
+    agents = [agent for agent in shown if agent in known]
     first = agents.index(current) // MAX_AGENTS * MAX_AGENTS if current in agents else 0
     accounts = {agent: books.account(agent) for agent in agents[first : first + MAX_AGENTS]}
     waiting = "+ not handed on" if books.coverage.is_behind else "+ hanging"
@@ -82,13 +83,13 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     sums = np.array([[one.total(), *map(one.total, heads)] for one in accounts.values()])
     rows, everyone = [], list(lanes.names)
     for (agent, account), totals in zip(accounts.items(), sums, strict=True):
-        cells = [lanes.names[agent], *map(number, totals)]
+        cells = [lanes.names[agent], *map(_amount, totals)]
         cells[-1] = markup.bad(f"{cells[-1]} ✗") if Fate.LOST in account.fate else cells[-1]
         kind = "epviz-here" * (agent == current)
         rows.append(markup.row(cells, "go", everyone.index(agent), cursor.env_t, kind=kind))
     if len(accounts) > 1:
-        whom = "all" if len(accounts) == len(everyone) else f"these {len(accounts)}"
-        rows.append(markup.row(map(markup.bold, [whom, *map(number, sums.sum(axis=0))])))
+        whom = "all" if known <= accounts.keys() else f"these {len(accounts)}"
+        rows.append(markup.row(map(markup.bold, [whom, *map(_amount, sums.sum(axis=0))])))
     table = markup.table(["agent", "paid", *heads.values()], rows)
     whose = ("of b" if _is_on_b(session) else "of a") * lanes.beneath.is_another
     return markup.heading("Totals", whose) + table
@@ -109,12 +110,17 @@ def _payments(session: Session, books: _Books, cursor: Cursor) -> Markup:
     ):
         holder = "none" if chunk == NO_CHUNK else f"{name} {chunk + 1}"
         action = _action(opener, books.truth or books.chunks, lane.agent, action_t)
-        cells = [f"{paid_at:,}", number(amount, signed=True), action, holder]
+        cells = [f"{paid_at:,}", "+" * (amount > 0) + _amount(amount), action, holder]
         cells.append(_fate(books, Fate(fate), amount))
         kind = "epviz-here" * (paid_at == env_t)
         rows.append(markup.row(cells, "go", position, paid_at, kind=kind))
     html += markup.table(["env step", "reward", "for the action", "held by", "fate"], rows)
     return html + page.footer() + opener.opened
+
+
+def _amount(reward: float) -> str:
+    """To all the digits of a float32, so that the sums on screen can be checked by hand."""
+    return f"{reward + 0.0:,.0f}" if 1e7 <= abs(reward) < 1e15 else f"{reward + 0.0:,.7g}"
 
 
 def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
