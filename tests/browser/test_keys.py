@@ -69,8 +69,10 @@ def test_fields_and_lists_keep_their_own_keys(notebook, view):
     lookback.fill("-4")
     keyboard.press("Tab")
     expect(view.root.get_by_role("alert")).to_contain_text("from 0 on for lookback, got '-4'")
-    expect(lookback).to_have_value("11")
+    expect(lookback).to_have_value("-4")
+    expect(lookback).to_have_attribute("aria-invalid", "true")
     expect(view.button("Undo")).to_be_focused()
+    notebook.wait_for("d.lookback", 11)
 
 
 def test_the_agent_filter_closes_on_escape_and_on_a_click_elsewhere(view):
