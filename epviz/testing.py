@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from epviz.checks.differences import diff_chunks
+from epviz.checks.examiner import Examiner
 from epviz.checks.findings import SEVERITIES, Severity
 from epviz.checks.masked_actions import BY_POLICY
+from epviz.checks.rules import broken_rules, rules_of
 from epviz.checks.scan import outcomes
 from epviz.checks.suite import check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
@@ -57,7 +59,7 @@ def assert_keeps_protocol(
         where = [note for note in error.__notes__ if note.startswith("epviz.record was")]
         lines = [f"Playing the env raised {type(error).__name__}: {error}", *where]
         raise AssertionError(_text(lines)) from error
-    for index, outcome in enumerate(outcomes(episodes_of(played))):
+    for index, outcome in enumerate(outcomes(episodes_of(played), Examiner())):
         name = str(index) if seed is None else f"{index} (seed {seed + index})"
         found = [f for f in outcome.findings if f._cause != BY_POLICY or severity == "info"]
         verdict.add(outcome._replace(episode_id=name, findings=found))
@@ -65,27 +67,38 @@ def assert_keeps_protocol(
 
 
 def assert_clean(
-    source: Any, views: Any = None, *, ignore: Iterable[str] = (), severity: Severity = "error"
+    source: Any,
+    views: Any = None,
+    *,
+    rules: Mapping[str, Any] | None = None,
+    ignore: Iterable[str] = (),
+    severity: Severity = "error",
 ) -> None:
     """Fails if `epviz.check` finds an error, if a file is unreadable, or if there is no step.
 
     Args:
         source: Anything that `epviz.check` takes, or the result of `epviz.rllib.what_if`.
         views: As for `epviz.check`.
+        rules: Likewise.
         ignore: Codes of findings that are accepted.
         severity: The mildest severity that fails: "error", "warning" or "info".
     """
     __tracebackhide__ = True
-    verdict = _Verdict(ignore, severity)
+    examiner = Examiner(views, rules=rules_of(rules))
+    verdict = _Verdict(ignore, severity, examiner.rules)
     if isinstance(source, Replay):
         if views is not None:
             raise ValueError("A replay has been checked already. Pass `views` to `what_if`.")
         name = str(source.findings[0].episode_id) if source.findings else ""
-        verdict.add(Outcome(name, source.findings, env_steps=sum(map(len, source.chunks))))
+        found = list(source.findings)
+        if examiner.rules and source.chunks:
+            found += broken_rules(source.chunks, examiner.rules)
+            name = str(source.chunks[0].id_)
+        verdict.add(Outcome(name, found, env_steps=sum(map(len, source.chunks))))
     else:
         episodes = _episodes(source)
         verdict.summary.add_about_run(check_stops(episodes.stops))
-        for outcome in outcomes(episodes, views):
+        for outcome in outcomes(episodes, examiner):
             verdict.add(outcome)
     verdict.conclude(f"The {'replay' if isinstance(source, Replay) else 'run'} is not clean")
 
@@ -123,8 +136,8 @@ def assert_episodes_equal(a: Any, b: Any, *, rtol: float = 1e-6, atol: float = 1
 class _Verdict:
     """The findings that count, grouped across episodes as `epviz check` groups them."""
 
-    def __init__(self, ignore: Iterable[str], severity: Severity) -> None:
-        self.ignore = codes_in(ignore)
+    def __init__(self, ignore: Iterable[str], severity: Severity, own: Iterable[str] = ()) -> None:
+        self.ignore = codes_in(ignore, own)
         if severity not in SEVERITIES:
             raise ValueError(f"Expected one of {SEVERITIES} as `severity`, got {severity!r}.")
         self.failing = SEVERITIES[: SEVERITIES.index(severity) + 1]

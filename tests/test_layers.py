@@ -10,12 +10,14 @@ PACKAGE = ROOT / "epviz"
 LAYERS = [
     "extras",
     "wording",
+    "expressions",
     "engine",
     "views",
     "envs",
     "io",
     "sources",
     "checks",
+    "tables",
     "rllib",
     "testing",
     "drawing",
@@ -90,7 +92,7 @@ def test_a_run_is_read_and_checked_in_one_way():
     assert users("executescript", "executemany") == {"io/index.py"}
     # Beside the loop, two places check one episode that they have made themselves.
     assert importers("epviz.checks.suite.check_episode", "epviz.checks.suite.check_record") == {
-        "checks/scan.py",
+        "checks/examiner.py",
         "debugger/session/diagnosis.py",
         "rllib/replaying.py",
     }

@@ -54,6 +54,7 @@ class Finding:
     _topic: str = field(default="", repr=False, compare=False)  # Such as a leaf's path.
     _cause: str = field(default="", repr=False, compare=False)  # Where a topic has several fixes.
     _size: int = field(default=0, repr=False, compare=False)
+    _lost: float = field(default=0.0, repr=False, compare=False)  # The reward that it cost.
 
     def __str__(self) -> str:
         times = f" ({self.count:,} times)" if self.count > 1 else ""
@@ -70,6 +71,7 @@ class Report:
         self.episode_id = episode_id
         self._firsts: dict[Any, tuple[str, str, str, int]] = {}
         self._places: dict[Any, dict[int, None]] = {}
+        self._lost: dict[Any, float] = {}
         self._seen: set[tuple[str, AgentID]] = set()
 
     def add(
@@ -83,6 +85,7 @@ class Report:
         topic: Any = None,
         cause: str = "",
         size: int = 0,
+        lost: float = 0.0,
     ) -> None:
         """Adds one occurrence or several. Those that differ only in their env steps are grouped."""
         places = [int(t) for t in env_ts] if isinstance(env_ts, Iterable) else [int(env_ts)]
@@ -90,6 +93,7 @@ class Report:
         if places:
             self._firsts.setdefault(key, (message, fix, cause, size))
             self._places.setdefault(key, {}).update(dict.fromkeys(places))
+            self._lost[key] = self._lost.get(key, 0.0) + lost
             self._seen.add((code, agent))
 
     def has(self, code: str, agent: AgentID) -> bool:
@@ -111,9 +115,8 @@ class Report:
             repeats = len(places), places[:MAX_PLACES]
             # Findings get pickled, so a topic that is one of our own objects stays behind.
             topic = topic if isinstance(topic, str) else ""
-            found.append(
-                Finding(code, severity, *where, message, fix, *repeats, topic, cause, size)
-            )
+            grouping = topic, cause, size, self._lost[key]
+            found.append(Finding(code, severity, *where, message, fix, *repeats, *grouping))
         return worst_first(found)
 
 

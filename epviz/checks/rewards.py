@@ -88,7 +88,8 @@ def _lost_transitions(
         message = _loss_in_words(agent, times, why, account, timed=not episode.own[0].inferred)
         size = max(needed_lookback(), 1) if cause == "no lookback" else 0
         fix = _FIXES[cause].format(lookback=size)
-        report.add("lost-transition", "error", agent, times, message, fix, loss, cause, size)
+        cost = float(account.amount[np.isin(account.action_t, times)].sum())
+        report.add("lost-transition", "error", agent, times, message, fix, loss, cause, size, cost)
 
 
 def _loss(

@@ -48,10 +48,10 @@ def known_codes() -> set[str]:
     return {"capture-stopped", "rllib-exception"}.union(*(check.codes for check in CHECKS))
 
 
-def codes_in(ignore: Iterable[str]) -> frozenset[str]:
-    """What a user has asked to ignore: one code or several."""
+def codes_in(ignore: Iterable[str], own: Iterable[str] = ()) -> frozenset[str]:
+    """What a user has asked to ignore: one code or several, ours or of their `own` rules."""
     codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
-    if unknown := codes - known_codes():
+    if unknown := codes.difference(known_codes(), own):
         raise ValueError(
             f"Expected codes of findings in `ignore`, got {sorted(unknown, key=repr)}. The "
             f"codes are {', '.join(sorted(known_codes()))}."

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from epviz.checks.coverage import Coverage
+from epviz.checks.digest import Digest, Stamp
 from epviz.checks.findings import SEVERITIES, Finding
 from epviz.io.errors import LoadError
 
@@ -30,6 +31,8 @@ class Outcome(NamedTuple):
     problem: LoadError | None = None  # Why it was not checked.
     misfit: str | None = None  # Why it was checked without the views.
     error: Exception | None = None  # What was raised for either. It does not leave a worker.
+    stamp: Stamp = Stamp()
+    digest: Digest | None = None
 
     @property
     def errors(self) -> int:

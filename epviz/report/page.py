@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from epviz.checks.coverage import Coverage
 from epviz.checks.differences import Difference
+from epviz.checks.examiner import Examiner
 from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
 from epviz.checks.summary import Outcome, misfit_text
@@ -100,7 +101,7 @@ def export(episodes: Episodes, path: Path, most: int, views: Any, progress: bool
     problems, misfit = list(episodes.problems), None
     checked, with_errors, coverage = 0, 0, Coverage()
     worst: list[tuple[int, int, int, Outcome]] = []  # A heap, the mildest on top.
-    for index, outcome in enumerate(outcomes(episodes, views, progress=progress)):
+    for index, outcome in enumerate(outcomes(episodes, Examiner(views), progress=progress)):
         if outcome.problem is not None:
             problems.append(outcome.problem)
             continue

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.differences import Difference, diff_chunks
+from epviz.checks.examiner import Examiner
 from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
 from epviz.checks.suite import check_record
@@ -68,6 +69,6 @@ class Diagnosis:
 
     def counts(self, episodes: Episodes) -> Iterator[tuple[int, int]]:
         """The errors and other findings of each episode. Being unreadable is an error."""
-        for outcome in outcomes(episodes, views_of=self._models.named_views):
+        for outcome in outcomes(episodes, Examiner(views_of=self._models.named_views)):
             errors = outcome.errors
             yield (1, 0) if outcome.problem else (errors, len(outcome.findings) - errors)

@@ -89,6 +89,11 @@ class CaptureSettings:
     num_envs: int | None = None
     mishaps: Sequence[tuple[str, int, int]] = ()  # A `Mishap`, and from which env step to which.
     raised: str | None = None
+    trial: str | None = None
+    iteration: int | None = None
+    weights_version: int | None = None
+    time: float | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def parted_at(self) -> int | None:

@@ -1,0 +1,155 @@
+"""The few numbers of an episode that a run's tables, charts and lists are made of."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epviz.checks.findings import lives_by_agent
+from epviz.checks.ledger import distinct
+from epviz.engine.chunks import Chunks
+from epviz.engine.errors import AgentID
+from epviz.engine.leaves import is_object, to_host
+from epviz.engine.values import NUMBERS, leaves_with_paths, path_text
+from epviz.engine.view import AgentView, ChunkView, End, Values
+from epviz.io.formats.capture import settings_of
+
+MAX_COMPONENTS = 8
+"""Of an action that is a vector. Further ones are left out."""
+MAX_LEAVES = 64
+"""Of each level of an info or a model output."""
+
+
+class Stamp(NamedTuple):
+    """Where in its run an episode began. Each field is None if the source does not say."""
+
+    trial: str | None = None
+    iteration: int | None = None
+    weights_version: int | None = None
+    time: float | None = None  # In seconds since 1970.
+    runner: int | None = None
+    evaluation: bool | None = None
+
+
+class AgentDigest(NamedTuple):
+    agent_id: AgentID
+    module_id: Any
+    length: int  # Its complete transitions.
+    total_reward: float  # All that it was paid.
+    ending: str
+    scalars: dict[str, Any]  # By column: "info/x", "last_info/x", "outputs/x" and "action/x".
+    actions: dict[str, int]  # How often it took each discrete action, such as "3" or "move=3".
+
+
+class Digest(NamedTuple):
+    length: int  # In env steps.
+    total_reward: float
+    ending: str
+    agents: list[AgentDigest]
+
+
+def stamp_of(chunks: Chunks) -> Stamp:
+    s = settings_of(chunks[0])
+    evaluation = s.evaluation if s.captured else None
+    return Stamp(s.trial, s.iteration, s.weights_version, s.time, s.worker_index, evaluation)
+
+
+def digest_of(chunks: Chunks) -> Digest:
+    """Steps that several of the chunks hold count once."""
+    views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
+    agents = [_agent(lives) for lives in lives_by_agent(views).values()]
+    length, reached = 0, views[0].start
+    for view in views:
+        length, reached = length + view.stop - max(view.start, reached), view.stop
+    return Digest(length, sum(a.total_reward for a in agents) + 0.0, _ending(views[-1]), agents)
+
+
+def own_steps(lives: Sequence[AgentView]) -> Iterator[tuple[AgentView, range]]:
+    """An agent's complete transitions in each of its chunks, without those of an earlier one."""
+    reached = None
+    for life in lives:
+        steps = life.steps
+        if steps and reached is not None:
+            steps = range(max(steps.start, int(life.next_steps([reached])[0])), steps.stop)
+        if steps:
+            reached = life.env_t(steps.stop)
+            yield life, steps
+
+
+def host_leaves(values: Values, steps: range) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each leaf of some steps' values with its keys, as a numpy array with a row for each step."""
+    if steps and not (values.packed and _is_meta(values)):
+        packed = values.column(steps.start, steps.stop).pack(None)
+        yield from leaves_with_paths(packed.read(0, len(packed)), width=MAX_LEAVES)
+
+
+def _is_meta(values: Values) -> bool:
+    return getattr(getattr(values.column(0, 0), "device", None), "type", None) == "meta"
+
+
+def scalars_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The numbers, flags and texts in nested dicts, as plain values under their column's name."""
+    kind = type(value)
+    if kind in NUMBERS or isinstance(value, str):
+        yield name, value.item() if isinstance(value, np.generic) else value
+    elif isinstance(value, dict):
+        for key, _ in zip(value, range(MAX_LEAVES), strict=False):
+            yield from scalars_in(f"{name}/{key}", value[key])
+    elif getattr(value, "shape", None) in ((), (1,)) and not getattr(value, "is_meta", False):
+        yield from scalars_in(name, to_host(value).item())
+
+
+def _ending(end: End | ChunkView | None) -> str:
+    if end is None or not (end.terminated or end.truncated):
+        return "unfinished"
+    return "terminated" if end.terminated else "truncated"
+
+
+def _agent(lives: list[AgentView]) -> AgentDigest:
+    sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+    actions: Counter[str] = Counter()
+
+    def add(name: str, total: Any, count: int) -> None:
+        sums[name][0] += float(total)
+        sums[name][1] += count
+
+    length = 0
+    for life, steps in own_steps(lives):
+        length += len(steps)
+        for name, column in _components(life.actions, steps):
+            if column.dtype.kind == "f":
+                add(path_text("action", *name), column.sum(dtype=float), len(column))
+            else:
+                prefix = f"{path_text(*name)}=" * bool(name)
+                actions.update({f"{prefix}{a}": n for a, n in Counter(column.tolist()).items()})
+        for key, output in life.outputs.items():
+            for keys, leaf in host_leaves(output, steps):
+                if not is_object(leaf) and leaf.size == len(leaf):
+                    add(path_text("outputs", key, *keys), leaf.sum(dtype=float), len(leaf))
+    last, paid, reached = {}, 0.0, None
+    for life in lives:
+        chunk = life.chunk
+        since = chunk.start if reached is None else max(chunk.start, reached)
+        paid += life.payments.between(since, None).total()
+        seen = life.steps_within(since + (reached == since), chunk.stop)
+        for info in filter(None, life.infos.column(seen.start, seen.stop).rows()):
+            for path, value in scalars_in("info", info):
+                last[f"last_{path}"] = value
+                if not isinstance(value, str):
+                    add(path, value, 1)
+        reached = chunk.stop
+    means = {name: total / count for name, (total, count) in sums.items()}
+    end = next((life.end for life in reversed(lives) if life.end is not None), None)
+    facts = length, paid, _ending(end), means | last, dict(actions)
+    return AgentDigest(lives[0].id, lives[-1].module_id, *facts)
+
+
+def _components(actions: Values, steps: range) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for keys, leaf in host_leaves(actions, steps):
+        if leaf.dtype.kind in "biuf":
+            rows = leaf.reshape(len(leaf), -1)
+            for at in range(min(rows.shape[1], MAX_COMPONENTS)):
+                yield (*keys, at) if rows.shape[1] > 1 else keys, rows[:, at]

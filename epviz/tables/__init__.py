@@ -1,0 +1,1 @@
+"""A run as tables: of its episodes, its agents or its steps."""

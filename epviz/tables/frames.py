@@ -1,0 +1,98 @@
+"""DataFrames from columns of plain values, with the same types however a run is batched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_EXTRA = 256
+"""The most columns that a table has beside its fixed ones."""
+TEXT, WHOLE, REAL, FLAG, TIME, OTHER = "string", "Int64", "float64", "boolean", "time", "object"
+_WIDENING = FLAG, WHOLE, REAL
+_KINDS = {bool: FLAG, int: WHOLE, float: REAL, str: TEXT}
+
+Cells = dict[str, list[Any]]
+"""Columns of equal length, in which None is unknown."""
+
+
+def cells_of(rows: Sequence[Mapping[str, Any]]) -> Cells:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+class Schema:
+    """The columns seen so far, each with the narrowest kind that holds all its values.
+
+    Args:
+        fixed: The columns that are always there, with the kind that each has while it is empty.
+
+    Attributes:
+        left_out: Some of the columns for which there was no room.
+    """
+
+    def __init__(self, fixed: Mapping[str, str]) -> None:
+        self._fixed = fixed
+        self._found: dict[str, str | None] = dict.fromkeys(fixed)
+        self.left_out: list[str] = []
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        kinds = {name: kind or self._fixed.get(name, REAL) for name, kind in self._found.items()}
+        return kinds | {name: kind for name, kind in self._fixed.items() if kind == TIME}
+
+    def admit(self, cells: Cells) -> Cells:
+        """Widens itself for these cells, and gives those that it has room for."""
+        for name, values in cells.items():
+            if name not in self._found and len(self._found) >= len(self._fixed) + MAX_EXTRA:
+                self.left_out += [name] * (len(self.left_out) < 3 and name not in self.left_out)
+                continue
+            types = set(map(type, values)) - {type(None)}
+            kinds = {_KINDS.get(kind, OTHER) for kind in types}
+            if int in types and any(type(v) is int and abs(v) >> 63 for v in values):
+                kinds.add(OTHER)
+            if self._fixed.get(name) == REAL:
+                kinds.add(REAL)
+            self._found[name] = _widest(filter(None, [self._found.get(name), *kinds]))
+        return {name: values for name, values in cells.items() if name in self._found}
+
+    def frame(self, batches: Sequence[Cells]) -> pd.DataFrame:
+        """Of cells that it has admitted."""
+        import pandas as pd  # It takes half a second, which `import epviz` need not wait for.
+
+        columns = {}
+        for name, kind in self.kinds.items():
+            values: list[Any] = []
+            for cells in batches:
+                values += cells.get(name) or [None] * len(next(iter(cells.values()), ()))
+            if kind == WHOLE and bool in set(map(type, values)):
+                values = [value if value is None else int(value) for value in values]
+            if kind == TEXT:  # Arrow, which holds pandas' text, takes no lone surrogate.
+                values = [v if v is None or v.isascii() else _encodable(v) for v in values]
+            column = pd.Series(values, dtype=REAL if kind == TIME else kind)
+            columns[name] = _times(column) if kind == TIME else column
+        return pd.DataFrame(columns, copy=False)
+
+
+def _widest(kinds: Iterable[str]) -> str | None:
+    found = set(kinds)
+    if len(found) <= 1:
+        return next(iter(found), None)
+    return max(found, key=_WIDENING.index) if found.issubset(_WIDENING) else OTHER
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _times(seconds: pd.Series) -> pd.Series:
+    import pandas as pd
+
+    return pd.to_datetime((seconds * 1000).round(), unit="ms", utc=True).dt.as_unit("ms")
+
+
+def frame_of(rows: Sequence[Mapping[str, Any]], fixed: Mapping[str, str]) -> pd.DataFrame:
+    schema = Schema(fixed)
+    return schema.frame([schema.admit(cells_of(rows))])
