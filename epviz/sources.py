@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -95,6 +95,17 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
         ranks, ids = {id_: rank for rank, id_ in enumerate(earlier.ids)}, self._run.ids()
         order = sorted(self._order, key=lambda at: ranks.get(ids[at], len(ranks)))
         return Episodes(self._run, self.name, order)
+
+    def only(self, positions: Iterable[int]) -> Episodes:
+        """Some of the episodes, in the order given."""
+        return Episodes(self._run, self.name, [self._order[at] for at in positions])
+
+    def versions(self) -> list[Hashable]:
+        """A value for each episode, which differs in a later reading if the episode does."""
+        return [
+            hash(tuple((e.start, e.stop, e.paid, e.handed_on, e.files) for e in self.entries(at)))
+            for at in range(len(self))
+        ]
 
     def summary(self, index: int) -> Summary:
         entries = sides(self.entries(index))[0]

@@ -111,12 +111,13 @@ class Report:
         for key, (message, fix, cause, size) in self._firsts.items():
             code, severity, agent, topic = key
             places = tuple(self._places[key])
-            where = self.episode_id, agent, places[0]
-            repeats = len(places), places[:MAX_PLACES]
             # Findings get pickled, so a topic that is one of our own objects stays behind.
             topic = topic if isinstance(topic, str) else ""
-            grouping = topic, cause, size, self._lost[key]
-            found.append(Finding(code, severity, *where, message, fix, *repeats, *grouping))
+            shown = self.episode_id, agent, places[0], message, fix, len(places)
+            lost = self._lost[key]
+            found.append(
+                Finding(code, severity, *shown, places[:MAX_PLACES], topic, cause, size, lost)
+            )
         return worst_first(found)
 
 

@@ -69,7 +69,10 @@ class RuleError(ValueError):
 class _Absent:
     """What a step lacks. Nothing that is said of it is true."""
 
-    __array_ufunc__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = lambda s, *_, **__: s  # type: ignore[assignment]
+    def _itself(self, *_: Any, **__: Any) -> Any:
+        return self
+
+    __array_ufunc__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _itself
 
 
 _ABSENT = _Absent()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -49,6 +50,10 @@ class Group:
     episodes: int = 0
     occurrences: int = 0
     last_episode: str | None = None
+    lost_gains: float = 0.0  # Losses of either sign are summed apart, or they would cancel out.
+    lost_penalties: float = 0.0
+    first_position: int | None = None  # Of the first episode that has it, counted from 0.
+    first_iteration: int | None = None
 
     @property
     def first(self) -> Finding:
@@ -64,11 +69,20 @@ class Group:
             others = [example for example in self.examples if example[0] != episode_id]
             self.examples = [(episode_id, finding), *others][:MAX_EXAMPLES]
         self.occurrences += int(finding.count)
+        if math.isfinite(finding._lost):
+            self.lost_gains += max(finding._lost, 0.0)
+            self.lost_penalties += min(finding._lost, 0.0)
         if (agent := _agent(finding)) is not None and agent not in self.agents:
             if len(self.agents) < MAX_AGENTS:
                 self.agents.append(agent)
             else:
                 self.more_agents = True
+
+    def seen_at(self, position: int, stamp: Stamp) -> None:
+        if self.first_position is None:
+            self.first_position = position
+        known = [i for i in (self.first_iteration, stamp.iteration) if i is not None]
+        self.first_iteration = min(known, default=None)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -78,6 +92,9 @@ class Group:
             "fix": self.first.fix,
             "episodes": self.episodes,
             "occurrences": self.occurrences,
+            "lost_reward": {"positive": self.lost_gains, "negative": self.lost_penalties},
+            "first_episode": self.first_position,
+            "first_iteration": self.first_iteration,
             "agents": self.agents,
             "more_agents": self.more_agents,
             "examples": [
@@ -132,7 +149,9 @@ class RunSummary:
         findings = [finding for finding in outcome.findings if finding.code not in self._ignored]
         self._affected.update({finding.severity for finding in findings})
         for finding in findings:
-            self._group_for(finding).add(outcome.episode_id, finding)
+            group = self._group_for(finding)
+            group.add(outcome.episode_id, finding)
+            group.seen_at(self.episodes + self.skipped - 1, outcome.stamp)
 
     def add_about_run(self, findings: Iterable[Finding]) -> None:
         """Such a finding names an episode as its example, but counts for none."""
