@@ -68,10 +68,15 @@ def digest_of(chunks: Chunks) -> Digest:
 
 
 def own_steps(lives: Sequence[AgentView]) -> Iterator[tuple[AgentView, range]]:
-    """An agent's complete transitions in each of its chunks, without those of an earlier one."""
+    """An agent's complete transitions in each of its chunks, without those of an earlier one.
+
+    One that fell between two slices goes with the second: it happened, though neither owns it.
+    """
     reached = None
     for life in lives:
         steps = life.steps
+        if life is not lives[0] and life.crossing is not None and life.crossing in life.acted:
+            steps = range(life.crossing, life.held.stop - 1)
         if steps and reached is not None:
             steps = range(max(steps.start, int(life.next_steps([reached])[0])), steps.stop)
         if steps:

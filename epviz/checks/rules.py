@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -120,7 +121,8 @@ class TextRule:
     """A rule that was typed, such as `reward < 0 and info.crashed`.
 
     Attributes:
-        unseen: The references that no step has had so far.
+        seen: The references that some step has had.
+        missed: Those that some step has lacked.
     """
 
     def __init__(self, text: str) -> None:
@@ -128,7 +130,8 @@ class TextRule:
         for name, *keys in self._condition.references:
             for field in (name.partition("/")[0], *(key for key in keys if type(key) is Named)):
                 require_known(_SHORT.get(field, field), FIELDS, "field")
-        self.unseen = dict.fromkeys(map(_text_of, self._condition.references))
+        self.seen: set[str] = set()
+        self.missed: dict[str, None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TextRule, (self.text,)
@@ -143,9 +146,10 @@ class TextRule:
             if type(key) is Named:
                 key = np.asarray(self._look_up(step, (str(key),))).item()
             if (value := _part(to_host(value), key)) is _ABSENT:
+                self.missed[_text_of(reference)] = None
                 return value
-        if self.unseen:
-            self.unseen.pop(_text_of(reference), None)
+        if path or reference[1:]:
+            self.seen.add(_text_of(reference))
         return to_host(value)
 
 
@@ -192,10 +196,27 @@ def rules_of(given: Any) -> Rules:
     return rules
 
 
-def steps_in(chunks: Sequence[ChunkView]) -> Iterator[tuple[AgentID, Iterator[AgentStep]]]:
-    """Each agent's complete transitions, in order and each once."""
+def steps_in(
+    chunks: Sequence[ChunkView], since: int | None = None, until: int | None = None, by: int = 1
+) -> Iterator[tuple[AgentID, Iterator[AgentStep]]]:
+    """Each agent's complete transitions, each once: in order, or with `by` = -1 backwards.
+
+    `since` and `until` are the first and the last env step at which they may begin.
+    """
+
+    def steps_of(lives: list[AgentView]) -> Iterator[AgentStep]:
+        for life, steps in list(own_steps(lives))[::by]:
+            within = life.steps_within(since or 0, sys.maxsize if until is None else until)
+            for t in range(max(steps.start, within.start), min(steps.stop, within.stop))[::by]:
+                yield AgentStep(life, t)
+
     for agent, lives in lives_by_agent(chunk for _, chunk in distinct(chunks)).items():
-        yield agent, (AgentStep(life, t) for life, steps in own_steps(lives) for t in steps)
+        yield agent, steps_of(lives)
+
+
+def unseen_in(rule: TextRule) -> list[str]:
+    """A sentence for each name that the rule looked for and never found, which may be a typo."""
+    return [f"No step has {name!r}." for name in rule.missed if name not in rule.seen]
 
 
 def holds(rule: Rule, step: AgentStep) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any
@@ -136,6 +137,17 @@ class Debugger(Host):
         """Read the source again, for the files that a running capture has added since."""
         self._run(lambda _: reload(self._session))
 
+    def find(self, rule: Callable[[Any], Any] | str, *, backwards: bool = False) -> bool:
+        """Move the cursor to the next step that matches, in this episode or a later one.
+
+        A rule is a function of one agent's step, or text such as "reward < 0". If no step matches,
+        the cursor stays and the result is False.
+        """
+        result = self._run(lambda _: self._session.find(rule, -1 if backwards else 1))
+        if result.doubt:
+            warnings.warn(f"{result.news} {result.doubt}", stacklevel=2)
+        return bool(result.found)
+
     def slice(self) -> None:
         """Keep only the selected steps."""
         self._run(State.slice)
@@ -160,11 +172,11 @@ class Debugger(Host):
     def _state(self) -> State:
         return self._session.state
 
-    def _run(self, change: Callable[[State], object]) -> None:
+    def _run(self, change: Callable[[State], object]) -> Any:
         """Changes the state and redraws. An error is shown in place, and raised."""
         with self._lock:
             try:
-                self._session.run(lambda: change(self._state))
+                return self._session.run(lambda: change(self._state))
             finally:
                 self._draw()
 

@@ -48,6 +48,7 @@ def _browsing(session: Session) -> Markup:
     return _bar(
         session.memo("picker", shown, lambda: _picker(session)),
         _agents(session),
+        _find_box(session),
         _group(
             _button("Sort by findings", worst_first, "sort", active=is_sorted) * several,
             _button("↻ Refresh", "Read the files again", "reload") * is_path(state.source),
@@ -109,6 +110,20 @@ def _agents(session: Session) -> Markup:
     everyone = _button("Show all", "Show every agent", "show_all_agents")
     hint = muted("Ctrl or Shift picks several.")
     return _group(toggle, tag("div", "epviz-popover", menu, hint, everyone))
+
+
+def _find_box(session: Session) -> Markup:
+    box = {"name": "rule", "value": session.search.text, "placeholder": "find: reward < 0"}
+    hint = "Go to the next step that matches, across episodes (Enter). The ? has examples."
+    return tag(
+        "form",
+        "epviz-joined epviz-find",
+        tag("input", title=hint, aria_label="find", autocomplete="off", spellcheck="false", **box),
+        _button("‹", "Previous match (Shift+N)", "find", -1),
+        _button("›", "Next match (N)", "find", 1),
+        draft=("type_rule",),
+        submit=("find", 1),
+    )
 
 
 def _editing(session: Session) -> Markup:

@@ -16,6 +16,7 @@ from epviz.debugger.session.accounting import Balance, with_losses
 from epviz.debugger.session.diagnosis import Diagnosis
 from epviz.debugger.session.jumps import NothingThereError
 from epviz.debugger.session.models import Models
+from epviz.debugger.session.search import Result, Search
 from epviz.debugger.session.state import State
 from epviz.drawing.layout import Layout, lay_out
 from epviz.drawing.overlay import Lit
@@ -70,7 +71,7 @@ class Session:
     ) -> None:
         self.state, self.models, self.diagnosis = state, models, diagnosis
         self.panels, self.panel = panels, panels[0]
-        self.playing = False
+        self.playing, self.search = False, Search()
         self.popup: str | None = None  # "agents" or "help"
         self.notice: str | Exception | None = None
         self.progress: Callable[[str], object] = _ignore
@@ -90,13 +91,14 @@ class Session:
         if name == "resize":  # A notice can itself cause one, by bringing up a scrollbar.
             self.notice = self.notice or notice
 
-    def run(self, change: Callable[[], object]) -> None:
+    def run(self, change: Callable[[], object]) -> Any:
         """Makes a change. An error is shown, and raised."""
         self.notice, view = None, self.state.view
         try:
-            change()
+            return change()
         except NothingThereError as nothing:
             self.notice = str(nothing)
+            return None
         except Exception as error:
             self.notice = error
             raise
@@ -110,6 +112,11 @@ class Session:
         old, new = self.state, State(source, self.state.others)
         new.view = replace(new.view, width=old.view.width, dark=old.view.dark)
         self.state, new.lookback = new, old.lookback
+
+    def find(self, rule: Any, by: int = 1, patience: float = float("inf")) -> Result:
+        result = self.search.find(self.state, rule, by, patience, self.progress)
+        self.notice = f"{result.news} {result.doubt}".strip()
+        return result
 
     def choices(self, kind: type[T]) -> T:
         """What the user has chosen in a panel, as the panel's own frozen dataclass."""

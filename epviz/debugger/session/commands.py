@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 from epviz.debugger.session import Command, Session, jumps
+from epviz.debugger.session.search import PATIENCE_SECONDS
 from epviz.debugger.session.state import State
 
 _CELLS_AFTER_ZOOM = 30
@@ -26,6 +27,8 @@ KEYS: dict[str, tuple[Any, ...]] = {
     "shift+g": ("to_gap", -1),
     "f": ("to_finding", 1),
     "shift+f": ("to_finding", -1),
+    "n": ("find", 1),
+    "shift+n": ("find", -1),
     "home": ("to_end", -1),
     "end": ("to_end", 1),
     "pageup": ("pan", -0.8),
@@ -147,6 +150,18 @@ def to_finding(session: Session, by: int) -> None:
     jumps.to_finding(session.state, session.diagnosis.flags, by)
 
 
+def type_rule(session: Session, fields: dict[str, str]) -> None:
+    session.search.text = fields["rule"]
+
+
+def find(session: Session, by: int, fields: dict[str, str] | None = None) -> None:
+    if fields is not None:
+        type_rule(session, fields)
+    if not session.search.text.strip():
+        raise ValueError("Type what to find, such as: reward < 0 and agent_id == 'red'")
+    session.find(session.search.text, by, PATIENCE_SECONDS)
+
+
 def play(session: Session) -> None:
     if not session.playing and not session.state.step(1):
         to_end(session.state, -1)
@@ -221,6 +236,6 @@ _OF_STATE: tuple[Command, ...] = (
 )
 _OF_SESSION: tuple[Command, ...] = (
     *(click, drag, seek, to_finding, play, tick, toggle, dismiss, escape),
-    *(show_all_agents, tab, sort, reload, export),
+    *(show_all_agents, tab, sort, reload, export, find, type_rule),
 )
 COMMANDS = {f.__name__: _on_state(f) for f in _OF_STATE} | {f.__name__: f for f in _OF_SESSION}

@@ -91,6 +91,16 @@ class State(Viewport):
         is_own = self.cursor is None or self.lanes.is_own(self.cursor.lane)
         return (record if is_own or other is None else other).handed_on
 
+    def chunks_of(self, episode: int) -> Chunks:
+        """Those that `open` would show."""
+        if episode == self.episode:
+            return self.chunks
+        chunks = self.episodes[episode]
+        for operation in self._histories.get(episode, History()).done:
+            planned = operation.of(chunks) if isinstance(operation, Slice) else operation
+            chunks = planned.apply(chunks)
+        return chunks
+
     def set_lookback(self, steps: int) -> None:
         if not 0 <= operator.index(steps) <= MAX_LOOKBACK:
             raise ValueError(

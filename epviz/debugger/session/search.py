@@ -1,0 +1,118 @@
+"""Going to the next step that matches a rule, through the episodes in the order of their list."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from epviz.checks.rules import AgentStep, Rule, TextRule, holds, rule_of, steps_in, unseen_in
+from epviz.debugger.session.state import State
+from epviz.engine.chunks import Chunks
+from epviz.engine.view import ChunkView, agents_in
+from epviz.io.errors import LoadError
+from epviz.wording import count, named
+
+PATIENCE_SECONDS = 5.0
+"""A search from the page pauses after so long, since nothing else is answered meanwhile."""
+
+Place = tuple[int, int]
+"""An env step, and the rank of an agent."""
+
+
+class Result(NamedTuple):
+    found: bool
+    news: str
+    doubt: str = ""  # Why a match may have been missed.
+
+
+class Search:
+    """It remembers where it stopped, so that the same search goes on from there."""
+
+    def __init__(self) -> None:
+        self.text = ""  # In the box on the page.
+        self._landed: Any = None
+        self._paused: tuple[Any, int] = None, 0
+
+    def find(
+        self,
+        state: State,
+        given: Any,
+        by: int = 1,
+        patience: float = float("inf"),
+        progress: Callable[[str], object] = len,
+    ) -> Result:
+        """Moves the cursor forwards (`by` = 1) or back (-1), and never around the end."""
+        rule, began = rule_of(given), time.monotonic()
+        self.text = given if isinstance(given, str) else self.text
+        key = given, by, _whereabouts(state), state.episodes, state.order
+        start = state.position if state.episode in state.order else None
+        ahead = list(state.order[start::by])
+        done = self._paused[1] if self._paused[0] == key else 0
+        self._paused, unreadable, told = (None, 0), 0, began
+        for at, episode in enumerate(ahead[done:], done):
+            if (now := time.monotonic()) - began > patience and at > done:
+                self._paused = key, at
+                searched = f"{at:,} of {count(len(ahead), 'episode')}"
+                return Result(False, f"No match so far, in {searched}. Search again to go on.")
+            if now - told > 0.25:
+                told = now
+                progress(f"Searched {at:,} of {len(ahead):,} episodes…")
+            try:
+                chunks = state.chunks_of(episode)
+            except LoadError:
+                unreadable += 1
+                continue
+            after = self._cursor_place(state, by) if episode == state.episode else None
+            if step := _first_match(chunks, rule, by, after):
+                return self._land(state, episode, step)
+        doubts = unseen_in(rule) if isinstance(rule, TextRule) else []
+        doubts += [f"{count(unreadable, 'episode')} could not be read."] * bool(unreadable)
+        among = f", in {count(len(ahead), 'episode')}" * (len(state.episodes) > 1)
+        news = f"No step {'after' if by > 0 else 'before'} the cursor matches{among}."
+        return Result(False, news, " ".join(doubts))
+
+    def _land(self, state: State, episode: int, step: AgentStep) -> Result:
+        moved = episode != state.episode
+        if moved:
+            state.open(episode)
+        state.jump(step.agent_id, step.env_t)
+        self._landed = _whereabouts(state)
+        where = f" of episode {state.chunks[0].id_}" * moved
+        return Result(True, f"Match: {named(step.agent_id)} at env step {step.env_t}{where}.")
+
+    def _cursor_place(self, state: State, by: int) -> Place | None:
+        """None where an episode opens, so that its very first step can be found too."""
+        if state.cursor is None:
+            return None
+        ranks = _ranks(list(map(ChunkView, state.chunks)))
+        place = state.cursor.env_t, ranks.get(state.cursor.lane.agent, len(ranks))
+        is_at_start = place == (state.chunks[0].env_t_started, 0)
+        return None if by > 0 and is_at_start and self._landed != _whereabouts(state) else place
+
+
+def _whereabouts(state: State) -> Any:
+    cell = state.cursor and (state.cursor.lane.agent, state.cursor.env_t)
+    return state.chunks[0].id_, cell
+
+
+def _ranks(chunks: list[ChunkView]) -> dict[Hashable, int]:
+    return {agent: rank for rank, agent in enumerate(agents_in(chunks))}
+
+
+def _first_match(chunks: Chunks, rule: Rule, by: int, after: Place | None) -> AgentStep | None:
+    """By env step, and then by agent."""
+    views = list(map(ChunkView, chunks))
+    ranks = _ranks(views)
+
+    def place(step: AgentStep) -> Place:
+        return step.env_t, ranks[step.agent_id]
+
+    since, until = (after[0], None) if after and by > 0 else (None, after and after[0])
+    lanes = (steps for _, steps in steps_in(views, since, until, by))
+    for step in heapq.merge(*lanes, key=place, reverse=by < 0):
+        is_beyond = after is None or (place(step) > after if by > 0 else place(step) < after)
+        if is_beyond and holds(rule, step):
+            return step
+    return None
