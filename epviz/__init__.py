@@ -21,6 +21,7 @@ from epviz.io.formats.epv.epv_files import save
 from epviz.io.loader import load
 from epviz.report.stills import episode_html as _episode_html
 from epviz.rllib.exchange import from_rllib, to_rllib
+from epviz.tables.tabling import table
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "record",
     "save",
     "show",
+    "table",
     "timeline",
     "to_rllib",
     "train_batch",

@@ -7,6 +7,7 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from epviz.engine import MultiAgentEpisode
@@ -77,6 +78,14 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
             for chunk in chunks:
                 set_origin(chunk, run)
         return chunks
+
+    def is_read_from(self, path: Path) -> bool:
+        """Whether writing to a path would replace one of the run's own files."""
+        if not path.exists():
+            return False
+        entries = (entry for at in range(len(self)) for entry in self.entries(at))
+        files = {file for entry in entries for file in (entry.source, *entry.files)}
+        return str(path.resolve()) in map(os.path.realpath, files)
 
     def why_empty(self) -> str:
         """What a capture says about having no episode, to follow a sentence."""

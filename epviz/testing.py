@@ -10,7 +10,7 @@ from epviz.checks.differences import diff_chunks
 from epviz.checks.examiner import Examiner
 from epviz.checks.findings import SEVERITIES, Severity
 from epviz.checks.masked_actions import BY_POLICY
-from epviz.checks.rules import broken_rules, rules_of
+from epviz.checks.rules import broken_rules, names_sought, rules_of, warn_of_absent
 from epviz.checks.scan import outcomes
 from epviz.checks.suite import check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
@@ -100,6 +100,7 @@ def assert_clean(
         verdict.summary.add_about_run(check_stops(episodes.stops))
         for outcome in outcomes(episodes, examiner):
             verdict.add(outcome)
+    warn_of_absent(names_sought(examiner.rules.values()))
     verdict.conclude(f"The {'replay' if isinstance(source, Replay) else 'run'} is not clean")
 
 

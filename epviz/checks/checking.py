@@ -8,7 +8,7 @@ from typing import Any
 from epviz.checks.coverage import Coverage
 from epviz.checks.examiner import Examiner
 from epviz.checks.findings import Finding
-from epviz.checks.rules import rules_of
+from epviz.checks.rules import rules_of, warn_of_absent
 from epviz.checks.scan import outcomes
 from epviz.checks.suite import check_stops, codes_in
 from epviz.sources import episodes_of
@@ -59,6 +59,7 @@ def check(
             raise outcome.error
         findings += outcome.findings
         coverage.add(outcome.coverage)
+    warn_of_absent(coverage)
     result = Findings(finding for finding in findings if finding.code not in ignored)
     result.not_seen, result.limits = coverage.not_seen, coverage.limits
     return result

@@ -32,10 +32,18 @@ class Coverage:
 
     episodes: int = 0
     facts: Counter[str] = field(default_factory=Counter)
+    names: dict[str, bool] = field(default_factory=dict)  # Whether a step had what a rule sought.
 
     def add(self, other: Coverage) -> None:
         self.episodes += other.episodes
         self.facts.update(other.facts)
+        for name, is_there in other.names.items():
+            self.names[name] = is_there or self.names.get(name, False)
+
+    @property
+    def absent(self) -> list[str]:
+        """A rule with a mistyped name matches nothing, which must not pass for an all-clear."""
+        return [f"No step has {name!r}." for name, seen in sorted(self.names.items()) if not seen]
 
     @property
     def seen(self) -> list[str]:
@@ -81,7 +89,8 @@ class Coverage:
         texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
         kinds = _REPLAYED, _MIDWAY, _PARTED, _WAITING, _UNFINISHED, _PIECES, _REWRITTEN, _THINNED
         texts |= {kind: kind for kind in kinds}
-        return [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
+        found = [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
+        return found + [f"A rule was not tried in full. {text}" for text in self.absent]
 
     def _some(self, episodes: int) -> str:
         if episodes == self.episodes:

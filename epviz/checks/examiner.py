@@ -9,7 +9,7 @@ from typing import Any
 from epviz.checks.coverage import coverage_of
 from epviz.checks.digest import digest_of, stamp_of
 from epviz.checks.findings import worst_first
-from epviz.checks.rules import RuleError, Rules, broken_rules
+from epviz.checks.rules import RuleError, Rules, broken_rules, names_sought
 from epviz.checks.suite import check_record
 from epviz.checks.summary import Outcome
 from epviz.engine.chunks import Chunks
@@ -54,15 +54,17 @@ class Examiner:
             findings = check_record(record, self.views_of(own) if self.views_of else self.views)
         except ValueError as error:  # The second try raises too, unless the views are to blame.
             findings, misfit = check_record(record, None), error
+        coverage = coverage_of(record)
         if self.rules:
             findings = worst_first([*findings, *broken_rules(own, self.rules)])
+            coverage.add(names_sought(self.rules.values()))
         spans = {(chunk.env_t_started, chunk.env_t) for chunk in own}
         return Outcome(
             entries[0].episode_id,
             findings,
             chunks=len(record.handed_on if record.is_captured else own),
             env_steps=sum(stop - start for start, stop in spans),
-            coverage=coverage_of(record),
+            coverage=coverage,
             misfit=None if misfit is None else str(misfit),
             error=misfit,
             stamp=stamp_of(own),

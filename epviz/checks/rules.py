@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from epviz.checks.coverage import Coverage
 from epviz.checks.digest import own_steps
 from epviz.checks.findings import Finding, Report, lives_by_agent
 from epviz.checks.ledger import distinct
@@ -121,8 +123,7 @@ class TextRule:
     """A rule that was typed, such as `reward < 0 and info.crashed`.
 
     Attributes:
-        seen: The references that some step has had.
-        missed: Those that some step has lacked.
+        names: The parts of fields that it has looked for, and whether any step had each.
     """
 
     def __init__(self, text: str) -> None:
@@ -130,8 +131,7 @@ class TextRule:
         for name, *keys in self._condition.references:
             for field in (name.partition("/")[0], *(key for key in keys if type(key) is Named)):
                 require_known(_SHORT.get(field, field), FIELDS, "field")
-        self.seen: set[str] = set()
-        self.missed: dict[str, None] = {}
+        self.names: dict[str, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TextRule, (self.text,)
@@ -146,10 +146,10 @@ class TextRule:
             if type(key) is Named:
                 key = np.asarray(self._look_up(step, (str(key),))).item()
             if (value := _part(to_host(value), key)) is _ABSENT:
-                self.missed[_text_of(reference)] = None
+                self.names.setdefault(_text_of(reference), False)
                 return value
         if path or reference[1:]:
-            self.seen.add(_text_of(reference))
+            self.names[_text_of(reference)] = True
         return to_host(value)
 
 
@@ -214,9 +214,17 @@ def steps_in(
         yield agent, steps_of(lives)
 
 
-def unseen_in(rule: TextRule) -> list[str]:
-    """A sentence for each name that the rule looked for and never found, which may be a typo."""
-    return [f"No step has {name!r}." for name in rule.missed if name not in rule.seen]
+def names_sought(rules: Iterable[Rule]) -> Coverage:
+    """What typed rules have looked for so far, and whether any step had it."""
+    coverage = Coverage()
+    for rule in rules:
+        coverage.add(Coverage(names=rule.names if isinstance(rule, TextRule) else {}))
+    return coverage
+
+
+def warn_of_absent(coverage: Coverage) -> None:
+    if coverage.absent:
+        warnings.warn(f"Is a rule mistyped? {' '.join(coverage.absent)}", stacklevel=3)
 
 
 def holds(rule: Rule, step: AgentStep) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from epviz.checks.coverage import Coverage
 from epviz.checks.digest import Digest, Stamp
-from epviz.checks.findings import SEVERITIES, Finding
+from epviz.checks.findings import SEVERITIES, Finding, amount
 from epviz.io.errors import LoadError
 
 VERSION = 1
@@ -111,6 +111,11 @@ def _agent(finding: Finding) -> Any:
     if agent is None or type(agent) is int:
         return agent
     return str(agent) if isinstance(agent, str) else repr(agent)
+
+
+def lost_in_words(gains: float, penalties: float) -> str:
+    """What a group cost, such as "+3 and -2". It is empty for nothing."""
+    return " and ".join(amount(lost) for lost in (gains, penalties) if lost)
 
 
 def misfit_text(outcome: Outcome) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 import warnings
 from importlib import metadata
@@ -18,8 +19,9 @@ from epviz.io.errors import DAMAGE, LoadError
 from epviz.report import page
 from epviz.rllib.cluster import ClusterError, connect
 from epviz.sources import episodes_of
+from epviz.tables.tabling import TableRows
 from epviz.views.view_sets import is_by_module, views_for
-from epviz.wording import printable
+from epviz.wording import count, printable
 
 app = typer.Typer(
     add_completion=False,
@@ -77,6 +79,13 @@ _ShowProgress = Annotated[
 _Ignore = Annotated[
     list[str] | None,
     typer.Option(help="Leave out these findings. Repeat it, or use commas.", metavar="CODE"),
+]
+_Rules = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A check of your own, such as 'my-code: reward < -10'. Repeat it.",
+        metavar="'CODE: RULE'",
+    ),
 ]
 _Output = Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")]
 
@@ -142,6 +151,7 @@ def check(
     ray: _RayAddress = None,
     progress: _ShowProgress = None,
     ignore: _Ignore = None,
+    rule: _Rules = None,
 ) -> None:
     """Look for lost or wrong data in a capture, .epv files or RLlib's files.
 
@@ -151,11 +161,11 @@ def check(
         progress = True
     summary, failure = RunSummary(), None
     try:
-        named = _read_views(views)
+        named, rules = _read_views(views), _read_rules(rule)
         codes = [code.strip() for given in ignore or () for code in given.split(",")]
         workers = contextlib.nullcontext() if ray is None else connect(ray)
         with contextlib.redirect_stdout(sys.stderr), workers as ready:  # Stdout is the report's.
-            summary = scan(paths, named, ready, progress, codes)
+            summary = scan(paths, named, ready, progress, codes, rules)
     except (OSError, ValueError, ImportError, ClusterError) as error:
         failure = str(error)
     report = summary.to_dict()
@@ -195,6 +205,61 @@ def export(
     typer.echo(printable(f"{verb} {output}. {done.sentence}"))
     if done.misfit is not None:
         fail(done.misfit, 2)
+
+
+@app.command()
+def table(
+    paths: _Paths,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .parquet or .csv file.")],
+    per: Annotated[
+        str, typer.Option(help="What a row is.", metavar="episode|agent|step")
+    ] = "episode",
+    observations: Annotated[
+        bool, typer.Option("--observations", help="Add the observations to a table of steps.")
+    ] = False,
+    leaf: Annotated[
+        list[str] | None,
+        typer.Option(help="Add only this leaf of the observations. Repeat it.", metavar="PATH"),
+    ] = None,
+    progress: _ShowProgress = None,
+) -> None:
+    """Write a run as a table of its episodes, agents or steps.
+
+    Exits with 2 if some input cannot be read. The table then has the rest.
+    """
+    from epviz.tables.table_files import require_table_path, write_table  # It imports pandas.
+
+    output = output.expanduser()
+    try:
+        require_table_path(output)
+        rows = TableRows(per, leaf or observations)
+        with warnings.catch_warnings(action="ignore"):  # The unreadable files are listed below.
+            found = episodes_of(paths)
+        if not found:
+            raise ValueError(f"There is no episode in {', '.join(paths)}.{found.why_empty()}")
+        if found.is_read_from(output):
+            raise ValueError(f"Cannot write {output}: the run is read from it.")
+        verb = "Replaced" if output.exists() else "Wrote"
+        shown = sys.stderr.isatty() or None if progress is None else progress
+        write_table(output, rows.schema, rows.batches(found, shown))
+    except (ValueError, OSError, ImportError) as error:
+        fail(str(error), 2)
+    for line in (*map(str, found.problems), *rows.remarks()):
+        typer.echo(printable(line), err=True)
+    size = f"{count(rows.size, 'row')} and {count(len(rows.schema.kinds), 'column')}"
+    typer.echo(printable(f"{verb} {output}: {size}, from {count(len(found), 'episode')}."))
+    raise typer.Exit(2 if found.problems or rows.problems else 0)
+
+
+def _read_rules(given: list[str] | None) -> dict[str, str]:
+    rules = {}
+    for text in given or ():
+        if not (named := re.fullmatch(r"\s*([\w-]+)\s*:(.*)", text, re.DOTALL)):
+            raise ValueError(f"Expected a rule such as 'my-code: reward < -10', got {text!r}.")
+        if named[1] in rules:
+            raise ValueError(f"Two rules have the code {named[1]!r}.")
+        rules[named[1]] = named[2].strip()
+    return rules
 
 
 def _read_views(path: Path | None) -> Any:

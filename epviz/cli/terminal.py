@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import typer
 
+from epviz.checks.summary import lost_in_words
 from epviz.wording import count, printable, shorten
 
 _WIDTH = 100  # It does not follow the screen.
@@ -36,9 +37,11 @@ def _finding(group: dict[str, Any], total: int) -> list[str]:
     if not group["episodes"]:  # It is about the run as a whole.
         messages = (_item(example["message"]) for example in examples)
         return [f"{name}: {often}", *messages, _item(f"Fix: {group['fix']}")]
+    lost = lost_in_words(*group["lost_reward"].values())
     lines = [
-        f"{name}: {often} in {group['episodes']:,} of {count(total, 'episode')}",
+        f"{name}: {often} in {group['episodes']:,} of {count(total, 'episode')}{_since(group)}",
         _item(group["message"]),
+        *[_item(f"Reward lost in all: {lost}.")] * bool(lost and group["occurrences"] > 1),
         _item(f"Fix: {group['fix']}"),
     ]
     if len(group["agents"]) > 1:
@@ -51,6 +54,11 @@ def _finding(group: dict[str, Any], total: int) -> list[str]:
     if rest := group["episodes"] - len(examples):
         lines.append(f"  - and {rest:,} more")
     return lines
+
+
+def _since(group: dict[str, Any]) -> str:
+    iteration = group["first_iteration"]
+    return "" if iteration is None else f", since iteration {iteration:,}"
 
 
 def _agent(agent_id: Any) -> str:

@@ -23,6 +23,20 @@ def cells_of(rows: Sequence[Mapping[str, Any]]) -> Cells:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
+def size_of(cells: Cells) -> int:
+    return len(next(iter(cells.values()), ()))
+
+
+def joined(parts: Sequence[Cells]) -> Cells:
+    """The rows of each part in turn, with the columns of all."""
+    cells: Cells = {name: [] for part in parts for name in part}
+    for part in parts:
+        size = size_of(part)
+        for name, values in cells.items():
+            values += part.get(name) or [None] * size
+    return cells
+
+
 class Schema:
     """The columns seen so far, each with the narrowest kind that holds all its values.
 
@@ -62,17 +76,16 @@ class Schema:
         """Of cells that it has admitted."""
         import pandas as pd  # It takes half a second, which `import epviz` need not wait for.
 
-        columns = {}
+        columns, cells = {}, joined(batches)
+        size = size_of(cells)
         for name, kind in self.kinds.items():
-            values: list[Any] = []
-            for cells in batches:
-                values += cells.get(name) or [None] * len(next(iter(cells.values()), ()))
+            values = cells.pop(name, None) or [None] * size
             if kind == WHOLE and bool in set(map(type, values)):
                 values = [value if value is None else int(value) for value in values]
             if kind == TEXT:  # Arrow, which holds pandas' text, takes no lone surrogate.
-                values = [v if v is None or v.isascii() else _encodable(v) for v in values]
+                values = [v if v is None or v.isascii() else encodable(v) for v in values]
             column = pd.Series(values, dtype=REAL if kind == TIME else kind)
-            columns[name] = _times(column) if kind == TIME else column
+            columns[encodable(name)] = _times(column) if kind == TIME else column
         return pd.DataFrame(columns, copy=False)
 
 
@@ -83,7 +96,7 @@ def _widest(kinds: Iterable[str]) -> str | None:
     return max(found, key=_WIDENING.index) if found.issubset(_WIDENING) else OTHER
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from epviz.checks.rules import AgentStep, Rule, TextRule, holds, rule_of, steps_in, unseen_in
+from epviz.checks.rules import AgentStep, Rule, holds, names_sought, rule_of, steps_in
 from epviz.debugger.session.state import State
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import ChunkView, agents_in
@@ -67,7 +67,7 @@ class Search:
             after = self._cursor_place(state, by) if episode == state.episode else None
             if step := _first_match(chunks, rule, by, after):
                 return self._land(state, episode, step)
-        doubts = unseen_in(rule) if isinstance(rule, TextRule) else []
+        doubts = names_sought([rule]).absent
         doubts += [f"{count(unreadable, 'episode')} could not be read."] * bool(unreadable)
         among = f", in {count(len(ahead), 'episode')}" * (len(state.episodes) > 1)
         news = f"No step {'after' if by > 0 else 'before'} the cursor matches{among}."
