@@ -11,6 +11,7 @@ import difflib
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ Reference = tuple[Any, ...]
 Lookup = Callable[[Reference], Any]
 _Node = Callable[[Lookup], Any]
 
-_QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`|\b(return)\b""")
+_QUOTED = re.compile(
+    r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`|(?<![\w.])([^\W\d]\w*(?:/\w+)*)"""
+)
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: np.add,
     ast.Sub: np.subtract,
@@ -68,20 +71,26 @@ class Expression:
     Args:
         operations: The functions that it may call, and how "and", "or", "not", "in" and "isnull"
             work on its values. "and" and "or" get an iterator, so that they can stop early.
+        is_path: Whether something like `info/fuel` is one name, and not a division.
     """
 
-    def __init__(self, text: str, operations: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(
+        self,
+        text: str,
+        operations: Mapping[str, Callable[..., Any]],
+        is_path: Callable[[str], bool],
+    ) -> None:
         if len(text) > MAX_LENGTH:
             raise ExpressionError(f"Expected at most {MAX_LENGTH:,} characters, got {len(text):,}.")
-        self.text, self._operations = text, operations
+        self.text, self._operations, self._is_path = text, operations, is_path
         self.references: list[Reference] = []
         self._quoted: dict[str, str] = {}
-        source = _QUOTED.sub(self._name_for, " ".join(text.splitlines()).strip())
+        source = _QUOTED.sub(self._name_for, " ".join(text.splitlines())).strip()
         try:
             self._root = self._build(ast.parse(source, mode="eval").body)
         except (SyntaxError, RecursionError, MemoryError) as error:
             cause = getattr(error, "msg", "it is nested too deep").partition(". ")[0]
-            if re.search(r"(?<![=!<>])=(?!=)", _QUOTED.sub("", text)):
+            if re.search(r"(?<![=!<>])=(?!=)", _QUOTED.sub("x", text)):
                 cause = "to compare, write == and not ="
             raise ExpressionError(f"Cannot read {shorten(text, 80)!r}: {cause}.") from None
 
@@ -89,11 +98,16 @@ class Expression:
         return self._root(lookup)
 
     def _name_for(self, match: re.Match[str]) -> str:
-        """A name that Python takes, for one in backticks and for the word "return"."""
+        """Names that Python takes, for a path, a name in backticks and the word "return"."""
         if match[1] is not None:
             return match[0]
-        self._quoted[name := f"_quoted_{len(self._quoted)}_"] = match[3] or match[2]
-        return f" {name} " if match.start() else f"{name} "
+        if match[2] is not None or ("/" in match[0] and self._is_path(match[0])):
+            return self._stand_in(match[0].strip("`"))
+        return "/".join(self._stand_in(w) if w == "return" else w for w in match[0].split("/"))
+
+    def _stand_in(self, name: str) -> str:
+        self._quoted[plain := f"_quoted_{len(self._quoted)}_"] = name
+        return f" {plain} "
 
     def _build(self, node: ast.expr) -> _Node:
         match node:
@@ -109,9 +123,9 @@ class Expression:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return self._apply(self._operations["not"], operand)
             case ast.UnaryOp(op=op, operand=operand) if type(op) in _ARITHMETIC:
-                return self._apply(_ARITHMETIC[type(op)], operand)
+                return self._apply(partial(_calculate, _ARITHMETIC[type(op)]), operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
-                return self._apply(_ARITHMETIC[type(op)], left, right)
+                return self._apply(partial(_calculate, _ARITHMETIC[type(op)]), left, right)
             case ast.BoolOp(op=op, values=values):
                 return self._join(type(op).__name__.lower(), list(map(self._build, values)))
             case ast.Compare(left=left, ops=ops, comparators=rest):
@@ -156,6 +170,16 @@ class Expression:
                 keys = index.elts if isinstance(index, ast.Tuple) else [index]
                 return *self._reference(value), *map(_key, keys)
         raise _refusal(node)
+
+
+def _calculate(function: Callable[..., Any], *values: Any) -> Any:
+    """Times a large number, text would fill the memory."""
+    for value in values:
+        is_plain = isinstance(value, str | bytes | list | tuple)
+        dtype = np.asarray(value).dtype if is_plain else getattr(value, "dtype", None)
+        if getattr(dtype, "kind", "f") in "OSUT":
+            raise TypeError("arithmetic takes numbers")
+    return function(*values)
 
 
 def _key(node: ast.expr) -> Any:

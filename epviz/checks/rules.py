@@ -25,10 +25,6 @@ from epviz.wording import named, shorten
 
 Rule = Callable[["AgentStep"], Any]
 Rules = Mapping[str, Rule]
-FIELDS = (
-    *("agent_id", "module_id", "env_t", "agent_t", "observation", "info", "action", "outputs"),
-    *("reward", "terminated", "truncated", "next_observation", "next_info"),
-)
 _SHORT = {"obs": "observation", "next_obs": "next_observation"}
 
 
@@ -65,11 +61,14 @@ class AgentStep:
         return self._life.end is not None and self.agent_t + 2 == self._life.held.stop
 
 
+FIELDS = [name for name in dir(AgentStep) if not name.startswith("_")]
+
+
 class RuleError(ValueError):
     """A rule raised, or gave no yes or no."""
 
 
-class _Absent:
+class _Lacking:
     """What a step lacks. Nothing that is said of it is true."""
 
     def _itself(self, *_: Any, **__: Any) -> Any:
@@ -78,7 +77,7 @@ class _Absent:
     __array_ufunc__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _itself
 
 
-_ABSENT = _Absent()
+_ABSENT = _Lacking()
 
 
 def _truth(value: Any) -> bool:
@@ -127,7 +126,7 @@ class TextRule:
     """
 
     def __init__(self, text: str) -> None:
-        self.text, self._condition = text, Expression(text, _OPERATIONS)
+        self.text, self._condition = text, Expression(text, _OPERATIONS, _is_path)
         for name, *keys in self._condition.references:
             for field in (name.partition("/")[0], *(key for key in keys if type(key) is Named)):
                 require_known(_SHORT.get(field, field), FIELDS, "field")
@@ -153,12 +152,18 @@ class TextRule:
         return to_host(value)
 
 
+def _is_path(name: str) -> bool:
+    return name.removeprefix("next_").startswith(("obs/", "observation/", "info/", "outputs/"))
+
+
 def _text_of(reference: Reference) -> str:
     return "/".join(map(str, reference))
 
 
 def _part(value: Any, key: Any) -> Any:
     """Only containers are looked into, and never an object's attributes."""
+    if isinstance(value, np.ndarray) and isinstance(key, str) and key.isdecimal():
+        key = int(key)
     if isinstance(value, np.ndarray | tuple | list) and isinstance(key, int | slice):
         is_there = np.ndim(value) if isinstance(value, np.ndarray) else True
         fits = is_there and (isinstance(key, slice) or -len(value) <= key < len(value))

@@ -58,9 +58,13 @@ def matching(frame: pd.DataFrame, text: str) -> NDArray[np.bool_]:
         require_known(name, list(frame.columns), "column")
         return frame[name].astype("Float64") if frame[name].dtype == float else frame[name]
 
+    def is_path(name: str) -> bool:
+        head = name.partition("/")[0]
+        return name in frame.columns or head not in (*frame.columns, "return")
+
     if not text.strip():
         return np.ones(len(frame), bool)
-    condition = Expression(text, _OPERATIONS)
+    condition = Expression(text, _OPERATIONS, is_path)
     try:
         with np.errstate(all="ignore"):
             found = _flags(condition(column))

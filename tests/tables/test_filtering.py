@@ -1,0 +1,67 @@
+"""`where`, and the language that it shares with rules."""
+
+import pytest
+
+from epviz.expressions import ExpressionError
+from epviz.tables.filtering import matching
+from epviz.tables.frames import frame_of
+
+ROWS = [
+    {"iteration": 1, "total_reward": -1.0, "ending": "terminated", "return/red one": 1.0},
+    {"iteration": 40, "total_reward": 2.0, "ending": "truncated", "info/won": True},
+    {"iteration": None, "total_reward": 0.5, "ending": "return", "info/won": False},
+]
+
+
+def kept(text):
+    return matching(frame_of(ROWS, {}), text).nonzero()[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("", [0, 1, 2]),
+        ("iteration >= 40", [1]),
+        ("not iteration >= 40", [0]),
+        ("iteration != 40", [0]),
+        ("iteration is None or iteration < 2", [0, 2]),
+        ("0 < return <= 2 and ending != 'return'", [1]),
+        ("abs(total_reward) * 2 == 2", [0]),
+        ("total_reward > mean(total_reward)", [1]),
+        ("`return/red one` > 0", [0]),
+        ("return['red one'] > 0", [0]),
+        ("info.won", [1]),
+        ("not info.won", [2]),
+        ("info/won", [1]),
+        ("return/iteration < 0", [0]),
+        ("iteration/2 == 2e1", [1]),
+        ("ending in ['terminated', 'truncated']", [0, 1]),
+        ("'trunc' in ending", [1]),
+        ("iteration not in (1, 2)", [1]),
+    ],
+)
+def test_a_condition_keeps_its_rows_and_a_null_meets_none(text, rows):
+    assert kept(text) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("iteraton > 1", "Did you mean 'iteration'"),
+        ("iteration = 1", "write == and not ="),
+        ("(iteration > 1) & info.won", "Write `and`"),
+        ("ending > 1", "Cannot apply"),
+        ("iteration >", "Cannot read"),
+        ("ending.__class__", "There is no column"),
+        ("open('f')", "There is no function 'open'"),
+        ("[x for x in ending]", "Cannot use"),
+        ("(lambda: 1)()", "Cannot use"),
+        ("ending * 999999999", "Cannot apply"),
+        ("1" * 1001, "at most 1,000 characters"),
+        ("(" * 400 + "1" + ")" * 400, "Cannot read"),
+        ("-" * 900 + "1 and nope", "nested too deep|no column"),
+    ],
+)
+def test_a_bad_condition_explains_itself(text, says):
+    with pytest.raises(ExpressionError, match=says):
+        kept(text)
