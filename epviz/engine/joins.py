@@ -133,7 +133,8 @@ def mismatch(left: Track | None, right: Track | None, edge: int, inferred: bool)
 
 def _agree(end: Hanging | None, begin: Hanging | None, inferred: bool) -> bool:
     if end is None or begin is None:
-        return end is begin
+        held = end or begin  # On a device, a reward with no action may be a zero.
+        return held is None or (held.action is None and not on_host(held.reward))
     return (
         same(end.action, begin.action)
         and same(end.extra_model_outputs, begin.extra_model_outputs)

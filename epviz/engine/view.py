@@ -28,6 +28,7 @@ from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.sums import amounts, total
 from epviz.engine.track import End, Hanging, Track
+from epviz.engine.values import on_host
 from epviz.engine.window import Provenance
 
 __all__ = [
@@ -376,11 +377,18 @@ class AgentView:
 
     @property
     def hanging_begin(self) -> Hanging | None:
-        return self._window.begin_of(self._track)
+        return _unless_empty(self._window.begin_of(self._track))
 
     @property
     def hanging_end(self) -> Hanging | None:
-        return self._window.end_of(self._track)
+        return _unless_empty(self._window.end_of(self._track))
+
+
+def _unless_empty(held: Hanging | None) -> Hanging | None:
+    """The engine does not wait for a GPU to learn that a reward with no action is zero."""
+    if held is None or held.action is not None or on_host(held.reward):
+        return held
+    return held if held.reward.is_meta or held.reward.any() else None
 
 
 def agents_in(chunks: Iterable[ChunkView]) -> list[AgentID]:

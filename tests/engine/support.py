@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from epviz import MultiAgentEpisode, SingleAgentEpisode
+from epviz.engine.view import ChunkView
 from tests.scripts import plain, rows
 
 SCENARIOS = json.loads((Path(__file__).parents[1] / "data" / "scenarios.json").read_text())
@@ -159,4 +160,11 @@ def _check_edges(chunk, ledger, start, stop):
             else:  # Rewards that no action carries: before it joined, or before it acted.
                 after, until = (0, min([stop, *seen])) if since is None else (since, edge)
                 paid = [r for t, r in ledger.paid[agent].items() if after < t <= until]
-                assert found.get(agent) == ((None, sum(paid), {}) if any(paid) else None)
+                entry = (None, sum(paid), {})
+                if any(paid):
+                    assert found[agent] == entry
+                elif agent in found:  # Only a GPU's zeros are listed, and never drawn.
+                    side = "hanging_begin" if found is begin else "hanging_end"
+                    assert getattr(chunk, side)[agent].reward.is_cuda
+                    assert found[agent] == entry
+                    assert getattr(ChunkView(chunk).agents[agent], side) is None

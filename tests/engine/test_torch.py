@@ -243,3 +243,17 @@ def test_a_fill_is_on_the_device_before_the_first_action():
     episode = single([torch.zeros(2)], action_space=spaces.Discrete(2)).to("meta")
     found = [episode.get_actions(-1, fill=0), episode.get_rewards(-1, fill=0.0)]
     assert devices_of(found) == {"meta"}
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_cuda)])
+def test_a_zero_that_no_action_carries_joins_as_no_reward_does(device):
+    def played(rewards):
+        episode = MultiAgentEpisode("e")
+        episode.add_env_reset(observations={"a": 0, "b": 0})
+        episode.add_env_step({"b": 1}, {"a": 0, "b": 0}, {"b": 1.0})
+        episode.add_env_step({"a": 2, "b": 2}, {"b": 0}, {"a": 1.0, "b": 1.0})
+        episode.add_env_step({"b": 3}, {"b": 0}, {"b": 1.0, **rewards})
+        episode.add_env_step({"b": 4}, {"b": 0}, {"b": 1.0})
+        return episode.to(device)
+
+    assert len(concat([played({"a": 0.0})[:3], played({})[3:]])) == 4
