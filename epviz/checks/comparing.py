@@ -15,6 +15,7 @@ from epviz.engine.values import ATOMS, map_leaves, same
 from epviz.wording import shorten
 
 _BLOCK = 1024
+_GLANCE_BYTES = 1 << 17
 _MAX_TEXT = 200
 _NO_EQUALITY: Any = object.__eq__
 
@@ -82,6 +83,21 @@ class Comparer(NamedTuple):
         wide = np.result_type(a, b, np.float64)  # Small floats would round the tolerance away.
         with np.errstate(all="ignore"):
             return np.isclose(a.astype(wide), b.astype(wide), self.rtol, self.atol, equal_nan=True)
+
+
+def plainly_equal(a: Any, b: Any) -> bool:
+    """Whether two batches are equal at a glance. If not, a `Comparer` has to look closer.
+
+    Large arrays count only if they are the same memory, since a comparer takes them in blocks.
+    """
+    if type(a) is not np.ndarray or type(b) is not np.ndarray:
+        parts = _paired(a, b)
+        return parts is not None and all(plainly_equal(x, y) for _, x, y in parts)
+    if a.shape != b.shape or a.dtype.hasobject or b.dtype.hasobject:
+        return False
+    if a.nbytes > _GLANCE_BYTES:
+        return bool(a.__array_interface__ == b.__array_interface__)
+    return a.tobytes() == b.tobytes() if a.dtype == b.dtype else not np.count_nonzero(a != b)
 
 
 def contrast(a: Any, b: Any) -> str:

@@ -125,7 +125,7 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
     facts = {
         ENV_STEPS: not second_hand,
         CHUNKS: (second_hand or handed_on or parted) and not replayed,
-        INPUTS: handed_on and not replayed and any(life.inputs for life in lives),
+        INPUTS: handed_on and not replayed and any(life.has_inputs for life in lives),
         ENDINGS: any(chunk.is_done for chunk in truth),
         _REPLAYED: replayed,
         _MIDWAY: truth[0].start > 0,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress, repeat
+from operator import contains, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
 from epviz.engine.chunks import Chunks
 from epviz.engine.errors import AgentID
-from epviz.engine.leaves import is_object, to_host
+from epviz.engine.leaves import to_host
 from epviz.engine.values import NUMBERS, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, ChunkView, End, Values
 from epviz.io.formats.capture import settings_of
@@ -21,6 +23,8 @@ MAX_COMPONENTS = 8
 """Of an action that is a vector. Further ones are left out."""
 MAX_LEAVES = 64
 """Of each level of an info or a model output."""
+_PLAIN = frozenset((int, float, bool, str))
+_sum = np.add.reduce
 
 
 class Stamp(NamedTuple):
@@ -84,11 +88,15 @@ def own_steps(lives: Sequence[AgentView]) -> Iterator[tuple[AgentView, range]]:
             yield life, steps
 
 
-def host_leaves(values: Values, steps: range) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def host_leaves(values: Values, steps: range) -> Iterable[tuple[tuple[Any, ...], Any]]:
     """Each leaf of some steps' values with its keys, as a numpy array with a row for each step."""
-    if steps and not (values.packed and _is_meta(values)):
-        packed = values.column(steps.start, steps.stop).pack(None)
-        yield from leaves_with_paths(packed.read(0, len(packed)), width=MAX_LEAVES)
+    if not steps:
+        return ()
+    if (array := values.array(steps.start, steps.stop)) is not None:
+        return (((), array),)
+    if values.packed and _is_meta(values):
+        return ()
+    return leaves_with_paths(values.on_host(steps.start, steps.stop), width=MAX_LEAVES)
 
 
 def _is_meta(values: Values) -> bool:
@@ -114,47 +122,78 @@ def _ending(end: End | ChunkView | None) -> str:
 
 
 def _agent(lives: list[AgentView]) -> AgentDigest:
-    sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
-    actions: Counter[str] = Counter()
+    sums: dict[str, tuple[float, int]] = {}
+    actions: dict[str, int] = {}
 
     def add(name: str, total: Any, count: int) -> None:
-        sums[name][0] += float(total)
-        sums[name][1] += count
+        before = sums.get(name, (0.0, 0))
+        sums[name] = before[0] + float(total), before[1] + count
 
     length = 0
     for life, steps in own_steps(lives):
         length += len(steps)
         for name, column in _components(life.actions, steps):
             if column.dtype.kind == "f":
-                add(path_text("action", *name), column.sum(dtype=float), len(column))
-            else:
-                prefix = f"{path_text(*name)}=" * bool(name)
-                actions.update({f"{prefix}{a}": n for a, n in Counter(column.tolist()).items()})
+                add(path_text("action", *name), _sum(column, None, float), len(column))
+                continue
+            prefix = f"{path_text(*name)}=" if name else ""
+            for action, times in Counter(column.tolist()).items():
+                text = f"{prefix}{action}"
+                actions[text] = actions.get(text, 0) + times
         for key, output in life.outputs.items():
             for keys, leaf in host_leaves(output, steps):
-                if not is_object(leaf) and leaf.size == len(leaf):
-                    add(path_text("outputs", key, *keys), leaf.sum(dtype=float), len(leaf))
-    last, paid, reached = {}, 0.0, None
+                if leaf.size == len(leaf) and not leaf.dtype.hasobject:
+                    add(path_text("outputs", key, *keys), _sum(leaf, None, float), len(leaf))
+    last, paid, reached, end = {}, 0.0, None, None
     for life in lives:
         chunk = life.chunk
         since = chunk.start if reached is None else max(chunk.start, reached)
         paid += life.payments.between(since, None).total()
         seen = life.steps_within(since + (reached == since), chunk.stop)
-        for info in filter(None, life.infos.column(seen.start, seen.stop).rows()):
-            for path, value in scalars_in("info", info):
-                last[f"last_{path}"] = value
-                if not isinstance(value, str):
-                    add(path, value, 1)
-        reached = chunk.stop
+        if infos := list(filter(None, life.infos.column(seen.start, seen.stop).rows())):
+            for path, values in _scalar_columns("info", infos):
+                last[f"last_{path}"] = values[-1]
+                if numbers := _without_text(values):
+                    add(path, sum(numbers, 0.0), len(numbers))
+        reached, end = chunk.stop, life.end or end
     means = {name: total / count for name, (total, count) in sums.items()}
-    end = next((life.end for life in reversed(lives) if life.end is not None), None)
-    facts = length, paid, _ending(end), means | last, dict(actions)
+    facts = length, paid, _ending(end), means | last, actions
     return AgentDigest(lives[0].id, lives[-1].module_id, *facts)
+
+
+def _scalar_columns(name: str, rows: list[Any]) -> Iterable[tuple[str, list[Any]]]:
+    """What `scalars_in` finds in some rows, by column. Rows that are alike are taken together."""
+    kinds = set(map(type, rows))
+    if kinds <= _PLAIN:
+        return [(name, rows)]
+    if len(kinds) == 1 and kinds <= NUMBERS:
+        return [(name, np.array(rows).tolist())]
+    if kinds == {dict} and len(keys := dict.fromkeys(chain.from_iterable(rows))) <= MAX_LEAVES:
+        found: list[tuple[str, list[Any]]] = []
+        for key in keys:
+            having = compress(rows, map(contains, rows, repeat(key)))
+            found += _scalar_columns(f"{name}/{key}", list(map(itemgetter(key), having)))
+        return found
+    columns: dict[str, list[Any]] = {}
+    for row in rows:
+        for path, value in scalars_in(name, row):
+            columns.setdefault(path, []).append(value)
+    return columns.items()
+
+
+def _without_text(values: list[Any]) -> list[Any]:
+    if not any(issubclass(kind, str) for kind in set(map(type, values))):
+        return values
+    return [value for value in values if not isinstance(value, str)]
 
 
 def _components(actions: Values, steps: range) -> Iterator[tuple[tuple[Any, ...], Any]]:
     for keys, leaf in host_leaves(actions, steps):
-        if leaf.dtype.kind in "biuf":
+        if leaf.dtype.kind not in "biuf":
+            continue
+        if leaf.ndim == 1:
+            yield keys, leaf
+        else:
             rows = leaf.reshape(len(leaf), -1)
             for at in range(min(rows.shape[1], MAX_COMPONENTS)):
                 yield (*keys, at) if rows.shape[1] > 1 else keys, rows[:, at]

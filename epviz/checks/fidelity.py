@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epviz.checks.comparing import Comparer, contrast
+from epviz.checks.comparing import Comparer, contrast, plainly_equal
 from epviz.checks.findings import (
     JOIN_EARLIER,
     ONE_LEARNER,
@@ -19,6 +19,7 @@ from epviz.checks.findings import (
     lives_by_agent,
 )
 from epviz.engine import EpisodeError, concat
+from epviz.engine.columns import Packed
 from epviz.engine.view import AgentView, ChunkView, End, Values
 from epviz.io.formats.capture import MODEL_ACTIONS, CaptureSettings
 from epviz.wording import named, sentence
@@ -79,41 +80,49 @@ def _joined(truth: Sequence[ChunkView]) -> Sequence[ChunkView]:
     return truth
 
 
-def _pairs(episode: Evidence, report: Report) -> Iterator[_Pair]:
+def _pairs(episode: Evidence) -> Iterator[_Pair]:
     """Each agent that has steps in a chunk, if the true episode covers that chunk."""
-    truth = {} if is_out_of_step(report) else lives_by_agent(_joined(episode.truth))
+    is_whole = len(episode.truth) == 1
+    truth = episode.own_lives if is_whole else lives_by_agent(_joined(episode.truth))
     for chunk in episode.chunks if truth else ():
         # Where RLlib's time map is broken, nothing tells which true step a value belongs to.
         broken = (v for v in chunk.violations if v.code == "time-map")
         guessed = {v.agent_id for v in broken if not v.data["understood"]}
         for agent, life in chunk.agents.items():
-            for true in truth.get(agent, ()) if life.steps and agent not in guessed else ():
-                first = true.step_at(life.env_t(life.steps.start))
-                if first is not None and first + len(life.steps) in true.held:
-                    yield _Pair(life, true, first - life.steps.start)
+            steps = life.steps
+            for true in truth.get(agent, ()) if steps and agent not in guessed else ():
+                first = true.step_at(life.env_t(steps.start))
+                if first is not None and first + len(steps) in true.held:
+                    yield _Pair(life, true, first - steps.start)
                     break
 
 
-@finds("changed-observation", "changed-action")
-def values(episode: Evidence, report: Report) -> None:
-    for pair in _pairs(episode, report):
+@finds("changed-observation", "changed-action", "lost-bootstrap", "changed-ending")
+def against_the_truth(episode: Evidence, report: Report) -> None:
+    pairs = list(_pairs(episode)) if episode.truth and not is_out_of_step(report) else []
+    rewriting = bool(pairs and rewriting_pieces(episode.settings))
+    for pair in pairs:
         life, true, _ = pair
-        replayed = life.chunk.provenance.replayed  # Then no connector has run.
-        rewritten = not replayed and rewriting_pieces(episode.settings)
+        rewritten = rewriting and not life.chunk.provenance.replayed  # Then no connector has run.
         if not rewritten and not report.has("reused-buffer", life.id):
             _compare(report, pair, "obs", true.observations, life.observations)
         # RLlib keeps the model's action, and the env may get it rescaled or clipped.
-        chosen = true.outputs.get(MODEL_ACTIONS, true.actions)
+        chosen = true.outputs[MODEL_ACTIONS] if MODEL_ACTIONS in true.output_names else true.actions
         _compare(report, pair, "actions", chosen, life.actions)
+    _endings(episode, report, pairs)
 
 
 def _compare(report: Report, pair: _Pair, name: str, true: Values, got: Values) -> None:
     """One column, with its lookback and its hanging value."""
-    life, shift = pair.life, pair.shift
-    start = max(got.steps.start, true.steps.start - shift)
-    stop = min(got.steps.stop, true.steps.stop - shift)
-    ours = true.column(start + shift, stop + shift).pack(None)
-    theirs, rows = got.column(start, stop).pack(None), np.arange(stop - start)
+    life, shift, held, known = pair.life, pair.shift, got.steps, true.steps
+    start, stop = max(held.start, known.start - shift), min(held.stop, known.stop - shift)
+    if start >= stop:
+        return
+    batches = true.on_host(start + shift, stop + shift), got.on_host(start, stop)
+    if plainly_equal(*batches):
+        return
+    ours, theirs = (Packed.from_batch(batch, None) for batch in batches)
+    rows = np.arange(stop - start)
     noun = "observation" if name == "obs" else "action"
     changed: dict[str, tuple[Any, Any, list[int]]] = {}
     for row in _COMPARER.suspects(ours, rows, theirs, rows):
@@ -132,13 +141,12 @@ def _compare(report: Report, pair: _Pair, name: str, true: Values, got: Values) 
             report.add("changed-action", "warning", *told)
 
 
-@finds("lost-bootstrap", "changed-ending")
-def endings(episode: Evidence, report: Report) -> None:
-    for life, true, shift in _pairs(episode, report):
-        env_t = true.env_t(life.held[-1] + shift)
-        if life.end is not None and not life.chunk.inferred:  # It may come after the observation.
-            env_t = life.end.env_t
-        if (was := _kind(true.end if true.ended_by(env_t) else None)) != _kind(life.end):
+def _endings(episode: Evidence, report: Report, pairs: list[_Pair]) -> None:
+    for life, true, shift in pairs:
+        env_t, end = true.env_t(life.held[-1] + shift), life.end
+        if end is not None and not life.chunk.inferred:  # It may come after the observation.
+            env_t = end.env_t
+        if (was := _kind(true.end if true.ended_by(env_t) else None)) != _kind(end):
             _changed_ending(report, life, true, env_t, was)
     last = episode.own[-1]
     if last.inferred and last.provenance.cut_by_rllib and last.terminated:

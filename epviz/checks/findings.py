@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView
-from epviz.io.formats.capture import CaptureSettings
+from epviz.io.formats.capture import settings_of
 from epviz.views.view_sets import ViewSet
 
 Severity = Literal["error", "warning", "info"]
@@ -65,14 +66,16 @@ class Finding:
 
 
 class Report:
-    """Collects one episode's findings."""
+    """Collects one episode's findings. `charged` has the payments that a finding has cost."""
 
-    def __init__(self, episode_id: Any) -> None:
+    def __init__(self, episode_id: Any, charged: set[tuple[AgentID, int]] | None = None) -> None:
         self.episode_id = episode_id
         self._firsts: dict[Any, tuple[str, str, str, int]] = {}
         self._places: dict[Any, dict[int, None]] = {}
         self._lost: dict[Any, float] = {}
-        self._seen: set[tuple[str, AgentID]] = set()
+        self._charged = set() if charged is None else charged
+        self._topics: dict[tuple[str, AgentID], dict[Any, Any]] = {}  # The first key of each.
+        self._codes: set[str] = set()
 
     def add(
         self,
@@ -85,7 +88,6 @@ class Report:
         topic: Any = None,
         cause: str = "",
         size: int = 0,
-        lost: float = 0.0,
     ) -> None:
         """Adds one occurrence or several. Those that differ only in their env steps are grouped."""
         places = [int(t) for t in env_ts] if isinstance(env_ts, Iterable) else [int(env_ts)]
@@ -93,15 +95,27 @@ class Report:
         if places:
             self._firsts.setdefault(key, (message, fix, cause, size))
             self._places.setdefault(key, {}).update(dict.fromkeys(places))
-            self._lost[key] = self._lost.get(key, 0.0) + lost
-            self._seen.add((code, agent))
+            self._topics.setdefault((code, agent), {}).setdefault(topic, key)
+            self._codes.add(code)
+
+    def charge(
+        self, code: str, agent: AgentID, topic: Any, payee: AgentID, lost: Mapping[int, float]
+    ) -> None:
+        """Books rewards as the cost of a finding, if there is one. None is ever booked twice.
+
+        `lost` has the amounts by the env step at which `payee` was paid them.
+        """
+        if (key := self._topics.get((code, agent), {}).get(topic)) is not None:
+            new = {(payee, t): paid for t, paid in lost.items() if (payee, t) not in self._charged}
+            self._charged.update(new)
+            self._lost[key] = self._lost.get(key, 0.0) + sum(new.values())
 
     def has(self, code: str, agent: AgentID) -> bool:
-        return (code, agent) in self._seen
+        return (code, agent) in self._topics
 
     def has_any(self, *codes: str) -> bool:
         """Whether one of these codes is reported, for whichever agent."""
-        return any(code in codes for code, _ in self._seen)
+        return not self._codes.isdisjoint(codes)
 
     def has_at(self, code: str, env_t: int) -> bool:
         return any(key[0] == code and env_t in places for key, places in self._places.items())
@@ -114,11 +128,11 @@ class Report:
             # Findings get pickled, so a topic that is one of our own objects stays behind.
             topic = topic if isinstance(topic, str) else ""
             shown = self.episode_id, agent, places[0], message, fix, len(places)
-            lost = self._lost[key]
+            lost = self._lost.get(key, 0.0)
             found.append(
                 Finding(code, severity, *shown, places[:MAX_PLACES], topic, cause, size, lost)
             )
-        return worst_first(found)
+        return found and worst_first(found)
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -131,19 +145,38 @@ def amount(reward: Any) -> str:
     return f"{float(reward):+.6g}" if reward else "0"
 
 
-class Evidence(NamedTuple):
-    """All that is known of one episode. Chunks are in order of their starts."""
+class Evidence:
+    """All that is known of one episode, and what several checks derive from it.
 
-    chunks: Sequence[ChunkView]  # As they were handed on.
-    truth: Sequence[ChunkView]  # What the env did, if RLlib made `chunks` of it. Else empty.
-    views: Mapping[Any, ViewSet]  # The merged views of each module that has any.
-    given_views: Any  # As the user passed them.
-    settings: CaptureSettings
+    Attributes:
+        chunks: As they were handed on, in order of their starts.
+        truth: What the env did, if RLlib made `chunks` of it. Else empty.
+        own: The best record of what the env did.
+        views: The merged views of each module that has any.
+        given_views: As the user passed them.
+        lives: Each agent in each of `chunks` that knows it. `own_lives` is the same for `own`.
+        own_settings: Those of each of `own`.
+    """
 
-    @property
-    def own(self) -> Sequence[ChunkView]:
-        """The best record of what the env did."""
-        return self.truth or self.chunks
+    def __init__(
+        self,
+        chunks: Sequence[ChunkView],
+        truth: Sequence[ChunkView],
+        views: Mapping[Any, ViewSet],
+        given_views: Any,
+    ) -> None:
+        self.chunks, self.truth, self.own = chunks, truth, truth or chunks
+        self.views, self.given_views = views, given_views
+        self.lives = lives_by_agent(chunks)
+        self.own_lives = lives_by_agent(truth) if truth else self.lives
+        self.own_settings = [settings_of(chunk.episode) for chunk in self.own]
+        self.settings = settings_of(chunks[0].episode) if truth else self.own_settings[0]
+
+    def only(self, chunks: Sequence[ChunkView], truth: Sequence[ChunkView]) -> Evidence:
+        """With fewer `chunks`, `truth` and `own`. The rest still tells of the whole episode."""
+        near = copy.copy(self)
+        near.chunks, near.truth, near.own = chunks, truth, truth or chunks
+        return near
 
 
 class Check(NamedTuple):

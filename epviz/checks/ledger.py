@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
@@ -51,6 +52,10 @@ class Account(NamedTuple):
     action_t: Ints  # The env step of the observation whose action got it, or NO_ACTION.
     chunk: Ints
     fate: Ints
+
+    def payments(self, chosen: NDArray[np.bool_]) -> dict[int, float]:
+        """Some of the amounts, by the env step at which they were paid."""
+        return dict(zip(self.env_t[chosen].tolist(), self.amount[chosen].tolist(), strict=True))
 
     def total(self, fate: Fate | None = None) -> float:
         return float(self.amount.sum() if fate is None else self.amount[self.fate == fate].sum())
@@ -108,15 +113,19 @@ def account(agent: AgentID, chunks: Sequence[Any], truth: Sequence[Any] = ()) ->
     if not truth:
         return settle(agent, chunks, actions)
     if not any(chunk.provenance.replayed for chunk in chunks):
-        _apply_mishaps(lives_of(agent, truth), actions)
+        apply_mishaps(lives_of(agent, truth), actions)
     paid = settle(agent, truth, actions)
     changed = changed_rewards(agent, chunks, actions, paid)[0]
     paid.fate[np.isin(paid.action_t, actions.env_t[changed])] = Fate.CHANGED
     return paid
 
 
-def _apply_mishaps(lives: list[AgentView], actions: Transitions) -> None:
-    """Settles the actions that no chunk hands on by what the capture saw their runner do."""
+def apply_mishaps(lives: list[AgentView], actions: Transitions) -> list[tuple[str, Ints]]:
+    """Settles the actions that no chunk hands on by what the capture saw their runner do.
+
+    It returns each mishap with the actions that it dropped.
+    """
+    drops = []
     for life in lives:
         settings, seen = settings_of(life.episode), life.observed_at()
         following = np.append(seen, np.iinfo(np.int64).max)
@@ -124,9 +133,68 @@ def _apply_mishaps(lives: list[AgentView], actions: Transitions) -> None:
         hanging = (actions.fate == _HANGING) & np.isin(actions.env_t, seen)
         if settings.parted_at is not None:
             actions.fate[hanging & (completed > settings.parted_at)] = Fate.ELSEWHERE
-        for _, start, stop in settings.mishaps:
+        for why, start, stop in settings.mishaps:
             dropped = hanging & (start < completed) & (completed <= stop)
             actions.fate[dropped], actions.chunk[dropped] = _LOST, NO_CHUNK
+            drops.append((str(why), actions.env_t[dropped]))
+    return drops
+
+
+def is_unbroken(chunks: Sequence[ChunkView], truth: Sequence[ChunkView]) -> bool:
+    """Whether the chunks follow on one another, within one piece of the truth if there is any."""
+    reached = start = chunks[0].start
+    for chunk in chunks:
+        if not chunk.start == reached < chunk.stop:
+            return False
+        reached = chunk.stop
+    return not truth or (len(truth) == 1 and truth[0].start <= start and reached <= truth[0].stop)
+
+
+def balances(lives: Sequence[AgentView], true: AgentView | None) -> bool:
+    """Whether unbroken chunks hand on each of an agent's actions, with all that it was paid.
+
+    That is so for most agents, and takes a few comparisons of whole columns to prove. Where it
+    cannot be proved, only an account tells whether anything is wrong.
+    """
+    owned, pending, all_books = array("q"), None, []
+    for life in lives:
+        books = life.books()
+        if books is None or (true is None and _may_be_unrecorded(life)):
+            return False
+        if pending is not None and books.owned:
+            if books.owned[0] != pending or not books.restates:
+                return False
+            pending = None
+        if books.pending is not None:
+            if pending not in (None, books.pending):
+                return False
+            pending = books.pending
+        if owned and books.owned and books.owned[0] <= owned[-1]:
+            return False
+        owned += books.owned
+        all_books.append(books)
+    for books in all_books:
+        at = bisect_left(owned, books.acted[0]) if books.acted else 0
+        if owned[at : at + len(books.acted)] != books.acted:
+            return False
+    if pending is not None or true is None:
+        return pending is None
+    due = true.books()
+    if due is None or due.pending is not None or not due.acted == due.owned == owned:
+        return False
+    parts = [books.earned for books in all_books]
+    return due.earned.tobytes() == b"".join(map(np.ndarray.tobytes, parts)) or bool(
+        _are_close(due.earned, np.concatenate(parts)).all()
+    )
+
+
+def _may_be_unrecorded(life: AgentView) -> bool:
+    chunk = life.chunk
+    return chunk.inferred and not life.waiting and last_seen(life) == chunk.start
+
+
+def _are_close(earned: NDArray[np.float64], got: NDArray[np.float64]) -> NDArray[np.bool_]:
+    return np.isclose(earned, got, rtol=1e-5, atol=1e-8, equal_nan=True)
 
 
 def changed_rewards(
@@ -143,8 +211,7 @@ def changed_rewards(
     if len(wrong):
         times = actions.env_t[wrong]
         known = np.isin(times, true.action_t) | (times < true.env_t.max(initial=-1))
-        close = np.isclose(earned[wrong], got[wrong], rtol=1e-5, atol=1e-8, equal_nan=True)
-        wrong = wrong[known & ~close]
+        wrong = wrong[known & ~_are_close(earned[wrong], got[wrong])]
     return wrong, earned[wrong], got[wrong]
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from epviz.checks.findings import Evidence, Report, finds
 from epviz.engine import leaves
-from epviz.engine.columns import Column
 from epviz.engine.values import NUMBERS, map_leaves
-from epviz.engine.view import AgentView, ChunkView
+from epviz.engine.view import AgentView, ChunkView, Ints, Values
 from epviz.envs.masks import MASK, forbids
 from epviz.wording import named, sentence, shorten
 
@@ -28,7 +30,7 @@ _FIX = (
 def forbidden(episode: Evidence, report: Report) -> None:
     for chunk in episode.own:
         for agent, life in chunk.agents.items():
-            if _is_rllibs(chunk) and report.has("reused-buffer", agent):
+            if report.has("reused-buffer", agent) and _is_rllibs(chunk):
                 continue  # Its masks may have been overwritten by later ones.
             if taken := forbidden_actions(life):
                 env_t, action = next(iter(taken.items()))
@@ -47,29 +49,56 @@ def forbidden_actions(life: AgentView) -> dict[int, Any]:
     start, stop, space = life.t_started, life.acted.stop, life.action_space
     if life.pruned or start >= stop or (life.device is not None and life.device.type == "meta"):
         return {}
-    masks = _masks(life.infos.column(start, stop)) | _masks(life.observations.column(start, stop))
-    if not masks:
+    observed = _masks(life.observations, start, stop)
+    if type(observed) is dict:  # Masks in observations take the place of those in infos.
+        told = _masks(life.infos, start, stop)
+        if not (observed or told):
+            return {}
+        masks = told | observed
+        rows = np.array(sorted(masks))
+        stacked = leaves.stack(list(map(masks.__getitem__, rows.tolist())), None)
+    else:
+        masks, rows, stacked = observed, np.arange(len(observed)), observed
+    first = int(space.start) if isinstance(space, spaces.Discrete) else 0
+    rows = rows[~_plainly_allowed_rows(stacked, life.actions.on_host(start, stop), rows, first)]
+    if not len(rows):
         return {}
     actions, times = life.actions.column(start, stop).rows(), life.acted_at(range(start, stop))
-    first = int(space.start) if isinstance(space, spaces.Discrete) else 0
-    suspects = [row for row in masks if not _plainly_allowed(masks[row], actions[row], first)]
-    guilty = (row for row in sorted(suspects) if forbids(space, masks[row], actions[row]))
+    suspects = (r for r in rows.tolist() if not _plainly_allowed(masks[r], actions[r], first))
+    guilty = (row for row in suspects if forbids(space, masks[row], actions[row]))
     return {int(times[row]): actions[row] for row in guilty}
 
 
-def _masks(column: Column) -> dict[int, Any]:
-    """The masks in a column of observations or infos, by position."""
-    if column.packed:
-        batch = column.read(0, len(column))
-        if isinstance(batch, dict) and leaves.is_array(batch.get(MASK)):
-            return dict(enumerate(leaves.to_host(batch[MASK])))
-        if not (MASK in batch if isinstance(batch, dict) else leaves.is_object(batch)):
+def _masks(values: Values, start: int, stop: int) -> Any:
+    """The masks in some observations or infos: an array if each has one, else a dict by row."""
+    if values.packed:
+        batch = values.batch(start, stop, None)
+        if not isinstance(batch, dict):
+            if not leaves.is_object(batch):
+                return {}
+        elif MASK not in batch:
             return {}
-    rows = column.rows()
-    if not any(issubclass(kind, dict) for kind in set(map(type, rows))):
+        elif leaves.is_array(batch[MASK]):
+            return leaves.to_host(batch[MASK])
+    rows = values.column(start, stop).rows()
+    kinds = set(map(type, rows))
+    if kinds == {dict}:
+        if not any(map(contains, filter(None, rows), repeat(MASK))):
+            return {}
+    elif not any(issubclass(kind, dict) for kind in kinds):
         return {}
     held = ((at, row.get(MASK)) for at, row in enumerate(rows) if isinstance(row, dict) and row)
     return {at: mask for at, mask in held if mask is not None}
+
+
+def _plainly_allowed_rows(masks: Any, actions: Any, rows: Ints, first: int) -> NDArray[np.bool_]:
+    """`_plainly_allowed` for the actions in some rows at once. `masks` has one for each of them."""
+    is_discrete = type(actions) is np.ndarray and actions.ndim == 1 and actions.dtype.kind in "iu"
+    if not (is_discrete and masks.ndim == 2 and masks.size and masks.dtype.kind in "biuf"):
+        return np.zeros(len(rows), bool)
+    places = actions[rows].astype(np.int64) - first
+    inside = (places >= 0) & (places < masks.shape[1])
+    return np.asarray(inside & (masks[np.arange(len(rows)), places * inside] != 0))
 
 
 def _plainly_allowed(mask: Any, action: Any, first: int) -> bool:

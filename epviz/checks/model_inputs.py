@@ -17,7 +17,7 @@ from epviz.checks.findings import (
     lives_by_agent,
 )
 from epviz.engine.errors import AgentID
-from epviz.engine.leaves import to_host
+from epviz.engine.leaves import is_object, stack, to_host
 from epviz.engine.values import parts_of
 from epviz.engine.view import AgentView, ChunkView, lives_of
 from epviz.io.formats.capture import CaptureSettings
@@ -49,12 +49,14 @@ _STATE = _Need(
 @finds("short-lookback")
 def lookback(episode: Evidence, report: Report) -> None:
     """Beside the views, it checks the history that a run is known to need once it is cut."""
+    if not (episode.views or episode.settings.num_frames > 1 or _has_state(episode)):
+        return
     lost: dict[tuple[AgentID, _Need], list[MissingHistory]] = {}
     dropped_at: dict[tuple[AgentID, _Need], int] = {}
     from_rllib, reader = bool(episode.truth), _Reader(episode.views, episode.settings)
     for position, chunk in enumerate(episode.chunks):
         for life in agents_of(chunk):
-            from_rllib |= chunk.inferred or "weights_seq_no" in life.outputs
+            from_rllib |= chunk.inferred or "weights_seq_no" in life.output_names
             for need, view in reader.needs(life, bool(position or from_rllib)).items():
                 if (missing := _missing(life, need.topic, view)) is not None:
                     if (key := (life.id, need)) not in lost:
@@ -83,6 +85,10 @@ def lookback(episode: Evidence, report: Report) -> None:
         report.add("short-lookback", "error", agent, cuts, message, fix, need.topic, cause, needed)
 
 
+def _has_state(episode: Evidence) -> bool:
+    return any("state_out" in one.output_names for lives in episode.lives.values() for one in lives)
+
+
 class _Reader:
     """What reads an agent's history: its module's views, a frame stack and a recurrent state."""
 
@@ -97,11 +103,11 @@ class _Reader:
         }
         self._stacked = {}
         if (frames := settings.num_frames) > 1:
-            stack = ViewRequirement("obs", shift=f"{1 - frames}:0", fill=0)
-            self._stacked[_Need(FRAME_STACK, f"The stack of {frames} frames")] = stack
+            view = ViewRequirement("obs", shift=f"{1 - frames}:0", fill=0)
+            self._stacked[_Need(FRAME_STACK, f"The stack of {frames} frames")] = view
 
     def needs(self, life: AgentView, is_cut: bool = True) -> dict[_Need, ViewRequirement]:
-        known, outputs = dict(self._stacked), life.outputs
+        known, outputs = dict(self._stacked), life.output_names
         if "state_out" in outputs and "state_in" not in outputs:
             known[_STATE] = ViewRequirement("state_out", shift=-1)
         return (known if is_cut else {}) | self._asked.get(module_of(life), {})
@@ -215,7 +221,10 @@ def _is_old_stack(policy: Any) -> bool:
 
 def _recorded_differs(episode: Evidence, report: Report, life: AgentView) -> None:
     """Compares what a capture saw the model get with what RLlib's chunk holds."""
-    recorded = [true.inputs for true in lives_of(life.id, episode.truth) if true.inputs]
+    truth = [true for true in lives_of(life.id, episode.truth) if true.has_inputs]
+    if len(truth) == 1 and _all_agree(truth[0], life, episode.settings.num_frames > 1):
+        return
+    recorded = [true.inputs for true in truth]
     observations, states = life.observations, life.outputs.get("state_out")
     severity: Severity = "info" if episode.settings.learner_connector else "error"
     for agent_t in life.steps if recorded else ():
@@ -239,6 +248,40 @@ def _recorded_differs(episode: Evidence, report: Report, life: AgentView) -> Non
                     "set_observations, or add the same piece to the learner pipeline."
                 )
                 report.add("input-mismatch", severity, life.id, env_t, message, fix, path, "stored")
+
+
+def _all_agree(true: AgentView, life: AgentView, stacked: bool) -> bool:
+    """Whether whole columns show that no step differs. If not, each step has to be looked at."""
+    steps, states = life.steps, life.outputs.get("state_out")
+    sides = [("obs", life.observations, steps, 0)]
+    if states is not None:
+        first = max(steps.start, life.shown.start + 1, states.steps.start + 1)
+        sides.append(("state_in", states, range(first, steps.stop), 1))
+    for key, stored, some, back in sides:
+        got = true.inputs_under(key, life.observed_at(some).tolist())
+        if got and not _rows_agree(
+            got, stored.on_host(some.start - back, some.stop - back), stacked and key == "obs"
+        ):
+            return False
+    return True
+
+
+def _rows_agree(got: list[Any], stored: Any, stacked: bool) -> bool:
+    kinds = set(map(type, got))
+    if isinstance(stored, dict | tuple):
+        parts = dict(parts_of(stored) or ())
+        if kinds != {type(stored)} or set(map(len, got)) != {len(parts)}:
+            return False
+        try:
+            return all(_rows_agree([row[k] for row in got], parts[k], stacked) for k in parts)
+        except KeyError:
+            return False
+    if kinds != {np.ndarray} or type(stored) is not np.ndarray or is_object(stored):
+        return False
+    batch, stacked = stack(got, None), stacked and stored.ndim > 1
+    if stacked and stored.size and batch.size % stored.size:
+        return False
+    return not is_object(batch) and _first_difference("column", batch, stored, stacked) is None
 
 
 def _first_difference(path: str, got: Any, stored: Any, stacked: bool) -> str | None:

@@ -15,7 +15,7 @@ from epviz.engine import leaves
 from epviz.engine.columns import Column, Packed
 from epviz.engine.errors import AgentID
 from epviz.engine.values import descend, leaves_of, parts_of
-from epviz.engine.view import AgentView, ChunkView, Ints, Provenance
+from epviz.engine.view import AgentView, ChunkView, Ints, Provenance, Values
 from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.wording import named
 
@@ -24,6 +24,9 @@ BLOCK_ELEMENTS = 1 << 24
 
 _RAGGED = (spaces.Sequence, spaces.Graph, spaces.Text, spaces.OneOf)
 _OURS = (Provenance.RECORDED, Provenance.CUT, Provenance.SLICED)
+_NO_TIMES: Ints = np.zeros(0, np.int64)
+_FINITE = frozenset(("obs", "actions", "rewards"))
+"""A model's outputs may be infinite on purpose, as the logits of masked actions are."""
 _FIT_ACTIONS = (
     "Clip or rescale the model's actions before the env gets them. RLlib does that with "
     "config.environment(normalize_actions=True)."
@@ -37,7 +40,9 @@ def values(episode: Evidence, report: Report) -> None:
         if chunk.device is None or chunk.device.type != "meta":
             for agent, life in chunk.agents.items():
                 if not life.pruned:
-                    scans.setdefault(agent, _Scan(report, agent)).life(life, chunk)
+                    if agent not in scans:
+                        scans[agent] = _Scan(report, agent)
+                    scans[agent].life(life, chunk)
 
 
 class _Scan:
@@ -47,7 +52,7 @@ class _Scan:
         self.report, self.agent, self.unclipped = report, agent, False
         self.sampled = self.typed = False
         self.rows: Column | None = None  # The block that is being scanned, and its env steps.
-        self.row_times: Ints = np.zeros(0, np.int64)
+        self.row_times = _NO_TIMES
         self.layouts: dict[str, Any] = {}  # The first shape or nesting that each path had.
 
     def subject(self, path: str) -> str:
@@ -55,7 +60,7 @@ class _Scan:
 
     def life(self, life: AgentView, chunk: ChunkView) -> None:
         imported = chunk.inferred
-        space, outputs, paid = life.observation_space, life.outputs, life.payments
+        space, outputs = life.observation_space, life.output_names
         if imported and isinstance(space, spaces.Dict) and self.agent in space.spaces:
             space = None  # RLlib's FlattenObservations leaves the space of all agents here.
         # RLlib stores a model's actions before it rescales or clips them. A capture has both.
@@ -65,13 +70,53 @@ class _Scan:
         self.unclipped = (imported or (self.sampled and theirs)) and MODEL_ACTIONS not in outputs
         self.typed = chunk.provenance is not Provenance.IMPORTED  # JSON has no dtypes.
         start, stop = life.t_started, life.held.stop
-        times = life.observed_at(range(start, stop))
-        self.column("obs", life.observations.column(start, stop), times, space)
-        self.column("actions", life.actions.column(start, stop), times, life.action_space)
-        self.column("rewards", paid.column(), paid.env_t, None)
-        for key, output in outputs.items():
-            lacking = max(output.steps.start - start, 0)
-            self.column(str(key), output.column(start, stop), times[lacking:], None)
+        observations, actions = life.observations, life.actions
+        for name, held, its in (
+            ("obs", observations, space),
+            ("actions", actions, life.action_space),
+        ):
+            if not self.is_sound(name, _at_hand(held, start, stop), its):
+                self.column(
+                    name, held.column(start, stop), life.observed_at(range(start, stop)), its
+                )
+        paid = life.payments
+        if not self.is_sound("rewards", paid.array(), None):
+            self.column("rewards", paid.column(), paid.env_t, None)
+        for key, output in life.outputs.items():
+            if not self.is_sound(str(key), _at_hand(output, start, stop), None):
+                times = life.observed_at(range(max(start, output.steps.start), stop))
+                self.column(str(key), output.column(start, stop), times, None)
+
+    def is_sound(self, path: str, leaf: Any, space: Any) -> bool:
+        """Whether a glance at a batch shows that there is nothing to report.
+
+        It knows the common spaces. Whatever it doubts goes through `column`.
+        """
+        if type(leaf) is dict:
+            keys, parts = frozenset(leaf), space.spaces if type(space) is spaces.Dict else {}
+            if (space is not None and parts.keys() != keys) or self.layouts.get(path, keys) != keys:
+                return False
+            self.layouts[path] = keys
+            return all(self.is_sound(f"{path}/{k}", leaf[k], parts.get(k)) for k in leaf)
+        if type(leaf) is not np.ndarray or not 0 < leaf.size <= BLOCK_ELEMENTS:
+            return False
+        shape, kind = leaf.shape[1:], leaf.dtype.kind
+        if kind not in "biuf" or (kind == "f" and np.count_nonzero(np.isfinite(leaf)) < leaf.size):
+            return False
+        if space is None:
+            fits = True
+        elif type(space) is spaces.Box:
+            fits = space.shape == shape and space.dtype == leaf.dtype
+            if fits and not (path == "actions" and self.unclipped):
+                fits = not (
+                    np.count_nonzero(leaf < space.low) or np.count_nonzero(leaf > space.high)
+                )
+        elif type(space) is spaces.Discrete and kind != "f" and not shape:
+            taken, first = set(leaf.tolist()), int(space.start)
+            fits = first <= min(taken) and max(taken) < first + int(space.n)
+        else:
+            return False
+        return fits and self.layouts.setdefault(path, shape) == shape
 
     def column(self, name: str, column: Column, times: Ints, space: Any) -> None:
         if not len(column):
@@ -140,8 +185,7 @@ class _Scan:
     def numbers(self, path: str, leaf: NDArray[Any], times: Ints, space: Any) -> None:
         column = path.partition("/")[0]
         if leaf.dtype.kind in "fc":
-            # A model's outputs may be infinite on purpose, as the logits of masked actions are.
-            bad = ~np.isfinite(leaf) if column in ("obs", "actions", "rewards") else np.isnan(leaf)
+            bad = ~np.isfinite(leaf) if column in _FINITE else np.isnan(leaf)
             if (rows := _rows_with(bad)).size:
                 message = (
                     f"{self.subject(path)} is {leaf[bad].flat[0]} at env step "
@@ -204,6 +248,14 @@ class _Scan:
                 fix, cause = "Round and clip the values, or declare a Box of floats.", "fractions"
             where = self.agent, times[rows]
             self.report.add("out-of-space", "warning", *where, message, fix, path, cause)
+
+
+def _at_hand(values: Values, start: int, stop: int) -> Any:
+    """Some steps as numpy arrays, if that copies little or nothing. Else None."""
+    array = values.array(start, stop)
+    if array is None and values.is_numpy and len(column := values.column(start, stop)):
+        return column.read(0, len(column))
+    return array
 
 
 def _rows_with(bad: NDArray[Any]) -> NDArray[np.intp]:

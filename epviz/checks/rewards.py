@@ -21,6 +21,7 @@ from epviz.checks.findings import (
 )
 from epviz.checks.ledger import NO_ACTION, Account, Fate, Transitions, last_seen
 from epviz.checks.model_inputs import enough_lookback
+from epviz.checks.runners import code_of
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView, Ints, lives_of
 from epviz.wording import named, sentence
@@ -44,19 +45,57 @@ _DROPPED = "the chunk that starts at {cut} lacks the transition"
 
 @finds("lost-transition", "orphan-reward", "changed-reward")
 def accounts(episode: Evidence, report: Report) -> None:
+    """It also charges each reward that reaches no transition to the finding that tells why."""
+    refused = ledger.refused_rewards(episode.own) if report.has_any("after-done") else {}
+    has_mishaps = any(settings.mishaps for settings in episode.own_settings)
+    balanced = set() if has_mishaps else _balanced(episode) - refused.keys()
+    if not refused and len(balanced) == len(episode.own_lives.keys() | episode.lives.keys()):
+        return
     true, handed_on = sides = ledger.Stretches(episode.truth), ledger.Stretches(episode.chunks)
-    refused, in_step = ledger.refused_rewards(episode.own), not is_out_of_step(report)
     needed = cache(lambda: enough_lookback(episode.own, episode.views, episode.settings))
     for agent in true.spans | handed_on.spans:
+        if agent in balanced:
+            continue
         spans = [side.spans[agent] for side in sides if agent in side.spans]
-        near = episode._replace(chunks=handed_on.around(spans), truth=true.around(spans))
+        near = episode.only(handed_on.around(spans), true.around(spans))
         actions = ledger.transitions(agent, near.chunks, near.truth)
         account = ledger.settle(agent, near.own, actions, refused)
         _lost_transitions(near, report, agent, actions, account, needed)
-        if in_step:
+        if not is_out_of_step(report):
             _orphans(near, report, agent, account)
             if near.truth:
                 _changed_rewards(near, report, agent, actions, account)
+        if has_mishaps:
+            _charge_mishaps(near, report, agent, actions, account)
+    for agent, parts in refused.items():
+        lost = {int(env_t[0]): float(paid[0]) for env_t, paid, _ in parts}
+        report.charge("after-done", agent, "after-done", agent, lost)
+
+
+def _balanced(episode: Evidence) -> set[AgentID]:
+    """The agents that need no account, since nothing of theirs can be lost or changed."""
+    if not ledger.is_unbroken(episode.chunks, episode.truth):
+        return set()
+    lives = episode.lives
+    if not episode.truth:
+        return {agent for agent in lives if ledger.balances(lives[agent], None)}
+    true = episode.truth[0].agents
+    return {agent for agent in true if ledger.balances(lives.get(agent, ()), true[agent])}
+
+
+def _charge_mishaps(
+    episode: Evidence, report: Report, agent: AgentID, actions: Transitions, account: Account
+) -> None:
+    if not episode.truth:
+        if episode.settings.handed_on:
+            return
+        actions = ledger.transitions(agent, (), episode.own)  # RLlib has handed on nothing.
+    for why, times in ledger.apply_mishaps(lives_of(agent, episode.own), actions):
+        report.charge(code_of(why), None, why, agent, _earned_by(times, account))
+
+
+def _earned_by(times: Ints, account: Account) -> dict[int, float]:
+    return account.payments(np.isin(account.action_t, times))
 
 
 def _lost_transitions(
@@ -82,14 +121,18 @@ def _lost_transitions(
             losses.setdefault(loss, []).append(at)
         elif not report.has("no-final-observation", agent):
             losses.setdefault(("never completed", _NEVER_COMPLETED), []).append(at)
+        else:
+            earned = _earned_by(actions.env_t[at : at + 1], account)
+            for topic in ("no-final-observation", "missing-new-obs"):
+                report.charge("no-final-observation", agent, topic, agent, earned)
     for loss, chosen in losses.items():
         cause, text = loss
         times, why = actions.env_t[chosen], text.format(cut=f"env step {actions.cut[chosen[0]]}")
         message = _loss_in_words(agent, times, why, account, timed=not episode.own[0].inferred)
         size = max(needed_lookback(), 1) if cause == "no lookback" else 0
         fix = _FIXES[cause].format(lookback=size)
-        cost = float(account.amount[np.isin(account.action_t, times)].sum())
-        report.add("lost-transition", "error", agent, times, message, fix, loss, cause, size, cost)
+        report.add("lost-transition", "error", agent, times, message, fix, loss, cause, size)
+        report.charge("lost-transition", agent, loss, agent, _earned_by(times, account))
 
 
 def _loss(
@@ -184,6 +227,7 @@ def _orphans(episode: Evidence, report: Report, agent: AgentID, account: Account
                 "so no action carries it and it is never trained on."
             )
             report.add("orphan-reward", "warning", agent, account.env_t[chosen], message, fix, when)
+            report.charge("orphan-reward", agent, when, agent, account.payments(chosen))
 
 
 def _changed_rewards(
@@ -199,6 +243,13 @@ def _changed_rewards(
         )
         cause, fix = blame(episode.chunks[actions.chunk[wrong[0]]], "rewards")
         report.add("changed-reward", "warning", agent, times[wrong], message, fix, cause=cause)
+        # What is lost is the part of the env's reward that is missing. A bonus costs nothing.
+        with np.errstate(invalid="ignore"):
+            kept = np.clip(np.nan_to_num(has), np.minimum(earned, 0), np.maximum(earned, 0))
+            missing = zip(times[wrong].tolist(), (earned - kept).tolist(), strict=True)
+        paid_at = dict(zip(true.action_t.tolist(), true.env_t.tolist(), strict=True))
+        lost = {paid_at[env_t]: part for env_t, part in missing if part}
+        report.charge("changed-reward", agent, None, agent, lost)
 
 
 @finds("stale-hanging")

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from epviz.checks.findings import Evidence, Report, Severity, finds
-from epviz.io.formats.capture import CaptureSettings, Mishap, settings_of
+from epviz.io.formats.capture import CaptureSettings, Mishap
 
 
 class _Told(NamedTuple):
@@ -122,8 +122,7 @@ def mishaps(episode: Evidence, report: Report) -> None:
     if any(chunk.provenance.replayed for chunk in episode.chunks):
         return  # The mishaps are those of the run, and a replay has no runner.
     handed_on = episode.chunks if episode.truth else ()
-    for chunk in episode.own:
-        settings = settings_of(chunk.episode)
+    for settings in episode.own_settings:
         for why, start, stop in settings.mishaps:
             if why == Mishap.RAISED:  # The runner may have been asked again, and gone on.
                 start = max([start, *(c.stop for c in handed_on if c.start <= start)])
@@ -144,6 +143,11 @@ def mishaps(episode: Evidence, report: Report) -> None:
                 message = message.format(start=start, stop=stop, steps=steps, raised=raised)
                 env_ts = range(start, max(stop, start + 1))
                 report.add(code, severity, None, env_ts, message, fix, str(why), cause)
+
+
+def code_of(why: str) -> str:
+    """The code of a mishap's finding, whose topic is the mishap. It is empty for an unknown one."""
+    return _TOLD[why].code if why in _TOLD else ""
 
 
 def _lacks_lookback(settings: CaptureSettings) -> bool:

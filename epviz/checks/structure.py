@@ -55,7 +55,7 @@ def _is_explained(report: Report, agent: AgentID, left: ChunkView, right: ChunkV
     if is_out_of_step(report) or any(report.has(code, agent) for code in _CAUSES):
         return True
     # Each sample of a runner has its own outputs: none if it acts at random, fewer if greedily.
-    outputs = {frozenset(life.outputs) for life in lives_of(agent, (left, right))}
+    outputs = {frozenset(life.output_names) for life in lives_of(agent, (left, right))}
     return right.provenance.cut_by_rllib and len(outputs) > 1
 
 
@@ -65,9 +65,9 @@ def columns(episode: Evidence, report: Report) -> None:
     for chunk in episode.chunks:
         if chunk.provenance.cut_by_rllib:
             first_of = {}  # Another sample, which may act in another way and go into another batch.
-        for life in (life for life in chunk.agents.values() if life.steps):
-            other = first_of.setdefault(life.module_id, life)
-            if other.id != life.id and life.outputs.keys() != other.outputs.keys():
+        for life in chunk.agents.values():
+            other = first_of.setdefault(life.module_id, life) if life.steps else life
+            if other.id != life.id and life.output_names != other.output_names:
                 _other_outputs(report, other, life)
 
 

@@ -17,9 +17,9 @@ from epviz.checks import (
 )
 from epviz.checks.findings import Check, Evidence, Finding, Report, worst_first
 from epviz.engine.chunks import Chunks
+from epviz.engine.errors import AgentID
 from epviz.engine.view import ChunkView
 from epviz.io.catalog import Stop
-from epviz.io.formats.capture import settings_of
 from epviz.sources import EpisodeRecord
 from epviz.views.inputs import modules_in
 from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
@@ -31,8 +31,7 @@ CHECKS: list[Check] = [
     masked_actions.forbidden,
     violations.progress,
     rewards.accounts,
-    fidelity.values,
-    fidelity.endings,
+    fidelity.against_the_truth,
     violations.endings,
     rewards.counted_twice,
     structure.edges,
@@ -73,15 +72,22 @@ def check_stops(stops: Iterable[Stop]) -> list[Finding]:
 
 def check_record(record: EpisodeRecord, views: Any = None) -> list[Finding]:
     """What happened to an episode, and then what else cutting or slicing it has caused."""
-    found = check_episode(record.truth, record.handed_on, views)
-    if record.own is not record.truth:
-        known = {(f.code, f.agent_id, env_t) for f in found for env_t in f.env_ts}
-        caused = check_episode(record.own, (), views)
-        found += (f for f in caused if (f.code, f.agent_id, f.env_t) not in known)
+    if record.own is record.truth:
+        return check_episode(record.truth, record.handed_on, views)
+    charged: set[tuple[AgentID, int]] = set()
+    found = check_episode(record.truth, record.handed_on, views, charged)
+    known = {(f.code, f.agent_id, env_t) for f in found for env_t in f.env_ts}
+    caused = check_episode(record.own, (), views, charged)
+    found += (f for f in caused if (f.code, f.agent_id, f.env_t) not in known)
     return worst_first(found)
 
 
-def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> list[Finding]:
+def check_episode(
+    own: Chunks,
+    handed_on: Chunks = (),
+    views: Any = None,
+    charged: set[tuple[AgentID, int]] | None = None,
+) -> list[Finding]:
     """The findings of one episode, from its chunks in order.
 
     With `handed_on`, the chunks that RLlib made of it, `own` is the truth to hold them against.
@@ -89,8 +95,8 @@ def check_episode(own: Chunks, handed_on: Chunks = (), views: Any = None) -> lis
     chunks, truth = (handed_on, own) if handed_on else (own, ())
     seen, true = tuple(map(ChunkView, chunks)), tuple(map(ChunkView, truth))
     by_module = _views_by_module(views, own, chunks)
-    episode = Evidence(seen, true, by_module, views, settings_of(chunks[0]))
-    report = Report(own[0].id_)
+    episode = Evidence(seen, true, by_module, views)
+    report = Report(own[0].id_, charged)
     for check in CHECKS:
         check.run(episode, report)
     return report.findings()

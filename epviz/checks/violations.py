@@ -18,7 +18,7 @@ from epviz.checks.findings import (
 from epviz.checks.masked_actions import forbidden_actions
 from epviz.engine import Violation
 from epviz.engine.view import ChunkView, Provenance
-from epviz.io.formats.capture import Mishap, settings_of
+from epviz.io.formats.capture import Mishap
 from epviz.wording import named, sentence
 
 NOTABLE_SILENCE, SUSPECT_SILENCE = 20, 1000
@@ -102,12 +102,9 @@ _OTHER: tuple[str, Severity, str] = (
 
 @finds(*(code for code, _, _ in _VIOLATIONS.values()))
 def set_aside(episode: Evidence, report: Report) -> None:
-    # In a step that it takes for a reset, RLlib lets nobody act. That is not the env's doing.
-    mishaps = (mishap for chunk in episode.own for mishap in settings_of(chunk.episode).mishaps)
-    skipped = {stop for why, _, stop in mishaps if why == Mishap.NOT_RESET}
     for chunk in (*episode.truth, *episode.chunks):
         for violation in chunk.violations:
-            if violation.code == "observation-without-action" and violation.env_t in skipped:
+            if violation.code == "observation-without-action" and _is_skipped(episode, violation):
                 continue
             code, severity, fix = _VIOLATIONS.get(violation.code, _OTHER)
             severity, fix = _special(violation) or (severity, fix)
@@ -116,6 +113,12 @@ def set_aside(episode: Evidence, report: Report) -> None:
             topic = violation.data["leaf"] if code == "reused-buffer" else violation.code
             where = violation.agent_id, violation.env_t
             report.add(code, severity, *where, violation.message, fix, topic)
+
+
+def _is_skipped(episode: Evidence, violation: Violation) -> bool:
+    """In a step that it takes for a reset, RLlib lets nobody act. That is not the env's doing."""
+    mishaps = (mishap for settings in episode.own_settings for mishap in settings.mishaps)
+    return any(why == Mishap.NOT_RESET and stop == violation.env_t for why, _, stop in mishaps)
 
 
 def _special(violation: Violation) -> tuple[Severity, str] | None:
@@ -139,8 +142,10 @@ def endings(episode: Evidence, report: Report) -> None:
     lives = [life for chunk in episode.own for life in chunk.agents.values()]
     ends = {life.id: life.end for life in lives if life.end is not None}
     both = {agent: end.env_t for agent, end in ends.items() if end.terminated and end.truncated}
+    if not both:
+        return
     # PettingZoo sets both flags to end a game on an illegal move, which is reported already.
-    cheats = (life for life in lives if both and report.has("masked-action", life.id))
+    cheats = (life for life in lives if report.has("masked-action", life.id))
     explained = {env_t + 1 for life in cheats for env_t in forbidden_actions(life)}
     for agent, env_t in both.items():
         if env_t not in explained and not report.has("lost-bootstrap", agent):
@@ -158,10 +163,10 @@ def endings(episode: Evidence, report: Report) -> None:
 @finds("no-progress")
 def progress(episode: Evidence, report: Report) -> None:
     """An unfinished episode whose last steps have no observation, far longer than any before."""
-    chunks = _unbroken_tail(episode.own)
-    last = chunks[-1]
+    last = episode.own[-1]
     if last.is_done or last.provenance in _SLICES or report.has("no-progress", None):
         return
+    chunks = _unbroken_tail(episode.own)
     lives = [life for chunk in chunks for life in chunk.agents.values() if life.held]
     since = max((life.env_t(life.held[-1]) for life in lives), default=chunks[0].start)
     if (silence := last.stop - since) < NOTABLE_SILENCE:

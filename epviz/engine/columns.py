@@ -5,7 +5,7 @@ Both offer the same methods. Rows are plain positions from 0; values that go in 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.engine.leaves import Array, Device
-from epviz.engine.values import ATOMS, freeze, map_leaves, rebuild, thaw
+from epviz.engine.values import ATOMS, NUMBERS, freeze, map_leaves, rebuild, thaw
 
 _NO_CONTAINERS = ATOMS | {ndarray}
+_STACKABLE = NUMBERS | {ndarray}
+_SMALL_BYTES = 1 << 22
 
 
 class Rows(list[Any]):
@@ -40,6 +42,16 @@ class Rows(list[Any]):
     def read(self, start: int, stop: int) -> list[Any]:
         rows = self[start:stop]
         return rows if self._plain_up_to(stop) else list(map(thaw, rows))
+
+    def array(self, start: int, stop: int) -> NDArray[Any] | None:
+        """The rows that there are in a range, if they stack into one small array of numbers."""
+        rows = self[start:stop] if stop > 0 else ()
+        if not rows or type(rows[0]) not in _STACKABLE:
+            return None
+        if len(rows) * getattr(rows[0], "nbytes", 8) > _SMALL_BYTES:
+            return None
+        stacked: NDArray[Any] = leaves.stack(rows, None)
+        return None if stacked.dtype.hasobject else stacked
 
     def take(self, rows: NDArray[np.intp]) -> list[Any]:
         return [thaw(self[row]) for row in rows.tolist()]
@@ -129,7 +141,7 @@ class Packed:
 
     def _nest(self, arrays: list[Any]) -> Any:
         structure = self._store.structure
-        return arrays[0] if structure is None else tree.unflatten_as(structure, arrays)
+        return arrays[0] if structure is None else _filled(structure, iter(arrays))
 
     def _views(self) -> list[Array]:
         return [leaf[self._start : self._stop] for leaf in self._store.leaves]
@@ -150,6 +162,18 @@ class Packed:
         rows = store.leaves[0][start:stop]
         if isinstance(rows, ndarray):
             rows.setflags(False)  # type: ignore[call-arg]  # As in `read_only`, less a call.
+        return rows
+
+    def array(self, start: int, stop: int) -> NDArray[Any] | None:
+        """The rows that there are in a range, as a read-only view, if they are one numpy array."""
+        store, first = self._store, self._start
+        if store.structure is not None or self.device is not None:
+            return None
+        store.shared, stop = True, first + stop if stop > 0 else first
+        rows: NDArray[Any] = store.leaves[0][
+            first + start : stop if stop < self._stop else self._stop
+        ]
+        rows.setflags(False)  # type: ignore[call-arg]
         return rows
 
     def take(self, rows: NDArray[np.intp]) -> Any:
@@ -285,6 +309,16 @@ def _own_array(leaf: Any, devices: set[Device]) -> Array:
     if leaf.dtype.kind in leaves.NUMERIC_KINDS:
         return np.array(leaf)
     return leaves.objects([freeze(row, devices) for row in leaf.tolist()])
+
+
+def _filled(structure: Any, arrays: Iterator[Any]) -> Any:
+    """Undoes `tree.flatten`, which sorts keys. It takes a fraction of `unflatten_as`'s time."""
+    if structure is None:
+        return next(arrays)
+    if isinstance(structure, dict):
+        parts = {key: _filled(structure[key], arrays) for key in sorted(structure)}
+        return rebuild(structure, map(parts.__getitem__, structure))
+    return rebuild(structure, [_filled(part, arrays) for part in structure])
 
 
 def _detach(leaf: Array, row: int) -> Any:

@@ -30,7 +30,11 @@ def total(rewards: Column, events: range) -> Any:
 def _block_total(rewards: Column, start: int, stop: int) -> Any:
     if start >= stop:
         return 0.0
-    part = map_leaves(leaves.to_host, rewards.read(start, stop))
+    part = rewards.read(start, stop)
+    if type(part) is np.ndarray and part.ndim == 1 and part.dtype.kind == "f":
+        return float(np.add.reduce(part, 0, np.float64))
+    if type(part) is not list or not NUMBERS.issuperset(map(type, part)):
+        part = map_leaves(leaves.to_host, part)
     try:
         summed = np.sum(part, axis=0, dtype=np.float64)
     except ValueError:  # Rewards of several shapes, such as 1.0 and array([1.0]).
@@ -84,6 +88,8 @@ def amounts(rewards: Column, events: range) -> NDArray[np.float64]:
     if not events:
         return np.zeros(0)
     values = leaves.to_host(rewards.read(events.start, events.stop))
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "f":
+        return values.astype(np.float64)
     if isinstance(values, list) or values.dtype == object:
         try:
             values = np.array(values, dtype=np.float64)

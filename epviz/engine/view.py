@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import weakref
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from operator import attrgetter, indexOf
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -33,6 +33,7 @@ from epviz.engine.window import Provenance
 
 __all__ = [
     "AgentView",
+    "Books",
     "ChunkView",
     "End",
     "Hanging",
@@ -133,6 +134,10 @@ class Values:
     def packed(self) -> bool:
         return self._column.packed
 
+    @property
+    def is_numpy(self) -> bool:
+        return type(self._column) is Packed and self._column.device is None
+
     def __getitem__(self, agent_t: int) -> Any:
         """One value. It is a copy, or read-only."""
         if not 0 <= agent_t - self._first < len(self._column):
@@ -148,6 +153,18 @@ class Values:
     def column(self, start: int, stop: int) -> Column:
         """Those from agent step `start` up to `stop`. Assigning to it changes no episode."""
         return self._column.window(max(start - self._first, 0), max(stop - self._first, 0))
+
+    def array(self, start: int, stop: int) -> NDArray[Any] | None:
+        """What `column` gives, if it is one numpy array or cheaply stacks into one."""
+        first = self._first
+        return self._column.array(start - first if start > first else 0, stop - first)
+
+    def on_host(self, start: int, stop: int) -> Any:
+        """What `column` gives, as a numpy array a leaf. Packed arrays are not copied."""
+        if (array := self.array(start, stop)) is not None:
+            return array
+        packed = self.column(start, stop).pack(None)
+        return packed.read(0, len(packed))
 
     def batch(self, start: int, stop: int, device: Device) -> Any:
         """The same as an array a leaf. Packed values stay where they are; lists go to `device`."""
@@ -183,12 +200,17 @@ class Payments:
         """As floats on the host. A vector counts as its sum."""
         return amounts(self._track.rewards, self._events)
 
+    def array(self) -> NDArray[Any] | None:
+        """What `column` gives, if it is one numpy array or cheaply stacks into one."""
+        return self._track.rewards.array(self._events.start, self._events.stop)
+
     def column(self) -> Column:
         """As they were paid. Writing to them changes no episode."""
         return self._track.rewards.window(self._events.start, self._events.stop)
 
     def total(self) -> float:
-        return float(np.sum(total(self._track.rewards, self._events)))
+        summed = total(self._track.rewards, self._events)
+        return summed if type(summed) is float else float(np.sum(summed))
 
     def between(self, after: int | None, until: int | None) -> Payments:
         """Those paid after one env step, up to and including another. None is no limit."""
@@ -196,6 +218,16 @@ class Payments:
         start = first if after is None else bisect_right(times, after, first, last)
         stop = last if until is None else bisect_right(times, until, start, last)
         return Payments(self._track, range(start, stop))
+
+
+class Books(NamedTuple):
+    """An agent's actions in one chunk, each by the env step of the observation that it is on."""
+
+    owned: stamps.Stamps  # The complete transitions that the chunk owns.
+    acted: stamps.Stamps  # All that it holds: also those in the lookback, and one that hangs.
+    earned: NDArray[np.float64]  # The reward of each of `owned`.
+    pending: int | None  # The last observation, if a reward has been paid since.
+    restates: bool  # It has a reward for a first transition that began at or before its left edge.
 
 
 class AgentView:
@@ -335,9 +367,14 @@ class AgentView:
     def outputs(self) -> dict[str, Values]:
         """The extra model outputs. Each ends with the last action, and may lack the oldest."""
         track, found = self._track, {}
+        stop = track.t0 + len(track.act_t)
         for key, column in track.extras.items():
-            found[key] = Values(column, track.t0 + len(track.act_t) - len(column))
+            found[key] = Values(column, stop - len(column))
         return found
+
+    @property
+    def output_names(self) -> KeysView[str]:
+        return self._track.extras.keys()
 
     def outputs_at(self, agent_t: int) -> dict[str, Any]:
         return self._track.extras_at(self._row(agent_t))
@@ -346,6 +383,15 @@ class AgentView:
     def inputs(self) -> Mapping[int, Any]:
         """What a capture saw the model get, by env step."""
         return Thawed(self._track.inputs)
+
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self._track.inputs)
+
+    def inputs_under(self, key: str, env_ts: Iterable[int]) -> list[Any]:
+        """One of the model's inputs at some env steps, or None where there is none. Not copies."""
+        inputs = self._track.inputs
+        return [inputs[env_t].get(key) if env_t in inputs else None for env_t in env_ts]
 
     # Its rewards
 
@@ -374,6 +420,31 @@ class AgentView:
         if start < track.t0 and start < stop:
             raise IndexError(f"Expected agent steps in {self.held}, got {range(start, stop)}.")
         return track.transition_rewards(start - track.t0, stop - track.t0)
+
+    def books(self) -> Books | None:
+        """Its actions and what they earned, if each counted reward follows one of them.
+
+        It is None too if a transition that is open at the left edge is not the chunk's own.
+        """
+        track, start = self._track, self._window.start
+        obs_t, reward_t, first = track.obs_t, track.reward_t, track.first
+        owned, acted = obs_t[first:-1], obs_t[: len(track.act_t)]
+        if not obs_t or track.ended_by(start):
+            unpaid = not any(Payments(track, self._window.counted_events(track)).amounts)
+            return Books(owned, acted, np.zeros(0), None, False) if unpaid and not owned else None
+        edge = bisect_right(obs_t, start) - 1
+        if max(edge, 0) != first:
+            return None
+        begin, end = bisect_right(reward_t, obs_t[first]), bisect_right(reward_t, obs_t[-1])
+        if edge < 0 < begin and amounts(track.rewards, range(begin)).any():
+            return None
+        earned, times = amounts(track.rewards, range(begin, end)), reward_t[begin:end]
+        if times != obs_t[first + 1 :]:
+            rows = stamps.search(obs_t, times) - (first + 1) if times else np.zeros(0, np.intp)
+            earned = np.bincount(rows, earned, len(owned))
+        pending = end < len(reward_t) and amounts(track.rewards, range(end, len(reward_t))).any()
+        restates = edge >= 0 and begin < end and times[0] <= obs_t[first + 1]
+        return Books(owned, acted, earned, obs_t[-1] if pending else None, restates)
 
     @property
     def hanging_begin(self) -> Hanging | None:

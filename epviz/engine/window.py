@@ -38,21 +38,11 @@ class Provenance(Enum):
     REPLAYED_CUT = "replayed-cut"  # The same two, when `what_if` ran RLlib.
     REPLAYED_SLICE = "replayed-slice"
 
-    @property
-    def cut_by_rllib(self) -> bool:
-        return self in (Provenance.RLLIB_CUT, Provenance.REPLAYED_CUT)
-
-    @property
-    def sliced_by_rllib(self) -> bool:
-        return self in (Provenance.RLLIB_SLICE, Provenance.REPLAYED_SLICE)
-
-    @property
-    def by_rllib(self) -> bool:
-        return self.cut_by_rllib or self.sliced_by_rllib
-
-    @property
-    def replayed(self) -> bool:
-        return self in (Provenance.REPLAYED_CUT, Provenance.REPLAYED_SLICE)
+    def __init__(self, value: str) -> None:
+        """Checks ask at every turn, so these are plain attributes."""
+        maker, _, how = value.partition("-")
+        self.cut_by_rllib, self.sliced_by_rllib = how == "cut", how == "slice"
+        self.by_rllib, self.replayed = bool(how), maker == "replayed"
 
 
 @dataclass(slots=True, eq=False)
