@@ -1,33 +1,41 @@
-"""Time and peak memory of `epviz check` as a run grows: `python -m benchmarks.checking`.
+"""Time and peak memory of a first `epviz check`: `python -m benchmarks.checking`.
 
-Each figure comes from a fresh process. The peer is `epviz.load` and one read of each chunk, with no
-check. Episodes are TicTacToe games in two chunks, and in a folder the two lie in different files.
-Name some cases, as in `python -m benchmarks.checking pickle`, to run only those. Needs Linux.
+Captures are checked by this tree and by the first release, each in the format that it writes.
+Other inputs are held against `epviz.load` and one read of each chunk. Each figure comes from a
+fresh process with an empty cache. Name some cases, as in `python -m benchmarks.checking long
+pickle`, to run only those. `--quick` leaves out the larger size. Needs Linux, and git's history.
 """
 
 from __future__ import annotations
 
+import argparse
 import copy
 import json
+import math
+import os
 import pickle
+import re
 import resource
 import subprocess
 import sys
 import tempfile
-import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import epviz
 from epviz.envs.examples import TicTacToe
-from epviz.io.formats import capture as captures
-from epviz.io.formats.epv.codec import Encoder
-from epviz.io.formats.epv.container import Writer, read_records
 
+ROOT = Path(__file__).parents[1]
+RELEASE = "c237436"
+BUDGET = 5
+SAMPLED = 10_000
+"""So many steps come from a real runner. A larger capture repeats them under new ids."""
+CAPTURES = {"long": ("env_steps", 100_000, 1_000_000), "short": ("episodes", 10_000, 100_000)}
 SIZES = (1_000, 10_000)
 PER_FILE = 100
 
@@ -97,39 +105,27 @@ def json_steps(folder: Path, episodes: int) -> None:
         (folder / f"{number}.json").write_text("\n".join(lines))
 
 
-def capture(folder: Path, episodes: int) -> None:
-    """A real runner's capture of 100 games, written again and again under new ids."""
-    from benchmarks.capture import runner
-
-    with tempfile.TemporaryDirectory() as first, warnings.catch_warnings(action="ignore"):
-        sampler, games = runner(1, first), set()
-        while len(games) <= PER_FILE:
-            games |= {chunk.id_ for chunk in sampler.sample(num_timesteps=50)}
-        sampler.stop()
-        files = sorted(Path(first).rglob("*.epv"))
-        stored = [[(r.about, r.read()) for r in read_records(file)] for file in files]
-    ids = dict.fromkeys(about["id"] for file in stored for about, _ in file if "id" in about)
-    kept = set(islice(ids, PER_FILE))
-    for round_ in range(episodes // PER_FILE):
-        for number, records in enumerate(stored):
-            with (folder / f"{round_}-{number}.epv").open("wb") as file:
-                writer = Writer(file, Encoder(), 64)
-                for about, value in records:
-                    if about["kind"] == captures.RUN:
-                        writer.add(about, value)
-                    elif about["id"] in kept:
-                        writer.add(*(_renamed(part, round_) for part in (about, value)))
-                writer.close()
-
-
-def _renamed(fields: dict[str, Any], round_: int) -> dict[str, Any]:
-    return fields | {key: f"{fields[key]}-{round_}" for key in {"id", "id_", "key"} & fields.keys()}
+def repeat(sampled: Path, folder: Path, rounds: range) -> None:
+    """Copies a capture under new ids. They have the old ones' length, so any format stays valid."""
+    for file in sampled.rglob("*.epv"):
+        with zipfile.ZipFile(file) as archive:
+            members = [(member, archive.read(member)) for member in archive.infolist()]
+        parts = [
+            (member, re.split(rb'(?<=")[0-9a-f]{8}(?=[0-9a-f]{24})', data))
+            for member, data in members
+        ]
+        for round_ in rounds:
+            (runner := folder / f"{round_:04}-{file.parent.name}").mkdir(
+                parents=True, exist_ok=True
+            )
+            with zipfile.ZipFile(runner / file.name, "w") as archive:
+                for member, pieces in parts:
+                    archive.writestr(copy.copy(member), (b"%08x" % round_).join(pieces))
 
 
 CASES: dict[str, Callable[[Path, int], None]] = {
     "One `.epv` file": one_file,
     "An `.epv` file for each episode": many_files,
-    "A capture": capture,
     "RLlib's pickles": pickles,
     "RLlib's JSON": json_steps,
 }
@@ -140,35 +136,106 @@ def _cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def measured(*arguments: str) -> tuple[float, float, Any]:
-    """CPU seconds, peak resident megabytes, and what was printed."""
+class Measured(NamedTuple):
+    seconds: float  # Of CPU time.
+    peak: float  # In resident megabytes.
+    printed: Any
+
+
+def python(tree: Path, *arguments: Any) -> subprocess.CompletedProcess[str]:
+    """Runs Python on the epviz of a source tree, with an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"PYTHONPATH": str(tree), "EPVIZ_CACHE_DIR": cache}
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, cwd=tree, env=env)
+
+
+def measured(tree: Path, *arguments: Any) -> Measured:
     start = _cpu_seconds()
-    done = subprocess.run(
-        [sys.executable, "-c", _CHILD, *arguments], capture_output=True, text=True
-    )
+    done = python(tree, "-c", _CHILD, *arguments)
     seconds = _cpu_seconds() - start
     if done.returncode > 1 or not done.stdout:
         raise RuntimeError(done.stdout + done.stderr)
     peak = int(done.stderr.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-    return seconds, peak, json.loads(done.stdout)
+    return Measured(seconds, peak, json.loads(done.stdout))
+
+
+def checked(tree: Path, folder: Path) -> Measured:
+    return measured(tree, "check", folder, "--json", "--no-progress")
+
+
+def verdict(report: dict[str, Any]) -> tuple[Any, ...]:
+    found = sorted((group["code"], group["occurrences"]) for group in report["findings"])
+    return report["episodes"], report["env_steps"], found
+
+
+def captures(kind: str, release: Path, quick: bool) -> Iterator[str]:
+    """A row for each size. Both sides sample with one seed, and must come to one verdict."""
+    unit, *sizes = CAPTURES[kind]
+    with tempfile.TemporaryDirectory() as temporary:
+        sides = [(release, Path(temporary, "release")), (ROOT, Path(temporary, "ours"))]
+        for tree, folder in sides:
+            done = python(tree, ROOT / "benchmarks" / "runs.py", kind, SAMPLED, folder / "sampled")
+            if done.returncode:
+                raise RuntimeError(done.stderr)
+        each, written = checked(ROOT, sides[1][1] / "sampled").printed[unit], 0
+        for size in sizes[:1] if quick else sizes:
+            rounds = math.ceil(size / each)
+            for _, folder in sides:
+                repeat(folder / "sampled", folder / "run", range(written, rounds))
+            theirs, ours = (checked(tree, folder / "run") for tree, folder in sides)
+            report, ratio, written = ours.printed, theirs.seconds / ours.seconds, rounds
+            if verdict(theirs.printed) != verdict(report) or report[unit] != rounds * each:
+                raise RuntimeError(f"Expected {verdict(theirs.printed)}, got {verdict(report)}.")
+            yield (
+                f"| {kind.title()} | {report['episodes']:,} | {report['env_steps']:,} | "
+                f"{theirs.seconds:.1f} s | {ours.seconds:.1f} s | "
+                f"{ratio:.1f}x{', missed' * (ratio < BUDGET)} | "
+                f"{theirs.peak:.0f} MB | {ours.peak:.0f} MB |"
+            )
+
+
+def other_input(name: str, episodes: int) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        CASES[name](Path(folder), episodes)
+        read, check = measured(ROOT, "read", folder), checked(ROOT, Path(folder))
+    if not read.printed >= check.printed["episodes"] == episodes:
+        raise RuntimeError(f"Expected {episodes} episodes, got {check.printed['episodes']}.")
+    times = f"{read.seconds:.1f} s | {check.seconds:.1f} s | {check.seconds / read.seconds:.1f}x"
+    return f"| {name} | {episodes:,} | {times} | {read.peak:.0f} MB | {check.peak:.0f} MB |"
 
 
 def main() -> None:
-    print("| Input | Episodes | Reading | Checking | Ratio | Reading's peak | Checking's peak |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, write in CASES.items():
-        for episodes in SIZES if any(word in name for word in sys.argv[1:] or [""]) else ():
-            with tempfile.TemporaryDirectory() as folder:
-                write(Path(folder), episodes)
-                read, read_peak, chunks = measured("read", folder)
-                checked, peak, report = measured("check", folder, "--json", "--no-progress")
-            if not chunks >= report["episodes"] == episodes:
-                raise RuntimeError(f"Expected {episodes} episodes, got {report['episodes']}.")
-            times = f"{read:.1f} s | {checked:.1f} s | {checked / read:.1f}x"
-            print(
-                f"| {name} | {episodes:,} | {times} | {read_peak:.0f} MB | {peak:.0f} MB |",
-                flush=True,
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("--quick", action="store_true")
+    options = parser.parse_args()
+    kinds, names = (
+        [n for n in known if any(w in n for w in options.words)] for known in (CAPTURES, CASES)
+    )
+    if kinds:
+        print(
+            "| Capture | Episodes | Env steps | Release | epviz | Ratio | Release's peak | Peak |"
+        )
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")
+        with tempfile.TemporaryDirectory() as release:
+            archive = Path(release, "release.zip")
+            subprocess.run(
+                ["git", "archive", "-o", archive, RELEASE, "epviz"], cwd=ROOT, check=True
             )
+            with zipfile.ZipFile(archive) as files:
+                files.extractall(release)
+            for kind in kinds:
+                for row in captures(kind, Path(release), options.quick):
+                    print(row, flush=True)
+    if names:
+        print(
+            "\n| Input | Episodes | Reading | Checking | Ratio | Reading's peak | Checking's peak |"
+        )
+        print("|---|--:|--:|--:|--:|--:|--:|")
+    for name in names:
+        for episodes in SIZES[:1] if options.quick else SIZES:
+            print(other_input(name, episodes), flush=True)
 
 
 if __name__ == "__main__":

@@ -88,11 +88,11 @@ def amounts(rewards: Column, events: range) -> NDArray[np.float64]:
     if not events:
         return np.zeros(0)
     values = leaves.to_host(rewards.read(events.start, events.stop))
-    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "f":
-        return values.astype(np.float64)
     if isinstance(values, list) or values.dtype == object:
         try:
             values = np.array(values, dtype=np.float64)
         except (TypeError, ValueError, RuntimeError):  # Tensors, or a mix of shapes.
             values = np.array([np.sum(leaves.to_host(value)) for value in values], np.float64)
+    if values.ndim == 1 and values.dtype.kind != "c":
+        return values.astype(np.float64)
     return values.reshape(len(events), -1).sum(axis=1, dtype=np.float64)

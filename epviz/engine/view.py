@@ -441,7 +441,7 @@ class AgentView:
         earned, times = amounts(track.rewards, range(begin, end)), reward_t[begin:end]
         if times != obs_t[first + 1 :]:
             rows = stamps.search(obs_t, times) - (first + 1) if times else np.zeros(0, np.intp)
-            earned = np.bincount(rows, earned, len(owned))
+            earned = np.asarray(np.bincount(rows, earned, len(owned)), np.float64)
         pending = end < len(reward_t) and amounts(track.rewards, range(end, len(reward_t))).any()
         restates = edge >= 0 and begin < end and times[0] <= obs_t[first + 1]
         return Books(owned, acted, earned, obs_t[-1] if pending else None, restates)
