@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from operator import is_
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +20,6 @@ from epviz.engine.leaves import Array, Device
 from epviz.engine.values import ATOMS, NUMBERS, freeze, map_leaves, rebuild, thaw
 
 _NO_CONTAINERS = ATOMS | {ndarray}
-_STACKABLE = NUMBERS | {ndarray}
 _SMALL_BYTES = 1 << 22
 
 
@@ -28,6 +28,10 @@ class Rows(list[Any]):
 
     packed = False
     _plain = 0  # So many leading rows are known to be no containers, and need no thawing.
+    _stacked: tuple[Sequence[Any], NDArray[Any] | None] = (), None  # Some rows, and their array.
+
+    def __getstate__(self) -> None:
+        """What it has worked out about its rows is not stored."""
 
     def _plain_up_to(self, stop: int) -> bool:
         known = self._plain
@@ -44,14 +48,20 @@ class Rows(list[Any]):
         return rows if self._plain_up_to(stop) else list(map(thaw, rows))
 
     def array(self, start: int, stop: int) -> NDArray[Any] | None:
-        """The rows that there are in a range, if they stack into one small array of numbers."""
-        rows = self[start:stop] if stop > 0 else ()
-        if not rows or type(rows[0]) not in _STACKABLE:
-            return None
-        if len(rows) * getattr(rows[0], "nbytes", 8) > _SMALL_BYTES:
-            return None
-        stacked: NDArray[Any] = leaves.stack(rows, None)
-        return None if stacked.dtype.hasobject else stacked
+        """The rows that there are in a range, if they are numbers, or small arrays of one kind.
+
+        Rows that are all alike are stacked once. They are frozen, so that array holds for as long
+        as they are the same objects.
+        """
+        part = slice(start, stop if stop > 0 else 0)
+        (known, stacked), rows = self._stacked, self[part]
+        if len(known) != len(self) or not all(map(is_, known[part], rows)):
+            stacked = _stack_alike(self)
+            self._stacked = self[:], stacked
+        if stacked is not None:
+            return stacked[part]
+        mixed = leaves.stack(rows, None) if rows and NUMBERS.issuperset(map(type, rows)) else None
+        return None if leaves.is_object(mixed) else mixed
 
     def take(self, rows: NDArray[np.intp]) -> list[Any]:
         return [thaw(self[row]) for row in rows.tolist()]
@@ -354,6 +364,27 @@ def _stack(rows: Sequence[Any], device: Device) -> Any:
     else:
         return _stack_leaf(rows, device)
     return _move(leaves.objects(rows), device)
+
+
+def _stack_alike(rows: list[Any]) -> NDArray[Any] | None:
+    """A few megabytes of numbers of one type, or of arrays of one shape and dtype. Else None."""
+    first = rows[0] if rows else None
+    is_array = type(first) is ndarray and first.ndim and first.dtype.kind in leaves.NUMERIC_KINDS
+    if not (is_array or type(first) in NUMBERS) or len(set(map(type, rows))) > 1:
+        return None
+    like = np.asarray(first)
+    if len(rows) * like.nbytes > _SMALL_BYTES or (is_array and len(set(map(len, rows))) > 1):
+        return None
+    try:
+        if is_array:
+            stacked = np.concatenate(rows, dtype=like.dtype, casting="no")
+            stacked = stacked.reshape(len(rows), *like.shape)
+        else:
+            stacked = np.fromiter(rows, type(first), len(rows))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    stacked.setflags(False)  # type: ignore[call-arg]
+    return stacked
 
 
 def _stack_leaf(rows: Sequence[Any], device: Device) -> Array:

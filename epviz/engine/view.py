@@ -161,7 +161,7 @@ class Values:
 
     def on_host(self, start: int, stop: int) -> Any:
         """What `column` gives, as a numpy array a leaf. Packed arrays are not copied."""
-        if (array := self.array(start, stop)) is not None:
+        if (array := self.array(start, stop)) is not None and len(array):
             return array
         packed = self.column(start, stop).pack(None)
         return packed.read(0, len(packed))

@@ -4,6 +4,7 @@ import os
 import random
 from collections import Counter
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from unittest import mock
 
 import gymnasium as gym
@@ -74,7 +75,7 @@ def cut_up(script, draw):
             return episodes_of(theirs)[0]
     if how == "sliced":
         whole, edges = play(script), [0, *cuts, len(script)]
-        return [whole[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+        return [whole[start:stop] for start, stop in pairwise(edges)]
     return play_chunks(script, cuts=cuts, lookback=lookback)
 
 

@@ -278,3 +278,19 @@ def test_clocks_are_shifted_and_violations_noted():
     operations.shift_agent_steps(episode, {"x": 10})
     operations.note_violations(episode, [problem])
     assert (episode.agent_t_started, episode.violations) == ({"x": 10, "o": 0}, [problem])
+
+
+def test_a_list_as_an_array_follows_steps_and_edits():
+    episode = MultiAgentEpisode()
+    episode.add_env_reset(observations={"a": np.float32([0, 0])})
+    life = ChunkView(episode).agents["a"]
+    assert life.observations.array(0, 9).tolist() == [[0, 0]]
+    episode.add_env_step({"a": np.float32([1, 1])}, {"a": 4}, {"a": 1.0})
+    assert life.observations.array(1, 9).tolist() == [[1, 1]]
+    assert life.payments.array().tolist() == [1]
+    episode.set_rewards(new_data={"a": [2.0]})
+    assert life.payments.array().tolist() == [2]
+    assert not life.observations.array(0, 2).flags.writeable
+    episode.add_env_step({"a": np.float64([2, 2])}, {"a": 2**70}, {"a": 1})
+    assert life.observations.array(0, 2) is life.actions.array(0, 2) is None
+    assert life.payments.array().tolist() == [2, 1]
