@@ -367,20 +367,19 @@ def _stack(rows: Sequence[Any], device: Device) -> Any:
 
 
 def _stack_alike(rows: list[Any]) -> NDArray[Any] | None:
-    """A few megabytes of numbers of one type, or of arrays of one shape and dtype. Else None."""
-    first = rows[0] if rows else None
-    is_array = type(first) is ndarray and first.ndim and first.dtype.kind in leaves.NUMERIC_KINDS
-    if not (is_array or type(first) in NUMBERS) or len(set(map(type, rows))) > 1:
-        return None
-    like = np.asarray(first)
-    if len(rows) * like.nbytes > _SMALL_BYTES or (is_array and len(set(map(len, rows))) > 1):
-        return None
+    """Numbers of one type, or a few megabytes of arrays of one shape and dtype. Else None."""
+    kinds = set(map(type, rows))
+    kind = kinds.pop() if len(kinds) == 1 else None
     try:
-        if is_array:
-            stacked = np.concatenate(rows, dtype=like.dtype, casting="no")
-            stacked = stacked.reshape(len(rows), *like.shape)
+        if kind in NUMBERS:
+            stacked = np.fromiter(rows, kind, len(rows))
+        elif kind is ndarray and len(rows) * rows[0].nbytes <= _SMALL_BYTES:
+            dtype, shape = rows[0].dtype, rows[0].shape
+            if dtype.kind not in leaves.NUMERIC_KINDS or len(set(map(len, rows))) > 1:
+                return None
+            stacked = np.concatenate(rows, dtype=dtype, casting="no").reshape(len(rows), *shape)
         else:
-            stacked = np.fromiter(rows, type(first), len(rows))
+            return None
     except (TypeError, ValueError, OverflowError):
         return None
     stacked.setflags(False)  # type: ignore[call-arg]
