@@ -20,12 +20,14 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 import epviz
 from epviz.envs.examples import TicTacToe
@@ -106,21 +108,31 @@ def json_steps(folder: Path, episodes: int) -> None:
 
 
 def repeat(sampled: Path, folder: Path, rounds: range) -> None:
-    """Copies a capture under new ids. They have the old ones' length, so any format stays valid."""
+    """Copies a capture under new ids, once for each round."""
     for file in sampled.rglob("*.epv"):
         with zipfile.ZipFile(file) as archive:
-            members = [(member, archive.read(member)) for member in archive.infolist()]
-        parts = [
-            (member, re.split(rb'(?<=")[0-9a-f]{8}(?=[0-9a-f]{24})', data))
-            for member, data in members
-        ]
+            members = {name: _renamer(name, archive.read(name)) for name in archive.namelist()}
         for round_ in rounds:
-            (runner := folder / f"{round_:04}-{file.parent.name}").mkdir(
-                parents=True, exist_ok=True
-            )
+            runner = folder / f"{round_:04}-{file.parent.name}"
+            runner.mkdir(parents=True, exist_ok=True)
             with zipfile.ZipFile(runner / file.name, "w") as archive:
-                for member, pieces in parts:
-                    archive.writestr(copy.copy(member), (b"%08x" % round_).join(pieces))
+                for name, renamed in members.items():
+                    archive.writestr(zipfile.ZipInfo(name), renamed(b"%08x" % round_))
+
+
+def _renamer(name: str, data: bytes) -> Callable[[bytes], bytes]:
+    """Gives a part of a file with other digits at the start of each id, in either format."""
+    if name.endswith(".z"):
+        inflated = _renamer("", zlib.decompress(data))
+        return lambda digits: zlib.compress(inflated(digits))
+    if name.startswith("packed/"):
+        pools = safetensors.numpy.load(data)
+        text = _renamer("json.z", pools["json.z"].tobytes())
+        return lambda digits: safetensors.numpy.save(
+            pools | {"json.z": np.frombuffer(text(digits), np.uint8)}
+        )
+    pieces = re.split(rb'(?<=")[0-9a-f]{8}(?=[0-9a-f]{8})', data)
+    return lambda digits: digits.join(pieces)
 
 
 CASES: dict[str, Callable[[Path, int], None]] = {
