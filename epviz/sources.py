@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from epviz.engine import MultiAgentEpisode
 from epviz.engine.chunks import Chunk, as_given, as_multi_agent, pass_on_times, set_origin
 from epviz.engine.rllib_layout.conversion import as_ours, is_episode, is_replay_buffer
 from epviz.engine.view import ChunkView
+from epviz.io.cache import Label, RunCache
 from epviz.io.catalog import Entry, Loaded, Stop, entries_in, stops_in, stored_with
 from epviz.io.errors import LoadError
-from epviz.io.index import Index
-from epviz.io.loader import readable_index
+from epviz.io.loader import index_of, readable
+from epviz.io.run_map import RunMap
 from epviz.wording import shorten
 
 __all__ = ["chunks_of"]
@@ -51,20 +52,23 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
     """
 
     def __init__(
-        self, run: Index | _Gathered, name: str, order: Sequence[int] | None = None
+        self, run: RunMap | _Gathered, name: str, order: Sequence[int] | None = None
     ) -> None:
         self.name = name  # Of the source, for a report.
         self._run, self._order = run, range(len(run)) if order is None else order
         self.problems, self.stops = run.problems, list(dict.fromkeys(run.stops))
+        self.cache = run.cache
 
     def __len__(self) -> int:
         return len(self._order)
 
     def __getitem__(self, index: int) -> list[MultiAgentEpisode]:  # type: ignore[override]
+        self._run.hold()
         entries = self.entries(index)
         return self._tied(read(sides(entries)[0]), entries)
 
     def record(self, index: int) -> EpisodeRecord:
+        self._run.hold()
         record = record_of(entries := self.entries(index))
         self._tied(record.own, entries)
         return record
@@ -81,11 +85,7 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
 
     def is_read_from(self, path: Path) -> bool:
         """Whether writing to a path would replace one of the run's own files."""
-        if not path.exists():
-            return False
-        entries = (entry for at in range(len(self)) for entry in self.entries(at))
-        files = {file for entry in entries for file in (entry.source, *entry.files)}
-        return str(path.resolve()) in map(os.path.realpath, files)
+        return path.exists() and str(path.resolve()) in map(os.path.realpath, self._run.paths())
 
     def why_empty(self) -> str:
         """What a capture says about having no episode, to follow a sentence."""
@@ -96,14 +96,12 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
 
     @cached_property
     def ids(self) -> list[str]:
-        ids = self._run.ids()
-        return [ids[at] for at in self._order]
+        return self._run.ids_at(self._order)
 
     def after(self, earlier: Episodes) -> Episodes:
         """The same episodes, in the order of an earlier reading of the source, then new ones."""
-        ranks, ids = {id_: rank for rank, id_ in enumerate(earlier.ids)}, self._run.ids()
-        order = sorted(self._order, key=lambda at: ranks.get(ids[at], len(ranks)))
-        return Episodes(self._run, self.name, order)
+        ranks, ids = {id_: rank for rank, id_ in enumerate(earlier.ids)}, self.ids
+        return self.only(sorted(range(len(ids)), key=lambda at: ranks.get(ids[at], len(ranks))))
 
     def only(self, positions: Iterable[int]) -> Episodes:
         """Some of the episodes, in the order given."""
@@ -111,10 +109,16 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
 
     def versions(self) -> list[Hashable]:
         """A value for each episode, which differs in a later reading if the episode does."""
-        return [
-            hash(tuple((e.start, e.stop, e.paid, e.handed_on, e.files) for e in self.entries(at)))
-            for at in range(len(self))
-        ]
+        return [version for _, version in self._run.labels(self._order)]
+
+    def labels(self, positions: range) -> list[Label]:
+        """What `cache` knows some episodes by."""
+        return self._run.labels(self._order[positions.start : positions.stop])
+
+    def forget_lost(self, shelf: str) -> None:
+        """Clears a shelf of `cache` of the episodes that the run no longer has."""
+        if isinstance(self._run, RunMap):
+            self.cache.prune(shelf, len(self._run), self._run.has)
 
     def summary(self, index: int) -> Summary:
         entries = sides(self.entries(index))[0]
@@ -158,7 +162,8 @@ def episodes_of(source: Any) -> Episodes:
         return source
     if is_path(source):
         paths = source if isinstance(source, list | tuple) else [source]
-        return Episodes(readable_index(source), shorten(", ".join(map(os.fspath, paths)), 300))
+        run = readable(partial(RunMap, repeats=True), source)
+        return Episodes(run, shorten(", ".join(map(os.fspath, paths)), 300))
     return Episodes(_Gathered(source), "episodes in memory")
 
 
@@ -183,23 +188,36 @@ def is_path(source: Any) -> bool:
 
 
 class _Gathered(list[list[Entry]]):
-    """The entries of a source that is not only files, by episode. It is read as an `Index` is."""
+    """The entries of a source that is not only files, by episode. It is read as a `RunMap` is."""
 
     def __init__(self, source: Any) -> None:
         self.problems: list[LoadError] = []
         self.stops: list[Stop] = []
+        self.cache = RunCache()
         self._linked: set[str] = set()
         groups: dict[str, list[Entry]] = {}
         for entry in self._entries(source):
             groups.setdefault(entry.episode_id, []).append(entry)
         super().__init__(groups.values())
 
-    def ids(self) -> list[str]:
-        return [entries[0].episode_id for entries in self]
+    def ids_at(self, positions: Sequence[int]) -> list[str]:
+        return [self[at][0].episode_id for at in positions]
+
+    def labels(self, positions: Sequence[int]) -> list[Label]:
+        return [
+            (b"", hash(tuple((e.start, e.stop, e.paid, e.handed_on, e.files) for e in self[at])))
+            for at in positions
+        ]
+
+    def paths(self) -> set[str]:
+        return {file for entries in self for e in entries for file in (e.source, *e.files)}
+
+    def hold(self) -> None:
+        """Its entries hold their files already."""
 
     def _entries(self, source: Any) -> Iterator[Entry]:
         if is_path(source):
-            index = readable_index(source)
+            index = readable(partial(index_of, repeats=True), source)
             source = Loaded(index.chunks("NOT is_stray"), index.problems, [], index.stops)
         if isinstance(source, Loaded):
             self.problems += source.problems

@@ -1,11 +1,20 @@
 """Settings that must be in place before any test imports Ray, pygame or Hypothesis."""
 
+import atexit
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+CACHES = tempfile.mkdtemp(prefix="epviz-caches-")
+atexit.register(shutil.rmtree, CACHES, ignore_errors=True)
+
 os.environ.update(
+    # epviz: never the user's own cache, in the servers and kernels that outlast a test either.
+    EPVIZ_CACHE_DIR=CACHES,
     # Ray: never start a cluster unasked, report no usage, and keep to the loopback address.
     RAY_ENABLE_AUTO_CONNECT="0",
     RAY_USAGE_STATS_ENABLED="0",
@@ -24,6 +33,15 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("epviz")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder():
+    """Each test starts with an empty cache. The folder is made when epviz first needs it."""
+    with tempfile.TemporaryDirectory(dir=CACHES, ignore_cleanup_errors=True) as parent:
+        os.environ["EPVIZ_CACHE_DIR"] = str(folder := Path(parent, "cache"))
+        yield folder
+        os.environ["EPVIZ_CACHE_DIR"] = CACHES
 
 
 @pytest.fixture(scope="module")

@@ -89,7 +89,9 @@ def test_only_the_engine_touches_its_storage():
 def test_a_run_is_read_and_checked_in_one_way():
     assert importers("epviz.io.formats.FORMATS") == {"io/discovery.py"}
     assert users("knows_file", "knows_zip", "knows_folder") == {"io/discovery.py"}
-    assert users("executescript", "executemany") == {"io/index.py"}
+    assert users("executescript", "executemany") == {
+        f"io/{name}.py" for name in ("file_list", "index", "tracer", "run_map", "cache")
+    }
     # Beside the loop, two places check one episode that they have made themselves.
     assert importers("epviz.checks.suite.check_episode", "epviz.checks.suite.check_record") == {
         "checks/examiner.py",

@@ -192,7 +192,7 @@ def _views_differ(report: Report, life: AgentView, views: ViewSet, given: Any) -
             )
             fix = "End the shift at -1, or give the view used_for_compute_actions=False."
             report.add("input-mismatch", "error", agent, env_t, message, fix, key, "offset 0")
-    if not _is_old_stack(given.get(module_of(life)) if is_by_module(given) else given):
+    if not is_old_stack(given.get(module_of(life)) if is_by_module(given) else given):
         return
     depth = max(
         -min(v._offsets) + ((v.data_col or k) in ("obs", "infos")) for k, v in views.items()
@@ -213,7 +213,7 @@ def _views_differ(report: Report, life: AgentView, views: ViewSet, given: Any) -
             report.add("input-mismatch", "error", agent, env_t, message, fix, key, f"stale {shift}")
 
 
-def _is_old_stack(policy: Any) -> bool:
+def is_old_stack(policy: Any) -> bool:
     views = getattr(policy, "view_requirements", policy)
     kinds = map(type, views.values()) if isinstance(views, Mapping) else ()
     return any(kind.__module__.startswith("ray.") for kind in kinds)

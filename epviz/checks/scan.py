@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from epviz.checks.examiner import Examiner
+from epviz.checks.outcome_cache import Examined, OutcomeCache
 from epviz.checks.rules import rules_of
 from epviz.checks.suite import check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
+from epviz.io.cache import Label
 from epviz.io.catalog import Entry
 from epviz.io.index import StoredRead
-from epviz.io.loader import index_of
 from epviz.io.progress import Progress
-from epviz.io.workers import Workers, in_order
+from epviz.io.run_map import RunMap
+from epviz.io.workers import Job, Workers, in_order
 from epviz.sources import Episodes
 from epviz.wording import count
 
@@ -23,6 +27,7 @@ from epviz.wording import count
 BATCH_EPISODES = 64
 BATCH_STEPS = 20_000
 BATCH_BYTES = 4 << 20
+BATCH_CACHED = 256
 
 
 def scan(
@@ -36,11 +41,11 @@ def scan(
     """What `check` finds in some files, grouped across episodes. It raises as `index_of` does."""
     examiner = Examiner(views, rules=rules_of(rules))
     summary = RunSummary(codes_in(ignore, examiner.rules))
-    index = index_of(paths, progress, workers)
-    summary.files = index.files_read
-    for problem in index.problems:
+    run = RunMap(list(paths), progress, workers)
+    summary.files = run.files_read
+    for problem in run.problems:
         summary.add_problem(problem)
-    episodes = Episodes(index, "")
+    episodes = Episodes(run, "")
     summary.add_about_run(check_stops(episodes.stops))
     for outcome in outcomes(episodes, examiner, workers=workers, progress=progress):
         summary.add(outcome)
@@ -54,41 +59,62 @@ def outcomes(
     workers: Workers | None = None,
     progress: bool | None = False,
 ) -> Iterator[Outcome]:
-    """The outcome of each episode, in order.
+    """The outcome of each episode, in order: from the cache, or else by checking it.
 
     Args:
         workers: They check batches of episodes. Without them, each is checked when it is asked for.
         progress: Whether to show a bar. With None it appears once checking takes long.
     """
-    total = len(episodes)
-    groups = map(episodes.entries, range(total))
-    found: Iterator[Outcome] = map(examine, groups)
-    if workers is not None:
-        jobs = ((partial(_examine_all, examine, b), _files_of(b)) for b in _batches(groups))
-        found = (outcome for wait in in_order(jobs, workers) for outcome in wait())
-    with Progress(0, total, progress, f"Checking {count(total, 'episode')}") as bar:
+    total, cache = len(episodes), OutcomeCache(episodes, examine)
+    found = _here(episodes, cache) if workers is None else _spread(episodes, cache, workers)
+    with cache, Progress(0, total, progress, f"Checking {count(total, 'episode')}") as bar:
         for done, outcome in enumerate(found, 1):
             bar.reach(done)
             yield outcome
 
 
-def _batches(groups: Iterator[list[Entry]]) -> Iterator[list[list[Entry]]]:
-    batch: list[list[Entry]] = []
-    steps = size = 0
-    for entries in groups:
-        batch.append(entries)
-        steps += sum(entry.stop - entry.start for entry in entries)
-        size += sum(entry.read.size for entry in entries if isinstance(entry.read, StoredRead))
-        if len(batch) >= BATCH_EPISODES or steps >= BATCH_STEPS or size >= BATCH_BYTES:
+def _here(episodes: Episodes, cache: OutcomeCache) -> Iterator[Outcome]:
+    for at, (label, known) in enumerate(cache.each()):
+        yield known or cache.keep(label, cache.examine(episodes.entries(at)))
+
+
+@dataclass
+class _Batch:
+    """Consecutive episodes. A worker gets the entries of those that have no outcome yet."""
+
+    known: list[tuple[Label, Outcome | None]] = field(default_factory=list)
+    entries: list[list[Entry]] = field(default_factory=list)
+
+
+def _spread(episodes: Episodes, cache: OutcomeCache, workers: Workers) -> Iterator[Outcome]:
+    under_way: deque[_Batch] = deque()
+
+    def job(batch: _Batch) -> Job[list[Examined]]:
+        under_way.append(batch)
+        files = {file for entries in batch.entries for entry in entries for file in entry.files}
+        return partial(_examine_all, cache.examine, batch.entries), files if batch.entries else None
+
+    for wait in in_order(map(job, _batches(episodes, cache)), workers):
+        examined = iter(wait())
+        for label, known in under_way.popleft().known:
+            yield known or cache.keep(label, next(examined))
+
+
+def _batches(episodes: Episodes, cache: OutcomeCache) -> Iterator[_Batch]:
+    batch, steps, size = _Batch(), 0, 0
+    for at, (label, known) in enumerate(cache.each()):
+        batch.known.append((label, known))
+        if known is None:
+            batch.entries.append(entries := episodes.entries(at))
+            steps += sum(entry.stop - entry.start for entry in entries)
+            size += sum(entry.read.size for entry in entries if isinstance(entry.read, StoredRead))
+        is_long = len(batch.entries) >= BATCH_EPISODES or len(batch.known) >= BATCH_CACHED
+        if is_long or steps >= BATCH_STEPS or size >= BATCH_BYTES:
             yield batch
-            batch, steps, size = [], 0, 0
-    if batch:
+            batch, steps, size = _Batch(), 0, 0
+    if batch.known:
         yield batch
 
 
-def _files_of(batch: list[list[Entry]]) -> set[str]:
-    return {file for entries in batch for entry in entries for file in entry.files}
-
-
-def _examine_all(examine: Callable[..., Outcome], batch: list[list[Entry]]) -> list[Outcome]:
-    return [examine(entries)._replace(error=None) for entries in batch]
+def _examine_all(examine: Callable[..., Examined], batch: list[list[Entry]]) -> list[Examined]:
+    return [(outcome._replace(error=None), noted) for outcome, noted in map(examine, batch)]

@@ -15,6 +15,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, NamedTuple
 
 from epviz.io import archives, limits
+from epviz.io.disk import FileStamp, stamp_at
 from epviz.io.errors import LoadError, bare, reporting
 from epviz.io.formats import FORMATS
 from epviz.io.formats.contract import HEAD_BYTES, Format
@@ -23,6 +24,9 @@ from epviz.wording import printable
 Sorter = Callable[[Iterable[str]], Iterable[str]]
 """Takes all of some paths at once, and gives them in natural order."""
 
+_Walked = Iterator[tuple[str, FileStamp]]
+
+_DIGITS, _SEPARATORS = re.compile(r"(\d{1,99})"), re.compile(r"[/\\:]|^\.?$")
 _UNFINISHED = (".partial", ".part", ".tmp", ".crdownload")
 _SIDECARS = ("__MACOSX", "__pycache__", "_SUCCESS", "_metadata", "_common_metadata")
 _REPORT = re.compile(rb"<!doctype html>.*<title>epviz report</title>", re.DOTALL)
@@ -34,14 +38,21 @@ _FOREIGN = {
 }
 
 
-def natural_order(path: str | PurePath) -> bytes:
+def natural_order(path: str) -> bytes:
     """A sort key that puts run-2 before run-10. It is bytes, so that a database can sort by it."""
     key = []
-    for part in PurePath(path).parts:
-        for at, run in enumerate(re.split(r"(\d{1,99})", part)):
-            key.append(f"\0\1{len(str(int(run))):02}{int(run)}" if at % 2 else run)
+    for part in PurePath(path).parts if _SEPARATORS.search(path) else [path]:
+        runs = _DIGITS.split(part)
+        for at in range(1, len(runs), 2):
+            number = str(int(runs[at]))
+            runs[at] = f"\0\1{len(number):02}{number}"
+        key += runs
         key.append(f"\0\0{part}\0")
     return "".join(key).encode(errors="surrogatepass")
+
+
+def format_names() -> list[str]:
+    return [kind.name for kind in FORMATS]
 
 
 def is_skipped(name: str) -> bool:
@@ -50,7 +61,7 @@ def is_skipped(name: str) -> bool:
     return hidden or name.endswith(_UNFINISHED) or name in _SIDECARS
 
 
-def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) -> Iterator[Path]:
+def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) -> _Walked:
     """The files that a file, folder or glob stands for, and the folders that a format knows.
 
     A file that a glob reaches in two ways comes twice. Unreadable folders go to `problems`.
@@ -60,40 +71,46 @@ def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) 
         raise ValueError(f"Expected a local path, got {text!r}. Download or mount it first.")
     target = Path(text).expanduser()
     if text and target.exists():
-        return _walk(iter([target]), problems, sort)
+        return _walk(iter([str(target)]), problems, sort)
     if not re.search(r"[*?\[]", text):
         raise FileNotFoundError(f"There is no file or folder {text!r}.")
     matches = glob.iglob(str(target), recursive=True)  # noqa: PTH207
-    found = map(Path, sort(match for match in matches if not is_skipped(Path(match).name)))
+    names = sort(match for match in matches if not is_skipped(Path(match).name))
+    found = (str(Path(name)) for name in names)
     if (first := next(found, None)) is None:
         raise FileNotFoundError(f"No file matches {printable(text)}.")
     return _walk(chain([first], found), problems, sort)
 
 
-def _walk(tops: Iterator[Path], problems: list[LoadError], sort: Sorter) -> Iterator[Path]:
-    """Follows links, but enters each folder once."""
+def _walk(tops: Iterator[str], problems: list[LoadError], sort: Sorter) -> _Walked:
+    """Follows links, but enters each folder once. Paths stay text, which is far quicker."""
     waiting = [tops]
     seen: set[Path] = set()
     whole: Path | None = None  # A glob may also match what is inside a format's folder.
     while waiting:
-        if (path := next(waiting[-1], None)) is None:
+        if (name := next(waiting[-1], None)) is None:
             waiting.pop()
             continue
-        if whole is not None and path.is_relative_to(whole):
+        if whole is not None and Path(name).is_relative_to(whole):
             continue
         try:
-            if not path.is_dir():
-                yield path
-            elif (real := path.resolve()) not in seen:
+            status = os.stat(name)  # noqa: PTH116
+        except OSError:  # Reading it will report the cause.
+            status = None
+        try:
+            if status is None or not stat.S_ISDIR(status.st_mode):
+                yield name, stamp_at(name, status)
+            elif (real := (path := Path(name)).resolve()) not in seen:
                 seen.add(real)
                 if any(kind.knows_folder(path) for kind in FORMATS):
-                    yield (whole := path)
+                    whole = path
+                    yield name, stamp_at(name, status)
                     continue
                 with os.scandir(path) as children:
                     names = sort(child.name for child in children if not is_skipped(child.name))
-                waiting.append(map(path.joinpath, names))
+                waiting.append(map(str(path / "_")[:-1].__add__, names))
         except OSError as error:
-            problems.append(LoadError(path, f"{error.strerror or error}."))
+            problems.append(LoadError(name, f"{error.strerror or error}."))
 
 
 class Found(NamedTuple):
@@ -109,10 +126,9 @@ class Found(NamedTuple):
 _Contents = Iterator[tuple[Format, Found] | LoadError]
 
 
-def contents(path: Path, done: int, size: int, scratch: archives.Scratch) -> _Contents:
+def contents(file: Found, scratch: archives.Scratch) -> _Contents:
     """What `walk` gave, with its format. An archive gives each file in it, or why it cannot."""
-    unpacker = _Unpacker(scratch, limits.archive_allowance(size))
-    file = Found(path, str(path), done, size)
+    unpacker = _Unpacker(scratch, limits.archive_allowance(int(file.share)))
     return _noting(file.name, unpacker.contents(file))
 
 
@@ -134,7 +150,7 @@ def _format_of(head: bytes) -> Format | None:
     for pattern, cause in _FOREIGN.items():
         if re.match(pattern, head, re.DOTALL):
             raise ValueError(cause)
-    names = ", ".join(kind.name for kind in FORMATS)
+    names = ", ".join(format_names())
     raise ValueError(
         f"its format is unknown. Expected an {names}, gzip or zip file, got one that starts with "
         f"{head[:16]!r}"

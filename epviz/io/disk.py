@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import secrets
 import shutil
+import stat
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -14,8 +17,46 @@ from typing import IO, NamedTuple
 
 from epviz.io.errors import LoadError
 
+CHANGED = "it has changed since it was loaded. Load it again."
 MAX_HELD = 32
 """The most files that one process holds open."""
+TICK_SECONDS, COARSE_TICK_SECONDS = 0.02, 2.0
+"""How long the clock that dates files may stand still, and how long where it has whole seconds."""
+
+
+class FileStamp(NamedTuple):
+    """What a file's status says of its content.
+
+    Two writes in one tick of the clock may leave the same status. So `value` vouches only for what
+    is read after `settled_at`, in seconds since 1970.
+    """
+
+    size: int
+    value: int
+    settled_at: float
+
+
+def fingerprint(*facts: object) -> int:
+    """A hash of 40 bits, so that SQLite can add up millions of them."""
+    return int.from_bytes(hashlib.blake2b(ascii(facts).encode(), digest_size=5).digest())
+
+
+def stamp_at(path: str, status: os.stat_result | None = None) -> FileStamp:
+    """That of a folder covers all the files in it."""
+    try:
+        status = status or os.stat(path)  # noqa: PTH116
+    except OSError:  # Reading it will report the cause.
+        return FileStamp(0, 0, 0.0)
+    if stat.S_ISDIR(status.st_mode):
+        files = sorted(file for file in Path(path).rglob("*") if not file.is_dir())
+        inside = {str(file.relative_to(path)): stamp_at(str(file)) for file in files}
+        settled_at = max((stamp.settled_at for stamp in inside.values()), default=0.0)
+        return FileStamp(status.st_size, fingerprint(inside), settled_at)
+    # No program can set the ctime back. On Windows it is the time of creation instead.
+    changed = status.st_mtime_ns if sys.platform == "win32" else status.st_ctime_ns
+    tick = TICK_SECONDS if changed % 10**9 else COARSE_TICK_SECONDS
+    facts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return FileStamp(status.st_size, fingerprint(*facts), changed / 1e9 + tick)
 
 
 class FileVersion(NamedTuple):
@@ -25,12 +66,13 @@ class FileVersion(NamedTuple):
     size: int
     stamp: tuple[int, int]
     alias: str = ""
+    changed: int = 0  # Its ctime. It keeps apart what is remembered of two versions.
 
     @staticmethod
     def at(path: Path, alias: str = "") -> FileVersion:
         status = path.stat()
         stamp = status.st_ino, status.st_mtime_ns
-        return FileVersion(path.absolute(), status.st_size, stamp, alias)
+        return FileVersion(path.absolute(), status.st_size, stamp, alias, status.st_ctime_ns)
 
     @property
     def name(self) -> str:
@@ -38,8 +80,8 @@ class FileVersion(NamedTuple):
         return self.alias or str(self.path)
 
     def require_unchanged(self) -> None:
-        if FileVersion.at(self.path, self.alias) != self:
-            raise LoadError(self.name, "it has changed since it was loaded. Load it again.")
+        if FileVersion.at(self.path, self.alias)._replace(changed=self.changed) != self:
+            raise LoadError(self.name, CHANGED)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
@@ -58,6 +100,15 @@ class HeldFile:
     def __init__(self, path: Path) -> None:
         self.stream, self.lock = path.open("rb"), threading.Lock()
         weakref.finalize(self, self.stream.close)
+        self._as_opened = self._written()
+
+    def _written(self) -> tuple[int, int]:
+        status = os.fstat(self.stream.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def is_intact(self) -> bool:
+        """Whether it has been deleted or replaced, and was not written to before that."""
+        return not os.fstat(self.stream.fileno()).st_nlink and self._written() == self._as_opened
 
 
 # By process too, since a forked one must not move its parent's position in the file.

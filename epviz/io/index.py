@@ -2,36 +2,49 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
-import os
 import pickle
-import sqlite3
 import threading
-import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from epviz.io.catalog import Entry, PickledRead, Stop
-from epviz.io.discovery import natural_order
+from epviz.io.disk import fingerprint
 from epviz.io.errors import LoadError
+from epviz.io.file_list import temporary_database
 from epviz.io.formats.contract import Fragment, U, Unfinished
 
 BLOCK_BYTES = 64 << 20  # SQLite refuses a single value of a gigabyte.
 
+FILE_BITS = 32  # A place is the number of a file, and in the lower bits a count within it.
+RUN_WIDE = 0
+"""The one key of all fragments whose joining depends on the whole run so far."""
+
 _SCHEMA = """
-PRAGMA temp_store = FILE;
-CREATE TABLE names (listing, key, name, PRIMARY KEY (listing, key, name)) WITHOUT ROWID;
-CREATE TABLE files (path, size, named, UNIQUE (path, named));
+CREATE TABLE files (number INTEGER PRIMARY KEY, mark);
+CREATE TABLE touches (file, key, PRIMARY KEY (file, key)) WITHOUT ROWID;
 CREATE TABLE blocks (data);
 CREATE TABLE unfinished (key PRIMARY KEY, block, size);
 CREATE TABLE chunks (
-    place, id, start, stop, paid, handed_on, is_truth, source, files, block, size, is_stray
+    place, id, start, stop, paid, handed_on, is_truth, source, files, block, size, is_stray,
+    key, mark
 );
 CREATE INDEX chunks_by_id ON chunks (id);
-CREATE TABLE episodes (id UNIQUE);
+"""
+KEY_MARKS = """
+CREATE TABLE keys (key INTEGER PRIMARY KEY, mark);
+INSERT INTO keys
+    SELECT key, sum(mark) % (1 << 40) FROM touches JOIN {} ON number = file GROUP BY key;
+"""
+_CHUNK_MARKS = f"""
+UPDATE chunks SET mark = coalesce(
+    (SELECT mark FROM keys WHERE keys.key = chunks.key),
+    (SELECT mark FROM files WHERE number = place >> {FILE_BITS})
+) WHERE mark IS NULL;
+CREATE INDEX chunks_by_file ON chunks (place >> {FILE_BITS});
 """
 _ENTRY = "SELECT id, start, stop, paid, handed_on, is_truth, source, files, block, size FROM chunks"
 
@@ -39,8 +52,9 @@ _ENTRY = "SELECT id, start, stop, paid, handed_on, is_truth, source, files, bloc
 class Index:
     """It is filled by one thread, with `add` and then `finish`. After that, any thread may read.
 
-    An item is the entries of one episode, and episodes come in order of first appearance. SQLite
-    removes the database once nothing refers to the index, or when the process ends in any way.
+    It notes what each chunk was made from. That is its own file, or, if it was joined from
+    fragments, all the files that touched their key. A chunk's mark is the sum of those files'
+    marks, and an episode's version is the sum of its chunks'.
 
     Attributes:
         problems: Why each unreadable file is so.
@@ -50,11 +64,11 @@ class Index:
     """
 
     def __init__(self) -> None:
-        self._db = sqlite3.connect("", check_same_thread=False)
-        weakref.finalize(self, self._db.close)
-        self._db.executescript(_SCHEMA)
-        self._lock, self._numbers = threading.Lock(), itertools.count()
-        self._count = 0
+        self._db, self._lock = temporary_database(self, _SCHEMA), threading.Lock()
+        self._file, self._places = 0, itertools.count()
+        self._run_wide: set[type] = set()  # The kinds of `Unfinished` that have that key.
+        self._joining: dict[str, type] = {}  # What the present fragment has touched, in order.
+        self._is_run_wide = False
         # The next file is likely to add to what the last one did, so that stays in memory.
         self._touched: dict[str, Unfinished] = {}
         self._touched_before: dict[str, Unfinished] = {}
@@ -63,34 +77,12 @@ class Index:
         self.files_read = 0
         self.kept: list[object] = []
 
-    # The files to read
-
-    def sorted(self, names: Iterable[str]) -> Iterator[str]:
-        """A `discovery.Sorter`."""
-        listing = next(self._numbers)
-        rows = ((listing, natural_order(name), os.fsencode(name)) for name in names)
-        self._db.executemany("INSERT OR IGNORE INTO names VALUES (?, ?, ?)", rows)
-        query = "SELECT name FROM names WHERE listing = ? ORDER BY key"
-        return (os.fsdecode(name) for (name,) in self._db.execute(query, (listing,)))
-
-    def add_file(self, path: Path, size: int, named: int) -> None:
-        """A path is listed once for each value of `named`."""
-        row = os.fsencode(path), size, named
-        self._db.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?)", row)
-
-    def count_files(self) -> tuple[int, int]:
-        """Their number, and their bytes."""
-        count, size = self._db.execute("SELECT count(*), total(size) FROM files").fetchone()
-        return count, int(size)
-
-    def files(self) -> Iterator[tuple[Path, int]]:
-        for path, size in self._db.execute("SELECT path, size FROM files ORDER BY rowid"):
-            yield Path(os.fsdecode(path)), size
-
     # Filling
 
-    def add(self, listed: Iterable[Entry | Fragment]) -> None:
-        """Adds what one file holds. If listing it raises, nothing is added."""
+    def add(self, file: int, listed: Iterable[Entry | Fragment]) -> None:
+        """Adds what one file holds, or one member of it. If listing it raises, nothing is added."""
+        if file != self._file:
+            self._file, self._places = file, itertools.count(file << FILE_BITS)
         fragments = []
         self._db.commit()  # A failure must take back only this file.
         with self._db:
@@ -98,18 +90,35 @@ class Index:
                 if isinstance(item, Fragment):
                     fragments.append(item)
                 else:
-                    self._insert(self.next_place(), item)
+                    self._insert(self.next_place(), item, None)
             for fragment in fragments:
-                for place, entry in fragment.join(self):
-                    self._insert(place, entry)
+                self._join(fragment)
         for key, waiting in self._touched_before.items():
             row = key, *self._put(pickle.dumps(waiting, pickle.HIGHEST_PROTOCOL))
             self._db.execute("INSERT INTO unfinished VALUES (?, ?, ?)", row)
         self._touched_before, self._touched = self._touched, {}
         self.files_read += 1
 
+    def _join(self, fragment: Fragment) -> None:
+        touched = self._joining = {}
+        self._is_run_wide = False
+        for place, entry in fragment.join(self):
+            key = None
+            if len(entry.files) != 1 and touched:  # It is not simply a part of this file.
+                key = RUN_WIDE if self._is_run_wide else _key(next(reversed(touched)))
+            self._insert(place, entry, key)
+        keys: Iterable[int] = map(_key, touched)
+        if self._is_run_wide:
+            keys = [RUN_WIDE]
+            self._run_wide.update(touched.values())
+        rows = ((self._file, key) for key in keys)
+        self._db.executemany("INSERT OR IGNORE INTO touches VALUES (?, ?)", rows)
+
     def unfinished(self, kind: type[U], key: str | None = None) -> U:
         name = f"{kind.__name__} {key!a}"
+        self._joining.pop(name, None)
+        self._joining[name] = kind
+        self._is_run_wide |= key is None
         found: Any = self._touched.get(name) or self._touched_before.pop(name, None)
         if found is None:
             query = "SELECT block, size FROM unfinished WHERE key = ?"
@@ -120,25 +129,35 @@ class Index:
         return found
 
     def next_place(self) -> int:
-        return next(self._numbers)
+        return next(self._places)
 
     def finish(self) -> None:
-        """Adds the chunks that were waiting for more, and numbers the episodes."""
-        rows = self._db.execute("SELECT block, size FROM unfinished")
-        in_memory = [*self._touched_before.values(), *self._touched.values()]
+        """Adds the chunks that were waiting for more."""
+        rows = self._db.execute("SELECT key, block, size FROM unfinished")
+        in_memory = [*self._touched_before.items(), *self._touched.items()]
         self._touched_before, self._touched = {}, {}
-        for waiting in itertools.chain(in_memory, itertools.starmap(self._take, rows)):
+        stored = ((name, self._take(*where)) for name, *where in rows)
+        for name, waiting in itertools.chain(in_memory, stored):
+            key = RUN_WIDE if type(waiting) in self._run_wide else _key(name)
             for place, entry in waiting.entries():
-                self._insert(place, entry)
-        numbering = "INSERT INTO episodes SELECT id FROM chunks WHERE NOT is_stray GROUP BY id"
-        self._count = self._db.execute(f"{numbering} ORDER BY min(place)").rowcount
+                self._insert(place, entry, key)
         self._db.commit()
 
-    def _insert(self, place: int, entry: Entry) -> None:
+    def mark(self, marks: Iterable[tuple[int, int]]) -> None:
+        """After `finish`, takes each file's number and mark. `version` and `traces` need that."""
+        self._db.executemany("INSERT INTO files VALUES (?, ?)", marks)
+        self._db.executescript(KEY_MARKS.format("files") + _CHUNK_MARKS)
+
+    def _insert(self, place: int, entry: Entry, key: int | None) -> None:
         facts = entry.start, entry.stop, entry.paid, entry.handed_on, entry.is_truth
-        names = map(_bytes, (entry.source, "\0".join(entry.files)))
-        row = place, _bytes(entry.episode_id), *facts, *names, *self._put(pickled(entry).data)
-        self._db.execute(f"INSERT INTO chunks VALUES ({'?, ' * len(row)}?)", (*row, entry.is_stray))
+        names, data = map(as_bytes, (entry.source, "\0".join(entry.files))), pickled(entry).data
+        # Any file may change such a chunk, but few do. It holds its steps, and so they can tell.
+        mark = None
+        if key == RUN_WIDE and not entry.files:
+            mark = fingerprint(hashlib.sha256(data).digest())
+        where = *self._put(data), entry.is_stray, key, mark
+        row = place, as_bytes(entry.episode_id), *facts, *names, *where
+        self._db.execute(f"INSERT INTO chunks VALUES ({'?, ' * (len(row) - 1)}?)", row)
 
     def _put(self, data: bytes) -> tuple[Any, int]:
         """Stores bytes in consecutive blocks. Returns the first one's number, and their size."""
@@ -153,15 +172,27 @@ class Index:
 
     # Reading
 
-    def __len__(self) -> int:
-        return self._count
+    def version(self, id_: bytes) -> int | None:
+        return self._rows("SELECT sum(mark) FROM chunks WHERE id = ?", id_)[0][0]
 
-    def __getitem__(self, position: int) -> list[Entry]:
-        where = "id = (SELECT id FROM episodes WHERE rowid = ?) ORDER BY place, rowid"
-        return self.entries(where, range(self._count)[position] + 1)
+    def marks(self) -> Iterator[tuple[int, int]]:
+        return self._db.execute("SELECT number, mark FROM files")
 
-    def ids(self) -> list[str]:
-        return [_text(id_) for (id_,) in self._rows("SELECT id FROM episodes ORDER BY rowid")]
+    def about(self, file: int) -> tuple[int, list[int], int]:
+        """A file's mark, the keys that it has touched, and the sum of their marks."""
+        ((mark,),) = self._rows("SELECT mark FROM files WHERE number = ?", file)
+        query = "SELECT key, mark FROM touches JOIN keys USING (key) WHERE file = ?"
+        rows = self._rows(query, file)
+        return mark, [row[0] for row in rows], sum(row[1] for row in rows)
+
+    def traces(self, file: int) -> Iterator[tuple[bytes, int | None, int | None, int]]:
+        """The chunks that begin in a file, summed up by id and key: id, key, place, mark.
+
+        The place counts within the file, and stray chunks have none.
+        """
+        place = f"min(CASE WHEN NOT is_stray THEN place & {(1 << FILE_BITS) - 1} END)"
+        query = f"SELECT id, key, {place}, sum(mark) FROM chunks WHERE place >> {FILE_BITS} = ?"
+        return self._db.execute(f"{query} GROUP BY id, key", (file,))
 
     def chunks(self, where: str) -> Sequence[Entry]:
         """The chunks that meet an SQL condition, in the order in which they began."""
@@ -173,10 +204,10 @@ class Index:
         found = []
         for row in self._rows(f"{_ENTRY} WHERE {where}", *values):
             id_, start, stop, paid, handed_on, is_truth, source, files, block, size = row
-            read = StoredRead(self, block, size, _text(source))
-            paths = tuple(filter(None, _text(files).split("\0")))
+            read = StoredRead(self, block, size, as_text(source))
+            paths = tuple(filter(None, as_text(files).split("\0")))
             facts = bool(handed_on), bool(is_truth), read.source, paths
-            found.append(Entry(_text(id_), start, stop, paid, read, *facts))
+            found.append(Entry(as_text(id_), start, stop, paid, read, *facts))
         return found
 
     def data_at(self, block: int, size: int) -> bytes:
@@ -228,14 +259,18 @@ def pickled(entry: Entry) -> PickledRead:
     return PickledRead(pickle.dumps(entry.read, pickle.HIGHEST_PROTOCOL), entry.source)
 
 
+def _key(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)
+
+
 def _blocks(block: int, size: int) -> tuple[int, int]:
     return block, block + (size - 1) // BLOCK_BYTES
 
 
-def _bytes(text: str) -> bytes:
+def as_bytes(text: str) -> bytes:
     """SQLite takes no text with a lone surrogate, which ids and file names may have."""
     return text.encode(errors="surrogatepass")
 
 
-def _text(data: bytes) -> str:
+def as_text(data: bytes) -> str:
     return data.decode(errors="surrogatepass")

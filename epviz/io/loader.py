@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-import sqlite3
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from epviz.io import discovery, disk
 from epviz.io.archives import Scratch, is_unpacked
-from epviz.io.catalog import Entry, Loaded
+from epviz.io.catalog import Entry, Loaded, Stop
 from epviz.io.errors import LoadError, bare, reporting
+from epviz.io.file_list import FileList, RunFile, needing_room
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.index import Index, pickled
 from epviz.io.progress import Progress
@@ -46,15 +48,24 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
         FileNotFoundError: A path does not exist, or a glob matches nothing.
         LoadError: No file can be read. It is a ValueError that gives the name and the cause.
     """
-    index = readable_index(path, progress)
+    index = readable(partial(index_of, progress=progress, repeats=True), path)
     if rllib_chunks:
         return Loaded(index.chunks("NOT is_truth"), index.problems, [], index.stops)
     beside = index.chunks("handed_on")
     return Loaded(index.chunks("NOT handed_on"), index.problems, beside, index.stops)
 
 
-def readable_index(path: Any, progress: bool | None = None) -> Index:
-    """The index of what `load` takes. It raises and warns as `load` does."""
+class _Opened(Protocol):
+    problems: list[LoadError]
+    files_read: int
+    kept: list[object]
+
+
+R = TypeVar("R", bound=_Opened)
+
+
+def readable(open_paths: Callable[[list[Any]], R], path: Any) -> R:
+    """Opens what `load` takes. It raises and warns as `load` does."""
     several = isinstance(path, Iterable) and not isinstance(path, str | bytes | os.PathLike)
     paths = list(path) if several else [path]
     for each in paths:
@@ -62,7 +73,7 @@ def readable_index(path: Any, progress: bool | None = None) -> Index:
             raise TypeError(f"Expected a path or a list of paths, got {type(each).__name__}.")
     if not paths:
         raise ValueError("Expected at least one path to load, got none.")
-    index = index_of(paths, progress, repeats=True)
+    index = open_paths(paths)
     problems = index.problems
     if not index.files_read:
         index.kept.clear()  # The error's traceback keeps the index, but must not keep files open.
@@ -86,80 +97,104 @@ def _listed(problems: list[LoadError], most: int = 5) -> str:
 
 
 def index_of(
-    paths: Iterable[str | os.PathLike[str]],
-    progress: bool | None = None,
-    workers: Workers | None = None,
-    repeats: bool = False,
+    paths: Iterable[str | os.PathLike[str]], progress: bool | None = None, repeats: bool = False
 ) -> Index:
     """Lists the chunks of some files, folders or globs. What is unreadable is in its `problems`.
-
-    Args:
-        workers: They parse the files that have to be parsed whole.
-        repeats: A file that several of the paths stand for is read for each, and not only once.
 
     Raises:
         FileNotFoundError: A path does not exist, or a glob matches nothing.
         ValueError: A path is a URL.
         OSError: There is no room for the index.
     """
-    try:
-        index = Index()
-        for number, path in enumerate(paths):
-            for file in discovery.walk(path, index.problems, index.sorted):
-                index.add_file(file, disk.size_of(file), number if repeats else 0)
-        with Progress(*index.count_files(), progress) as bar:
-            _Pass(index, bar, workers).run()
-        index.finish()
-    except sqlite3.Error as error:
-        cause = f"Cannot keep a temporary index: {error}. Set TMPDIR to a folder with room."
-        raise OSError(cause) from error
+    with needing_room():
+        files = FileList(paths, repeats)
+        with Progress(files.count, files.size, progress) as bar:
+            index = Pass(bar, None).run(files.where())
+    index.problems[:0] = files.problems
     return index
+
+
+@dataclass
+class Remarks:
+    """What there is to say of one file, beside its chunks."""
+
+    files_read: int = 1
+    problems: list[LoadError] = field(default_factory=list)
+    stops: list[Stop] = field(default_factory=list)
 
 
 _Listed = Iterable[Entry | Fragment] | LoadError
 
 
-class _Pass:
-    """Has each of an index's files listed by its format, and adds the listings in order."""
+class Pass:
+    """Has each file listed by its format, and adds the listings to a new index, in order.
 
-    def __init__(self, index: Index, bar: Progress, workers: Workers | None) -> None:
-        self._index, self._bar, self._workers = index, bar, workers
+    Args:
+        workers: They parse the files that have to be parsed whole.
+
+    Attributes:
+        remarks: By the number of each file whose remarks are not the default.
+    """
+
+    def __init__(self, bar: Progress, workers: Workers | None) -> None:
+        self._index, self._bar, self._workers = Index(), bar, workers
         self._scratch = Scratch()
         self._held: list[disk.HeldFile | None] = []
-        index.kept += self._scratch, self._held
+        self._index.kept += self._scratch, self._held
+        self.remarks: dict[int, Remarks] = {}
 
-    def run(self) -> None:
+    def run(self, files: Iterable[RunFile]) -> Index:
+        numbers: deque[int] = deque()  # Those of the jobs that are under way.
         try:
-            for wait in in_order(self._jobs(), self._workers):
-                self._add(*wait())
+            waits = in_order(self._jobs(files, numbers), self._workers)
+            for number, members in groupby(waits, lambda _: numbers.popleft()):
+                self._add_file(number, members)
+            self._index.finish()
         except BaseException:
             self._held.clear()
             raise
+        return self._index
 
-    def _add(self, name: str, listed: _Listed) -> None:
+    def _add_file(self, number: int, members: Iterable[Callable[[], tuple[str, _Listed]]]) -> None:
+        index = self._index
+        read, problems, stops = index.files_read, len(index.problems), len(index.stops)
+        for wait in members:
+            self._add(number, *wait())
+        remarks = Remarks(index.files_read - read, index.problems[problems:], index.stops[stops:])
+        if remarks != Remarks():
+            self.remarks[number] = remarks
+
+    def _add(self, number: int, name: str, listed: _Listed) -> None:
         if isinstance(listed, LoadError):
             self._index.problems.append(listed)
             return
         try:
             with reporting(name):
-                self._index.add(listed)
+                self._index.add(number, listed)
         except LoadError as error:
             self._index.problems.append(bare(error))
 
-    def _jobs(self) -> Iterator[Job[tuple[str, _Listed]]]:
+    def _jobs(
+        self, files: Iterable[RunFile], numbers: deque[int]
+    ) -> Iterator[Job[tuple[str, _Listed]]]:
         done = 0
-        for path, size in self._index.files():
-            for found in discovery.contents(path, done, size, self._scratch):
+        for file in files:
+            self.remarks[file.number] = Remarks(0)  # It may turn out to be passed over.
+            top = discovery.Found(Path(file.path), file.name, done, file.size)
+            for at, found in enumerate(discovery.contents(top, self._scratch)):
+                numbers.append(file.number)
+                if not at:
+                    del self.remarks[file.number]
                 if isinstance(found, LoadError):
                     yield partial(_refused, found), None
                 else:
                     yield self._job(*found)
-            done += size
+            done += file.size
             self._bar.reach(done)
 
     def _job(self, kind: Format, file: discovery.Found) -> Job[tuple[str, _Listed]]:
         self._bar.reach(file.done)
-        given = Input(file.path.absolute(), file.name)
+        given = Input(file.path, file.name)
         if not kind.parsed_whole:
             if len(self._held) < HELD_FILES and not file.depth:
                 self._held.append(disk.hold(given.path, given.name))

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from epviz.extras import require
+from epviz.io import surroundings
 from epviz.io.workers import Workers
 
 T = TypeVar("T")
@@ -71,8 +72,10 @@ class _Unseen(NamedTuple):
     node: str
 
 
-def _run(call: Callable[[], Any], files: Collection[str]) -> Any:
+def _run(call: Callable[[], Any], files: Collection[str], code: str) -> Any:
     """On a worker. A file that only this node lacks must not be reported as unreadable."""
+    if code != surroundings.CODE:  # Its answers would be cached as those of the command's code.
+        raise RuntimeError(f"The node {socket.gethostname()} runs other code")
     for file in sorted(files):
         if not os.access(file, os.R_OK):
             return _Unseen(file, socket.gethostname())
@@ -87,7 +90,7 @@ class _Cluster:
 
     def start(self, call: Callable[[], T], files: Collection[str]) -> Callable[[], T]:
         with _reporting():
-            return partial(self._wait, self._task.remote(call, files), call)
+            return partial(self._wait, self._task.remote(call, files, surroundings.CODE), call)
 
     def _wait(self, reference: Any, call: Callable[[], Any]) -> Any:
         with _reporting():

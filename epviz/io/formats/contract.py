@@ -63,7 +63,12 @@ class Format(abc.ABC):
 
 
 class Fragment(abc.ABC):
-    """What a file holds of chunks that may span several files."""
+    """What a file holds of chunks that may span several files.
+
+    When a file changes, only the files that share a key with it are joined again. So what comes of
+    a key may depend only on the fragments that ask for it. A fragment that asks for something with
+    no key is free of that rule, and any change then has all such files joined again.
+    """
 
     @abc.abstractmethod
     def join(self, joint: Joint) -> Iterable[Placed]:

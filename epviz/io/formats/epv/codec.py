@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from epviz.engine import leaves
 from epviz.engine.rllib_layout.space_dicts import space_from_dict, space_to_dict
 from epviz.extras import require
+from epviz.io.surroundings import looks_around
 
 MAX_DEPTH = 100
 
@@ -361,6 +362,7 @@ def _rebuild_named(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -
     return _named_tuple(name, fields)(*items)
 
 
+@looks_around
 def _enum_member(module: str, kind: str, member: str) -> Any:
     """The member if its enum is already defined, and else its name. Only dicts are looked into."""
     holder: Any = sys.modules.get(module)

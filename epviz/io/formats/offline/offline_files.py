@@ -42,7 +42,8 @@ class OfflineFormat(Format):
                         entry = Entry.of(_from_state(cells.unpack(packed)))
                     yield entry
             steps = reader.steps()
-        yield LooseSteps(steps, given.name)
+        if steps:
+            yield LooseSteps(steps, given.name)
 
 
 def _packed_episode(record: Any) -> bytes | None:
