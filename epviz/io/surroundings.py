@@ -63,7 +63,8 @@ def looks_around(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_look_ups(call: Callable[..., Any], *arguments: Any) -> tuple[Any, LookUps]:
-    token = _NOTED.set(noted := {})
+    noted: LookUps = {}
+    token = _NOTED.set(noted)
     try:
         return call(*arguments), noted
     finally:
