@@ -12,8 +12,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from epviz.io.errors import LoadError
 
@@ -74,6 +75,10 @@ class FileVersion(NamedTuple):
         stamp = status.st_ino, status.st_mtime_ns
         return FileVersion(path.absolute(), status.st_size, stamp, alias, status.st_ctime_ns)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An index pickles it with every chunk, and text is far quicker for that than a path."""
+        return _version, (str(self.path), *self[1:])
+
     @property
     def name(self) -> str:
         """What the user calls it."""
@@ -92,6 +97,12 @@ class FileVersion(NamedTuple):
         else:
             with held.lock:
                 yield held.stream
+
+
+@lru_cache(maxsize=8)
+def _version(path: str, *rest: Any) -> FileVersion:
+    """Users' pickles name this function."""
+    return FileVersion(Path(path), *rest)
 
 
 class HeldFile:

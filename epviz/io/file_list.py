@@ -28,7 +28,7 @@ def temporary_database(owner: object, schema: str) -> sqlite3.Connection:
     """SQLite removes it once its owner is gone, or when the process ends in any way."""
     db = sqlite3.connect("", check_same_thread=False)
     weakref.finalize(owner, db.close)
-    db.executescript(f"PRAGMA temp_store = FILE; {schema}")
+    db.executescript(f"PRAGMA temp_store = FILE; PRAGMA journal_mode = MEMORY; {schema}")
     return db
 
 

@@ -60,6 +60,7 @@ class Tracer:
         self._files, self._db, self._cache, self._workers = files, files.db, cache, workers
         self._salt, self._settled_by = secrets.token_hex(), time.time() + TICK_SECONDS
         self._unstored: list[tuple[Label, Any]] = []
+        self._unwritten: dict[str, list[Any]] = {"known": [], "touches": [], "traces": []}
         self.remarks: dict[int, Remarks] = {}
         self.indexes: list[Index] = []
 
@@ -98,37 +99,46 @@ class Tracer:
     def _recall(self) -> None:
         files = self._files.where() if self._cache else iter(())
         while some := list(islice(files, AT_ONCE)):
-            labels = list(map(_label, some))
-            for file, label, page in zip(
-                some, labels, self._cache.get(_SHELF, labels), strict=True
-            ):
-                if page is not None and not self._take(file, label, page):
-                    self._forget(f"= {file.number}")
+            pages = self._cache.get(_SHELF, list(map(_label, some)))
+            for file, page in zip(some, pages, strict=True):
+                if page is not None:
+                    self._take(file, *page)
+        self._write()
 
-    def _take(self, file: RunFile, label: Label, first: Any) -> bool:
-        """Whether all of a file's pages are there, and hold."""
-        (context, name, files_read, stops, keys), traces = first
+    def _take(self, file: RunFile, head: Any, traces: list[Any]) -> None:
+        """Takes a file from the cache, if all its pages are there and hold."""
+        mark, context, name, files_read, stops, keys = head
         if name not in (None, file.name):
-            return True
+            return
         for page in count(1):
-            self._insert(file.number, traces)
+            self._add("traces", file.number, traces)
             if len(traces) < PAGE_TRACES:
                 break
-            (traces,) = self._cache.get(_SHELF, [_of_page(label, page, context)])
+            (traces,) = self._cache.get(_SHELF, [_of_page(_label(file), page, context)])
             if traces is None:
-                return False
-        self._note(file.number, _mark(label), context, keys)
+                self._write()
+                self._forget(f"= {file.number}")
+                return
+        self._note(file.number, mark, context, keys)
         if stops or files_read != 1:
             self.remarks[file.number] = Remarks(files_read, [], stops)
-        return True
-
-    def _insert(self, number: int, traces: list[Any]) -> None:
-        self._db.executemany(f"INSERT INTO traces VALUES ({number}, ?, ?, ?, ?)", traces)
 
     def _note(self, number: int, mark: int, context: int, keys: list[int]) -> None:
-        self._db.execute("INSERT OR REPLACE INTO known VALUES (?, ?, ?)", (number, mark, context))
-        if keys:
-            self._db.executemany(f"INSERT INTO touches VALUES ({number}, ?)", zip(keys))
+        self._unwritten["known"].append((number, mark, context))
+        self._add("touches", number, zip(keys))
+
+    def _add(self, table: str, number: int, rows: Iterable[tuple[Any, ...]]) -> None:
+        unwritten = self._unwritten[table]
+        unwritten += map((number,).__add__, rows)
+        if len(unwritten) >= PAGE_TRACES or len(self._unwritten["known"]) >= AT_ONCE:
+            self._write()
+
+    def _write(self) -> None:
+        for table, rows in self._unwritten.items():
+            if rows:
+                values = ", ".join("?" * len(rows[0]))
+                self._db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({values})", rows)
+                rows.clear()
 
     def _forget(self, numbers: str) -> None:
         for table in ("traces", "touches"):
@@ -150,6 +160,7 @@ class Tracer:
         self._forget("IN stale")
         for file in self._files.where(_STALE):
             self._copy(file, index, remarks.get(file.number))
+        self._write()
         self._store()
 
     def _copy(self, file: RunFile, index: Index, remarks: Remarks | None) -> None:
@@ -160,10 +171,11 @@ class Tracer:
             self.remarks[file.number] = remarks
         # An episode that has no id is called after its file, as the user named that.
         name, said = file.name if RUN_WIDE in keys else None, remarks or Remarks()
-        head = context, name, said.files_read, said.stops, keys
+        head = mark, context, name, said.files_read, said.stops, keys
+        is_kept = self._cache and mark == _mark(label)
         for page, traces in enumerate(_pages(index.traces(file.number))):
-            self._insert(file.number, traces)
-            if mark == _mark(label):
+            self._add("traces", file.number, traces)
+            if is_kept:
                 kept = (_of_page(label, page, context), traces) if page else (label, (head, traces))
                 self._unstored.append(kept)
             if len(self._unstored) >= AT_ONCE or len(traces) == PAGE_TRACES:

@@ -12,7 +12,13 @@ from epviz.io.errors import LoadError
 from epviz.io.progress import Progress
 from epviz.sources import Episodes, episodes_of
 from epviz.tables.frames import MAX_EXTRA, Cells, Schema, cells_of, joined, size_of
-from epviz.tables.outcome_rows import AGENT_COLUMNS, EPISODE_COLUMNS, agent_rows, episode_row
+from epviz.tables.outcome_rows import (
+    AGENT_COLUMNS,
+    EPISODE_COLUMNS,
+    Record,
+    agent_rows,
+    episode_row,
+)
 from epviz.tables.step_rows import STEP_COLUMNS, StepRows
 from epviz.wording import count, shorten
 
@@ -20,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 BATCH_CELLS = 500_000
+ROWS_AT_ONCE = 64
 _COLUMNS = {"episode": EPISODE_COLUMNS, "agent": AGENT_COLUMNS, "step": STEP_COLUMNS}
 
 
@@ -101,9 +108,15 @@ class TableRows:
         if self._per == "step":
             yield from self._of_steps(episodes, progress)
             return
+        rows: list[Record] = []
         for outcome in outcomes(episodes, Examiner(digests=True), progress=progress):
             self.problems += [outcome.problem] if outcome.problem else []
-            yield cells_of(agent_rows(outcome) if self._per == "agent" else [episode_row(outcome)])
+            rows += agent_rows(outcome) if self._per == "agent" else [episode_row(outcome)]
+            if len(rows) >= ROWS_AT_ONCE:
+                yield cells_of(rows)
+                rows = []
+        if rows:
+            yield cells_of(rows)
 
     def _of_steps(self, episodes: Episodes, progress: bool | None) -> Iterator[Cells]:
         total = len(episodes)
