@@ -59,7 +59,7 @@ def capture(folder: Path, episodes: int) -> None:
     from epviz.rllib.capturing import writer
     from notebooks.make_capture import Nim
 
-    writer.INTERVAL = 1e-9  # A file for each sample, as when there is training in between.
+    writer.BURST = episodes  # A file for each sample, as when there is training in between.
     config = (
         PPOConfig()
         .environment(Nim)

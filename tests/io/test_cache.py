@@ -18,6 +18,7 @@ import pytest
 
 import epviz
 from epviz.checks import outcome_cache, suite
+from epviz.checks import scan as scanning
 from epviz.checks.examiner import Examiner
 from epviz.checks.scan import outcomes, scan
 from epviz.envs.examples import TicTacToe
@@ -176,6 +177,23 @@ def test_a_growing_capture_is_read_only_at_its_end(tmp_path, work):
     assert checked == sorted(changed) == sorted(touched)
     assert set(listed) <= {path.name for path in [*early[-2:], last]}
     assert found == uncached(epviz.check, tmp_path)
+
+
+def test_workers_get_only_what_is_not_cached(run, work, monkeypatch):
+    class Elsewhere:
+        width, calls = 3, 0
+
+        def start(self, call, files):
+            self.calls += 1
+            return pickle.loads(pickle.dumps(call))
+
+    monkeypatch.setattr(scanning, "BATCH_CACHED", 2)
+    scan([run], workers=Elsewhere())
+    epviz.save(broken("between"), run / "3b.epv")
+    work()
+    report = scan([run], workers=(workers := Elsewhere())).to_dict()
+    assert (workers.calls, work()) == (1, (["3b.epv"], ["between"]))
+    assert report == uncached(scan, [run]).to_dict()
 
 
 def test_loose_steps_are_parsed_again_but_not_checked_again(tmp_path, work):

@@ -13,6 +13,7 @@ import ray
 import epviz
 from epviz.rllib import cluster
 from tests.checks.test_scanning import LOST, SAMPLES, broken, spread
+from tests.io.test_cache import uncached
 from tests.io.test_loading import write, zipped
 from tests.io.test_offline import lines, rows
 from tests.test_cli_check import check
@@ -66,12 +67,14 @@ def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
     write(tmp_path, {"views.json": b'{"frames": {"data_col": "obs", "shift": "-3:0"}}'})
     monkeypatch.chdir(tmp_path)
     arguments = "run", "--views", "views.json", "--json"
-    here, there = check(*arguments), driver(*arguments, "--ray", address, before=HELPLESS)
+    there = driver(*arguments, "--ray", address, before=HELPLESS)
+    here = uncached(check, *arguments)
     assert (there.returncode, there.stdout) == (2, here.stdout_bytes), there.stderr.decode()
     report = json.loads(there.stdout)
     assert (len(report["unreadable"]), report["episodes_skipped"]) == (3, 1)
     codes = {group["code"] for group in report["findings"]}
     assert codes >= {"lost-transition", "non-finite", "short-lookback"}
+    assert check(*arguments).stdout_bytes == here.stdout_bytes  # From what the cluster found.
 
 
 def test_archives_too(address, tmp_path):
@@ -79,7 +82,12 @@ def test_archives_too(address, tmp_path):
     members = {"a.epv": (tmp_path / "a.epv").read_bytes(), "lost": LOST.read_bytes()}
     write(tmp_path, {"a.epv": zipped(members)})
     there = driver(tmp_path, "--ray", address)
-    assert (there.returncode, there.stdout) == (1, check(tmp_path).stdout_bytes)
+    assert (there.returncode, there.stdout) == (1, uncached(check, tmp_path).stdout_bytes)
+
+
+def test_a_node_with_other_code_is_refused():
+    with pytest.raises(RuntimeError, match="runs other code"):
+        cluster._run(list, [], "another hash")
 
 
 def test_files_that_a_node_cannot_see_are_no_finding(address, tmp_path):
