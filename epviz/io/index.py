@@ -30,7 +30,7 @@ CREATE TABLE blocks (data);
 CREATE TABLE unfinished (key PRIMARY KEY, block, size);
 CREATE TABLE chunks (
     place, id, start, stop, paid, handed_on, is_truth, source, files, block, size, is_stray,
-    key, mark
+    key, content, mark
 );
 CREATE INDEX chunks_by_id ON chunks (id);
 """
@@ -43,7 +43,7 @@ _CHUNK_MARKS = f"""
 UPDATE chunks SET mark = coalesce(
     (SELECT mark FROM keys WHERE keys.key = chunks.key),
     (SELECT mark FROM files WHERE number = place >> {FILE_BITS})
-) WHERE mark IS NULL;
+);
 CREATE INDEX chunks_by_file ON chunks (place >> {FILE_BITS});
 """
 _ENTRY = "SELECT id, start, stop, paid, handed_on, is_truth, source, files, block, size FROM chunks"
@@ -54,7 +54,8 @@ class Index:
 
     It notes what each chunk was made from. That is its own file, or, if it was joined from
     fragments, all the files that touched their key. A chunk's mark is the sum of those files'
-    marks, and an episode's version is the sum of its chunks'.
+    marks, and an episode's mark is the sum of its chunks'. Its version is the same, except that a
+    chunk which depends on the whole run counts by its content.
 
     Attributes:
         problems: Why each unreadable file is so.
@@ -144,7 +145,7 @@ class Index:
         self._db.commit()
 
     def mark(self, marks: Iterable[tuple[int, int]]) -> None:
-        """After `finish`, takes each file's number and mark. `version` and `traces` need that."""
+        """After `finish`, takes each file's number and mark. `mark_of` and `traces` need that."""
         self._db.executemany("INSERT INTO files VALUES (?, ?)", marks)
         self._db.executescript(KEY_MARKS.format("files") + _CHUNK_MARKS)
 
@@ -152,10 +153,10 @@ class Index:
         facts = entry.start, entry.stop, entry.paid, entry.handed_on, entry.is_truth
         names, data = map(as_bytes, (entry.source, "\0".join(entry.files))), pickled(entry).data
         # Any file may change such a chunk, but few do. It holds its steps, and so they can tell.
-        mark = None
+        content = None
         if key == RUN_WIDE and not entry.files:
-            mark = fingerprint(hashlib.sha256(data).digest())
-        where = *self._put(data), entry.is_stray, key, mark
+            content = fingerprint(hashlib.sha256(data).digest())
+        where = *self._put(data), entry.is_stray, key, content, None
         row = place, as_bytes(entry.episode_id), *facts, *names, *where
         self._db.execute(f"INSERT INTO chunks VALUES ({'?, ' * (len(row) - 1)}?)", row)
 
@@ -172,7 +173,7 @@ class Index:
 
     # Reading
 
-    def version(self, id_: bytes) -> int | None:
+    def mark_of(self, id_: bytes) -> int | None:
         return self._rows("SELECT sum(mark) FROM chunks WHERE id = ?", id_)[0][0]
 
     def marks(self) -> Iterator[tuple[int, int]]:
@@ -185,13 +186,14 @@ class Index:
         rows = self._rows(query, file)
         return mark, [row[0] for row in rows], sum(row[1] for row in rows)
 
-    def traces(self, file: int) -> Iterator[tuple[bytes, int | None, int | None, int]]:
-        """The chunks that begin in a file, summed up by id and key: id, key, place, mark.
+    def traces(self, file: int) -> Iterator[tuple[bytes, int | None, int | None, int, int]]:
+        """The chunks that begin in a file, summed up by id and key: id, key, place, mark, version.
 
         The place counts within the file, and stray chunks have none.
         """
         place = f"min(CASE WHEN NOT is_stray THEN place & {(1 << FILE_BITS) - 1} END)"
-        query = f"SELECT id, key, {place}, sum(mark) FROM chunks WHERE place >> {FILE_BITS} = ?"
+        sums = "sum(mark), sum(coalesce(content, mark))"
+        query = f"SELECT id, key, {place}, {sums} FROM chunks WHERE place >> {FILE_BITS} = ?"
         return self._db.execute(f"{query} GROUP BY id, key", (file,))
 
     def chunks(self, where: str) -> Sequence[Entry]:

@@ -28,8 +28,8 @@ PIECEMEAL_SHARE = 0.25
 """Once so much of a run has been listed for single episodes, all of it is listed in one pass."""
 
 _NUMBERING = f"""
-CREATE TABLE episodes AS SELECT id, sum(mark) AS version FROM traces GROUP BY id
-    HAVING min(place) NOT NULL ORDER BY min((file << {FILE_BITS}) + place);
+CREATE TABLE episodes AS SELECT id, sum(mark) AS mark, sum(version) AS version FROM traces
+    GROUP BY id HAVING min(place) NOT NULL ORDER BY min((file << {FILE_BITS}) + place);
 """
 _LOOK_UPS = """
 CREATE INDEX IF NOT EXISTS traces_by_id ON traces (id);
@@ -43,7 +43,7 @@ class RunMap:
     It takes and raises what `index_of` does, and has an index's attributes. Any thread may read.
 
     Entries come from an index of some of the files. That has an episode whole, and as it was when
-    the map was made, if both give it the same version.
+    the map was made, if both give it the same mark.
 
     Args:
         workers: They parse the files that have to be parsed whole.
@@ -126,19 +126,20 @@ class RunMap:
             self._held = {0: None} | {f.number: disk.hold(Path(f.path), f.name) for f in regular}
 
     def __getitem__(self, position: int) -> list[Entry]:
-        ((id_, version),) = self.labels([range(self._count)[position]])
-        if found := self._listed(id_, version):
+        query = "SELECT id, mark FROM episodes WHERE rowid = ?"
+        ((id_, mark),) = self._rows(query, range(self._count)[position] + 1)
+        if found := self._listed(id_, mark):
             return found
         with self._listing, needing_room():  # Another thread may have listed it meanwhile.
-            return self._listed(id_, version) or self._list(id_, version)
+            return self._listed(id_, mark) or self._list(id_, mark)
 
-    def _listed(self, id_: bytes, version: int) -> list[Entry] | None:
+    def _listed(self, id_: bytes, mark: int) -> list[Entry] | None:
         for index in reversed((*self._recent, *self.kept)):
-            if index.version(id_) == version:
+            if index.mark_of(id_) == mark:
                 return index.entries("id = ? ORDER BY place, rowid", id_)
         return None
 
-    def _list(self, id_: bytes, version: int) -> list[Entry]:
+    def _list(self, id_: bytes, mark: int) -> list[Entry]:
         self._prepare_look_ups()
         own = f"traces WHERE id = x'{id_.hex()}'"
         needed = f"number IN (SELECT file FROM {own} UNION {SHARING.format(own)})"
@@ -146,13 +147,13 @@ class RunMap:
             return [self._lost(id_, needed)]
         if self._has_listed_all or self._bytes_listed <= PIECEMEAL_SHARE * self._files.size:
             self._bytes_listed += sum(file.size for file in self._some(needed))
-            self._recent.append(self._index(needed))
+            self._recent.append(index := self._index(needed))
         else:
             self.kept.append(self._index("TRUE"))
             self._has_listed_all = True
             self._recent.clear()
-            return self._listed(id_, version) or self._list(id_, version)
-        return self._listed(id_, version) or [self._lost(id_, needed)]
+            return self._listed(id_, mark) or self._list(id_, mark)
+        return self._listed(id_, mark) or [self._lost(id_, needed, *index.problems[:1])]
 
     def _changed(self, where: str) -> Iterator[RunFile]:
         return (f for f in self._some(where) if disk.stamp_at(f.path).value != f.stamp)
@@ -175,12 +176,16 @@ class RunMap:
         )
         return index
 
-    def _lost(self, id_: bytes, needed: str) -> Entry:
+    def _lost(self, id_: bytes, needed: str, problem: LoadError | None = None) -> Entry:
         """Stands for an episode that can no longer be read as it was listed."""
-        file = next(self._changed(needed), None) or next(self._some(needed))
-        is_there = Path(file.path).exists()
-        fail = partial(_fail, file.name, disk.CHANGED if is_there else "No such file or directory.")
-        return Entry(as_text(id_), 0, 0, math.nan, fail, source=file.name)
+        if problem is None:
+            file = next(self._changed(needed), None) or next(self._some(needed))
+            is_there = Path(file.path).exists()
+            problem = LoadError(
+                file.name, disk.CHANGED if is_there else "No such file or directory."
+            )
+        fail = partial(_fail, problem.path, problem.cause)
+        return Entry(as_text(id_), 0, 0, math.nan, fail, source=problem.path)
 
 
 def _fail(name: str, cause: str) -> NoReturn:

@@ -31,7 +31,7 @@ _SHELF = "files"
 _SCHEMA = """
 CREATE TABLE known (number INTEGER PRIMARY KEY, mark, context);
 CREATE TABLE touches (file, key);
-CREATE TABLE traces (file, id, key, place, mark);
+CREATE TABLE traces (file, id, key, place, mark, version);
 CREATE TABLE stale (number INTEGER PRIMARY KEY);
 """
 # A file's context is the sum of its keys' marks, as they were when its traces were made.

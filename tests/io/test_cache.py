@@ -40,7 +40,7 @@ def answer(source, views=None):
     spans = [
         [(e.start, e.stop, e.source) for e in episodes.entries(at)] for at in range(len(found))
     ]
-    return repr((episodes.ids, episodes.problems, episodes.stops, found, spans))
+    return tuple(map(repr, (episodes.ids, episodes.problems, episodes.stops, *spans, *found)))
 
 
 def uncached(ask, *arguments):
@@ -207,8 +207,8 @@ def test_loose_steps_are_parsed_again_but_not_checked_again(tmp_path, work):
 
 def test_views_have_their_own_outcomes_and_rules_have_none(tmp_path, work):
     epviz.save(epviz.record(TicTacToe(), seed=0)[0].split([4]), tmp_path / "a")
-    deeper = {"frames": epviz.ViewRequirement("obs", shift="-9:0")}
-    asked = [None, FRAMES, deeper, {"default_policy": deeper}]
+    shorter = {"frames": epviz.ViewRequirement("obs", shift="-1:0")}
+    asked = [None, FRAMES, shorter, {"default_policy": shorter}]
     expected = [uncached(epviz.check, tmp_path, views) for views in asked]
     assert expected[0] != expected[1] != expected[2]
     for checks in (4, 0):
