@@ -55,13 +55,13 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
     return Loaded(index.chunks("NOT handed_on"), index.problems, beside, index.stops)
 
 
-class _Opened(Protocol):
+class _Listing(Protocol):
     problems: list[LoadError]
     files_read: int
     kept: list[object]
 
 
-R = TypeVar("R", bound=_Opened)
+R = TypeVar("R", bound=_Listing)
 
 
 def readable(open_paths: Callable[[list[Any]], R], path: Any) -> R:

@@ -220,7 +220,7 @@ def test_views_have_their_own_outcomes_and_rules_have_none(tmp_path, work):
         assert ("mine" in {finding.code for finding in found}) == (limit < 0)
     for _ in range(2):
         with pytest.raises(ValueError, match="absent"):
-            epviz.check(tmp_path, {"view": epviz.ViewRequirement("absent")})
+            epviz.check(tmp_path, {"view": epviz.ViewRequirement("absent", shift=-1)})
 
 
 def test_a_file_too_young_for_its_clock_is_not_trusted(tmp_path, monkeypatch):
@@ -258,7 +258,7 @@ def test_a_file_that_is_replaced_while_it_is_listed_is_not_kept(run, tmp_path, m
     point(own)
     with monkeypatch.context() as patch:
         patch.setattr(discovery, "contents", lambda *a: point(tmp_path / "x") or contents(*a))
-        assert "stranger" in answer(link)
+        assert "stranger" in answer(link)[0]
     point(own)
     assert answer(link) == expected
 
