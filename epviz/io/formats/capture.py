@@ -38,6 +38,8 @@ NOTES = "epviz_capture"
 """The key in `custom_data` under which a captured episode or chunk has its run's settings."""
 MODEL_ACTIONS = "model_actions"
 """The extra output that holds the model's action, where the env may have got another."""
+STAMP = "iteration", "weights_version", "time"
+"""The settings that each episode has of its own."""
 MAX_SKIPS = 10**7
 """The most skips at the start of a time map that a file may give as a number."""
 
@@ -244,6 +246,7 @@ class _TrueEpisode(Unfinished):
 
 def _chunk(settings: dict[str, Any], state: dict[str, Any]) -> Chunk:
     notes = {"mishaps": mishaps} if (mishaps := state.pop("mishaps", None)) else {}
+    notes.update(zip(STAMP, state.pop("stamp", ()), strict=False))
     for time_map in state.get("env_t_to_agent_t", {}).values():
         if skips := time_map.pop("skips", 0):
             if skips > MAX_SKIPS:
@@ -261,6 +264,7 @@ def _true(stretch: list[LogPiece]) -> Chunk:
         episode = _replay(stretch[0].start, logs)
         abandoned = any(log["abandoned"] for log in logs)
         notes: dict[str, Any] = {"handed_on": False, "abandoned": abandoned}
+        notes.update(zip(STAMP, logs[0].get("stamp", ()), strict=False))
         mishaps = (mishap for log in logs for mishap in log.get("mishaps", ()))
         if distinct := {(str(why), int(start), int(stop)): None for why, start, stop in mishaps}:
             notes["mishaps"] = list(distinct)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from epviz.rllib.capturing.stamps import Announcer
 from epviz.rllib.versions import require_ray_for
 
 Config = TypeVar("Config")
@@ -56,8 +57,14 @@ def capture(
         bool(model_inputs),
         None if max_bytes is None else _count("max_bytes", max_bytes),
     )
-    others = [f for f in _listed(settings.callbacks_on_environment_created) if not _is_ours(f)]
-    settings.callbacks(on_environment_created=[*others, hook])
+    hooks = {
+        "on_environment_created": hook,
+        "on_algorithm_init": _on_algorithm_init,
+        "on_env_runners_recreated": _on_env_runners_recreated,
+    }
+    for event, ours in hooks.items():
+        others = [f for f in _listed(getattr(settings, f"callbacks_{event}")) if not _is_ours(f)]
+        settings.callbacks(**{event: [*others, ours]})
     return config
 
 
@@ -86,8 +93,18 @@ def _on_sample_end(*, env_runner: Any, samples: list[Any], **kwargs: Any) -> Non
         env_runner._epviz_recorder.hand_on(samples)
 
 
+def _on_algorithm_init(*, algorithm: Any, **kwargs: Any) -> None:
+    algorithm._epviz_announcer = Announcer(algorithm)
+
+
+def _on_env_runners_recreated(*, algorithm: Any, **kwargs: Any) -> None:
+    if hasattr(algorithm, "_epviz_announcer"):
+        algorithm._epviz_announcer.tell()
+
+
 def _is_ours(hook: Any) -> bool:
-    return isinstance(hook, Capture) or hook is _on_sample_end
+    functions = _on_sample_end, _on_algorithm_init, _on_env_runners_recreated
+    return isinstance(hook, Capture) or hook in functions
 
 
 def _listed(hooks: Any) -> list[Any]:

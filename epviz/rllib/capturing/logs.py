@@ -37,6 +37,7 @@ class EpisodeLog:
         offsets: For each such id, the env step here that is env step 0 there.
         fate: Why RLlib will drop the steps that it holds, once that is known.
         raised: What the last `sample()` that failed has raised, in words.
+        stamp: The values of `STAMP` at its first step.
     """
 
     def __init__(self, key: str, episode: Any, spaces: dict[str, Any], reset: LoggedStep) -> None:
@@ -46,6 +47,7 @@ class EpisodeLog:
         self.offsets: dict[Any, int] = {}
         self.fate: Mishap | None = None
         self.raised: str | None = None
+        self.stamp: tuple[Any, ...] = ()
         self._steps = [reset]
         self._start = self.stop = 0
         self._over = self._abandoned = False
@@ -134,6 +136,7 @@ class EpisodeLog:
         told.update(start=start, stop=self.stop)
         log = {
             "id": self.id,
+            "stamp": list(self.stamp),
             "steps": pack(steps),
             "open": {agent: tuple(last) for agent, last in self._open.items()},
             "violations": self._violations,
@@ -153,6 +156,7 @@ class EpisodeLog:
     def chunk_entry(self, chunk: Any) -> Entry:
         """The record of one of RLlib's chunks. It shares the chunk's data, so write it at once."""
         state, (start, stop) = _compact(plain_state(chunk)), span_of(chunk)
+        state["stamp"] = list(self.stamp)
         about: dict[str, Any] = {"kind": CHUNK, "id": str(chunk.id_)}
         if chunk.id_ != self.id:
             about["within"] = str(self.id)

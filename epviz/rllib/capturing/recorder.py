@@ -21,6 +21,7 @@ from epviz.rllib.capturing import writer
 from epviz.rllib.capturing.env_shares import MultiAgentSteps, SingleAgentSteps
 from epviz.rllib.capturing.interrupts import Interrupts
 from epviz.rllib.capturing.logs import EpisodeLog
+from epviz.rllib.capturing.stamps import position_of, scalar_settings
 from epviz.rllib.capturing.tracker import Sent, Tracker
 from epviz.rllib.connectors import pieces_of
 
@@ -113,6 +114,7 @@ class Recorder:
             return self._interrupts.allowed(step, actions)
         if time.monotonic() > self._due:
             self._write_steps()
+        self._safely(tracker.before_step)
         sent = Sent(self._safely(self._copies, actions), self._to_env, self._inputs)
         self._to_env, self._inputs, self._batch = {}, {}, None
         try:
@@ -211,6 +213,8 @@ class Recorder:
             "every": self._options.every,
             "model_inputs": self._options.model_inputs,
             "ray_version": sys.modules["ray"].__version__,
+            "trial": position_of(runner).trial,
+            "config": scalar_settings(config),
         }
 
 

@@ -16,6 +16,7 @@ from epviz.engine.assembly import LoggedStep
 from epviz.io.formats.capture import ByAgent, Mishap
 from epviz.rllib.capturing.env_shares import NOTHING, MultiAgentSteps, alone
 from epviz.rllib.capturing.logs import EpisodeLog, spaces_of
+from epviz.rllib.capturing.stamps import stamp_now
 from epviz.rllib.capturing.vector_envs import FINAL_INFO, FINAL_OBS, VectorWatch
 from epviz.wording import shorten
 
@@ -52,6 +53,12 @@ class Tracker:
         self.kept: list[EpisodeLog] = []
 
     # The envs
+
+    def before_step(self) -> None:
+        """An env may be reset at the end of one iteration, and first stepped in the next."""
+        for log in self.running.values():
+            if not log.stop:
+                log.stamp = stamp_now(self._runner)
 
     def before_reset(self) -> None:
         running, self.running = self.running, {}

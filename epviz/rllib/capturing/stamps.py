@@ -1,0 +1,111 @@
+"""Where in its run a runner is. Only the algorithm knows that, so it tells its runners."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+_NO_TRIAL = "default"  # The trial id of an algorithm that Tune does not run.
+_COMPUTED = ("train_batch_size_per_learner", "total_train_batch_size")
+_MAX_TEXT = 200
+_MAX_NESTED = 64
+
+
+class Position(NamedTuple):
+    """What a runner has been told. None is "not known"."""
+
+    trial: str | None = None
+    run: str | None = None  # Eight hex digits that all runners of one run share.
+    iteration: int | None = None
+
+
+def position_of(runner: Any) -> Position:
+    told: Position | None = getattr(runner, "_epviz_position", None)
+    return told or _start(getattr(runner, "tune_trial_id", None), None)
+
+
+def _start(trial: Any, run: str | None) -> Position:
+    """A trial that Tune restarts is still the same run."""
+    if trial in (None, _NO_TRIAL):
+        return Position(None, run)
+    return Position(str(trial), hashlib.sha256(ascii(trial).encode()).hexdigest()[:8])
+
+
+def stamp_now(runner: Any) -> tuple[int | None, int, float]:
+    """The values of `STAMP` for an episode that takes its first step now."""
+    return position_of(runner).iteration, int(runner._weights_seq_no), round(time.time(), 3)
+
+
+class Announcer:
+    """Tells an algorithm's runners the number of each `train()` call before they sample for it.
+
+    It waits for no runner. An actor takes its calls in order, so the number arrives after the
+    samples that were asked for earlier, and before those that are asked for later.
+    """
+
+    def __init__(self, algorithm: Any) -> None:
+        self._algorithm, self._training = algorithm, False
+        self._position = _start(algorithm.trial_id, os.urandom(4).hex())
+        algorithm.step = partial(self._step, algorithm.step)
+        algorithm.evaluate = partial(self._evaluate, algorithm.evaluate)
+        self.tell()
+
+    def _step(self, step: Callable[[], Any]) -> Any:
+        self._announce(self._algorithm.iteration + 1)
+        self._training = True
+        try:
+            return step()
+        finally:
+            self._training = False
+
+    def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._training:  # A checkpoint may have been restored since the last `train()`.
+            self._announce(self._algorithm.iteration)
+        return evaluate(*args, **kwargs)
+
+    def _announce(self, iteration: int) -> None:
+        self._position = self._position._replace(iteration=int(iteration))
+        self.tell()
+
+    def tell(self) -> None:
+        for name in ("env_runner_group", "eval_env_runner_group"):
+            if (group := getattr(self._algorithm, name, None)) is not None:
+                group.foreach_env_runner(partial(_hear, self._position), timeout_seconds=0.0)
+
+
+def _hear(position: Position, runner: Any) -> None:
+    runner._epviz_position = position
+
+
+def scalar_settings(config: Any) -> dict[str, Any]:
+    """The config's numbers, flags and short texts, with the algorithm's name.
+
+    Of `env_config` and `model_config` it takes no text, which may be a password.
+    """
+    public = {name: value for name, value in vars(config).items() if not name.startswith("_")}
+    public |= {name: getattr(config, name, None) for name in _COMPUTED}
+    public["algorithm"] = getattr(config.algo_class, "__name__", None)
+    for name, nested in ("env_config", config.env_config), ("model_config", config._model_config):
+        items = nested if isinstance(nested, Mapping) else getattr(nested, "__dict__", {})
+        counted = [(k, v) for k, v in items.items() if isinstance(v, numbers.Real)]
+        public |= {f"{name}/{key}": value for key, value in counted[:_MAX_NESTED]}
+    found = {name: _scalar(value) for name, value in public.items()}
+    # RLlib leaves -1 in the settings that it no longer reads.
+    return {k: v for k, v in found.items() if v is not None and (v != -1 or "/" in k)}
+
+
+def _scalar(value: Any) -> Any:
+    """The value as JSON holds it, or None. An infinity is the text "inf"."""
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else repr(float(value))
+    return str.__str__(value) if isinstance(value, str) and len(value) <= _MAX_TEXT else None
