@@ -24,6 +24,7 @@ _REPLAYED = "The chunks of {} come from a replay, and not from a real run."
 _PIECES = "The run has learner pieces of its own. What they do to {} was not seen."
 _REWRITTEN = "Env-to-module pieces may rewrite the observations of {}, so those were not compared."
 _THINNED = "The capture left episodes out, as `every` asked, so it speaks only for {}."
+_ROTATED = "The start of the run was rotated away to stay within max_bytes, so it was not checked."
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Coverage:
         """What else could not be checked, in sentences."""
         texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
         kinds = _REPLAYED, _MIDWAY, _PARTED, _WAITING, _UNFINISHED, _PIECES, _REWRITTEN, _THINNED
-        texts |= {kind: kind for kind in kinds}
+        texts |= {kind: kind for kind in (_ROTATED, *kinds)}
         found = [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
         return found + [f"A rule was not tried in full. {text}" for text in self.absent]
 
@@ -108,6 +109,11 @@ class Coverage:
         if ENV_STEPS in self.seen and CHUNKS in self.seen:
             how = {INPUTS: " (capture with model_inputs=True)"}
         return f"Not seen: {', '.join(stage + how.get(stage, '') for stage in self.not_seen)}."
+
+
+def rotated_away() -> Coverage:
+    """Of an episode whose files a capture dropped after they were listed."""
+    return Coverage(0, Counter([_ROTATED]))
 
 
 def coverage_of(record: EpisodeRecord) -> Coverage:
@@ -135,5 +141,6 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
         _PIECES: settings.learner_connector and not replayed,
         _REWRITTEN: handed_on and rewriting_pieces(settings) and not replayed,
         _THINNED: settings.every > 1 and not replayed,
+        _ROTATED: settings.rotated and not replayed,
     }
     return Coverage(1, Counter(fact for fact, holds in facts.items() if holds))

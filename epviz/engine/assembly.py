@@ -85,6 +85,13 @@ def from_log(
         window = Window()
         add_reset(window, steps[0].observations, steps[0].infos, introduce)
     _add_steps(window, steps if start else steps[1:], introduce)
+    return logged_episode(id_, roster, window, violations, multi_agent)
+
+
+def logged_episode(
+    id_: Any, roster: Roster, window: Window, violations: Iterable[Violation], multi_agent: bool
+) -> Chunk:
+    """The episode over a window that holds a log's steps."""
     window.violations = sorted([*window.violations, *violations], key=lambda v: v.env_t)
     window.provenance = Provenance.RECORDED
     if not multi_agent:

@@ -10,7 +10,7 @@ from types import ModuleType
 from epviz.engine.chunks import Chunk
 from epviz.io.disk import FileVersion
 from epviz.io.errors import reporting
-from epviz.io.formats import capture
+from epviz.io.formats.capture import building, step_logs
 from epviz.io.formats.contract import Input
 from epviz.io.formats.epv.container import Record
 from epviz.io.formats.offline import episodes, steps
@@ -38,7 +38,11 @@ def _read_unpacked(scratch: object, read: Callable[[], Chunk]) -> Chunk:
 
 _MOVED: dict[str, dict[str, object]] = {
     "container": {"Record": Record},
-    "captures": {"_Piece": capture.LogPiece, "_chunk": capture._chunk, "_true": capture._true},
+    "captures": {
+        "_Piece": step_logs.LogPiece,
+        "_chunk": building.handed_on_chunk,
+        "_true": step_logs.read_true,
+    },
     "loading": {"_read_unpacked": _read_unpacked},
     "offline.reader": {"_read": episodes.episode_of},
     "offline.runs": {"Run": _Run},

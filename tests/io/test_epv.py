@@ -230,9 +230,9 @@ def test_bad_targets_are_named(tmp_path):
 
 def test_a_newer_file_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(container, "VERSION", 2)
+        patch.setattr(container, "VERSION", 3)
         epviz.save(single([0]), path)
-    with pytest.raises(epviz.LoadError, match=r"run\.epv.*version 2.*Upgrade"):
+    with pytest.raises(epviz.LoadError, match=r"run\.epv.*version 3.*Upgrade"):
         epviz.load(path)
 
 

@@ -327,11 +327,11 @@ def test_runners_share_the_disk_limit(tmp_path):
     config = capture(walk_config(), tmp_path, max_bytes=60_000)
     runners = runner_of(config), runner_of(config)
     with pytest.warns(RuntimeWarning, match="limit of 60,000 bytes") as caught:
-        steps = sum(len(c) for _ in range(6) for r in runners for c in r.sample(num_timesteps=20))
-    assert (steps, len([w for w in caught if "epviz" in str(w.message)])) == (240, 2)
+        steps = sum(len(c) for _ in range(12) for r in runners for c in r.sample(num_timesteps=20))
+    assert (steps, len([w for w in caught if "epviz" in str(w.message)])) == (480, 2)
     assert 45_000 < sum(file.stat().st_size for file in files(tmp_path)) <= 60_000
     assert len({file.parent for file in files(tmp_path)}) == 2
-    assert 0 < sum(map(len, true_episodes(tmp_path))) == sum(map(len, chunks(tmp_path))) < 240
+    assert 0 < sum(map(len, true_episodes(tmp_path))) == sum(map(len, chunks(tmp_path))) < 480
 
 
 def test_an_unwritable_folder_warns_once(tmp_path, caplog):

@@ -7,7 +7,7 @@ import ray
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.appo import APPOConfig
-from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo import PPO, PPOConfig
 
 import epviz
 from epviz.io.formats.capture import settings_of
@@ -93,7 +93,7 @@ def test_two_trials_in_one_folder_stay_apart(cluster, tmp_path):  # noqa: F811
         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         verbose=0,
     )
-    results = tune.Tuner("PPO", param_space=config, run_config=run).fit()
+    results = tune.Tuner(PPO, param_space=config, run_config=run).fit()
     found = map(settings_of, epviz.load(tmp_path / "run"))
     assert {(s.trial, s.config["lr"], s.iteration) for s in found} == {
         (result.metrics["trial_id"], result.config["lr"], iteration)

@@ -21,6 +21,7 @@ def capture(
     every: int = 1,
     model_inputs: bool = False,
     max_bytes: int | None = 1 << 30,
+    when_full: str = "stop",
 ) -> Config:
     """Makes each env runner of an `AlgorithmConfig` write what it samples, and returns the config.
 
@@ -29,10 +30,12 @@ def capture(
 
     Args:
         config: It is changed in place. A second call replaces the first.
-        folder: A folder that all runners can reach. It is made if need be, and only added to.
+        folder: A folder that all runners can reach. It is made if need be.
         every: Each runner keeps its first episode and every n-th after it.
         model_inputs: Also records the batch that the model got for each action.
-        max_bytes: The runners stop once the folder's captures reach this size. None for no limit.
+        max_bytes: The most that the folder's captures may take together. None for no limit.
+        when_full: "stop" keeps the start of the run. "rotate" keeps its end, by deleting this
+            run's oldest files, and never any others.
 
     Raises:
         ImportError: The installed Ray is too old.
@@ -51,11 +54,14 @@ def capture(
         )
     if "://" in os.fspath(folder):
         raise ValueError(f"Expected a local or mounted folder, got the URL {folder!r}.")
+    if when_full not in ("stop", "rotate"):
+        raise ValueError(f'Expected `when_full` to be "stop" or "rotate", got {when_full!r}.')
     hook = Capture(
         os.fspath(Path(folder).expanduser().absolute()),  # Tune changes the working directory.
         _count("every", every),
         bool(model_inputs),
         None if max_bytes is None else _count("max_bytes", max_bytes),
+        when_full,
     )
     hooks = {
         "on_environment_created": hook,
@@ -76,6 +82,7 @@ class Capture:
     every: int
     model_inputs: bool
     max_bytes: int | None
+    when_full: str = "stop"  # Older checkpoints lack it, and get this from the class.
 
     def __call__(self, *, env_runner: Any, **kwargs: Any) -> None:
         from epviz.rllib.capturing.recorder import Recorder

@@ -18,13 +18,16 @@ from epviz.engine.spaces import space_for
 from epviz.engine.time_maps import SKIP
 from epviz.engine.transitions import ALL, is_reward
 from epviz.envs.buffer_watch import BufferWatch
-from epviz.io.formats.capture import CHUNK, MAX_SKIPS, STEPS, ByAgent, Mishap, pack
+from epviz.io.formats.capture.records import write_chunk, write_piece
+from epviz.io.formats.capture.settings import CHUNK, MAX_SKIPS, STEPS, ByAgent, Mishap
+from epviz.io.formats.epv.column_codec import Written
+from epviz.io.formats.epv.packed import Fill
 
 _SPACES = ("observation_space", "action_space")
 _FEW = 32
 
-Entry = tuple[dict[str, Any], Any]
-"""A record's `about` and value."""
+Entry = tuple[dict[str, Any], Fill]
+"""What a record has in the index, and what writes the rest."""
 
 
 class EpisodeLog:
@@ -50,6 +53,8 @@ class EpisodeLog:
         self.stamp: tuple[Any, ...] = ()
         self._steps = [reset]
         self._start = self.stop = 0
+        self._written: Written = {}  # The columns that RLlib's next chunks are likely to repeat,
+        self._written_since = 0  # which begin at this env step.
         self._over = self._abandoned = False
         self._open: dict[AgentID, Open] = {}
         self._violations: list[tuple[Any, ...]] = []
@@ -82,6 +87,7 @@ class EpisodeLog:
     def follow(self, successor: Any) -> None:
         """RLlib has handed on all that it had finished, and goes on with this chunk."""
         self.episode = successor
+        self._written, self._written_since = {}, self._start
         self.offsets = {id_: at for id_, at in self.offsets.items() if id_ == self.partner}
 
     def abandon(self) -> None:
@@ -137,7 +143,6 @@ class EpisodeLog:
         log = {
             "id": self.id,
             "stamp": list(self.stamp),
-            "steps": pack(steps),
             "open": {agent: tuple(last) for agent, last in self._open.items()},
             "violations": self._violations,
             "abandoned": self._abandoned,
@@ -151,13 +156,13 @@ class EpisodeLog:
             self._alive = {agent: None for agent in agents if self._name(agent) in self._open}
             self._ended.update(agents.keys() - self._alive.keys())
         self._violations, self._mishaps, self._abandoned = [], [], False
-        return [(told, log)]
+        return [(told, partial(write_piece, log, steps, (start, self.stop), self._written))]
 
     def chunk_entry(self, chunk: Any) -> Entry:
         """The record of one of RLlib's chunks. It shares the chunk's data, so write it at once."""
         state, (start, stop) = _compact(plain_state(chunk)), span_of(chunk)
         state["stamp"] = list(self.stamp)
-        about: dict[str, Any] = {"kind": CHUNK, "id": str(chunk.id_)}
+        about: dict[str, Any] = {"kind": CHUNK, "id": str(chunk.id_), "key": self.key}
         if chunk.id_ != self.id:
             about["within"] = str(self.id)
             state["mishaps"] = [(Mishap.NO_RESET_BEFORE.value, 0, 0)] if not start else []
@@ -165,7 +170,8 @@ class EpisodeLog:
             start, stop = start + offset, stop + offset
             for clock in state.keys() & {"t_started", "env_t_started", "env_t"}:
                 state[clock] += offset
-        return about | {"start": start, "stop": stop}, state
+        about.update(start=start, stop=stop, needs=(self._written_since, self._start))
+        return about, partial(write_chunk, state, self._written)
 
     def _name(self, agent: AgentID) -> AgentID:
         return f"{agent} #{self._lives[agent] + 1}" if agent in self._lives else agent

@@ -40,7 +40,9 @@ class Recorder:
         role = "evaluation" if runner.config.in_evaluation else "runner"
         started = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         name = f"{started}-{role}-{runner.worker_index or 0:03}-{self._token}"
-        self._sink = writer.Sink(Path(options.folder, name), options.max_bytes, self._settings)
+        run = self._run if options.when_full == "rotate" else None
+        folder = Path(options.folder, name)
+        self._sink = writer.Sink(folder, options.max_bytes, self._settings, run)
         kind = MultiAgentSteps if runner.config.is_multi_agent else SingleAgentSteps
         self._steps = kind(self._sink._unstorable)
         self._interrupts = Interrupts()
@@ -156,7 +158,7 @@ class Recorder:
             self._safely(self._tracker.after_sample, samples, self._by_episodes) or ()
         ):
             self._safely(self._write, log, chunk)
-        self._write_steps()
+        self._write_steps(closing=True)
         self._safely(self._tracker.let_go)
 
     def _after_raise(self, error: BaseException | None = None) -> None:
@@ -183,11 +185,19 @@ class Recorder:
         if records := [*log.take(), *map(log.chunk_entry, chunks)]:
             self._sink.add(records)
 
-    def _write_steps(self) -> None:
+    def _write_steps(self, closing: bool = False) -> None:
+        """With `closing`, the logs that are not running get no more records."""
         for log in self._tracker.kept:
             self._safely(self._write, log)
+        if closing:
+            ended = set(self._tracker.kept).difference(self._tracker.running.values())
+            self._safely(self._sink.close_episodes, sorted(log.key for log in ended))
         self._safely(self._sink.flush_soon)
         self._due = time.monotonic() + writer.INTERVAL
+
+    def _run(self) -> str:
+        """A runner that no algorithm has told of its run is a run of its own."""
+        return position_of(self._runner).run or self._token
 
     def _settings(self) -> dict[str, Any]:
         """What checks need to know about the run, as plain JSON."""

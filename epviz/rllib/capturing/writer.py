@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import os
 import threading
 import time
 import warnings
@@ -15,9 +14,12 @@ from typing import Any
 
 from epviz.io.catalog import Stop
 from epviz.io.disk import atomic
-from epviz.io.formats.capture import RUN, STOP
+from epviz.io.formats.capture.folders import file_name, rotating_name
+from epviz.io.formats.capture.settings import CLOSED, STOP
 from epviz.io.formats.epv.codec import Encoder
 from epviz.io.formats.epv.container import Writer
+from epviz.io.formats.epv.packed import Fill, PackedWriter
+from epviz.rllib.capturing.usage import Usage
 
 INTERVAL = 2.0
 """The seconds that a step may stay in memory, and between files once the burst is spent."""
@@ -29,20 +31,31 @@ NOTE_BYTES = 1024
 
 
 class Sink:
-    """Gathers records in memory, and writes them as numbered files in the runner's own folder."""
+    """Gathers records in memory, and writes them as numbered files in the runner's own folder.
+
+    Args:
+        settings: Gives what holds for all records of a file, as plain JSON.
+        run: Gives the run's eight hex digits. With it, the run's oldest files make room for new
+            ones. Without it, writing stops at the limit.
+    """
 
     def __init__(
-        self, folder: Path, max_bytes: int | None, settings: Callable[[], dict[str, Any]]
+        self,
+        folder: Path,
+        max_bytes: int | None,
+        settings: Callable[[], dict[str, Any]],
+        run: Callable[[], str] | None = None,
     ) -> None:
+        self._run_of, self._run = run, ""
+        self._common: dict[str, Any] = {}
         self.folder, self._max_bytes, self._settings = folder, max_bytes, settings
         self.full = False
-        self._usage = _Usage(folder.parent)
+        self._usage = Usage(folder.parent)
         # Files stay small beside the limit, so that little of it is left unused.
         self._file_bytes = FILE_BYTES if max_bytes is None else min(FILE_BYTES, max_bytes // 16)
-        self._per_page = max(min(self._file_bytes // 8192, 64), 1)
         self._encoder = Encoder(self._unstorable)
         self._buffer = io.BytesIO()
-        self._writer: Writer | None = None
+        self._writer: PackedWriter | None = None
         self._files = self._notes = 0
         self._credit, self._credited = float(BURST), time.monotonic()
         self._timer: threading.Timer | None = None
@@ -52,21 +65,28 @@ class Sink:
         self._written: str | None = None  # and of the last that reached the disk.
         self._outage: Stop | None = None
 
-    def add(self, records: Iterable[tuple[dict[str, Any], Any]]) -> None:
+    def add(self, records: Iterable[tuple[dict[str, Any], Fill]]) -> None:
         """Copies some records, which go into the same file."""
         with self._lock:
             if self.full:
                 return
             if self._writer is None:
-                about = {"kind": RUN, "settings": self._settings()}
-                self._buffer = io.BytesIO()
-                self._writer = Writer(self._buffer, self._encoder, self._per_page)
-                self._writer.add(about, None)
+                if self._run_of is not None and not self._run:
+                    self._run = self._run_of()
+                    self.folder = self.folder.with_name(rotating_name(self.folder.name, self._run))
+                self._common, self._buffer = self._settings(), io.BytesIO()
+                self._writer = PackedWriter(self._buffer, self._encoder)
             for record in records:
                 self._writer.add(*record)
                 self._newest = record[0].get("id", self._newest)
-            if self._buffer.tell() >= self._file_bytes:
+            if self._writer.size >= self._file_bytes:
                 self.flush()
+
+    def close_episodes(self, keys: list[str]) -> None:
+        """Says that these get no more records, which spares a reader from waiting for any."""
+        with self._lock:
+            if self._writer is not None and keys:
+                self._writer.add({"kind": CLOSED, "keys": keys})
 
     def flush_soon(self) -> None:
         """Writes now, or within `INTERVAL` if files have been coming faster than that."""
@@ -90,10 +110,9 @@ class Sink:
             writer, self._writer, self._timer = self._writer, None, None
             if writer is None:
                 return
-            writer.close()
             self._credit = max(self._credit - 1, -1)
             try:
-                self._write(self._buffer.getvalue())
+                self._write(writer)
             except OSError as error:
                 reason = f"it could not write ({error.strerror or error})"
                 self._outage = self._outage or self._stop(reason)
@@ -105,25 +124,42 @@ class Sink:
                 )
             self._buffer = io.BytesIO()
 
-    def _write(self, data: bytes) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        size = len(data) + NOTE_BYTES
-        if self._max_bytes is not None and self._usage.exceeds(self._max_bytes - size):
-            self.full = True
-            stop = self._stop(f"the folder had reached max_bytes={self._max_bytes:,}")
-            self._note(stop._replace(is_full=True))
-            self.warn(
-                "limit",
-                f"has stopped, since {self.folder.parent} has reached the limit of "
-                f"{self._max_bytes:,} bytes. Training goes on. Raise `max_bytes` or `every`.",
-            )
+    def _write(self, writer: PackedWriter) -> None:
+        size = writer.finish(self._common) + NOTE_BYTES
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            has_room = self._find_room(size)
+        finally:  # Only now is it known whether this file has cost an older one.
+            writer.close(self._common | ({"rotated": True} if self._usage.has_dropped else {}))
+        if not has_room:
+            self._leave_out()
             return
-        with atomic(self.folder / _name(self._files), durable=False) as file:
-            file.write(data)
+        with atomic(self.folder / file_name(self._files), durable=False) as file:
+            file.write(self._buffer.getvalue())
         self._files, self._written = self._files + 1, self._newest
         if self._outage is not None:
             self._note(self._outage._replace(resumed=_now()))
             self._outage, self._notes = None, self._notes + 1
+
+    def _find_room(self, size: int) -> bool:
+        if self._max_bytes is None:
+            return True
+        if not self._run:
+            return not self._usage.exceeds(self._max_bytes - size)
+        return self._usage.shrink_to(self._max_bytes - size, self._run)
+
+    def _leave_out(self) -> None:
+        """A run that rotates tries again with each file, since room may come."""
+        reason = f"the folder had reached max_bytes={self._max_bytes:,}"
+        text = f"has stopped, since {self.folder.parent} has reached the limit of "
+        text += f"{self._max_bytes:,} bytes. Training goes on. Raise `max_bytes` or `every`."
+        if self._run:
+            reason += ", and dropping all files of its own run would not have made room"
+            text += " Rotating cannot make room, since it drops only this run's own files."
+        self.full = not self._run
+        self._outage = self._outage or self._stop(reason)._replace(is_full=True)
+        self._note(self._outage)
+        self.warn("limit", text)
 
     def _stop(self, reason: str) -> Stop:
         return Stop(self.folder.name, _now(), reason, self._written)
@@ -151,38 +187,3 @@ class Sink:
 
 def _now() -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
-
-
-def _name(number: int) -> str:
-    return f"{number:08}.epv"
-
-
-class _Usage:
-    """The size of all runners' files. They are numbered, so only new ones need looking at."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._known: dict[str, tuple[int, int]] = {}  # By folder: the next number, and the bytes.
-
-    def exceeds(self, size: int) -> bool:
-        if self._total() <= size:
-            return False
-        self._known.clear()  # The user may have deleted some.
-        return self._total() > size
-
-    def _total(self) -> int:
-        with os.scandir(self._root) as entries:
-            folders = [entry.path for entry in entries if entry.is_dir()]
-        self._known = {folder: self._measure(folder) for folder in folders}
-        return sum(size for _, size in self._known.values())
-
-    def _measure(self, folder: str) -> tuple[int, int]:
-        number, size = self._known.get(folder, (0, 0))
-        try:
-            if not number:
-                for file in Path(folder).glob("[0-9]" * 8 + ".epv"):
-                    number, size = max(number, int(file.stem) + 1), size + file.stat().st_size
-            while True:
-                number, size = number + 1, size + Path(folder, _name(number)).stat().st_size
-        except OSError:
-            return number, size

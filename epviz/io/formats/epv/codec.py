@@ -294,9 +294,7 @@ class Decoder:
                 return dict(pairs) if tag == "dict" else collections.OrderedDict(pairs)
             case ["space", int(number)]:
                 if number not in self._spaces:
-                    self._spaces[number] = space_from_dict(
-                        self.decode(self._table[number], depth + 1)
-                    )
+                    self._spaces[number] = self.space(self._table[number], depth + 1)
                 return self._spaces[number]
             case ["objects", shape, items]:
                 return leaves.objects(self._each(items, depth)).reshape(shape)
@@ -311,6 +309,9 @@ class Decoder:
             case ["float" | "complex" | "uuid" | "unstored" as tag, str(text)]:
                 return _FROM_TEXT[tag](text)
         raise ValueError(f"a value has the unknown form {str(data)[:60]}")
+
+    def space(self, description: Any, depth: int) -> Any:
+        return space_from_dict(self.decode(description, depth))
 
     def _each(self, items: Any, depth: int) -> list[Any]:
         return [item if type(item) in _PLAIN else self.decode(item, depth + 1) for item in items]

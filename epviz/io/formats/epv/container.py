@@ -20,6 +20,8 @@ from epviz.io.formats.epv.codec import Decoder, Encoder, Pool
 from epviz.io.formats.epv.zip_layout import Place
 
 VERSION = 1
+LATEST = 2
+"""That of `packed`, which only captures need."""
 INDEX = "epviz.json"
 MAGIC = "epviz-format"
 """The name of the zip's first member, which is empty. It marks even a file that is cut short."""
@@ -44,7 +46,7 @@ class Writer:
 
     def add(self, about: dict[str, Any], value: Any) -> None:
         """Adds a record. `about` is plain JSON, which a reader gets without reading the value."""
-        self._lines.append(_dumps(self._encoder.encode(value)))
+        self._lines.append(dumps(self._encoder.encode(value)))
         self._index.append({**about, "page": self._pages, "line": len(self._lines)})
         if len(self._lines) >= self._per_page or self._encoder.size > PAGE_BYTES:
             self._turn_page()
@@ -52,7 +54,7 @@ class Writer:
     def close(self) -> None:
         if self._lines:
             self._turn_page()
-        self._put(INDEX, _dumps({"version": VERSION, "records": self._index}).encode())
+        self._put(INDEX, dumps({"version": VERSION, "records": self._index}).encode())
         self._zip.close()
 
     def abandon(self) -> None:
@@ -62,17 +64,9 @@ class Writer:
     def _turn_page(self) -> None:
         pools, spaces = self._encoder.take_pools()
         pools["json"] = Pool()
-        text = "\n".join([_dumps(spaces), *self._lines]).encode()
+        text = "\n".join([dumps(spaces), *self._lines]).encode()
         pools["json"].add(np.frombuffer(text, np.uint8), borrow=True)
-        # The widest come first, so that each lies at a multiple of its width.
-        ordered = dict(sorted(pools.items(), key=lambda item: -_dtype_of(item[0]).itemsize))
-        header = _page_header(ordered)
-        member = zipfile.ZipInfo(page_name(self._pages))
-        member.file_size = len(header) + sum(pool.size for pool in pools.values())
-        with self._zip.open(member, "w") as stream:
-            stream.write(header)
-            for pool in ordered.values():
-                stream.writelines(pool.blocks())
+        write_page(self._zip, page_name(self._pages), pools)
         self._lines, self._pages = [], self._pages + 1
 
     def _put(self, name: str, data: bytes) -> None:
@@ -80,8 +74,20 @@ class Writer:
         self._zip.writestr(undated, data)
 
 
+def write_page(archive: zipfile.ZipFile, name: str, pools: dict[str, Pool]) -> None:
+    # The widest come first, so that each lies at a multiple of its width.
+    ordered = dict(sorted(pools.items(), key=lambda item: -_dtype_of(item[0]).itemsize))
+    header = _page_header(ordered)
+    member = zipfile.ZipInfo(name)
+    member.file_size = len(header) + sum(pool.size for pool in pools.values())
+    with archive.open(member, "w") as stream:
+        stream.write(header)
+        for pool in ordered.values():
+            stream.writelines(pool.blocks())
+
+
 def _dtype_of(pool: str) -> np.dtype[Any]:
-    return np.dtype("uint8" if pool == "json" else pool)
+    return np.dtype("uint8" if pool.startswith(("json", "columns")) else pool)
 
 
 def _page_header(pools: dict[str, Pool]) -> bytes:
@@ -95,12 +101,12 @@ def _page_header(pools: dict[str, Pool]) -> bytes:
             "data_offsets": [offset, offset + pool.size],
         }
         offset += pool.size
-    text = _dumps(tensors).encode()
+    text = dumps(tensors).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
-_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,13 +160,17 @@ def _in_flat_memory(file: FileVersion) -> Iterator[Record]:
 def _all_at_once(file: FileVersion) -> list[Record]:
     """For a file that is repacked, damaged or of another version."""
     index = json.loads(zip_layout.read(file, zip_layout.place_of(file, INDEX)))
-    if index["version"] > VERSION:
+    require_known(file, index)
+    return [Record(dict(about), file) for about in index["records"]]
+
+
+def require_known(file: FileVersion, index: dict[str, Any]) -> None:
+    if index["version"] > LATEST:
         raise LoadError(
             file.name,
             f"it has format version {index['version']}, and this epviz reads up to version "
-            f"{VERSION}. Upgrade epviz.",
+            f"{LATEST}. Upgrade epviz.",
         )
-    return [Record(dict(about), file) for about in index["records"]]
 
 
 def page_name(number: int) -> str:

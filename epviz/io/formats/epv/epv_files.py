@@ -18,10 +18,13 @@ from epviz.engine.rllib_layout.conversion import as_ours, each_episode
 from epviz.engine.view import ChunkView
 from epviz.io.catalog import Entry
 from epviz.io.disk import atomic
-from epviz.io.formats.capture import CapturedFile
+from epviz.io.errors import reporting
+from epviz.io.formats.capture.listing import CaptureFile
+from epviz.io.formats.capture.step_logs import CapturedFile
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.epv.codec import Encoder, UnstorableError
 from epviz.io.formats.epv.container import MAGIC, Writer, read_records
+from epviz.io.formats.epv.packed import PackedFile
 from epviz.wording import printable
 
 KINDS: dict[str, Any] = {"multi-agent": MultiAgentEpisode, "single-agent": SingleAgentEpisode}
@@ -101,6 +104,12 @@ class EpvFormat(Format):
         return head[:4] == b"PK\x03\x04" and head[30:].startswith(MAGIC.encode())
 
     def entries(self, given: Input) -> Iterator[Entry | Fragment]:
+        with reporting(given.name, explained=False):
+            packed = PackedFile.at(given.path, given.name)
+            listed = None if packed is None else CaptureFile(packed)
+        if listed is not None:
+            yield listed
+            return
         captured = CapturedFile()
         records = read_records(given.path, given.name)
         for record in records:

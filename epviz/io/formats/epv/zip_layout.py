@@ -53,6 +53,10 @@ def place_of(file: FileVersion, name: str) -> Place:
     return Place(offset, member.compress_size, member.CRC)
 
 
+def names(file: FileVersion) -> list[str]:
+    return _directory(file).namelist()
+
+
 @lru_cache(maxsize=2)
 def _directory(file: FileVersion) -> zipfile.ZipFile:
     """A closed archive, which still lists its members."""

@@ -1,0 +1,36 @@
+"""The names of a capture's folders and files, which tell whose they are."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+_FILE = re.compile(r"(\d{8})\.epv")
+_ROTATING = re.compile(r"\d{8}-\d{6}-[a-z]+-\d{3,}-[0-9a-f]{8}-rotating-([0-9a-f]{8})")
+
+
+def file_name(number: int) -> str:
+    return f"{number:08}.epv"
+
+
+def file_number(name: str) -> int | None:
+    """None for a name that no capture gives to a file of records."""
+    return int(found[1]) if (found := _FILE.fullmatch(name)) else None
+
+
+def rotating_name(folder: str, run: str) -> str:
+    """The name of a writer's folder, if the writers of a run may drop its files."""
+    return f"{folder}-rotating-{run}"
+
+
+def rotating_run(folder: str) -> str | None:
+    """Reverses `rotating_name`."""
+    return found[1] if (found := _ROTATING.fullmatch(folder)) else None
+
+
+def is_rotated_away(path: str | os.PathLike[str]) -> bool:
+    """Whether a path is that of a file that a capture was free to drop, and that is gone."""
+    file = Path(path).absolute()
+    is_ours = file_number(file.name) is not None and rotating_run(file.parent.name) is not None
+    return is_ours and not file.exists()

@@ -1,0 +1,220 @@
+"""The pieces of true episodes, and RLlib's chunks, as records of columns. It needs no Ray.
+
+A chunk's columns refer to the pieces of its episode wherever they have the very same bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from epviz.engine.agent_logs import AgentLog, as_steps, by_agent, from_agent_logs, joined
+from epviz.engine.assembly import LoggedStep, Roster
+from epviz.engine.chunks import Chunk
+from epviz.engine.errors import AgentID
+from epviz.engine.rllib_layout.exporter import BUFFERS
+from epviz.engine.time_maps import SKIP
+from epviz.engine.values import same
+from epviz.io.errors import reporting
+from epviz.io.formats.capture import building
+from epviz.io.formats.capture.settings import MODEL_ACTIONS
+from epviz.io.formats.epv import packed
+from epviz.io.formats.epv.column_codec import ColumnReader, ColumnWriter, Written
+from epviz.io.formats.epv.packed import Spot
+
+Piece = tuple[int, int, Spot]
+"""The env steps at which a piece of a true episode starts and stops, and where it is."""
+
+_OUTPUTS = "extra_model_outputs"
+_FLAGS = "terminateds", "truncateds"
+_KNOWN_TO_THE_PARENT = "agent_id", "multi_agent_episode_id", "_start_time", "_last_step_time"
+
+
+# Writing
+
+
+def write_piece(
+    facts: dict[str, Any],
+    steps: Sequence[LoggedStep],
+    span: tuple[int, int],
+    written: Written,
+    columns: ColumnWriter,
+) -> list[Any]:
+    """With all but the last argument, a `Fill`. It notes its columns in `written`.
+
+    Args:
+        facts: All that is known beside the steps. `building.true_episode` reads it.
+    """
+    columns.remember_in(written, span[0])
+    agents = []
+    for agent, log in by_agent(steps, span[1]).items():
+        fields = {}
+        for name, (times, values) in log.items():
+            fields[name] = told = [columns.raw(times.tobytes()), len(times)]
+            if name not in _FLAGS:
+                told.append(columns.column(values, (agent, name)))
+        agents.append([columns.encode(agent), fields])
+    # A byte for each step, so that a small file cannot claim endless steps with no events.
+    count = columns.raw(bytes(len(steps)))
+    stated = {name: fact for name, fact in facts.items() if fact or name == "id"}
+    return [columns.encode(stated), count, agents]
+
+
+def write_chunk(state: dict[str, Any], written: Written, columns: ColumnWriter) -> list[Any]:
+    """With all but the last argument, a `Fill` for a `plain_state`, which is used up."""
+    written = _by_rllibs_names(written)
+    if "agent_episodes" not in state:
+        return _write_agent(state, None, written, columns)
+    agents, maps = [], []
+    for agent, part in state.pop("agent_episodes").items():
+        own = {name: value for name, value in part.items() if name not in _KNOWN_TO_THE_PARENT}
+        agents.append([columns.encode(agent), _write_agent(own, agent, written, columns)])
+    for agent, time_map in state.pop("env_t_to_agent_t").items():
+        entries = [-1 if entry == SKIP else entry for entry in time_map["data"]]
+        if entries.count(-1) == time_map["data"].count(SKIP):
+            time_map |= {"data": None}
+        told = None if time_map["data"] else columns.column(entries)
+        maps.append([columns.encode(agent), columns.encode(time_map), told])
+    return [columns.encode(_stated(state)), {"agents": agents, "maps": maps}]
+
+
+def _by_rllibs_names(written: Written) -> Written:
+    """RLlib has a column for each output, and keeps the model's action in place of the env's."""
+    found = dict(written)
+    for path, parts in written.items():
+        if path[1] == "outputs" and isinstance(path[2], tuple):
+            name = ("actions",) if path[2][1] == MODEL_ACTIONS else (_OUTPUTS, path[2][1])
+            found[path[0], *name, *path[3:]] = parts
+    return found
+
+
+def _write_agent(
+    state: dict[str, Any], agent: AgentID, written: Written, columns: ColumnWriter
+) -> list[Any]:
+    def stored(buffer: dict[str, Any], *path: Any) -> list[Any]:
+        columns.refer_to(written, lookback := int(buffer["lookback"]))
+        return [lookback, columns.column(buffer["data"], (agent, *path))]
+
+    buffers = [stored(state.pop(name), name) for name in BUFFERS]
+    outputs = [
+        [columns.encode(key), *stored(buffer, _OUTPUTS, key)]
+        for key, buffer in state.pop(_OUTPUTS).items()
+    ]
+    return [columns.encode(_stated(state)), buffers, outputs]
+
+
+def _stated(state: dict[str, Any]) -> dict[str, Any]:
+    """Without what a reader takes for granted."""
+    return {k: v for k, v in state.items() if v is not None and (type(v) is not dict or v)}
+
+
+# Reading
+
+
+def read_chunk(spot: Spot, pieces: Sequence[Piece]) -> Chunk:
+    """One of RLlib's chunks, given the pieces that it refers to."""
+    earlier = {}
+    for start, _, piece in pieces:
+        with reporting(packed.name_of(piece), explained=False):
+            earlier[start] = packed.bytes_of(piece)
+    with reporting(packed.name_of(spot), explained=False):
+        line, columns = packed.read(spot)
+        columns.earlier = earlier
+        state = _read_agent(columns, *line) if len(line) == 3 else _read_agents(columns, *line)
+        return building.handed_on_chunk(packed.common_of(spot[0]), state)
+
+
+def _read_agents(columns: ColumnReader, rest: Any, parts: dict[str, Any]) -> dict[str, Any]:
+    decode = columns.decode
+    state: dict[str, Any] = decode(rest)
+    state["agent_episodes"] = {decode(a): _read_agent(columns, *own) for a, own in parts["agents"]}
+    maps = state["env_t_to_agent_t"] = {}
+    for agent, facts, told in parts["maps"]:
+        time_map = maps[decode(agent)] = decode(facts)
+        if told is not None:
+            time_map["data"] = [SKIP if entry == -1 else entry for entry in columns.column(told)]
+    return state
+
+
+def _read_agent(columns: ColumnReader, rest: Any, buffers: Any, outputs: Any) -> dict[str, Any]:
+    state: dict[str, Any] = columns.decode(rest)
+    for name, (lookback, told) in zip(BUFFERS, buffers, strict=True):
+        state[name] = {"data": columns.column(told), "lookback": lookback}
+    state[_OUTPUTS] = {
+        columns.decode(key): {"data": columns.column(told), "lookback": lookback}
+        for key, lookback, told in outputs
+    }
+    return state
+
+
+def read_true(pieces: Sequence[Piece]) -> Chunk:
+    """An unbroken stretch of a true episode."""
+    facts, parts, on_host = [], [], True
+    for start, stop, spot in pieces:
+        with reporting(packed.name_of(spot), explained=False):
+            (stated, count, agents), columns = packed.read(spot)
+            columns.raw(count, stop - start)
+            facts.append(columns.decode(stated))
+            parts.append({columns.decode(a): _read_log(columns, fields) for a, fields in agents})
+            on_host &= not columns.devices
+    start, stop, last = pieces[0][0], *pieces[-1][1:]
+    with reporting(packed.name_of(last), explained=False):
+        logs, episode = joined(parts), None
+        if on_host and not start and not building.missed_resets(facts):
+            episode = _in_bulk(facts, logs, stop)
+        if episode is None:
+            steps = as_steps(logs, range(start + bool(start), stop + 1))
+            episode = building.replayed(start, facts, steps)
+        return building.true_episode(episode, facts, packed.common_of(last[0]))
+
+
+def _read_log(columns: ColumnReader, fields: dict[str, Any]) -> AgentLog:
+    log = {}
+    for name, (offset, count, *told) in fields.items():
+        times, read = columns.times(offset, count), columns.column
+        if name == "outputs":
+            read = columns.by_key
+        log[name] = times, read(*told) if told else [True] * count
+    return log
+
+
+def _in_bulk(facts: list[dict[str, Any]], logs: dict[AgentID, AgentLog], stop: int) -> Chunk | None:
+    roster = building.roster_of(facts)
+    if (settled := _with_settled_outputs(logs, roster)) is None:
+        return None
+    violations, multi_agent = building.violations_in(facts), bool(facts[0].get("multi_agent"))
+    return from_agent_logs(facts[0]["id"], roster, settled, stop, violations, multi_agent)
+
+
+def _with_settled_outputs(
+    logs: dict[AgentID, AgentLog], roster: Roster
+) -> dict[AgentID, AgentLog] | None:
+    """As `building` settles them. None unless all actions of a module have the same outputs."""
+    keys: dict[Any, Any] = {}
+    rescaled, outputs = set(), {}
+    for agent, log in logs.items():
+        if "actions" in log:
+            module, own = roster.module_ids.get(agent), log["outputs"][1]
+            if not isinstance(own, dict) and any(own):
+                return None
+            own = outputs[agent] = own if isinstance(own, dict) else {}
+            if keys.setdefault(module, own.keys()) != own.keys():
+                return None
+            if MODEL_ACTIONS in own and (
+                building.is_continuous(roster.action_spaces.get(agent))
+                or not _same_actions(log["actions"][1], own[MODEL_ACTIONS])
+            ):
+                rescaled.add(module)
+    settled = dict(logs)
+    for agent, own in outputs.items():
+        if roster.module_ids.get(agent) not in rescaled:
+            own = {key: column for key, column in own.items() if key != MODEL_ACTIONS}
+        settled[agent] = logs[agent] | {"outputs": (logs[agent]["outputs"][0], own)}
+    return settled
+
+
+def _same_actions(sent: list[Any], chosen: list[Any]) -> bool:
+    whole = all(issubclass(kind, int | np.integer) for kind in set(map(type, sent + chosen)))
+    return sent == chosen if whole else same(sent, chosen)
