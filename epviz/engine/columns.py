@@ -298,6 +298,8 @@ def column_of(data: Any, devices: set[Device] | None = None) -> Column:
     """A private copy of a list of values, or of a batch (arrays, possibly nested)."""
     if isinstance(data, list):
         return Rows([freeze(value, devices) for value in data])
+    if type(data) is ndarray and data.ndim and data.dtype.kind in leaves.NUMERIC_KINDS:
+        return Packed(_Store(None, [data.copy()], len(data)), 0, len(data), None)
     found: set[Device] = set()
     batch = map_leaves(lambda leaf: _own_array(leaf, found), data)
     lengths = {len(leaf) for leaf in tree.flatten(batch)}

@@ -88,7 +88,7 @@ def _mixed_storage(window: Window, episodes: Mapping[AgentID, Any]) -> list[Viol
 
 def _unwrap(buffer: Any) -> tuple[Any, int]:
     """The data and lookback of a buffer, or of a buffer's state."""
-    if isinstance(buffer, Mapping):
+    if type(buffer) is dict or isinstance(buffer, Mapping):
         return buffer["data"], int(buffer["lookback"])
     return buffer.data, int(buffer.lookback)
 
@@ -119,6 +119,8 @@ def _unstamped_track(
         if len(column) - past > size:
             text = f"RLlib holds {len(column) - past} {name} for {steps} complete steps."
             problems.note("column-length", text, {name: column.rows()[past + size :]})
+        elif past == track.first:
+            return column
         return column.window(max(past - track.first, 0), past + size)
 
     _note_one_array(_unwrap(state["observations"])[0], bool(state["is_terminated"]), problems)
@@ -242,8 +244,9 @@ class _AgentImport:
             times.append(times[-1] + 1 if times else window.start - track.first)
         latest = window.stop
         for row in reversed(range(seen)):
-            times[row] = latest = min(times[row], latest)
-            latest -= 1
+            if times[row] <= latest:
+                break  # The times rise, so the earlier ones fit too.
+            times[row], latest = latest, latest - 1
         return times, repeated
 
     def _time_map(self, problem: str, understood: bool) -> None:
