@@ -5,26 +5,41 @@ Where the log keeps the protocol, its columns are a track's, and no step needs t
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from epviz.engine import stamps
 from epviz.engine.assembly import LoggedStep, Roster, logged_episode
 from epviz.engine.chunks import Chunk
 from epviz.engine.columns import Rows
 from epviz.engine.errors import AgentID, Violation
+from epviz.engine.leaves import read_only
 from epviz.engine.track import NO_INFO, End, Track
 from epviz.engine.transitions import ALL
 from epviz.engine.values import NUMBERS
 from epviz.engine.window import Window
 
+
+class Stacked(NamedTuple):
+    """Values as the rows of a read-only array. With `as_python` they are Python's own numbers."""
+
+    array: NDArray[Any]
+    as_python: bool
+
+
 Events = tuple[Any, Any]
-"""The env steps in which something happened, as an `array("q")`, and a list of the values."""
+"""The env steps in which something happened, as an `array("q")`, and the values. Those are a list,
+or `Stacked`, or for dicts with the same keys a dict of either."""
 AgentLog = dict[str, Events]
 """By the names of `LoggedStep`'s fields. Actions, outputs and inputs have the env step that they
-leave from. The values of outputs may be a dict of lists instead of a list of dicts."""
+leave from."""
 
 _EARLIER = {"actions": 1, "outputs": 1, "inputs": 1}
 # In this order an agent joins an episode.
@@ -53,11 +68,14 @@ def by_agent(steps: Sequence[LoggedStep], last_env_t: int) -> dict[AgentID, Agen
     return logs
 
 
-def as_rows(values: Any) -> list[Any]:
-    """A list of dicts for a dict of lists."""
-    if not isinstance(values, dict):
-        return values  # type: ignore[no-any-return]
-    return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+def as_rows(values: Any) -> Rows:
+    """A list of the values, in whichever form they are."""
+    if type(values) is Stacked:
+        return Rows.over(*values)
+    if type(values) is not dict:
+        return Rows(values)
+    rows = zip(*map(as_rows, values.values()), strict=True)
+    return Rows([dict(zip(values, row, strict=True)) for row in rows])
 
 
 def as_steps(logs: Mapping[AgentID, AgentLog], env_ts: range) -> list[LoggedStep]:
@@ -72,28 +90,31 @@ def as_steps(logs: Mapping[AgentID, AgentLog], env_ts: range) -> list[LoggedStep
 
 
 def joined(pieces: Sequence[dict[AgentID, AgentLog]]) -> dict[AgentID, AgentLog]:
-    """One log for some consecutive ones, which are used up."""
-    logs = pieces[0]
-    for piece in pieces[1:]:
+    """One log for some consecutive ones."""
+    if len(pieces) == 1:
+        return pieces[0]
+    parts: dict[AgentID, defaultdict[str, list[Events]]] = {}
+    for piece in pieces:
         for agent, log in piece.items():
-            own = logs.setdefault(agent, {})
-            for name, (times, values) in log.items():
-                if name not in own:
-                    own[name] = times, values
-                else:
-                    own[name][0].extend(times)
-                    own[name] = own[name][0], _extended(own[name][1], values)
-    return logs
+            own = parts.setdefault(agent, defaultdict(list))
+            for name, events in log.items():
+                own[name].append(events)
+    return {
+        agent: {
+            name: (array("q", b"".join(t for t, _ in each)), _in_one([v for _, v in each]))
+            for name, each in own.items()
+        }
+        for agent, own in parts.items()
+    }
 
 
-def _extended(values: Any, more: Any) -> Any:
-    if isinstance(values, dict) and isinstance(more, dict) and values.keys() == more.keys():
-        for key, column in values.items():
-            column += more[key]
-        return values
-    rows = as_rows(values)
-    rows += as_rows(more)
-    return rows
+def _in_one(parts: list[Any]) -> Any:
+    first, kinds = parts[0], set(map(type, parts))
+    if kinds == {dict} and all(list(part) == list(first) for part in parts):
+        return {key: _in_one([part[key] for part in parts]) for key in first}
+    if kinds == {Stacked} and len({(a.dtype, a.shape[1:], how) for a, how in parts}) == 1:
+        return Stacked(read_only(np.concatenate([part.array for part in parts])), first.as_python)
+    return list(chain.from_iterable(map(as_rows, parts)))
 
 
 def from_agent_logs(
@@ -106,7 +127,7 @@ def from_agent_logs(
 ) -> Chunk | None:
     """What `from_log` gives from the reset on, or None if a step has to be judged by itself.
 
-    The values must be frozen and on the host, and the outputs a dict of lists.
+    The values must be frozen and on the host, and the outputs in a dict by key.
     """
     window, everyone = Window(0, stop, is_reset=True), logs.get(ALL, {})
     if everyone.keys() - {"terminateds", "truncateds"}:
@@ -132,7 +153,9 @@ def _track(agent: AgentID, log: AgentLog, roster: Roster, window: Window) -> Tra
     act_t, actions = log.get("actions", _NONE)
     reward_t, rewards = log.get("rewards", _NONE)
     acts_at_once = act_t == obs_t[: len(act_t)] and len(obs_t) - len(act_t) <= 1
-    if not (acts_at_once and NUMBERS.issuperset(map(type, rewards))):
+    is_flat = type(rewards) is Stacked and rewards.array.ndim == 1
+    rewards = as_rows(rewards)
+    if not (acts_at_once and (is_flat or NUMBERS.issuperset(map(type, rewards)))):
         return None
     if reward_t != obs_t[1:] and _lacks_a_reward(obs_t, reward_t):
         return None
@@ -147,14 +170,14 @@ def _track(agent: AgentID, log: AgentLog, roster: Roster, window: Window) -> Tra
         obs_t=obs_t[:],
         act_t=act_t[:],
         reward_t=reward_t[:],
-        observations=Rows(observations),
+        observations=as_rows(observations),
         infos=_infos(obs_t, *log.get("infos", _NONE)),
-        actions=Rows(actions),
-        rewards=Rows(rewards),
-        inputs=dict(zip(input_t, inputs, strict=True)),
+        actions=as_rows(actions),
+        rewards=rewards,
+        inputs=dict(zip(input_t, as_rows(inputs), strict=True)) if input_t else {},
     )
     if act_t:
-        track.extras = {key: Rows(column) for key, column in log["outputs"][1].items()}
+        track.extras = {key: as_rows(column) for key, column in log["outputs"][1].items()}
     if (end := _end(log, track, window)) is not None:
         last = max([*obs_t[-1:], *reward_t[-1:], act_t[-1] + 1 if act_t else 0])
         if last > end.env_t or (track.waiting and end.truncated):
@@ -168,9 +191,10 @@ def _lacks_a_reward(obs_t: stamps.Stamps, reward_t: stamps.Stamps) -> bool:
     return not set(obs_t).intersection(map((1).__add__, obs_t)).issubset(reward_t)
 
 
-def _infos(obs_t: stamps.Stamps, times: stamps.Stamps, infos: list[Any]) -> Rows:
+def _infos(obs_t: stamps.Stamps, times: stamps.Stamps, infos: Any) -> Rows:
     if not times:
         return Rows([NO_INFO] * len(obs_t))
+    infos = as_rows(infos)
     if times != obs_t:
         known = dict(zip(times, infos, strict=True))
         infos = [known.get(env_t, NO_INFO) for env_t in obs_t]

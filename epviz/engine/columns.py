@@ -33,6 +33,13 @@ class Rows(list[Any]):
     def __getstate__(self) -> None:
         """What it has worked out about its rows is not stored."""
 
+    @staticmethod
+    def over(array: NDArray[Any], as_python: bool) -> Rows:
+        """The rows of a read-only array of numbers, which then need no stacking."""
+        rows = Rows(array.tolist() if as_python else array)
+        rows._stacked, rows._plain = (rows[:], array), len(rows)
+        return rows
+
     def _plain_up_to(self, stop: int) -> bool:
         known = self._plain
         worth_a_look = known < stop <= len(self) and type(self[known]) in _NO_CONTAINERS
@@ -73,6 +80,9 @@ class Rows(list[Any]):
         window = Rows(self[start:stop])
         if self._plain_up_to(stop):
             window._plain = len(window)
+        known, stacked = self._stacked
+        if stacked is not None and len(known) == len(self):
+            window._stacked = known[start:stop], stacked[start:stop]
         return window
 
     def compact(self) -> Rows:
@@ -98,7 +108,13 @@ class Rows(list[Any]):
         return leaves.full(self[0][None], (), 0) if self and np.ndim(self[0]) else 0.0
 
     def pack(self, device: Device) -> Packed:
-        return Packed.from_rows(self, device)
+        known, stacked = self._stacked
+        is_known = stacked is not None and 0 < len(known) == len(self)
+        if device is not None or not (is_known and all(map(is_, known, self))):
+            return Packed.from_rows(self, device)
+        packed = Packed.from_batch(stacked, None)
+        packed._store.shared = True
+        return packed
 
 
 def add_up(rewards: Sequence[Any], unpaid: Any = 0.0) -> Any:

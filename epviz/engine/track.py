@@ -211,7 +211,7 @@ class Track:
             self.rewards.assign([span.start for span in spans], values)
             return
         old = self.rewards
-        events = old if isinstance(old, Rows) else Rows(old.rows())
+        events = Rows(old.rows())
         for row, value in zip(rows, values, strict=True):
             span = self.events_of(row)
             env_t = self.reward_t[span[-1]] if span else self.act_t[row] + 1

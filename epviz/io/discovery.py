@@ -18,6 +18,7 @@ from epviz.io import archives, limits
 from epviz.io.disk import FileStamp, stamp_at
 from epviz.io.errors import LoadError, bare, reporting
 from epviz.io.formats import FORMATS
+from epviz.io.formats.capture.folders import is_rotated_away
 from epviz.io.formats.contract import HEAD_BYTES, Format
 from epviz.wording import printable
 
@@ -137,7 +138,8 @@ def _noting(name: str, found: _Contents) -> _Contents:
         with reporting(name):
             yield from found
     except LoadError as error:
-        yield bare(error)
+        if not is_rotated_away(error.path):
+            yield bare(error)
 
 
 def _format_of(head: bytes) -> Format | None:

@@ -67,7 +67,8 @@ def test_iterations_follow_training_evaluation_and_a_restore(cluster, tmp_path):
 
 
 def test_a_remote_runner_of_an_asynchronous_algorithm(cluster, tmp_path):  # noqa: F811
-    algorithm = epviz.rllib.capture(small(APPOConfig(), 1), tmp_path).build_algo()
+    config = small(APPOConfig(), 1).learners(num_learners=0).reporting(min_time_s_per_iteration=0.3)
+    algorithm = epviz.rllib.capture(config, tmp_path).build_algo()
     began = {}
     try:
         while len(began) < 3 or not list(tmp_path.glob("*/00000005.epv")):

@@ -6,6 +6,9 @@ import os
 import re
 from pathlib import Path
 
+ROTATED_AWAY = "the capture has rotated it away, to stay within max_bytes."
+"""The cause of the LoadError for a file that was dropped after it had been listed."""
+
 _FILE = re.compile(r"(\d{8})\.epv")
 _ROTATING = re.compile(r"\d{8}-\d{6}-[a-z]+-\d{3,}-[0-9a-f]{8}-rotating-([0-9a-f]{8})")
 

@@ -34,7 +34,7 @@ class CaptureFile(Fragment):
     def __init__(self, file: PackedFile) -> None:
         self._tag = file.tag
         self._listed: list[tuple[str, _Listed]] = []
-        closed = set()
+        closed: set[str] = set()
         for about in file.records:
             if about["kind"] == CLOSED:
                 closed.update(map(str, about["keys"]))
@@ -93,7 +93,7 @@ class _Episode(Unfinished):
         """
         pieces = self._distinct()
         at = {piece.start: number for number, piece in enumerate(pieces)}
-        orphaned = set()
+        orphaned: set[int] = set()
         for place, chunk in self.chunks:
             start, stop = chunk.needs or (0, 0)
             needed, reached = [], start

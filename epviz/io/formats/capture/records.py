@@ -5,20 +5,28 @@ A chunk's columns refer to the pieces of its episode wherever they have the very
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from epviz.engine.agent_logs import AgentLog, as_steps, by_agent, from_agent_logs, joined
+from epviz.engine.agent_logs import (
+    AgentLog,
+    Stacked,
+    as_rows,
+    as_steps,
+    by_agent,
+    from_agent_logs,
+    joined,
+)
 from epviz.engine.assembly import LoggedStep, Roster
 from epviz.engine.chunks import Chunk
 from epviz.engine.errors import AgentID
 from epviz.engine.rllib_layout.exporter import BUFFERS
 from epviz.engine.time_maps import SKIP
 from epviz.engine.values import same
-from epviz.io.errors import reporting
+from epviz.io.errors import LoadError, reporting
 from epviz.io.formats.capture import building
+from epviz.io.formats.capture.folders import ROTATED_AWAY, is_rotated_away
 from epviz.io.formats.capture.settings import MODEL_ACTIONS
 from epviz.io.formats.epv import packed
 from epviz.io.formats.epv.column_codec import ColumnReader, ColumnWriter, Written
@@ -50,11 +58,11 @@ def write_piece(
     columns.remember_in(written, span[0])
     agents = []
     for agent, log in by_agent(steps, span[1]).items():
-        fields = {}
+        fields: dict[str, list[Any]] = {}
         for name, (times, values) in log.items():
-            fields[name] = told = [columns.raw(times.tobytes()), len(times)]
+            fields[name] = [columns.raw(times.tobytes()), len(times)]
             if name not in _FLAGS:
-                told.append(columns.column(values, (agent, name)))
+                fields[name].append(columns.column(values, (agent, name)))
         agents.append([columns.encode(agent), fields])
     # A byte for each step, so that a small file cannot claim endless steps with no events.
     count = columns.raw(bytes(len(steps)))
@@ -113,13 +121,25 @@ def _stated(state: dict[str, Any]) -> dict[str, Any]:
 # Reading
 
 
+@contextlib.contextmanager
+def _reading(spot: Spot) -> Iterator[None]:
+    """Turns what reading a record raises into a LoadError."""
+    try:
+        yield
+    except Exception:
+        if is_rotated_away(packed.path_of(spot)):
+            raise LoadError(packed.name_of(spot), ROTATED_AWAY) from None
+        with reporting(packed.name_of(spot), explained=False):
+            raise
+
+
 def read_chunk(spot: Spot, pieces: Sequence[Piece]) -> Chunk:
     """One of RLlib's chunks, given the pieces that it refers to."""
     earlier = {}
     for start, _, piece in pieces:
-        with reporting(packed.name_of(piece), explained=False):
+        with _reading(piece):
             earlier[start] = packed.bytes_of(piece)
-    with reporting(packed.name_of(spot), explained=False):
+    with _reading(spot):
         line, columns = packed.read(spot)
         columns.earlier = earlier
         state = _read_agent(columns, *line) if len(line) == 3 else _read_agents(columns, *line)
@@ -153,14 +173,14 @@ def read_true(pieces: Sequence[Piece]) -> Chunk:
     """An unbroken stretch of a true episode."""
     facts, parts, on_host = [], [], True
     for start, stop, spot in pieces:
-        with reporting(packed.name_of(spot), explained=False):
+        with _reading(spot):
             (stated, count, agents), columns = packed.read(spot)
             columns.raw(count, stop - start)
             facts.append(columns.decode(stated))
             parts.append({columns.decode(a): _read_log(columns, fields) for a, fields in agents})
             on_host &= not columns.devices
     start, stop, last = pieces[0][0], *pieces[-1][1:]
-    with reporting(packed.name_of(last), explained=False):
+    with _reading(last):
         logs, episode = joined(parts), None
         if on_host and not start and not building.missed_resets(facts):
             episode = _in_bulk(facts, logs, stop)
@@ -173,10 +193,7 @@ def read_true(pieces: Sequence[Piece]) -> Chunk:
 def _read_log(columns: ColumnReader, fields: dict[str, Any]) -> AgentLog:
     log = {}
     for name, (offset, count, *told) in fields.items():
-        times, read = columns.times(offset, count), columns.column
-        if name == "outputs":
-            read = columns.by_key
-        log[name] = times, read(*told) if told else [True] * count
+        log[name] = columns.times(offset, count), columns.stacked(*told) if told else [True] * count
     return log
 
 
@@ -197,7 +214,7 @@ def _with_settled_outputs(
     for agent, log in logs.items():
         if "actions" in log:
             module, own = roster.module_ids.get(agent), log["outputs"][1]
-            if not isinstance(own, dict) and any(own):
+            if not isinstance(own, dict) and any(as_rows(own)):
                 return None
             own = outputs[agent] = own if isinstance(own, dict) else {}
             if keys.setdefault(module, own.keys()) != own.keys():
@@ -215,6 +232,7 @@ def _with_settled_outputs(
     return settled
 
 
-def _same_actions(sent: list[Any], chosen: list[Any]) -> bool:
-    whole = all(issubclass(kind, int | np.integer) for kind in set(map(type, sent + chosen)))
-    return sent == chosen if whole else same(sent, chosen)
+def _same_actions(sent: Any, chosen: Any) -> bool:
+    if type(sent) is type(chosen) is Stacked:
+        return same(sent.array, chosen.array)
+    return same(as_rows(sent), as_rows(chosen))

@@ -5,7 +5,6 @@ A leaf whose bytes an earlier record has is stored as a reference. docs/files.md
 
 from __future__ import annotations
 
-import math
 from array import array
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -13,14 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.engine.agent_logs import as_rows
+from epviz.engine.agent_logs import Stacked, as_rows
 from epviz.engine.leaves import Device
 from epviz.engine.values import NUMBERS, freeze
 from epviz.io.formats.epv.codec import Decoder, Encoder
 
-BULKY_ROW = 512
-"""The bytes of a row, such as an image, from which deflating costs more time than it is worth."""
-
+# From so many bytes a row, deflating a leaf costs more time than it is worth.
+_WIDE_FLOATS, _WIDE = 16, 512
 _CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _DTYPES = {code: np.dtype(f"<{code}") for code in _CODES}
 _CODE_OF = {dtype: code for code, dtype in _DTYPES.items()}
@@ -34,13 +32,18 @@ Written = dict[Path, list[tuple[int, int, bytes]]]
 
 
 class ColumnWriter:
-    """Gathers the bytes of one record. `encode` is for its values that are no columns."""
+    """Gathers the bytes of one record. `encode` is for its values that are no columns.
+
+    Attributes:
+        blocks: Those that are worth deflating, and the wide ones. An offset `n` among the wide
+            ones is given as `~n`.
+        sizes: Of the two.
+    """
 
     def __init__(self, encoder: Encoder) -> None:
         self.encode = encoder.encode
-        self.blocks: list[bytes] = []
-        self.size = 0
-        self.is_bulky = False
+        self.blocks: tuple[list[bytes], list[bytes]] = [], []
+        self.sizes = [0, 0]
         self._offsets: dict[bytes, int] = {}
         self._written: Written = {}
         self._name: int | None = None
@@ -54,14 +57,15 @@ class ColumnWriter:
         """The next columns may repeat those of the same path, after some `lead` rows."""
         self._written, self._lead = written, lead
 
-    def raw(self, data: bytes, once: bool = True) -> int:
+    def raw(self, data: bytes, is_wide: bool = False) -> int:
         """Stores bytes, and gives their offset."""
-        if once and (offset := self._offsets.setdefault(data, self.size)) != self.size:
-            return offset
-        offset, padding = self.size, -len(data) % 8
-        self.blocks += data, bytes(padding)
-        self.size += len(data) + padding
-        return offset
+        offset = self.sizes[is_wide]
+        if not is_wide and (known := self._offsets.setdefault(data, offset)) != offset:
+            return known
+        padding = -len(data) % 8
+        self.blocks[is_wide].extend((data, bytes(padding)))
+        self.sizes[is_wide] += len(data) + padding
+        return ~offset if is_wide else offset
 
     def column(self, data: Any, path: Path = ()) -> list[Any]:
         """Stores a list of values, or a batch of arrays. It is read back as it was given."""
@@ -118,10 +122,9 @@ class ColumnWriter:
     def _leaf(self, tag: str, rows: NDArray[Any], path: Path) -> list[Any]:
         code, data, shape = _CODE_OF[rows.dtype], rows.tobytes(), rows.shape
         row, path = len(data) // len(rows), (*path, code, len(data) // len(rows))
-        small = row < BULKY_ROW
-        self.is_bulky |= not small
+        is_wide = row >= (_WIDE_FLOATS if rows.dtype.kind == "f" else _WIDE)
         if self._name is not None:
-            offset = self.raw(data, small)
+            offset = self.raw(data, is_wide)
             self._written.setdefault(path, []).append((self._name, offset, data))
             return [tag, code, shape, offset]
         if parts := self._written.get(path):
@@ -129,14 +132,14 @@ class ColumnWriter:
                 if found := _repeated(data, lead * row, parts):
                     head, tail = data[: lead * row], data[lead * row + sum(f[2] for f in found) :]
                     before, after = (
-                        [(None, self.raw(own, small), len(own))] if own else []
+                        [(None, self.raw(own, is_wide), len(own))] if own else []
                         for own in (head, tail)
                     )
                     return [tag, code, shape, [*before, *found, *after]]
-        return [tag, code, shape, self.raw(data, small)]
+        return [tag, code, shape, self.raw(data, is_wide)]
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind is np.ndarray:
         return kind, value.dtype, value.shape
@@ -144,10 +147,13 @@ def _form(value: Any) -> Hashable:
 
 
 def _repeated(data: bytes, at: int, parts: list[tuple[int, int, bytes]]) -> list[Any]:
-    """The name, offset and size of each of the first parts that `data` repeats from `at` on."""
-    found = []
+    """The name, offset and size of each of the first parts that `data` repeats from `at` on.
+
+    It takes one part of each record at most, so that a reader can bound a column's size.
+    """
+    found: list[Any] = []
     for name, offset, part in parts:
-        size = min(len(part), len(data) - at)
+        size = 0 if found and found[-1][0] == name else min(len(part), len(data) - at)
         if size <= 0 or not data.startswith(memoryview(part)[:size], at):
             break
         found.append((name, offset, size))
@@ -163,15 +169,13 @@ class ColumnReader:
         devices: Those of the tensors that it has read.
     """
 
-    def __init__(self, data: bytes, decoder: Decoder) -> None:
+    def __init__(self, data: tuple[bytes, bytes], decoder: Decoder) -> None:
         self._data, self.decode = data, decoder.decode
-        self.earlier: Mapping[int, memoryview] = {}
+        self.earlier: Mapping[int, tuple[memoryview, memoryview]] = {}
         self.devices: set[Device] = set()
 
     def raw(self, offset: int, size: int) -> bytes:
-        if not 0 <= offset <= offset + size <= len(self._data):
-            raise ValueError("a column lies outside its record")
-        return self._data[offset : offset + size]
+        return _part(self._data, offset, size)
 
     def times(self, offset: int, count: int) -> array[int]:
         return array("q", self.raw(offset, 8 * count))
@@ -179,25 +183,23 @@ class ColumnReader:
     def column(self, told: list[Any]) -> Any:
         return _READERS[told[0]](self, *told[1:])
 
-    def by_key(self, told: list[Any]) -> Any:
-        """A dict of lists for a list of dicts that have the same keys. Else as `column`."""
-        if told[0] == "empty":
-            return [{} for _ in self._array(*told[1:])]
-        return self._dict(told[1]) if told[0] == "dicts" else self.column(told)
+    def stacked(self, told: list[Any]) -> Any:
+        """A list in the quickest of the forms that `as_rows` takes."""
+        if (tag := told[0]) == "dicts":
+            return {key: self.stacked(part) for key, part in told[1].items()}
+        if tag in ("rows", "numbers"):
+            return Stacked(self._array(*told[1:]), tag == "numbers")
+        return self.column(told)
 
     def _array(self, code: str, shape: list[int], where: Any) -> NDArray[Any]:
         if min(shape) < 1:
             raise ValueError(f"a column has the shape {shape}")
         if type(where) is int:
-            return np.ndarray(shape, _DTYPES[code], self._data, where)
-        size = math.prod(shape) * _DTYPES[code].itemsize
-        stored = 2 * len(self._data) + sum(map(len, self.earlier.values()))
-        parts = [
-            self.raw(at, count) if name is None else self.earlier[name][at : at + count]
-            for name, at, count in where
-        ]
-        if not sum(map(len, parts)) == size <= stored:
-            raise ValueError("a column refers to bytes that are not there")
+            return np.ndarray(shape, _DTYPES[code], self._data[where < 0], max(where, ~where))
+        if len(where) > len({part[0] for part in where}) + 1:  # Only its own bytes come twice.
+            raise ValueError("a column repeats itself")
+        sources: dict[Any, Any] = {None: self._data, **self.earlier}
+        parts = [_part(sources[name], at, size) for name, at, size in where]
         return np.ndarray(shape, _DTYPES[code], b"".join(parts))
 
     def _dict(self, parts: dict[str, Any]) -> dict[str, Any]:
@@ -211,13 +213,20 @@ class ColumnReader:
         return values
 
 
+def _part(data: tuple[Any, Any], offset: int, size: int) -> Any:
+    start = max(offset, ~offset)
+    if len(part := data[offset < 0][start : start + size]) != size:
+        raise ValueError("a column lies outside its record")
+    return part
+
+
 _READERS: dict[str, Callable[..., Any]] = {
     "array": ColumnReader._array,
     "rows": lambda self, *leaf: list(self._array(*leaf)),
     "numbers": lambda self, *leaf: self._array(*leaf).tolist(),
     "empty": lambda self, *leaf: [{} for _ in range(len(self._array(*leaf)))],
     "dict": ColumnReader._dict,
-    "dicts": lambda self, parts: as_rows(self._dict(parts)),
+    "dicts": lambda self, parts: list(as_rows(self._dict(parts))),
     "tuple": lambda self, parts: tuple(map(self.column, parts)),
     "tuples": lambda self, parts: list(zip(*map(self.column, parts), strict=True)),
     "mixed": ColumnReader._mixed,

@@ -18,7 +18,8 @@ from epviz.engine.rllib_layout.conversion import as_ours, each_episode
 from epviz.engine.view import ChunkView
 from epviz.io.catalog import Entry
 from epviz.io.disk import atomic
-from epviz.io.errors import reporting
+from epviz.io.errors import LoadError, reporting
+from epviz.io.formats.capture.folders import is_rotated_away
 from epviz.io.formats.capture.listing import CaptureFile
 from epviz.io.formats.capture.step_logs import CapturedFile
 from epviz.io.formats.contract import Format, Fragment, Input
@@ -104,6 +105,13 @@ class EpvFormat(Format):
         return head[:4] == b"PK\x03\x04" and head[30:].startswith(MAGIC.encode())
 
     def entries(self, given: Input) -> Iterator[Entry | Fragment]:
+        try:
+            yield from self._entries(given)
+        except LoadError:
+            if not is_rotated_away(given.path):
+                raise
+
+    def _entries(self, given: Input) -> Iterator[Entry | Fragment]:
         with reporting(given.name, explained=False):
             packed = PackedFile.at(given.path, given.name)
             listed = None if packed is None else CaptureFile(packed)

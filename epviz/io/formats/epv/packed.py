@@ -45,15 +45,17 @@ class PackedWriter:
         self._file, self._zip, self._encoder = file, zipfile.ZipFile(file, "w"), encoder
         self._index: list[dict[str, Any]] = []
         self._lines: list[str] = []
-        self._blocks: list[bytes] = []
-        self._edges, self._pages, self._waiting, self._is_bulky = [0], 0, 0, False
+        self._narrow: list[bytes] = []
+        self._wide: list[bytes] = []
+        self._edges, self._pages, self._text = [(0, 0)], 0, 0
         self._put(MAGIC, b"")
         self._put(INDEX, dumps({"version": container.LATEST}).encode())
 
     @property
     def size(self) -> int:
         """Roughly that of the file, if it were closed now."""
-        return self._file.tell() + (self._waiting if self._is_bulky else self._waiting // 2)
+        narrow, wide = self._edges[-1]
+        return self._file.tell() + wide + self._encoder.size + (narrow + self._text) // 4
 
     def add(self, about: dict[str, Any], fill: Fill | None = None) -> None:
         """`about` is plain JSON for the index. Without `fill`, it is the whole record."""
@@ -63,11 +65,13 @@ class PackedWriter:
         columns = ColumnWriter(self._encoder)
         self._lines.append(dumps(fill(columns)))
         self._index.append({**about, "page": self._pages, "line": len(self._lines)})
-        self._blocks += columns.blocks
-        self._edges.append(self._edges[-1] + columns.size)
-        self._waiting += columns.size + len(self._lines[-1])
-        self._is_bulky |= columns.is_bulky
-        if len(self._lines) >= PER_PAGE or self._waiting + self._encoder.size > PAGE_BYTES:
+        self._narrow += columns.blocks[0]
+        self._wide += columns.blocks[1]
+        narrow, wide = self._edges[-1]
+        self._edges.append((narrow + columns.sizes[0], wide + columns.sizes[1]))
+        self._text += len(self._lines[-1])
+        waiting = sum(self._edges[-1]) + self._text + self._encoder.size
+        if len(self._lines) >= PER_PAGE or waiting > PAGE_BYTES:
             self._turn_page()
 
     def finish(self, common: dict[str, Any]) -> int:
@@ -87,16 +91,18 @@ class PackedWriter:
     def _turn_page(self) -> None:
         pools, spaces = self._encoder.take_pools()
         text = "\n".join([dumps([spaces, self._edges]), *self._lines]).encode()
-        streams = {"json.z": [zlib.compress(text, 4)], "columns": self._blocks}
-        if not self._is_bulky:
-            streams["columns.z"] = [zlib.compress(b"".join(streams.pop("columns")), 1)]
+        streams = {
+            "json.z": [zlib.compress(text, 4)],
+            "columns.z": [zlib.compress(b"".join(self._narrow), 1)],
+            "columns": self._wide,
+        }
         for name, blocks in streams.items():
             pools[name] = Pool()
             for block in blocks:
                 pools[name].add(np.frombuffer(block, np.uint8), borrow=True)
         container.write_page(self._zip, _page_name(self._pages), pools)
-        self._lines, self._blocks, self._edges = [], [], [0]
-        self._pages, self._waiting, self._is_bulky = self._pages + 1, 0, False
+        self._lines, self._narrow, self._wide, self._edges = [], [], [], [(0, 0)]
+        self._pages, self._text = self._pages + 1, 0
 
     def _put(self, name: str, data: bytes) -> None:
         self._zip.writestr(zipfile.ZipInfo(name), data)
@@ -166,11 +172,12 @@ def _version(plain: tuple[Any, ...]) -> FileVersion:
 def read(spot: Spot) -> tuple[Any, ColumnReader]:
     """A record's line, and the reader of its columns."""
     page = _PAGES.get(spot)
-    columns = ColumnReader(bytes(page.bytes_of(spot[2])), page.decoder)
+    narrow, wide = page.bytes_of(spot[2])
+    columns = ColumnReader((bytes(narrow), bytes(wide)), page.decoder)  # The page may go.
     return json.loads(page.lines[spot[2]]), columns
 
 
-def bytes_of(spot: Spot) -> memoryview:
+def bytes_of(spot: Spot) -> tuple[memoryview, memoryview]:
     """Those of a record's columns, for a later record that refers to them."""
     return _PAGES.get(spot).bytes_of(spot[2])
 
@@ -192,8 +199,9 @@ def _inflated(data: Any) -> bytes:
 class _Page(NamedTuple):
     decoder: Decoder
     lines: list[str]
-    columns: memoryview
-    edges: list[int]
+    narrow: memoryview
+    wide: memoryview
+    edges: list[list[int]]
     size: int
 
     @staticmethod
@@ -201,16 +209,16 @@ class _Page(NamedTuple):
         pools = safetensors.numpy.load(zip_layout.read(_version(spot[0]), Place(*spot[1])))
         text = _inflated(pools.pop("json.z"))
         lines = text.decode().split("\n")
-        data: Any = pools.pop("columns", None)
-        columns = memoryview(_inflated(pools.pop("columns.z")) if data is None else data)
+        narrow, wide = memoryview(_inflated(pools.pop("columns.z"))), pools.pop("columns").data
         for pool in pools.values():
             pool.setflags(write=False)
         spaces, edges = json.loads(lines[0])
-        size = len(text) + len(columns) + sum(pool.nbytes for pool in pools.values())
-        return _Page(_SharingDecoder(pools, spaces), lines, columns, edges, size)
+        size = len(text) + len(narrow) + len(wide) + sum(pool.nbytes for pool in pools.values())
+        return _Page(_SharingDecoder(pools, spaces), lines, narrow, wide, edges, size)
 
-    def bytes_of(self, line: int) -> memoryview:
-        return self.columns[self.edges[line - 1] : self.edges[line]]
+    def bytes_of(self, line: int) -> tuple[memoryview, memoryview]:
+        before, after = self.edges[line - 1], self.edges[line]
+        return self.narrow[before[0] : after[0]], self.wide[before[1] : after[1]]
 
 
 class _SharingDecoder(Decoder):
