@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from epviz.checks.coverage import coverage_of
+from epviz.checks.coverage import coverage_of, rotated_away
 from epviz.checks.digest import digest_of, stamp_of
 from epviz.checks.findings import worst_first
 from epviz.checks.rules import RuleError, Rules, broken_rules, names_sought
@@ -15,6 +15,7 @@ from epviz.checks.summary import Outcome
 from epviz.engine.chunks import Chunks
 from epviz.io.catalog import Entry
 from epviz.io.errors import LoadError, bare
+from epviz.io.formats.capture.folders import ROTATED_AWAY
 from epviz.sources import record_of
 
 
@@ -41,6 +42,8 @@ class Examiner:
         except RuleError:
             raise
         except LoadError as error:
+            if error.cause == ROTATED_AWAY:  # That limits what was seen, and is no failure.
+                return Outcome(entries[0].episode_id, coverage=rotated_away(), problem=bare(error))
             return Outcome(entries[0].episode_id, problem=bare(error), error=error)
         except Exception as error:  # One odd episode must not cost the report on all the others.
             id_ = entries[0].episode_id

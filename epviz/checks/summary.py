@@ -12,6 +12,7 @@ from epviz.checks.coverage import Coverage
 from epviz.checks.digest import Digest, Stamp
 from epviz.checks.findings import SEVERITIES, Finding, amount
 from epviz.io.errors import LoadError
+from epviz.io.formats.capture.folders import ROTATED_AWAY
 
 VERSION = 1
 """Of the JSON. It rises when a key goes or changes its meaning, and not when one is added."""
@@ -137,13 +138,15 @@ class RunSummary:
         self._groups: dict[tuple[str, str], dict[tuple[str, str] | None, Group]] = {}
 
     def add_problem(self, problem: LoadError) -> None:
-        """Only a file's first problem is kept."""
-        self._problems.setdefault(problem.path, problem.cause)
+        """Only a file's first problem is kept. One that was rotated away has none."""
+        if problem.cause != ROTATED_AWAY:
+            self._problems.setdefault(problem.path, problem.cause)
 
     def add(self, outcome: Outcome) -> None:
         if outcome.problem is not None:
             self.skipped += 1
             self.add_problem(outcome.problem)
+            self.coverage.add(outcome.coverage)
             return
         if outcome.misfit is not None and self._misfit is None:
             self._misfit = misfit_text(outcome)

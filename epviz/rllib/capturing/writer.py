@@ -14,7 +14,7 @@ from typing import Any
 
 from epviz.io.catalog import Stop
 from epviz.io.disk import atomic
-from epviz.io.formats.capture.folders import file_name, rotating_name
+from epviz.io.formats.capture.folders import file_name, is_rotated_away, rotating_name
 from epviz.io.formats.capture.settings import CLOSED, STOP
 from epviz.io.formats.epv.codec import Encoder
 from epviz.io.formats.epv.container import Writer
@@ -130,7 +130,7 @@ class Sink:
             self.folder.mkdir(parents=True, exist_ok=True)
             has_room = self._find_room(size)
         finally:  # Only now is it known whether this file has cost an older one.
-            writer.close(self._common | ({"rotated": True} if self._usage.has_dropped else {}))
+            writer.close(self._common | ({"rotated": True} if self._has_rotated() else {}))
         if not has_room:
             self._leave_out()
             return
@@ -140,6 +140,11 @@ class Sink:
         if self._outage is not None:
             self._note(self._outage._replace(resumed=_now()))
             self._outage, self._notes = None, self._notes + 1
+
+    def _has_rotated(self) -> bool:
+        """Another runner may be the one that has dropped this one's first file."""
+        first = self.folder / file_name(0)
+        return self._usage.has_dropped or (self._files > 0 and is_rotated_away(first))
 
     def _find_room(self, size: int) -> bool:
         if self._max_bytes is None:

@@ -36,4 +36,4 @@ def is_rotated_away(path: str | os.PathLike[str]) -> bool:
     """Whether a path is that of a file that a capture was free to drop, and that is gone."""
     file = Path(path).absolute()
     is_ours = file_number(file.name) is not None and rotating_run(file.parent.name) is not None
-    return is_ours and not file.exists()
+    return is_ours and not file.exists() and file.parent.is_dir()  # It never drops a folder.

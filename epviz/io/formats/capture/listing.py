@@ -91,10 +91,13 @@ class _Episode(Unfinished):
 
         The rest of the steps of any other chunk are left out, or they would seem to be lost.
         """
-        pieces = self._distinct()
+        pieces, chunks = self._distinct(), self.chunks
+        if gone := _overtaken(pieces):
+            pieces = pieces[gone:]
+            chunks = [pair for pair in chunks if not is_rotated_away(path_of(pair[1].spot))]
         at = {piece.start: number for number, piece in enumerate(pieces)}
         orphaned: set[int] = set()
-        for place, chunk in self.chunks:
+        for place, chunk in chunks:
             start, stop = chunk.needs or (0, 0)
             needed, reached = [], start
             while reached < stop and reached in at:
@@ -111,9 +114,7 @@ class _Episode(Unfinished):
                     stretches.append([])
                 stretches[-1].append(piece)
         for stretch in stretches:
-            # Rotation may have overtaken the listing.
-            if stretch is stretches[-1] or not is_rotated_away(path_of(stretch[0].spot)):
-                yield self.place, _true_entry(stretch, self.pieces)
+            yield self.place, _true_entry(stretch, self.pieces)
 
     def _distinct(self) -> list[_Listed]:
         """The pieces that have steps, in order, without those of a file's copy."""
@@ -122,6 +123,12 @@ class _Episode(Unfinished):
             if (found[-1].stop if found else -math.inf) <= piece.start < piece.stop:
                 found.append(piece)
         return found
+
+
+def _overtaken(pieces: list[_Listed]) -> int:
+    """How many pieces lie before a gap that rotation made while the files were being listed."""
+    gaps = (at for at in range(1, len(pieces)) if pieces[at - 1].stop != pieces[at].start)
+    return max((at for at in gaps if is_rotated_away(path_of(pieces[at - 1].spot))), default=0)
 
 
 def _plain(pieces: list[_Listed]) -> list[Piece]:
