@@ -26,8 +26,9 @@ import epviz
 from epviz.engine.values import same
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture import NOTES
+from epviz.io.formats.epv import packed
 from epviz.io.formats.epv.codec import Encoder
-from epviz.io.formats.epv.container import Record, Writer
+from epviz.io.formats.epv.container import Writer
 from epviz.io.loader import index_of
 from epviz.rllib import capture
 from epviz.rllib.capturing import writer
@@ -384,7 +385,7 @@ def test_copied_files_repeat_chunks_but_not_true_steps(tmp_path):
 
 def test_listing_reads_only_the_index(tmp_path, monkeypatch):
     sample(runner_of(capture(game_config(), tmp_path)), 3, 6)
-    monkeypatch.setattr(Record, "read", lambda *_: pytest.fail("A page was read."))
+    monkeypatch.setattr(packed._Page, "at", lambda *_: pytest.fail("A page was read."))
     listed = [(e.start, e.stop, e.handed_on) for e in entries(tmp_path)]
     assert listed == [(0, 6, False), (0, 3, True), (3, 6, True)]
     with files(tmp_path)[0].open("wb") as file:
@@ -528,6 +529,7 @@ def test_a_fault_in_capture_costs_one_episode(tmp_path):
         ({"every": 0}, "`every` to be a whole number"),
         ({"every": 1.5}, "`every` to be a whole number"),
         ({"max_bytes": "1GB"}, "`max_bytes` to be a whole number"),
+        ({"when_full": "drop"}, '`when_full` to be "stop" or "rotate", got'),
         ({"folder": "s3://bucket/run"}, "local or mounted folder"),
         (
             {"config": PPOConfig().api_stack(enable_env_runner_and_connector_v2=False)},

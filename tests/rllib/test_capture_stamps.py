@@ -11,6 +11,8 @@ from ray.rllib.algorithms.ppo import PPO, PPOConfig
 
 import epviz
 from epviz.io.formats.capture import settings_of
+from epviz.io.formats.capture.folders import rotating_run
+from epviz.rllib.capturing.stamps import trial_in
 from tests.rllib.test_capture import runner_of, walk_config
 from tests.rllib.test_capture_cluster import cluster  # noqa: F401
 
@@ -66,9 +68,10 @@ def test_iterations_follow_training_evaluation_and_a_restore(cluster, tmp_path):
     restored.stop()
 
 
-def test_a_remote_runner_of_an_asynchronous_algorithm(cluster, tmp_path):  # noqa: F811
+def test_the_remote_runners_of_an_asynchronous_algorithm(cluster, tmp_path):  # noqa: F811
     config = small(APPOConfig(), 1).learners(num_learners=0).reporting(min_time_s_per_iteration=0.3)
-    algorithm = epviz.rllib.capture(config, tmp_path).build_algo()
+    config.evaluation(evaluation_interval=2, evaluation_num_env_runners=1, evaluation_duration=1)
+    algorithm = epviz.rllib.capture(config, tmp_path, when_full="rotate").build_algo()
     began = {}
     try:
         while len(began) < 3 or not list(tmp_path.glob("*/00000005.epv")):
@@ -78,7 +81,14 @@ def test_a_remote_runner_of_an_asynchronous_algorithm(cluster, tmp_path):  # noq
         ray.get(actor.ping.remote())
     finally:
         algorithm.stop()
-    found = list(map(settings_of, epviz.load(tmp_path)))
+    episodes = list(epviz.load(tmp_path))
+    for episode in episodes:
+        version = episode.get_extra_model_outputs("weights_seq_no", 0)
+        assert settings_of(episode).weights_version == version
+    evaluated = {s.iteration for s in map(settings_of, episodes) if s.evaluation}
+    assert evaluated == {number for number in began if number % 2 == 0}
+    assert len({rotating_run(folder.name) for folder in tmp_path.iterdir()} - {None}) == 1
+    found = [s for s in map(settings_of, episodes) if not s.evaluation]
     iterations = [s.iteration for s in found]
     assert iterations == sorted(iterations) and iterations[0] == 1 < iterations[-1]
     assert all(s.time >= began[s.iteration] - 0.001 for s in found)
@@ -87,7 +97,7 @@ def test_a_remote_runner_of_an_asynchronous_algorithm(cluster, tmp_path):  # noq
 
 def test_two_trials_in_one_folder_stay_apart(cluster, tmp_path):  # noqa: F811
     config = small(PPOConfig()).training(lr=tune.grid_search([0.001, 0.002]))
-    epviz.rllib.capture(config, tmp_path / "run")
+    epviz.rllib.capture(config, tmp_path / "run", when_full="rotate")
     run = tune.RunConfig(
         storage_path=str(tmp_path / "tune"),
         stop={"training_iteration": 2},
@@ -102,3 +112,28 @@ def test_two_trials_in_one_folder_stay_apart(cluster, tmp_path):  # noqa: F811
         for iteration in (1, 2)
     }
     assert len(results) == 2
+    assert len({rotating_run(folder.name) for folder in (tmp_path / "run").iterdir()}) == 2
+
+
+def test_an_algorithm_that_a_tuned_function_builds(cluster, tmp_path):  # noqa: F811
+    config = epviz.rllib.capture(small(PPOConfig()), tmp_path / "run")
+
+    def train(_):
+        tune.report({"iteration": config.build_algo().train()["training_iteration"]})
+
+    run = tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0)
+    (result,) = tune.Tuner(train, run_config=run).fit()
+    found = map(settings_of, epviz.load(tmp_path / "run"))
+    assert {(s.trial, s.iteration) for s in found} == {(result.metrics["trial_id"], 1)}
+
+
+@pytest.mark.parametrize(
+    ("folder", "trial"),
+    [
+        ("PPO_run_20240101_53211_00012_12_lr=0.0010_2026-03-01_14-25-00", "53211_00012"),
+        ("PPO_MyEnv_9f2c41d7_3_tag=a_12345678_1_b_2026-03-01_14-25-00", "9f2c41d7"),
+        ("mine_20240101_0_2026-03-01_14-25-00", None),
+    ],
+)
+def test_a_trial_is_named_by_its_id_or_else_by_its_folder(folder, trial):
+    assert trial_in(folder, "PPO") == (trial or folder)

@@ -6,12 +6,13 @@ import hashlib
 import math
 import numbers
 import os
+import re
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-_NO_TRIAL = "default"  # The trial id of an algorithm that Tune does not run.
+_TRIAL_ID = r"[0-9a-f]{5}_\d{5}|[0-9a-f]{8}"  # Of a grid or random search, and of any other.
 _COMPUTED = ("train_batch_size_per_learner", "total_train_batch_size")
 _MAX_TEXT = 200
 _MAX_NESTED = 64
@@ -26,15 +27,29 @@ class Position(NamedTuple):
 
 
 def position_of(runner: Any) -> Position:
-    told: Position | None = getattr(runner, "_epviz_position", None)
-    return told or _start(getattr(runner, "tune_trial_id", None), None)
+    return getattr(runner, "_epviz_position", Position())
 
 
-def _start(trial: Any, run: str | None) -> Position:
-    """A trial that Tune restarts is still the same run."""
-    if trial in (None, _NO_TRIAL):
-        return Position(None, run)
-    return Position(str(trial), hashlib.sha256(ascii(trial).encode()).hexdigest()[:8])
+def _start(algorithm: Any) -> Position:
+    """A run is known by its trial's folder, so a trial that Tune restarts is still the same run."""
+    from ray.train._internal.session import get_session
+
+    if (storage := algorithm._storage) is not None:
+        trial = trial_in(storage.trial_dir_name, type(algorithm).__name__)
+    elif (session := get_session()) is not None:  # Tune runs a function that has built it.
+        trial, storage = session.trial_id, session.storage
+    else:
+        return Position(None, os.urandom(4).hex())
+    return Position(trial, hashlib.sha256(ascii(storage.trial_fs_path).encode()).hexdigest()[:8])
+
+
+def trial_in(folder: str, algorithm: str) -> str:
+    """The id in the name that Tune gives a trial's folder, or all of any other name.
+
+    RLlib drops the id that Tune passes, so `Algorithm.trial_id` is always "default".
+    """
+    found = re.match(rf"{re.escape(algorithm)}(?:_[^=]*)?_({_TRIAL_ID})_\d+_", folder)
+    return found[1] if found else folder
 
 
 def stamp_now(runner: Any) -> tuple[int | None, int, float]:
@@ -51,7 +66,7 @@ class Announcer:
 
     def __init__(self, algorithm: Any) -> None:
         self._algorithm, self._training = algorithm, False
-        self._position = _start(algorithm.trial_id, os.urandom(4).hex())
+        self._position = _start(algorithm)
         algorithm.step = partial(self._step, algorithm.step)
         algorithm.evaluate = partial(self._evaluate, algorithm.evaluate)
         self.tell()
