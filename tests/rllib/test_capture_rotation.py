@@ -11,7 +11,7 @@ from epviz.checks.scan import scan
 from epviz.io.formats.capture import settings_of
 from epviz.io.formats.epv import packed
 from epviz.rllib import capture
-from epviz.rllib.capturing import stamps, writer
+from epviz.rllib.capturing import positions, writer
 from epviz.sources import episodes_of
 from epviz.testing import assert_clean
 from tests.rllib.runners import sample
@@ -34,7 +34,7 @@ def rotating(folder, config=None, run=None, max_bytes=LIMIT):
     config = capture(config or walk_config(), folder, max_bytes=max_bytes, when_full="rotate")
     runner = runner_of(config)
     if run:
-        stamps._hear(stamps.Position(run=run), runner)
+        positions._hear(positions.Position(run=run), runner)
     return runner
 
 

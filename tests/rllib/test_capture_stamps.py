@@ -12,7 +12,7 @@ from ray.rllib.algorithms.ppo import PPO, PPOConfig
 import epviz
 from epviz.io.formats.capture import settings_of
 from epviz.io.formats.capture.folders import rotating_run
-from epviz.rllib.capturing.stamps import trial_in
+from epviz.rllib.capturing.positions import trial_in
 from tests.rllib.test_capture import runner_of, walk_config
 from tests.rllib.test_capture_cluster import cluster  # noqa: F401
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from epviz.rllib.capturing.stamps import Announcer
+from epviz.rllib.capturing.positions import Announcer
 from epviz.rllib.versions import require_ray_for
 
 Config = TypeVar("Config")

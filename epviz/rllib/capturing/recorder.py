@@ -21,7 +21,7 @@ from epviz.rllib.capturing import writer
 from epviz.rllib.capturing.env_shares import MultiAgentSteps, SingleAgentSteps
 from epviz.rllib.capturing.interrupts import Interrupts
 from epviz.rllib.capturing.logs import EpisodeLog
-from epviz.rllib.capturing.stamps import position_of, scalar_settings
+from epviz.rllib.capturing.positions import position_of, scalar_settings
 from epviz.rllib.capturing.tracker import Sent, Tracker
 from epviz.rllib.connectors import pieces_of
 

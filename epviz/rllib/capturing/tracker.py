@@ -16,7 +16,7 @@ from epviz.engine.assembly import LoggedStep
 from epviz.io.formats.capture import ByAgent, Mishap
 from epviz.rllib.capturing.env_shares import NOTHING, MultiAgentSteps, alone
 from epviz.rllib.capturing.logs import EpisodeLog, spaces_of
-from epviz.rllib.capturing.stamps import stamp_now
+from epviz.rllib.capturing.positions import stamp_now
 from epviz.rllib.capturing.vector_envs import FINAL_INFO, FINAL_OBS, VectorWatch
 from epviz.wording import shorten
 
