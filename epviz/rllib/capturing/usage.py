@@ -13,7 +13,7 @@ from typing import NamedTuple
 from epviz.io.formats.capture.folders import file_name, file_number, rotating_run
 
 
-class _File(NamedTuple):
+class _Stored(NamedTuple):
     time: int
     number: int
     size: int
@@ -24,7 +24,7 @@ class _Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.run = path, rotating_run(path.name)
-        self.files: deque[_File] = deque()
+        self.files: deque[_Stored] = deque()
         self.size = 0
 
     def update(self) -> None:
@@ -44,7 +44,7 @@ class _Folder:
             status = self._at(number).stat()
         except OSError:
             return False
-        self.files.append(_File(status.st_mtime_ns, number, status.st_size))
+        self.files.append(_Stored(status.st_mtime_ns, number, status.st_size))
         self.size += status.st_size
         return True
 
