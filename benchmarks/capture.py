@@ -1,84 +1,225 @@
-"""What capture adds to RLlib's sampling time: `python -m benchmarks.capture`.
+"""What a capture costs in time and bytes, beside the first release: `python -m benchmarks.capture`.
 
-Two runners with one seed play RLlib's TicTacToe with the default PPO module, one with capture.
-They take turns to sample, writes included, and their samples must be equal. No cluster is started.
+For time, two runners with one seed play RLlib's TicTacToe with the default PPO module, one with
+capture. They take turns to sample, writes included, and their samples must be equal. For bytes, the
+observations and rewards are random, so they do not compress. Name `time` or `bytes` to run only
+that. No cluster is started. It needs git's history.
 """
 
 from __future__ import annotations
 
+import itertools
+import json
 import os
 import random
+import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
 
 import epviz
-from benchmarks.measure import Result, report
 
-PAIRS = 41
-BUDGET = 0.91  # 10% more time.
+ROOT = Path(__file__).parents[1]
+RELEASE = "c237436"
+PAIRS, UPDATES = 41, 3
+TIME_BUDGET = 0.1
+TIMES: dict[str, tuple[int, int, dict[str, Any]]] = {
+    "1 env, 200 steps": (1, 200, {}),
+    "16 envs, 800 steps": (16, 800, {}),
+    "1 env, 200 steps, with model inputs": (1, 200, {"model_inputs": True}),
+}
+# The env's config, the number of envs, and the budget.
+BYTES: dict[str, tuple[dict[str, Any], int, float]] = {
+    "4 agents at once, 500 steps an episode": ({"agents": 4, "length": 500}, 1, 1.6),
+    "The same in 16 envs": ({"agents": 4, "length": 500}, 16, 1.6),
+    "2 agents in turns, 7 steps an episode": ({"agents": 2, "length": 7, "turns": True}, 1, 1.6),
+    "2 agents, 84x84x4 images": ({"agents": 2, "length": 500, "images": True}, 1, 1.1),
+}
 
 
-def runner(envs: int, folder: str | None, **options: Any) -> Any:
-    config = (
+class Noise(MultiAgentEnv):  # type: ignore[misc]
+    """Random observations of 16 floats, or images, and random rewards. It counts its payload."""
+
+    seeds = itertools.count()  # Envs that played alike would compress well.
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config, self.payload = config, 0
+        self.random = np.random.default_rng(next(self.seeds))
+        self.agents = self.possible_agents = [f"agent_{n}" for n in range(config["agents"])]
+        self.box = gym.spaces.Box(-1, 1, (16,), np.float32)
+        if config.get("images"):
+            self.box = gym.spaces.Box(0, 255, (84, 84, 4), np.uint8)
+        self.box.seed(next(self.seeds))
+        self.observation_spaces = dict.fromkeys(self.agents, self.box)
+        self.action_spaces = dict.fromkeys(self.agents, gym.spaces.Discrete(5))
+
+    def _observe(self, everyone: bool = False) -> dict[str, Any]:
+        turns = self.config.get("turns") and not everyone
+        due = [self.agents[self.t % len(self.agents)]] if turns else self.agents
+        seen = {agent: self.box.sample() for agent in due}
+        self.payload += sum(observation.nbytes for observation in seen.values())
+        return seen
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.t = 0
+        return self._observe(), {}
+
+    def step(self, actions: Any) -> Any:
+        self.t += 1
+        self.payload += len(actions) * 4 * (3 + 5)  # An action, a reward, a logp and five logits.
+        done = self.t == self.config["length"]
+        rewards = {agent: self.random.random() for agent in actions}
+        return self._observe(done), rewards, {"__all__": done}, {"__all__": False}, {}
+
+
+def config_of(env: Any, envs: int, **env_config: Any) -> Any:
+    return (
         PPOConfig()
-        .environment(TicTacToe)
-        .multi_agent(policies={"player1", "player2"}, policy_mapping_fn=lambda agent, *_: agent)
+        .environment(env, env_config=env_config, disable_env_checking=bool(env_config))
+        .multi_agent(policies={"player1", "player2"}, policy_mapping_fn=module_for)
         .env_runners(num_env_runners=0, num_envs_per_env_runner=envs)
         .debugging(seed=0)
     )
-    if folder is not None:
-        epviz.rllib.capture(config, folder, **options)
-    return MultiAgentEnvRunner(config)
 
 
-def timed(sampler: Any, steps: int, seed: int) -> tuple[float, float, list[Any]]:
-    """CPU and wall milliseconds of one sample, and its returns and lengths."""
+def module_for(agent: str, *_: Any) -> str:
+    return "player2" if agent.endswith("2") else "player1"
+
+
+def timed(sampler: Any, steps: int, seed: int) -> tuple[float, list[Any]]:
+    """CPU milliseconds of one sample, and its chunks."""
     random.seed(seed)
     torch.manual_seed(seed)
-    cpu, wall = time.process_time(), time.perf_counter()
+    start = time.process_time()
     chunks = sampler.sample(num_timesteps=steps)
-    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+    taken = time.process_time() - start
     sampler.get_metrics()  # As training does; it lets go of the finished episodes.
-    return cpu * 1e3, wall * 1e3, [(len(chunk), chunk.get_return()) for chunk in chunks]
+    return taken * 1e3, chunks
 
 
-def measure(name: str, envs: int, steps: int, budget: float | None, **options: Any) -> Result:
-    """The medians of CPU time. The cost is the median over pairs, which share a machine's mood."""
+def time_of(name: str) -> tuple[float, float, float]:
+    """Milliseconds to sample and to learn with no capture, and the share that it adds to sampling.
+
+    The share is the median over pairs, which have a machine's mood in common.
+    """
+    envs, steps, options = TIMES[name]
+    config = config_of(TicTacToe, envs)
     with tempfile.TemporaryDirectory() as folder:
-        runners = runner(envs, None), runner(envs, folder, **options)
+        captured = epviz.rllib.capture(config_of(TicTacToe, envs), folder, **options)
+        runners = MultiAgentEnvRunner(config), MultiAgentEnvRunner(captured)
         pairs = []
         for seed in range(PAIRS + 1):
             order = (0, 1) if seed % 2 else (1, 0)
             taken = {side: timed(runners[side], steps, seed) for side in order}
-            np.testing.assert_equal(taken[0][2], taken[1][2])
-            pairs.append((taken[0], taken[1]))
+            returns = ([(len(c), c.get_return()) for c in taken[side][1]] for side in (0, 1))
+            np.testing.assert_equal(*returns)
+            pairs.append((taken[0][0], taken[1][0]))
         runners[1].stop()
-        size = sum(file.stat().st_size for file in Path(folder).rglob("*.epv"))
+    learner, updates = config.build_learner(spaces=runners[0].get_spaces()), []
+    passes = {"num_epochs": config.num_epochs, "minibatch_size": config.minibatch_size}
+    for seed in range(UPDATES):
+        chunks, start = timed(runners[0], steps, seed)[1], time.process_time()
+        learner.update(episodes=chunks, timesteps={"num_env_steps_sampled_lifetime": 1}, **passes)
+        updates.append((time.process_time() - start) * 1e3)
     del pairs[0]  # The warm-up.
-    cpu, wall = (statistics.median(b[at] / a[at] for a, b in pairs) - 1 for at in (0, 1))
-    name += f": {cpu:+.1%} CPU, {wall:+.1%} wall, {size / (PAIRS + 1) / steps:.0f} bytes a step"
-    plain = statistics.median(a[0] for a, _ in pairs)
-    return Result(name, plain, plain * (1 + cpu), budget)
+    added = statistics.median(ours / plain for plain, ours in pairs) - 1
+    return statistics.median(plain for plain, _ in pairs), min(updates), added
+
+
+def bytes_of(name: str) -> tuple[float, float]:
+    """The payload's bytes and the capture's, for each env step. An env is cut every 200 steps."""
+    env_config, envs, _ = BYTES[name]
+    config = config_of(Noise, envs, **env_config)
+    model = {"fcnet_hiddens": [8], "conv_filters": [[2, 8, 8]], "head_fcnet_hiddens": []}
+    config.rl_module(model_config=model)
+    if env_config.get("images"):
+        config.env_runners(env_to_module_connector=lambda *_: _as_floats())
+    with tempfile.TemporaryDirectory() as folder:
+        runner = MultiAgentEnvRunner(epviz.rllib.capture(config, folder))
+        samples = (runner.sample(num_timesteps=200 * envs) for _ in range(2 if envs > 1 else 5))
+        steps = sum(len(chunk) for chunks in samples for chunk in chunks)
+        payload = sum(env.unwrapped.payload for env in runner.env.unwrapped.envs)
+        runner.stop()
+        if sum(map(len, epviz.load(folder))) != steps:
+            raise RuntimeError(f"The capture lacks some of the {steps} steps.")
+        size = sum(file.stat().st_size for file in Path(folder).rglob("*.epv"))
+    return payload / steps, size / steps
+
+
+def _as_floats() -> Any:
+    """A connector that gives the model floats, and leaves the episodes' images as they are."""
+    from ray.rllib.connectors.connector_v2 import ConnectorV2
+
+    class AsFloats(ConnectorV2):  # type: ignore[misc]
+        def __call__(self, *, batch: Any, episodes: Any, **kwargs: Any) -> Any:
+            for own in self.single_agent_episode_iterator(episodes):
+                self.add_batch_item(batch, "obs", np.float32(own.get_observations(-1)), own)
+            return batch
+
+    return AsFloats()
+
+
+def measured(tree: Path, part: str) -> dict[str, Any]:
+    """The figures of a part's cases, from a process that runs the epviz of a source tree."""
+    command = [sys.executable, "-P", __file__, "--child", part]
+    env = os.environ | {"PYTHONPATH": str(tree), "RAY_ENABLE_AUTO_CONNECT": "0"}
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True)
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def time_row(name: str, theirs: list[float], ours: list[float]) -> str:
+    sampling, learning, added = ours
+    share = added * sampling / (sampling + learning)
+    figures = f"{sampling:.0f} ms | {learning:.0f} ms | {theirs[2]:.1%} | {added:.1%} | {share:.1%}"
+    return f"| {name} | {figures}{', missed' * (share > TIME_BUDGET)} |"
+
+
+def bytes_row(name: str, theirs: list[float], ours: list[float]) -> str:
+    ratio, budget = ours[1] / ours[0], BYTES[name][2]
+    figures = f"{ours[0]:,.0f} | {theirs[1] / theirs[0]:.2f}x | {ratio:.2f}x | {budget}x"
+    return f"| {name} | {figures}{', missed' * (ratio > budget)} |"
+
+
+PARTS: dict[str, tuple[Any, ...]] = {
+    "time": (
+        *(TIMES, time_of, time_row),
+        "| Case | Sampling | Learning | Release adds to sampling | epviz adds | Of training |",
+    ),
+    "bytes": (
+        *(BYTES, bytes_of, bytes_row),
+        "| Case | Payload, bytes a step | Release | epviz | Budget |",
+    ),
+}
 
 
 def main() -> None:
-    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
-    torch.set_num_threads(1)  # As in a remote runner.
-    cases: list[tuple[str, int, int, float | None, dict[str, Any]]] = [
-        ("1 env, 200 steps", 1, 200, BUDGET, {}),
-        ("16 envs, 800 steps", 16, 800, None, {}),
-        ("1 env, 200 steps, model inputs", 1, 200, None, {"model_inputs": True}),
-    ]
-    report("RLlib alone", (measure(*case[:4], **case[4]) for case in cases))
+    if sys.argv[1:2] == ["--child"]:
+        torch.set_num_threads(1)  # As in a remote runner.
+        cases, measure, *_ = PARTS[sys.argv[2]]
+        print(json.dumps({name: measure(name) for name in cases}))
+        return
+    with tempfile.TemporaryDirectory() as release:
+        archive = Path(release, "release.zip")
+        subprocess.run(["git", "archive", "-o", archive, RELEASE, "epviz"], cwd=ROOT, check=True)
+        shutil.unpack_archive(archive, release)
+        for part in sys.argv[1:] or PARTS:
+            cases, _, row, heading = PARTS[part]
+            theirs, ours = (measured(tree, part) for tree in (Path(release), ROOT))
+            print(heading, "|---" + "|--:" * (heading.count("|") - 2) + "|", sep="\n")
+            print(*(row(name, theirs[name], ours[name]) for name in cases), sep="\n", end="\n\n")
 
 
 if __name__ == "__main__":
