@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from epviz.course.exercises import EXERCISES, Question
-from epviz.debugger.html.markup import bold, tag
+from epviz.report.markup import bold, tag
 from epviz.wording import shorten
 
 _STYLES = {"right": ("✓", "#1f9d73"), "wrong": ("✗", "#e0524d"), "open": ("○", "#8b929c")}

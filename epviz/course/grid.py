@@ -19,10 +19,10 @@ from epviz.course.script import (
     chunks_of,
     play,
 )
-from epviz.debugger.html import markup
-from epviz.debugger.html.markup import Content, bold, button, tag
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.view import ChunkView
+from epviz.report import markup
+from epviz.report.markup import Content, bold, button, tag
 from epviz.wording import shorten
 
 _PARTS = {"observes": "observes", "reward": "is paid", "end": "ends"}

@@ -9,9 +9,9 @@ from typing import Any
 from epviz.course.grid import grid, toolbar
 from epviz.course.script import MAX_STEPS, Script, chunks_of, parse, play
 from epviz.debugger.host import Host
-from epviz.debugger.html.markup import tag
 from epviz.debugger.screen import Screen, static
 from epviz.engine import MultiAgentEpisode
+from epviz.report.markup import tag
 from epviz.wording import count
 
 _FIRST_ROWS = {"fast": "o o o+1 o o o o", "slow": "o . +1 . +2 o ."}

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup, toolbar
-from epviz.debugger.html.markup import join, tag
+from epviz.debugger.html import toolbar
 from epviz.debugger.panels import PANELS
 from epviz.debugger.session import Session, Sheet
 from epviz.debugger.session.commands import COMMANDS
@@ -20,6 +19,8 @@ from epviz.debugger.session.state import State
 from epviz.drawing import overview
 from epviz.drawing.figure import figure_of
 from epviz.drawing.overlay import overlay_of
+from epviz.report import markup
+from epviz.report.markup import join, tag
 from epviz.report.stills import still
 
 STILL_LANES = 12

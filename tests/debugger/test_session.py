@@ -14,10 +14,10 @@ from markupsafe import Markup
 
 import epviz
 from epviz.debugger import screen as screens
-from epviz.debugger.html import markup
 from epviz.debugger.panels import PANELS
 from epviz.debugger.screen import open_session, screen_of
 from epviz.debugger.session import Panel
+from epviz.report import markup
 from tests.debugger.support import Page, as_text, click, elements, episodes, screen
 from tests.drawing.games import mission
 from tests.engine.support import scenario

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup
+from epviz.report import markup
 
 
 class Pages(dict[str, int]):

@@ -8,7 +8,7 @@ import numpy as np
 from markupsafe import Markup
 from plotly.utils import image_array_to_data_uri
 
-from epviz.debugger.html.markup import join, tag
+from epviz.report.markup import join, tag
 
 MAX_BARS = 128
 MAX_IMAGE_SIDE = 256

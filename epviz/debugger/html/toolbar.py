@@ -8,12 +8,12 @@ from typing import Any
 from markupsafe import Markup
 
 from epviz.checks.suite import check_stops
-from epviz.debugger.html import markup
-from epviz.debugger.html.markup import join, muted, tag
 from epviz.debugger.session import Session
 from epviz.debugger.session.state import State
 from epviz.drawing import overview
 from epviz.drawing.briefs import number
+from epviz.report import markup
+from epviz.report.markup import join, muted, tag
 from epviz.sources import is_path
 from epviz.wording import count, shorten
 

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from markupsafe import Markup
 
-from epviz.debugger.html import markup, plots
-from epviz.debugger.html.markup import chip, join, tag
+from epviz.debugger.html import plots
 from epviz.debugger.html.paging import Pages
 from epviz.drawing.briefs import brief, host_array
 from epviz.engine import leaves
 from epviz.engine.values import Keys, Parts, leaves_with_paths, named_parts, path_text
+from epviz.report import markup
+from epviz.report.markup import chip, join, tag
 from epviz.wording import shorten
 
 Link = Callable[[Keys], Markup] | None

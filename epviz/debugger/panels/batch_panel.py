@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup
 from epviz.debugger.panels import batch_tables, opening, pager
 from epviz.debugger.panels.batch_tables import BatchLine, Stage
 from epviz.debugger.session import Panel, Session
@@ -19,6 +18,7 @@ from epviz.debugger.session.viewport import Cursor
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.chunks import Chunk, as_arrays
 from epviz.engine.view import ChunkView
+from epviz.report import markup
 from epviz.rllib.connectors import has_been_through_runner, may_rewrite, step_through
 from epviz.views.batch import new_draft, run_stages
 from epviz.views.draft import Block

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from markupsafe import Markup
 
-from epviz.debugger.html import markup, trees
+from epviz.debugger.html import trees
 from epviz.debugger.panels.opening import Opener
 from epviz.debugger.panels.pager import Page
 from epviz.debugger.session import Session
+from epviz.report import markup
 from epviz.rllib.connectors import Piece
 from epviz.views.draft import Block, Cell, Draft
 from epviz.views.stages import steps_per_row

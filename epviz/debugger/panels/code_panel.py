@@ -2,8 +2,8 @@
 
 from markupsafe import Markup
 
-from epviz.debugger.html.markup import tag
 from epviz.debugger.session import Panel, Session
+from epviz.report.markup import tag
 
 
 def render(session: Session) -> Markup:

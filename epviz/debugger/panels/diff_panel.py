@@ -10,11 +10,12 @@ import numpy as np
 from markupsafe import Markup
 
 from epviz.checks.comparing import ABSENT
-from epviz.debugger.html import markup, trees
+from epviz.debugger.html import trees
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.diagnosis import MAX_DIFFERENCES
 from epviz.drawing.briefs import host_array, steps_of
+from epviz.report import markup
 from epviz.wording import count
 
 MAX_ELEMENTS = 20

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup
-from epviz.debugger.html.markup import bold, join, paragraph, tag
 from epviz.debugger.panels import opening
 from epviz.debugger.session import Panel, Session
 from epviz.drawing.briefs import steps_of
+from epviz.report import markup
+from epviz.report.markup import bold, join, paragraph, tag
 from epviz.wording import count, shorten
 
 MAX_FINDINGS = 50

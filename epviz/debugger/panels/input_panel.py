@@ -9,7 +9,6 @@ from typing import Any
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup
 from epviz.debugger.panels import batch_tables, input_tables, opening, pager, view_form
 from epviz.debugger.session import Panel, Session, Sheet
 from epviz.debugger.session.state import State
@@ -19,6 +18,7 @@ from epviz.engine import EpisodeError, MultiAgentEpisode, concat
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.view import ChunkView
 from epviz.io.formats.capture import settings_of
+from epviz.report import markup
 from epviz.rllib.collector import collector_inputs
 from epviz.rllib.connectors import (
     MAX_HISTORY,

@@ -9,10 +9,11 @@ import numpy as np
 from markupsafe import Markup
 
 from epviz.checks.model_inputs import losing_cut
-from epviz.debugger.html import markup, trees
+from epviz.debugger.html import trees
 from epviz.debugger.html.paging import Pages
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.engine.values import same
+from epviz.report import markup
 from epviz.views.inputs import Element, InputDict, MissingHistory
 from epviz.views.requirement import ViewRequirement
 from epviz.views.series import Origin

@@ -8,9 +8,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup, trees
+from epviz.debugger.html import trees
 from epviz.debugger.html.paging import Pages
 from epviz.debugger.session import Command, Session
+from epviz.report import markup
 
 
 @dataclass(frozen=True)

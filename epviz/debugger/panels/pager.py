@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup
 from epviz.debugger.session import Session
 from epviz.debugger.session.commands import whole_number
+from epviz.report import markup
 
 LINES = 12
 

@@ -12,12 +12,12 @@ from markupsafe import Markup
 from epviz.checks import ledger
 from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
-from epviz.debugger.html import markup
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.viewport import Cursor
 from epviz.drawing.layout import listed
 from epviz.engine.view import ChunkView, agents_in, lives_of
+from epviz.report import markup
 from epviz.wording import count
 
 MAX_AGENTS = 12

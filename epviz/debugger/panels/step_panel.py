@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from epviz.debugger.html import markup, plots, trees
-from epviz.debugger.html.markup import bold, guarded, heading, join, muted, tag
+from epviz.debugger.html import plots, trees
 from epviz.debugger.html.paging import Pages
 from epviz.debugger.panels import opening
 from epviz.debugger.session import Panel, Session
@@ -19,6 +18,8 @@ from epviz.drawing.briefs import host_array
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.engine.values import Keys, path_text
 from epviz.engine.view import AgentView
+from epviz.report import markup
+from epviz.report.markup import bold, guarded, heading, join, muted, tag
 from epviz.wording import count
 
 MAX_PARTS = 12

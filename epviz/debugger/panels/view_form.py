@@ -10,10 +10,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup
-from epviz.debugger.html.markup import tag
 from epviz.debugger.session import Command, Session
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.report import markup
+from epviz.report.markup import tag
 from epviz.views.inputs import build
 from epviz.views.requirement import ViewRequirement
 from epviz.views.view_sets import ViewSet

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from markupsafe import Markup
 
-from epviz.debugger.html import markup
 from epviz.debugger.panels import opening
 from epviz.debugger.panels.findings_panel import finding_list, go, stale_note
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.commands import whole_number
 from epviz.debugger.session.operations import Rerun
 from epviz.io.formats.capture import settings_of
+from epviz.report import markup
 
 # Each field's name in `what_if`, with its label and its least value.
 _FIELDS = {
