@@ -1,4 +1,4 @@
-"""The debugger at scale: `python -m benchmarks.debugger [--kernel-only]`.
+"""The debugger at scale: `python -m benchmarks.debugger [--kernel-only | --run-screen]`.
 
 A redraw is all that a change of the window costs: layout, figure, controls, the open panel and
 the messages to the page. The browser's part needs what the browser tests need.
@@ -15,6 +15,8 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 from typing import Any
 from unittest import mock
 
@@ -25,10 +27,12 @@ import epviz
 from epviz.debugger.session.commands import KEYS
 from epviz.debugger.session.operations import Rerun
 from epviz.debugger.session.state import State
+from epviz.io.formats.capture import note_settings
 
 BUDGET = 3
 BUDGET_KB = 100
 SIZES = {"8 x 1,000": (8, 1000), "8 x 1,000,000": (8, 10**6), "1,000 x 1,000": (1000, 1000)}
+RUNS = 21, 10_000, 100_000
 WINDOWS = 24
 ROUNDS = 3
 
@@ -78,6 +82,7 @@ def windows(steps: int) -> list[tuple[int, int]]:
 def shown(source: Any) -> Any:
     """A debugger that sends its messages, as one on a page does."""
     debugger = epviz.show(source)
+    debugger.episode = 0
     ipywidgets.Box([debugger])
     return debugger
 
@@ -178,6 +183,65 @@ def picked(episodes: int) -> list[int]:
     return [(1 + turn * 1111) % episodes for turn in range(9)]
 
 
+def game(number: int, total: int) -> Any:
+    """Two players, up to 100 iterations, and a reward that is NaN in one game of 20."""
+    rng = np.random.default_rng(number)
+    steps, won = int(rng.integers(3, 9)), float(rng.choice([1, -1]))
+    last = {"red": np.nan if number % 20 == 7 else won, "blue": -won}
+    episode = epviz.MultiAgentEpisode.from_arrays(
+        {agent: rng.random((steps + 1, 16), "f4") for agent in last},
+        {agent: rng.integers(0, 7, steps) for agent in last},
+        {agent: np.r_[np.zeros(steps - 1), paid] for agent, paid in last.items()},
+        terminateds=True,
+        agent_module_ids={agent: agent for agent in last},
+    )
+    note_settings(episode, iteration=number * min(total, 100) // total)
+    return episode
+
+
+# Each command is new to the debugger, so nothing that it needs has been computed before.
+RUN_COMMANDS: dict[str, list[tuple[Any, ...]]] = {
+    "Turn the page": [("turn", "episodes", by, 2) for by in (1, 1, -1, -1, 1)],
+    "Drag across a chart": [("drag_chart", at, at + 12) for at in range(5)],
+    "Type a `where`": [("where", {"where": f"length > {n} and errors == 0"}) for n in range(5)],
+    "Sort": [("sort_by", name) for name in ("length", "return/blue", "iteration", "findings")]
+    + [("preset", name) for name in ("best", "oddest", "latest")],
+    "Add a chart": [("add_chart", at) for at in (4, 5, 6)],
+    "Chart by agent": [("chart_by", "agent")],
+}
+
+
+def run_screen() -> None:
+    debuggers = {}
+    table("Episodes in files", "First paint", "All checked", "Memory of the process")
+    with tempfile.TemporaryDirectory() as folder:
+        len(epviz.show([game(0, 1)]).table)  # The imports.
+        for total in RUNS:
+            (run := Path(folder, str(total))).mkdir()
+            for first in range(0, total, 1000):
+                games = [game(at, total) for at in range(first, min(first + 1000, total))]
+                epviz.save(games, run / f"{first}.epv")
+            start = time.process_time()
+            debuggers[total] = debugger = epviz.show(run)
+            painted = time.process_time() - start
+            ipywidgets.Box([debugger])
+            len(debugger.table)
+            checked, peak = time.process_time() - start, getrusage(RUSAGE_SELF).ru_maxrss / 1e3
+            row(f"{total:,}", f"{painted:.2f} s", f"{checked:.1f} s", f"{peak:,.0f} MB")
+        gc.collect()
+        table("Run screen, kernel", *(f"{total:,} episodes" for total in RUNS), "Most sent")
+        for name, commands in RUN_COMMANDS.items():
+            costs = np.array(
+                [[cost(partial(do, d, *one)) for d in debuggers.values()] for one in commands]
+            )
+            times, size = np.median(costs[..., 0], axis=0), costs[..., 1].max()
+            cells = (
+                f"{ms:.1f} ms, {ms / times[0]:.1f}x{' MISSED' * bool(ms > BUDGET * times[0])}"
+                for ms in times
+            )
+            row(name, *cells, f"{size:.0f} KB{' MISSED' * bool(size > BUDGET_KB)}")
+
+
 def history_kilobytes(steps: int, replay: bool) -> float:
     """The memory that is freed by forgetting 20 operations, once they have been undone."""
     state = State(crowd(2, steps))
@@ -248,7 +312,7 @@ def in_browser() -> None:
         table("Source, browser", "Open", "Step", "Pick an episode")
         for name, build in SOURCES.items():
             episodes = notebook.run(f"source = {build.__name__}()", "len(source)")
-            opening = timed("d.chunks = source")
+            opening = timed("d.chunks = source; d.episode = 0")
             steps = [timed("press(d, 'ArrowRight')") for _ in range(9)]
             picks = [timed(f"d.episode = {index}") for index in picked(episodes)]
             row(name, medians([opening]), medians(steps), medians(picks))
@@ -256,6 +320,9 @@ def in_browser() -> None:
 
 
 if __name__ == "__main__":
+    run_screen()
+    if "--run-screen" in sys.argv:
+        sys.exit()
     redraws_in_kernel()
     sources_in_kernel()
     history()

@@ -120,23 +120,24 @@ def demo(lab_arguments: _LabArguments = None, folder: _NotebookFolder = None) ->
 
 @app.command()
 def show(
-    path: _OnePath, lab_arguments: _LabArguments = None, folder: _NotebookFolder = None
+    path: _OnePath,
+    lab_arguments: _LabArguments = None,
+    folder: _NotebookFolder = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep up with training. There may be no file yet.")
+    ] = False,
 ) -> None:
     """Open a capture, an .epv file or RLlib's files in the debugger, in JupyterLab."""
     import nbformat  # It is slow to import, which the other commands need not wait for.
     from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
     source = str(Path(path).expanduser().absolute())
-    try:
-        with warnings.catch_warnings(action="ignore"):  # The debugger lists the unreadable files.
-            found = episodes_of(source)
-    except (LoadError, OSError, ImportError) as error:
-        fail(str(error), 2)
-    if not found:
-        fail(f"There is no episode in {source}.{found.why_empty()}", 2)
+    if not follow:
+        _require_episodes(source)
+    arguments = repr(source) + ", follow=True" * follow
     cells = [
         new_markdown_cell("Run the cell below: click it, and press **Shift+Enter**.", id="hint"),
-        new_code_cell(f"import epviz\n\nd = epviz.show({source!r})\nd", id="show"),
+        new_code_cell(f"import epviz\n\nd = epviz.show({arguments})\nd", id="show"),
     ]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     content = nbformat.writes(new_notebook(cells=cells, metadata={"kernelspec": kernel}))
@@ -190,7 +191,7 @@ def export(
     episodes: Annotated[int, typer.Option(min=1, help="How many to show, the worst first.")] = 10,
     views: _ViewsFile = None,
 ) -> None:
-    """Write one offline HTML file with timelines and findings, to attach to a bug report."""
+    """Write one offline HTML file with the run's overview and its worst episodes."""
     try:
         page.require_report_path(output)
         named = _read_views(views)
@@ -249,6 +250,16 @@ def table(
     size = f"{count(rows.size, 'row')} and {count(len(rows.schema.kinds), 'column')}"
     typer.echo(printable(f"{verb} {output}: {size}, from {count(len(found), 'episode')}."))
     raise typer.Exit(2 if found.problems or rows.problems else 0)
+
+
+def _require_episodes(source: str) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The debugger lists the unreadable files.
+            found = episodes_of(source)
+    except (LoadError, OSError, ImportError) as error:
+        fail(str(error), 2)
+    if not found:
+        fail(f"There is no episode in {source}.{found.why_empty()}", 2)
 
 
 def _read_rules(given: list[str] | None) -> dict[str, str]:

@@ -15,8 +15,9 @@ from ipywidgets.widgets.widget import _instances
 from plotly.offline import get_plotlyjs
 
 from epviz.debugger.screen import Screen, static
+from epviz.report.run_overview import RUN_CSS
 
-_SCRIPTS = ("sheet.js", "keys.js", "link.js", "jupyter.js", "overview.js", "timeline.js", "host.js")
+_SCRIPTS = "sheet", "keys", "link", "jupyter", "overview", "timeline", "charts", "host"
 _shown_by: defaultdict[str, set[Host]] = defaultdict(set)
 """The hosts in each notebook cell's output."""
 
@@ -31,8 +32,8 @@ class Host(anywidget.AnyWidget):
     cell runs again, and opens anew if it is shown once more.
     """
 
-    _esm = "\n".join(map(static, _SCRIPTS))
-    _css = static("host.css") + static("panels.css")
+    _esm = "\n".join(static(f"{name}.js") for name in _SCRIPTS)
+    _css = static("host.css") + static("panels.css") + RUN_CSS
 
     _id = traitlets.Unicode().tag(sync=True)
     _keys: traitlets.Dict[str, Any] = traitlets.Dict().tag(sync=True)
@@ -50,6 +51,9 @@ class Host(anywidget.AnyWidget):
 
     def _screen(self) -> Screen:
         raise NotImplementedError
+
+    def _opened(self) -> None:
+        """The widget is about to be on a page."""
 
     def _draw(self) -> None:
         with self.hold_sync():
@@ -80,6 +84,7 @@ class Host(anywidget.AnyWidget):
                 self._model_id = self._id = uuid.uuid4().hex
                 self.layout.open()
                 super().open()
+                self._opened()
             return self._model_id
 
     def close(self) -> None:

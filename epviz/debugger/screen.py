@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
 from epviz.debugger.html import toolbar
+from epviz.debugger.html.run_sections import band_of, run_screen
 from epviz.debugger.panels import PANELS
 from epviz.debugger.session import Session, Sheet
 from epviz.debugger.session.commands import COMMANDS
 from epviz.debugger.session.diagnosis import Diagnosis
 from epviz.debugger.session.models import Models
-from epviz.debugger.session.state import State
+from epviz.debugger.session.run_state import RunState
 from epviz.drawing import overview
 from epviz.drawing.figure import figure_of
 from epviz.drawing.overlay import overlay_of
 from epviz.report import markup
 from epviz.report.markup import join, tag
-from epviz.report.stills import still
+from epviz.report.run_overview import size_in_words
+from epviz.report.stills import run_still, still
 
 STILL_LANES = 12
 
@@ -35,6 +38,9 @@ class Screen(NamedTuple):
     toolbar: str = ""
     navigation: str = ""
     notice: str = ""
+    sections: str = ""  # The Run screen. The parts from `overview` on are the Episode screen.
+    charts: dict[str, str] | None = None  # Its figures, as JSON.
+    band: list[float] | None = None  # What `where` leaves of their axis.
     overview: dict[str, Any] | None = None
     window: list[int] | None = None  # On the overview strip, which is hidden without one.
     figure: str = ""  # As JSON.
@@ -49,13 +55,21 @@ def static(name: str) -> str:
 
 
 def open_session(
-    source: Any, models: Models | None = None, other: Any = None, **tolerance: float
+    source: Any,
+    models: Models | None = None,
+    other: Any = None,
+    follow: bool = False,
+    **tolerance: float,
 ) -> Session:
     models = models or Models()
-    return Session(State(source, other), COMMANDS, PANELS, models, Diagnosis(models, **tolerance))
+    return Session(source, other, COMMANDS, PANELS, models, Diagnosis(models, **tolerance), follow)
 
 
 def screen_of(session: Session) -> Screen:
+    if session.on_run:
+        html, figures = run_screen(session)
+        head = toolbar.toolbar(session), "", _notice(session)
+        return Screen(*head, html, dict(figures), band_of(session.whole))
     sheet = session.memo("sheet", session.panel_inputs, lambda: _sheet(session))
     notice = _notice(session)
     try:
@@ -117,11 +131,14 @@ def _notice(session: Session) -> Markup:
         shown = markup.error_line(str(notice))
     elif notice is not None:
         shown = markup.failure("That failed", notice)
-    return join(Markup(static("help.html")) if session.popup == "help" else None, shown)
+    help_ = "run-help.html" if session.on_run else "help.html"
+    return join(Markup(static(help_)) if session.popup == "help" else None, shown)
 
 
 def still_of(session: Session) -> dict[str, str]:
     """The notebook output that stands in for the debugger when no kernel runs."""
+    if session.on_run:
+        return _still_of_run(session.whole)
     state = session.state
 
     def draw() -> dict[str, str]:
@@ -131,3 +148,16 @@ def still_of(session: Session) -> dict[str, str]:
         return {"text/html": str(tag("div", "epviz-still", picture)), "text/plain": state.title}
 
     return session.memo("still", session.diagnosis.flags, draw)  # It does not follow each move.
+
+
+def _still_of_run(run: RunState) -> dict[str, str]:
+    facts, chosen = run.facts, (run.filter.trial, run.by, tuple(run.charts))
+
+    def draw() -> dict[str, str]:
+        title = f"{facts.episodes.name}: {size_in_words(facts)}"
+        caption = f"{title}. Run the cell for the live debugger."
+        picture = partial(run_still, facts, caption, *chosen)
+        html = tag("div", "epviz-still", markup.guarded("The run", picture))
+        return {"text/html": str(html), "text/plain": title}
+
+    return facts.memo(("still", chosen), draw)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.display import DisplayHandle, display
 
@@ -15,20 +17,29 @@ from epviz.checks.suite import check_stops
 from epviz.debugger.host import Host
 from epviz.debugger.screen import Screen, open_session, screen_of, still_of
 from epviz.debugger.session import Session
-from epviz.debugger.session.commands import KEYS, reload
+from epviz.debugger.session.commands import KEYS
 from epviz.debugger.session.models import Models
 from epviz.debugger.session.state import State
+from epviz.debugger.session.survey import Listener
 from epviz.engine.chunks import as_given
+from epviz.expressions import ExpressionError
+from epviz.sources import is_path
+from epviz.tables.listing import Filter, Sort, kept_by
+from epviz.tables.tally import RunFacts
 from epviz.views import ViewRequirement, merge_view_requirements
 from epviz.wording import count
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 class Debugger(Host):
-    """A timeline of episodes to click, slice, cut and concat. It works on copies.
+    """A run at a glance, and a timeline of each episode to slice, cut and concat, on copies.
 
     Whatever the page can do, Python can do too, with or without a browser. Env steps are absolute.
     An operation that is refused says why on the page, and raises ValueError when called from
-    Python. It has then changed nothing.
+    Python. It has then changed nothing. Whatever moves about in an episode or edits it also shows
+    the Episode screen.
     """
 
     def __init__(self, session: Session) -> None:
@@ -36,11 +47,19 @@ class Debugger(Host):
         self._still: dict[str, str] | None = None  # As the notebook has it.
         self._still_output: DisplayHandle | None = None
         self._page_keeps_still = False
+        self._is_closed = False
         super().__init__(_keys=KEYS)
+        # The thread that checks must not keep the debugger alive. `__del__` closes it.
+        hear = weakref.WeakMethod(self._hear)
+        session.whole.listener = Listener(self._lock, lambda: (method := hear()) and method())
+        self._check_if_needed()
 
     def __repr__(self) -> str:
+        if not self._session.has_episode:
+            return "<epviz Debugger: no episode yet>"
         state = self._state
-        episode = f"episode {state.episode + 1} of {len(state.episodes)}"
+        place = repr(state.episode_id) if state.episode is None else state.episode + 1
+        episode = f"episode {place} of {len(state.episodes)}"
         return f"<epviz Debugger: {episode}, {count(len(state.chunks), 'chunk')}>"
 
     @property
@@ -50,12 +69,12 @@ class Debugger(Host):
 
     @chunks.setter
     def chunks(self, source: Any) -> None:
-        self._run(lambda _: self._session.load(source))
+        self._change(lambda: self._session.load(source))
 
     @property
     def source(self) -> Any:
         """What was given to `show`."""
-        return self._state.source
+        return self._session.whole.source
 
     @property
     def cursor(self) -> tuple[Hashable, int] | None:
@@ -86,13 +105,45 @@ class Debugger(Host):
         self._run(lambda state: state.set_lookback(steps))
 
     @property
-    def episode(self) -> int:
-        """The index of the open episode, from 0. Each keeps its own history."""
+    def episode(self) -> int | None:
+        """The index of the open episode, from 0. Each keeps its own history.
+
+        Set it to an index, to an id, or to as much of an id as tells it from the others. It is None
+        if a followed capture has dropped the episode since it was opened.
+        """
         return self._state.episode
 
     @episode.setter
-    def episode(self, index: int) -> None:
-        self._run(lambda state: state.open(index))
+    def episode(self, which: int | str) -> None:
+        self._run(lambda state: state.open(which))
+
+    @property
+    def where(self) -> str:
+        """A condition on the columns of `table`, such as "iteration >= 40". "" lists all episodes.
+
+        The list, the picker and `find` keep to the episodes that meet it.
+        """
+        return self._session.whole.filter.where
+
+    @where.setter
+    def where(self, condition: str | None) -> None:
+        if not isinstance(condition, str | None):
+            raise TypeError(f"Expected text such as 'errors > 0', got {type(condition).__name__}.")
+        choose = partial(self._session.whole.choose, where=(condition or "").strip(), group=None)
+        try:
+            self._change(choose)
+        except ExpressionError:  # It may name a column that only later episodes have.
+            self._wait()
+            self._change(choose)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The rows of `epviz.table` for the listed episodes. It waits until all are checked.
+
+        They are in the run's order, and their index is what `episode` takes.
+        """
+        facts = self._wait()
+        return facts.table[kept_by(facts, self._session.whole.filter)].copy()
 
     @property
     def agents(self) -> list[Hashable] | None:
@@ -111,12 +162,12 @@ class Debugger(Host):
 
     @views.setter
     def views(self, views: Any) -> None:
-        self._run(lambda _: self._session.models.use(views))
+        self._change(lambda: self._session.models.use(views))
 
     @property
     def findings(self) -> list[Finding]:
         """Those of the run as a whole and of the open episode, and what editing it has caused."""
-        self._run(lambda state: self._session.diagnosis.require(state))
+        self._change(lambda: self._session.diagnosis.require(self._state))
         return [*check_stops(self._state.episodes.stops), *(self._session.diagnosis.findings or ())]
 
     @property
@@ -129,21 +180,29 @@ class Debugger(Host):
         return self._state.code()
 
     def export(self, path: str | os.PathLike[str] | None = None) -> Path:
-        """Write an offline HTML report of what is shown. By default it gets a free name here."""
+        """Write an offline HTML report of what is shown. By default it gets a free name here.
+
+        On the Run screen it waits until all episodes are checked, and starts with the overview.
+        """
+        if self._session.on_run:
+            self._wait()
         with self._lock:
             return self._session.export(path)
 
     def refresh(self) -> None:
         """Read the source again, for the files that a running capture has added since."""
-        self._run(lambda _: reload(self._session))
+        self._change(self._session.reload)
 
     def find(self, rule: Callable[[Any], Any] | str, *, backwards: bool = False) -> bool:
-        """Move the cursor to the next step that matches, in this episode or a later one.
+        """Move the cursor to the next step that matches, in this episode or a later listed one.
 
         A rule is a function of one agent's step, or text such as "reward < 0". If no step matches,
         the cursor stays and the result is False.
         """
-        result = self._run(lambda _: self._session.find(rule, -1 if backwards else 1))
+        whole = self._session.whole
+        if (whole.filter, whole.sort) != (Filter(), Sort()):
+            self._wait()
+        result = self._change(lambda: self._session.find(rule, -1 if backwards else 1))
         if result.doubt:
             warnings.warn(f"{result.news} {result.doubt}", stacklevel=2)
         return bool(result.found)
@@ -168,17 +227,65 @@ class Debugger(Host):
         """Do again what `undo` took back."""
         self._run(State.redo)
 
+    def close(self) -> None:
+        """Takes the widget off the page, and stops checking. Showing it again brings it back."""
+        self._is_closed = True
+        self._session.whole.stop()
+        super().close()
+
     @property
     def _state(self) -> State:
         return self._session.state
 
-    def _run(self, change: Callable[[State], object]) -> Any:
-        """Changes the state and redraws. An error is shown in place, and raised."""
+    def _run(self, change: Callable[[State], object]) -> None:
+        """Changes the open episode, and shows it."""
+
+        def change_and_show() -> None:
+            change(self._state)
+            self._session.on_run = False
+
+        self._change(change_and_show)
+
+    def _change(self, change: Callable[[], object]) -> Any:
+        """Changes the session and redraws. An error is shown in place, and raised."""
         with self._lock:
             try:
-                return self._session.run(lambda: change(self._state))
+                return self._session.run(change)
             finally:
                 self._draw()
+
+    def _wait(self) -> RunFacts:
+        """Until the run is checked. The caller must not hold the lock."""
+        while True:
+            with self._lock:
+                self._session.catch_up()
+                whole = self._session.whole
+                if whole.is_complete:
+                    return whole.facts
+                survey = whole.start(may_follow=not self._is_closed)
+            if survey.error is not None:
+                raise survey.error
+            survey.rested.wait()
+
+    def _hear(self) -> None:
+        with self._lock:
+            self._session.catch_up()
+            self._draw()
+
+    def _opened(self) -> None:
+        if self._is_closed:
+            self._is_closed = False
+            self._session.whole.stop()  # One that began while it was closed does not follow.
+        self._check_if_needed()
+
+    def _check_if_needed(self) -> None:
+        """On the Episode screen, the picker needs it to know the returns of episodes in files."""
+        session, whole = self._session, self._session.whole
+        is_chosen = (whole.filter, whole.sort) != (Filter(), Sort())
+        is_seen = session.on_run or is_chosen or (is_path(whole.source) and len(whole.episodes) > 1)
+        is_due = is_seen and self.comm is not None and not whole.is_complete
+        if is_due or (whole.following and not self._is_closed):
+            whole.start()
 
     def _do(self, name: str, *arguments: Any) -> None:
         if name == "keep_still":
@@ -191,6 +298,8 @@ class Debugger(Host):
 
     def _draw(self) -> None:
         super()._draw()
+        if self._session.whole.listener.lock is self._lock:  # Else it is still being built.
+            self._check_if_needed()
         if self._still_output is not None and self._still is not still_of(self._session):
             self._still = still_of(self._session)
             if self._page_keeps_still:  # After a reload, only the page can find the output.
@@ -223,11 +332,13 @@ def show(
     max_seq_len: Any = None,
     connectors: Any = None,
     rl_module: Any = None,
+    follow: bool = False,
 ) -> Debugger:
     """The debugger for an episode, a list of episodes or chunks, a replay buffer, or files.
 
     They may be epviz's or RLlib's, single-agent or multi-agent. Leave the result as a cell's last
-    value, or pass it to `display`. `source` is never changed.
+    value, or pass it to `display`. `source` is never changed. A capture, or more than 20 episodes,
+    opens on the Run screen.
 
     Args:
         source: What to show.
@@ -240,6 +351,7 @@ def show(
         connectors: RLlib's env-to-module pipeline, its learner pipeline, or a list of both, which
             the panels can run piece by piece on copies.
         rl_module: The module that those pipelines are run with. By default a stateless stand-in.
+        follow: Whether to keep up with files that training is still writing. There may be none yet.
     """
     models = Models(views, max_seq_len, connectors, rl_module)
-    return Debugger(open_session(source, models, compare, rtol=rtol, atol=atol))
+    return Debugger(open_session(source, models, compare, follow, rtol=rtol, atol=atol))

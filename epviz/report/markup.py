@@ -110,11 +110,15 @@ link = partial(button, kind="epviz-link")
 
 
 def select(
-    label: str, options: Iterable[tuple[int, str, bool]], *change: Any, **more: Any
+    label: str,
+    options: Iterable[tuple[int, str, bool]],
+    *change: Any,
+    first: Content = None,
+    **more: Any,
 ) -> Markup:
     """A list of (number, text, is chosen). The command gets the number that the user picks."""
     items = (tag("option", "", text, value=n, selected=chosen) for n, text, chosen in options)
-    return tag("select", "", items, change=change, aria_label=label, **more)
+    return tag("select", "", first, items, change=change, aria_label=label, **more)
 
 
 def choice(label: str, texts: Sequence[str], chosen: int, *change: Any) -> Markup:

@@ -1,4 +1,4 @@
-"""One HTML file with timelines and findings, which opens offline and asks for nothing."""
+"""One HTML file with a run's overview and timelines, which opens offline and asks for nothing."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from markupsafe import Markup
 
 from epviz.checks.coverage import Coverage
@@ -16,17 +17,29 @@ from epviz.checks.differences import Difference
 from epviz.checks.examiner import Examiner
 from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
-from epviz.checks.summary import Outcome, misfit_text
+from epviz.checks.summary import misfit_text
 from epviz.drawing.briefs import steps_of
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
 from epviz.drawing.layout import View, lay_out
+from epviz.drawing.run_charts import CHARTS
 from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
+from epviz.report.markup import join, tag
+from epviz.report.run_overview import (
+    RUN_CSS,
+    episode_table,
+    evidence,
+    findings_table,
+    report_charts,
+)
 from epviz.sources import Episodes
+from epviz.tables.listing import Filter, Sort, kept_by
+from epviz.tables.tally import RunFacts, Tally
 from epviz.wording import count
 
 WIDTH = 1100
+WORST = 10
 MAX_LANES = 40
 MAX_DIFFERENCES = 50
 CLOSE_UPS = 3
@@ -47,6 +60,11 @@ h2 {{ border-top: 1px solid #c9cdd3; font-size: 17px; margin-top: 32px; padding-
 .finding {{ border-left: 3px solid #646b75; margin: 10px 0; padding: 2px 12px; }}
 .finding p {{ margin: 2px 0; }} .muted {{ color: #646b75; }}
 .error {{ border-color: #c9302c; }} .warning {{ border-color: #e07b00; }}
+body {{ --ep-line: #c9cdd3; --ep-faint: #e6e8eb; --ep-muted: #646b75; }}
+body {{ --ep-red: #c9302c; --ep-amber: #8a4b00; }} .epviz-error {{ color: #c9302c; }}
+.epviz-muted {{ color: #646b75; }} .epviz-good {{ color: #12805c; }}
+.epviz-row {{ display: flex; gap: 14px; }} .epviz-chart .figure {{ overflow: visible; }}
+{run_css}
 </style></head><body>
 <h1>epviz report</h1>
 {body}
@@ -97,37 +115,72 @@ class Exported(NamedTuple):
 
 
 def export(episodes: Episodes, path: Path, most: int, views: Any, progress: bool) -> Exported:
-    """Checks every episode, and writes a report of the `most` worst."""
-    problems, misfit = list(episodes.problems), None
-    checked, with_errors, coverage = 0, 0, Coverage()
-    worst: list[tuple[int, int, int, Outcome]] = []  # A heap, the mildest on top.
-    for index, outcome in enumerate(outcomes(episodes, Examiner(views), progress=progress)):
-        if outcome.problem is not None:
-            problems.append(outcome.problem)
-            continue
-        if misfit is None and outcome.misfit is not None:
-            misfit = misfit_text(outcome)
-        checked, with_errors = checked + 1, with_errors + bool(outcome.errors)
-        keep = heapq.heappush if len(worst) < most else heapq.heappushpop
-        keep(worst, (outcome.errors, len(outcome.findings), -index, outcome))
-        coverage.add(outcome.coverage)
-    if not checked:
+    """Checks every episode, and writes the run's overview and the `most` worst."""
+    tally = Tally()
+    for outcome in outcomes(episodes, Examiner(views, digests=True), progress=progress):
+        tally.add(outcome)
+    return write_run(path, tally.facts(episodes), most=most)
+
+
+def write_run(
+    path: Path,
+    run: RunFacts,
+    chosen: Filter = Filter(),  # noqa: B008
+    charts: Iterable[str] = CHARTS,
+    by: str | None = None,
+    most: int = WORST,
+    also: Sequence[Section] = (),
+) -> Exported:
+    """The overview, and then the worst of the `chosen` episodes and those that come `also`."""
+    episodes, known = run.episodes, [outcome for outcome in run.outcomes if outcome is not None]
+    problems = [*episodes.problems, *(one.problem for one in known if one.problem is not None)]
+    if not (checked := [outcome for outcome in known if outcome.problem is None]):
+        if not run.is_complete:
+            raise ValueError("No episode has been checked yet, so there is nothing to export.")
         empty = ValueError(f"There is no episode to export.{episodes.why_empty()}")
         raise problems[0] if problems else empty
-    sections = []
-    for _, _, negated, outcome in sorted(worst, reverse=True):
-        record, found = episodes.record(-negated), outcome.findings
+    listed = {
+        at: outcome
+        for at in np.flatnonzero(kept_by(run, chosen)).tolist()
+        if (outcome := run.outcomes[at]) is not None and outcome.problem is None
+    }
+    worst = heapq.nlargest(most, listed, lambda at: (listed[at].errors, len(listed[at].findings)))
+    sections = {}
+    for at in worst:
+        try:
+            record, found = episodes.record(at), listed[at].findings
+        except LoadError as error:  # A capture that rotates may have dropped it since.
+            problems.append(error)
+            continue
         lanes = Lanes(record.own, Beneath(record.handed_on))
-        title = f"Episode {1 - negated:,} of {len(episodes):,}: {outcome.episode_id}"
-        sections.append(Section(title, lanes, found, outcome.coverage, flags_of(found)))
-    sentence = f"{count(checked, 'episode')} checked, {with_errors:,} with errors."
-    if checked > most:
+        title = f"Episode {at + 1:,} of {len(episodes):,}: {episodes.ids[at]}"
+        sections[title] = Section(title, lanes, found, listed[at].coverage, flags_of(found))
+    sections |= {section.title: section for section in also}
+    with_errors = sum(bool(outcome.errors) for outcome in checked)
+    sentence = f"{count(len(checked), 'episode')} checked, {with_errors:,} with errors."
+    if not run.is_complete:
+        sentence += f" The other {len(episodes) - run.checked:,} had not been checked yet."
+    if chosen != Filter():
+        sentence += f" The list has the {len(listed):,} with {_in_words(chosen)}."
+    if len(listed) > most:
         sentence += f" The {most:,} with the most findings are shown."
     stops = list(map(str, episodes.stops))
     sentence += " The capture does not hold the whole run." * bool(stops)
-    notes = [f"Source: {episodes.name}.", sentence, " ".join(coverage.sentences()), *stops[:20]]
-    write(path, sections, [*notes, *filter(None, [misfit]), *map(str, problems[:20])])
+    misfit = next((misfit_text(one) for one in checked if one.misfit is not None), None)
+    notes = [f"Source: {episodes.name}.", sentence, *stops[:20], *map(str, problems[:20])]
+    head = join(findings_table(run, chosen.trial), evidence(run, chosen.trial))
+    overview = tag("div", "epviz-wrong", head)
+    if len(episodes) > 1:
+        table = episode_table(run, np.array(worst, np.intp), Sort("findings", True))
+        overview += report_charts(run, charts, by, chosen.trial) + table
+    write(path, sections.values(), notes, overview)
     return Exported(sentence, problems, misfit)
+
+
+def _in_words(chosen: Filter) -> str:
+    where, trial, group = chosen
+    parts = [where, trial and f"trial {trial}", f"the finding {group[0]}" if group else ""]
+    return ", and ".join(filter(None, parts))
 
 
 def require_report_path(path: Path) -> None:
@@ -138,11 +191,14 @@ def require_report_path(path: Path) -> None:
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
 
 
-def write(path: str | os.PathLike[str], sections: Iterable[Section], notes: Iterable[str]) -> None:
+def write(
+    path: str | os.PathLike[str], sections: Iterable[Section], notes: Iterable[str], head: str = ""
+) -> None:
     from plotly.offline import get_plotlyjs
 
-    body = [*map(Markup("<p>{}</p>").format, notes), *map(_section, sections)]
-    page = _PAGE.format(width=WIDTH, body=Markup().join(body), plotly=Markup(get_plotlyjs()))
+    body = [*map(Markup("<p>{}</p>").format, notes), head, *map(_section, sections)]
+    ours = {"plotly": Markup(get_plotlyjs()), "run_css": Markup(RUN_CSS)}
+    page = _PAGE.format(width=WIDTH, body=Markup().join(body), **ours)
     with atomic(Path(path)) as file:
         file.write(page.encode(errors="replace"))
 

@@ -218,6 +218,13 @@ class Notebook:
         view.settle()
         return view
 
+    def run_screen(self):
+        """The notebook's first debugger, once its Run screen has all episodes checked."""
+        view = DebuggerView(self.page, self.page.locator(".epviz").first)
+        view.root.locator(".epviz-drawn .main-svg").first.wait_for()
+        expect(view.root.locator("progress")).to_have_count(0, timeout=TIMEOUT_S * 1000)
+        return view
+
     def close(self):
         self.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
         self.page.close()
@@ -264,6 +271,27 @@ class DebuggerView:
 
     def hover(self, agent, env_t, chunk=0):
         self.page.mouse.move(*self.point(agent, env_t, chunk), steps=2)
+
+    def chart_point(self, key, x, y):
+        """The page's pixel for a point of one of the Run screen's charts."""
+        plot = self.root.locator(f'[data-chart="{key}"] .js-plotly-plot')
+        plot.scroll_into_view_if_needed()
+        return plot.evaluate(
+            """(plot, [x, y]) => {
+                const {xaxis, yaxis} = plot._fullLayout;
+                const box = plot.getBoundingClientRect();
+                return [
+                    box.left + xaxis._offset + xaxis.l2p(x), box.top + yaxis._offset + yaxis.l2p(y),
+                ];
+            }""",
+            [x, y],
+        )
+
+    def drag_chart(self, key, start, stop, y=0):
+        self.page.mouse.move(*self.chart_point(key, start, y))
+        self.page.mouse.down()
+        self.page.mouse.move(*self.chart_point(key, stop, y), steps=4)
+        self.page.mouse.up()
 
     def drag(self, agent, start, stop, chunk=0):
         self.page.mouse.move(*self.point(agent, start, chunk))

@@ -10,15 +10,16 @@ d
 """
 
 
-def test_sort_by_findings_jump_and_replay(lab):
+def test_pick_from_the_list_jump_and_replay(lab):
     notebook = lab.open(SETUP)
     view = notebook.debugger()
-    view.button("Sort by findings").click()
+    view.button("Run").click()
+    view.root.locator(".epviz-episodes tr", has_text="after-done").click()
     view.button("1 finding").click()
     view.panel.locator(".epviz-finding", has_text="after-done").click()
     notebook.wait_for("(d.episode, d.cursor)", (1, ("b", 1)))
 
-    view.button("▶").click()
+    view.button("◀").click()
     view.tab("What if")
     view.panel.get_by_label("fragment length").fill("2")
     view.button("Replay through RLlib").click()

@@ -56,6 +56,7 @@ def test_the_overview_and_the_jumps(notebook):
 def test_search_and_grouping_fit_a_narrow_window(notebook):
     view = notebook.debugger()
     notebook.run("d.chunks = [crowd(1000, 30), *(crowd(2, 5) for _ in range(60))]")
+    view.button("Episode").click()
     expect(view.root).to_contain_text("lanes 1–20 of 1,000")
     view.button("By module").click()
     expect(view.plot).to_contain_text("team_0 · 250 agents")

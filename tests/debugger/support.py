@@ -44,7 +44,7 @@ def buttons(*parts):
 
 def click(d, name):
     shown = screen(d)
-    do(d, *buttons(shown.toolbar, shown.navigation, shown.tabs, shown.panel)[name])
+    do(d, *buttons(shown.toolbar, shown.navigation, shown.sections, shown.tabs, shown.panel)[name])
 
 
 def episodes(d):

@@ -251,11 +251,13 @@ def test_each_episode_keeps_its_history():
     assert (d.episode, edges(d.chunks)) == (1, [(0, 6)])
     do(d, "open", 0)
     assert edges(d.chunks) == [(0, 7), (7, 14)]
-    assert episodes(d)[1] == "episode 1 of 2 · mission · 14 steps · return 9"
+    sides = "scout +4, carrier +5.5, medic -0.5"
+    assert episodes(d)[1] == f"episode 1 of 2 · mission · {sides} · 14 steps"
 
 
 def test_the_picker_lists_only_nearby_episodes():
     d = show([turns(1, 2) for _ in range(300)])
+    do(d, "show_episode")
     do(d, "open_number", "222")
     assert d.episode == 221
     assert list(episodes(d)[0]) == list(range(199, 251))

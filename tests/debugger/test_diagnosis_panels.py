@@ -37,6 +37,7 @@ def run(tmp_path_factory):
 
 def test_a_lost_reward_is_counted_marked_and_a_click_goes_there(run):
     d = epviz.show(run)
+    click(d, "Episode")
     assert "1 finding" in buttons(screen(d).toolbar)
     assert "Findings (1)" in buttons(screen(d).tabs)
     assert set(marks(d, "error")) == {1}
@@ -70,21 +71,19 @@ def test_only_views_that_the_user_named_are_held_against_the_lookback():
     assert d.findings == []
 
 
-def test_the_picker_sorts_by_findings():
+def test_the_picker_follows_the_list_when_that_is_sorted_by_findings():
     names = ["turns", "paid_early", "nap", "paid_after_death"]
     d = epviz.show([scenario(name, add="_record_step") for name in names])
-    click(d, "Sort by findings")
+    assert d.table["errors"].tolist() == [0, 0, 0, 1]
+    for name in ("Run", "findings", "Episode"):
+        click(d, name)
     options, _ = episodes(d)
-    assert list(options) == [3, 1, 0, 2]
-    assert [label.rpartition(" · ")[2] for label in options.values()][:3] == [
-        "1 error",
-        "1 finding",
-        "0 findings",
-    ]
-    assert d.episode == 3
+    assert (list(options), options[3].endswith("1 error")) == ([3, 1, 0, 2], True)
+    d.episode = 3
     click(d, "▶")
     assert d.episode == 1
-    click(d, "Sort by findings")
+    for name in ("Run", "episode", "Episode"):
+        click(d, name)
     assert list(episodes(d)[0]) == [0, 1, 2, 3]
 
 

@@ -25,7 +25,7 @@ def test_a_bad_lookback_stays_in_its_field_and_is_not_replaced_by_the_old_one(bu
     click(d, button)
     assert "for lookback, got" in as_text(screen(d).notice)
     assert [len(chunk) for chunk in d.chunks] == [12]
-    (field,) = elements(screen(d).toolbar, "input")
+    *_, field = elements(screen(d).toolbar, "input")
     assert (field.get("value"), field.get("aria-invalid")) == (text, "true")
     do(d, "lookback", "4")
     click(d, button)

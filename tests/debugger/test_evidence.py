@@ -331,13 +331,16 @@ def test_the_other_episode_has_its_own_ledger_and_is_sliced_too():
 def test_refresh_keeps_the_sort_the_numbers_the_selection_and_the_lane(tmp_path):
     run = shutil.copytree(NIM, tmp_path / "run")
     d = epviz.show(run)
-    click(d, "Sort by findings")
+    assert len(d.table)
+    click(d, "findings")
+    click(d, "Episode")
     lane = d._state.lanes.every[-1]
     d._run(lambda state: state.point(lane, lane.last))
     d.selection = (1, 3)
     before = d.episode, d.cursor, d._state.cursor.lane.chunk, d.selection, episodes(d)[0]
     epviz.save(scenario("turns"), run / "a-first.epv")
     d.refresh()
+    assert len(d.table) == len(before[4]) + 1
     *place, labels = d.episode, d.cursor, d._state.cursor.lane.chunk, d.selection, episodes(d)[0]
     assert (place, list(labels)) == (list(before[:4]), [*before[4], len(before[4])])
 

@@ -30,6 +30,7 @@ def run(tmp_path_factory):
 
 def test_a_capture_shows_rllibs_chunks_beneath_the_true_episode(run):
     d = epviz.show(run)
+    click(d, "Episode")
     for title in ("true episode · steps 0–3", "RLlib's chunk 1 · steps 0–2", "RLlib's chunk 2"):
         assert title in screen(d).figure
     assert "timing is inferred in RLlib's chunks" in screen(d).figure
@@ -103,7 +104,7 @@ def test_only_the_open_episode_is_read(tmp_path, monkeypatch):
 def test_repeats_stay_visible():
     d = epviz.show([single([0, 1, 2]), single([0, 1, 2])])
     assert "chunk 2 · steps 0–2 · a repeat" in screen(d).figure
-    assert episodes(d)[1].endswith("2 steps · return 3 · 1 repeat")
+    assert episodes(d)[1].endswith("return 3 · 2 steps · 1 repeat")
 
 
 def test_inferred_timing_is_said():

@@ -17,8 +17,9 @@ from epviz.debugger import screen as screens
 from epviz.debugger.panels import PANELS
 from epviz.debugger.screen import open_session, screen_of
 from epviz.debugger.session import Panel
+from epviz.debugger.session.commands import COMMANDS
 from epviz.report import markup
-from tests.debugger.support import Page, as_text, click, elements, episodes, screen
+from tests.debugger.support import Page, as_text, click, elements, screen
 from tests.drawing.games import mission
 from tests.engine.support import scenario
 
@@ -113,10 +114,11 @@ def test_users_text_stays_text_on_the_whole_screen(title):
     assert "<img src=x" not in page + shown.figure
 
 
-def test_sorting_checks_an_episode_that_the_views_do_not_fit():
+def test_the_run_screen_checks_an_episode_that_the_views_do_not_fit():
     d = epviz.show([scenario("turns"), mission()], {"fast": {"obs": epviz.ViewRequirement()}})
-    click(d, "Sort by findings")
-    assert "error" not in episodes(d)[0][0]
+    assert d.table["errors"].tolist() == [0, 0]
+    click(d, "Run")
+    assert "The views do not fit episode turns" in screen(d).sections
 
 
 def test_a_debugger_has_two_models_from_when_it_is_shown_until_it_is_closed():
@@ -151,3 +153,9 @@ def test_only_a_move_of_the_window_keeps_the_panel(monkeypatch):
         session.do(*command)
         texts.append(as_text(screen_of(session).panel))
     assert texts == ["a", "a", "b"]
+
+
+def test_no_command_hides_another_of_the_same_name():
+    shared, of_run, of_episode = map(set, COMMANDS)
+    assert not shared & (of_run | of_episode)
+    assert not (shared | of_episode) & {name for panel in PANELS for name in panel.commands}

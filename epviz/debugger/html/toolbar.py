@@ -1,4 +1,4 @@
-"""The controls above the timeline: two rows, and a third for long or crowded episodes."""
+"""The controls at the top: a row for a run, and for an episode two, or three if it is large."""
 
 from __future__ import annotations
 
@@ -8,16 +8,15 @@ from typing import Any
 from markupsafe import Markup
 
 from epviz.checks.suite import check_stops
+from epviz.debugger.html.picker import picker
 from epviz.debugger.session import Session
-from epviz.debugger.session.state import State
 from epviz.drawing import overview
-from epviz.drawing.briefs import number
 from epviz.report import markup
 from epviz.report.markup import join, muted, tag
-from epviz.sources import is_path
+from epviz.report.run_overview import size_in_words
+from epviz.sources import Episodes, is_path
 from epviz.wording import count, shorten
 
-EPISODES_LISTED = 50
 FEW_AGENTS = 8
 MAX_PROBLEMS = 100
 
@@ -31,70 +30,96 @@ def _button(text: str, title: str, *do: Any, **more: Any) -> Markup:
 
 
 def toolbar(session: Session) -> Markup:
+    episodes = session.whole.episodes
+    others = session.state.others if session.has_episode else None
+    rows = [_of_run(session)] if session.on_run else [_browsing(session), _editing(session)]
+    return join(rows, _checking(session), _problems(episodes), _stops(episodes, others))
+
+
+def _switch(session: Session) -> Markup:
+    """A single episode in memory has no run to show."""
+    whole, on_run = session.whole, session.on_run
+    if not (on_run or len(whole.episodes) > 1 or is_path(whole.source)):
+        return Markup()
+    run = _button("Run", "The whole run: findings, charts and list", "show_run", active=on_run)
+    one = {"active": not on_run, "enabled": session.has_episode}
+    return tag("div", "epviz-joined", run, _button("Episode", "One episode", "show_episode", **one))
+
+
+def _ending(session: Session) -> Markup:
+    helping = session.popup == "help"
     return join(
-        _browsing(session), _editing(session), _problems(session.state), _stops(session.state)
+        _button("Export", "Write an offline HTML report of this", "export"),
+        _button("?", "Marks, mouse and keys (?)", "toggle", "help", active=helping),
     )
+
+
+def _reading(session: Session) -> Markup:
+    if session.whole.following:
+        return _button("● Following", "Stop keeping up", "toggle_following", active=True)
+    refresh = "↻ Refresh" if session.on_run else "↻"
+    return join(
+        _button(refresh, "Read the files again", "reload", aria_label="↻ Refresh"),
+        _button("Follow", "Keep up with training", "toggle_following") * session.on_run,
+    ) * is_path(session.whole.source)
+
+
+def _of_run(session: Session) -> Markup:
+    whole, facts = session.whole, session.whole.facts
+    name, trials = whole.episodes.name, [None, *facts.trials]
+    about = [shorten(name, 36)] * is_path(whole.source) + [size_in_words(facts)]
+    texts = ["all trials", *(f"trial {shorten(trial, 40)}" for trial in facts.trials)]
+    chosen = trials.index(whole.filter.trial) if whole.filter.trial in trials else 0
+    choice = markup.choice("trial", texts, chosen, "choose_trial")
+    return _bar(
+        _switch(session),
+        tag("div", "epviz-about epviz-muted", " · ".join(about), title=name),
+        _progress(session),
+        _right(
+            tag("div", "epviz-trials", choice) * (len(trials) > 2 or bool(whole.filter.trial)),
+            _reading(session),
+            _ending(session),
+        ),
+    )
+
+
+def _progress(session: Session) -> Markup:
+    whole = session.whole
+    done, total = whole.survey.progress if whole.survey else (0, len(whole.episodes))
+    if whole.is_complete or (whole.survey and whole.survey.error):
+        return Markup()
+    bar = tag("progress", value=done, max=max(total, 1))
+    return tag("div", "epviz-group epviz-progress", bar, muted(f"checked {done:,} of {total:,}"))
+
+
+def _checking(session: Session) -> Markup:
+    whole, survey = session.whole, session.whole.survey
+    if survey is not None and survey.error is not None:
+        return markup.failure("Checking the run has stopped", survey.error)
+    notes = [survey.trouble] if survey is not None else []
+    if whole.following and not len(whole.episodes):
+        notes.insert(0, "Waiting for the first episode.")
+    return markup.note(" ".join(notes)) * any(notes)
 
 
 def _browsing(session: Session) -> Markup:
-    state, findings = session.state, session.diagnosis.findings or ()
-    several, is_sorted = len(state.episodes) > 1, state.counts is not None
-    shown = state.episodes, state.episode, is_sorted
-    worst_first = "Check every episode, and list the worst first"
+    findings = session.diagnosis.findings or ()
     has_error = any(finding.severity == "error" for finding in findings)
     kind = "epviz-button epviz-badge" + " epviz-errors" * has_error
     found = count(len(findings), "finding")
-    helping = session.popup == "help"
-    return _bar(
-        session.memo("picker", shown, lambda: _picker(session)),
-        _agents(session),
-        _find_box(session),
-        _group(
-            _button("Sort by findings", worst_first, "sort", active=is_sorted) * several,
-            _button("↻ Refresh", "Read the files again", "reload") * is_path(state.source),
-        ),
-        _right(
-            _button(found, "List the findings", "tab", "Findings", kind=kind) * bool(findings),
-            _button("Export", "Write an offline HTML report of this", "export"),
-            _button("?", "Marks, mouse and keys (?)", "toggle", "help", active=helping),
-        ),
-    )
-
-
-def _picker(session: Session) -> Markup:
-    """It lists only the episodes around the open one, so that the others need not be read."""
-    state = session.state
-    total, position = len(state.episodes), state.position
-    first = position - position % EPISODES_LISTED
-    listed = state.order[max(first - 1, 0) : first + EPISODES_LISTED + 1]
-    options = ((index, _label(state, index), index == state.episode) for index in listed)
-    by_number = {"value": state.episode + 1, "min": 1, "max": total, "change": ("open_number",)}
     return tag(
         "div",
-        "epviz-group epviz-picker",
-        _button("◀", "Previous episode ([)", "turn_episode", -1, enabled=position > 0)
-        * (total > 1),
-        markup.select("episode", options, "open"),
-        _button("▶", "Next episode (])", "turn_episode", 1, enabled=position < total - 1)
-        * (total > 1),
-        tag("input", type="number", title="Go to an episode by its number", **by_number)
-        * (total > EPISODES_LISTED),
+        "epviz-bar epviz-browsing",
+        _switch(session),
+        picker(session),
+        _agents(session),
+        _find_box(session),
+        _right(
+            _button(found, "List the findings", "tab", "Findings", kind=kind) * bool(findings),
+            _reading(session),
+            _ending(session),
+        ),
     )
-
-
-def _label(state: State, index: int) -> str:
-    head = f"episode {index + 1:,} of {len(state.episodes):,}"
-    try:
-        summary = state.episodes.summary(index)
-    except Exception as error:  # One odd episode must not hide the others.
-        return f"{head} · {shorten(str(error), 40)}"
-    id_ = summary.id[:6] if len(summary.id) == 32 else shorten(summary.id, 20)
-    parts = [head, id_, count(summary.steps, "step"), f"return {number(summary.total_reward)}"]
-    parts += [count(summary.repeats, "repeat")] if summary.repeats else []
-    if state.counts is not None:
-        errors, others = state.counts[index]
-        parts.append(count(errors, "error") if errors else count(others, "finding"))
-    return " · ".join(parts)
 
 
 def _agents(session: Session) -> Markup:
@@ -159,8 +184,8 @@ def _editing(session: Session) -> Markup:
     )
 
 
-def _problems(state: State) -> Markup:
-    if not (problems := state.episodes.problems):
+def _problems(episodes: Episodes) -> Markup:
+    if not (problems := episodes.problems):
         return Markup()
     lines = [str(problem) for problem in problems[:MAX_PROBLEMS]]
     lines += [f"… and {len(problems) - MAX_PROBLEMS:,} more"] if problems[MAX_PROBLEMS:] else []
@@ -168,9 +193,9 @@ def _problems(state: State) -> Markup:
     return tag("div", "epviz-error", markup.fold("problems", title, "\n".join(lines)))
 
 
-def _stops(state: State) -> Markup:
-    theirs = () if state.others is None else state.others.stops
-    if not (stops := check_stops(dict.fromkeys([*state.episodes.stops, *theirs]))):
+def _stops(episodes: Episodes, others: Episodes | None) -> Markup:
+    theirs = () if others is None else others.stops
+    if not (stops := check_stops(dict.fromkeys([*episodes.stops, *theirs]))):
         return Markup()
     title = "capture-stopped: the capture does not hold the whole run"
     lines = [f"{stop.message} Fix: {stop.fix}" for stop in stops[:MAX_PROBLEMS]]

@@ -16,12 +16,18 @@ from epviz.debugger.session.accounting import Balance, with_losses
 from epviz.debugger.session.diagnosis import Diagnosis
 from epviz.debugger.session.jumps import NothingThereError
 from epviz.debugger.session.models import Models
+from epviz.debugger.session.run_state import RunState, opens_on_run
 from epviz.debugger.session.search import Result, Search
 from epviz.debugger.session.state import State
-from epviz.drawing.layout import Layout, lay_out
+from epviz.debugger.session.survey import episodes_so_far, name_of
+from epviz.drawing.layout import Layout, View, lay_out
 from epviz.drawing.overlay import Lit
 from epviz.drawing.overview import Overview
+from epviz.drawing.theme import DARK, LIGHT, Palette
+from epviz.io.errors import LoadError
 from epviz.report import page
+from epviz.sources import episodes_of, is_path
+from epviz.tables.listing import Filter
 
 T = TypeVar("T")
 Command = Callable[..., object]
@@ -53,23 +59,39 @@ def _ignore(text: str) -> None:
     pass
 
 
+class CommandSets(NamedTuple):
+    """Each screen hears its own, so that a stray key cannot edit an episode that is not shown."""
+
+    shared: Mapping[str, Command]
+    of_run: Mapping[str, Command]
+    of_episode: Mapping[str, Command]
+
+
 class Session:
     """One debugger: its episodes, models and findings, and what is open on the screen.
 
     Attributes:
+        whole: The run, as `state` is the open episode.
+        on_run: Whether the Run screen is shown, and not the Episode screen.
+        has_opened: Whether that has ever been shown.
         notice: What the last command had to say: news as text, or the error that it raised.
         progress: Is told how far a long command has come.
     """
 
     def __init__(
         self,
-        state: State,
-        commands: Mapping[str, Command],
+        source: Any,
+        other: Any,
+        commands: CommandSets,
         panels: Sequence[Panel],
         models: Models,
         diagnosis: Diagnosis,
+        follow: bool = False,
     ) -> None:
-        self.state, self.models, self.diagnosis = state, models, diagnosis
+        self.models, self.diagnosis, self._other = models, diagnosis, other
+        self.width, self.dark = View.width, View.dark
+        self._state: State | None = None
+        self._begin(source, follow)
         self.panels, self.panel = panels, panels[0]
         self.playing, self.search = False, Search()
         self.popup: str | None = None  # "agents" or "help"
@@ -78,13 +100,48 @@ class Session:
         self._commands = commands
         self._choices: dict[type, Any] = {}
         self._memos: dict[Hashable, tuple[Any, Any]] = {}
-        diagnosis.update(state)
+        self.catch_up()
+
+    def _begin(self, source: Any, follow: bool) -> None:
+        """Only a followed run may be empty, or not there yet."""
+        if follow and is_path(source):
+            try:
+                episodes = episodes_so_far(source)
+            except FileNotFoundError:
+                episodes = episodes_of([])
+                episodes.name = name_of(source)
+            state = None
+        else:
+            state = State(source, self._other)
+            source, episodes = state.source, state.episodes
+        whole = RunState(source, episodes, self.models)
+        whole.follow(follow)
+        self._state, self.whole = state, whole
+        is_compared = self._other is not None and len(episodes) > 0
+        self.on_run = not is_compared and (follow or opens_on_run(source, episodes))
+        self.has_opened = False
+
+    @property
+    def state(self) -> State:
+        if self._state is None:
+            raise ValueError(f"There is no episode in {self.whole.episodes.name} yet.")
+        return self._state
+
+    @property
+    def has_episode(self) -> bool:
+        return self._state is not None
+
+    @property
+    def palette(self) -> Palette:
+        return DARK if self.dark else LIGHT
 
     def do(self, name: str, *arguments: Any, progress: Callable[[str], object] = _ignore) -> None:
-        """Runs a command of the open panel or of the whole debugger. An error is only shown."""
+        """Runs a command of the open panel, screen or whole debugger. An error is only shown."""
         notice, self.progress = self.notice, progress
-        command = self.panel.commands.get(name) or self._commands.get(name)
-        if command is not None:  # Else it was meant for a panel that has closed since.
+        shared, of_run, of_episode = self._commands
+        heard = (of_run, shared) if self.on_run else (self.panel.commands, of_episode, shared)
+        command = next((commands[name] for commands in heard if name in commands), None)
+        if command is not None:  # Else it was meant for a panel or a screen that has closed since.
             with contextlib.suppress(Exception):
                 self.run(lambda: command(self, *arguments))
         self.progress = _ignore
@@ -93,7 +150,7 @@ class Session:
 
     def run(self, change: Callable[[], object]) -> Any:
         """Makes a change. An error is shown, and raised."""
-        self.notice, view = None, self.state.view
+        self.notice, view = None, self._state and self._state.view
         try:
             return change()
         except NothingThereError as nothing:
@@ -103,19 +160,57 @@ class Session:
             self.notice = error
             raise
         finally:
-            self.diagnosis.update(self.state)
-            if self.state.view == view:  # A panel also reads users' objects, which may be new.
+            self.catch_up()
+            # A panel also reads users' objects, which may be new.
+            if self._state is not None and self._state.view == view:
                 self._memos.pop("sheet", None)
+
+    def catch_up(self) -> None:
+        """Takes in what checking has found, and brings the open episode into line with it."""
+        whole = self.whole
+        whole.catch_up()
+        if self._state is None and len(whole.episodes):
+            with contextlib.suppress(LoadError):  # The next reading is another chance.
+                self._state = State(whole.source, self._other, whole.episodes)
+        if (state := self._state) is None:
+            self.on_run = True
+            return
+        if state.episodes is not whole.episodes:
+            state.keep_up(whole.episodes)
+        if (state.view.width, state.view.dark) != (self.width, self.dark):
+            state.view = replace(state.view, width=self.width, dark=self.dark)
+        state.order = whole.order
+        self.has_opened |= not self.on_run
+        self.diagnosis.update(state)
 
     def load(self, source: Any) -> None:
         """Shows another source, with the same settings."""
-        old, new = self.state, State(source, self.state.others)
-        new.view = replace(new.view, width=old.view.width, dark=old.view.dark)
-        self.state, new.lookback = new, old.lookback
+        old, before = self._state, self.whole
+        self._other = self._other if old is None else old.others
+        self._begin(source, False)
+        before.stop()
+        self.whole.listener = before.listener
+        if old is not None:
+            self.state.lookback = old.lookback
+
+    def reload(self) -> None:
+        if self._state is None:
+            self.whole.read_anew(episodes_so_far(self.whole.source))
+        else:
+            self._state.reload()
+            self.whole.read_anew(self._state.episodes)
+
+    def open_panel(self, title: str) -> None:
+        (self.panel,) = (panel for panel in self.panels if panel.title == title)
+        self.on_run = False
 
     def find(self, rule: Any, by: int = 1, patience: float = float("inf")) -> Result:
         result = self.search.find(self.state, rule, by, patience, self.progress)
+        if self.whole.filter != Filter() and not (result.found or self.whole.is_complete):
+            doubt = "The list is of the episodes that have been checked so far."
+            result = result._replace(doubt=f"{result.doubt} {doubt}".strip())
         self.notice = f"{result.news} {result.doubt}".strip()
+        self.on_run &= not result.found
         return result
 
     def choices(self, kind: type[T]) -> T:
@@ -164,15 +259,23 @@ class Session:
         if path is None:
             names = (f"epviz-report{f'-{n}' * (n > 1)}.html" for n in itertools.count(1))
             path = next(name for name in names if not os.path.lexists(name))
-        target, state, found = Path(path).expanduser().absolute(), self.state, self.diagnosis
+        target = Path(path).expanduser().absolute()
         page.require_report_path(target)
-        found.update(state, asked=True)
+        if self.on_run:
+            whole, opened = self.whole, [self._section()] if self.has_episode else []
+            page.write_run(target, whole.facts, whole.filter, whole.charts, whole.by, also=opened)
+            return target
+        state, section, error = self.state, self._section(), self.diagnosis.error
         notes = [f"Source: {state.episodes.name}.", self.balance.text]
         notes += map(str, state.episodes.stops)
-        notes += [] if found.error is None else [f"It could not be checked: {found.error}"]
+        notes += [] if error is None else [f"It could not be checked: {error}"]
+        page.write(target, [section], notes)
+        return target
+
+    def _section(self) -> page.Section:
+        state, found = self.state, self.diagnosis
+        found.update(state, asked=True)
         verdict = found.findings, found.coverage, found.flags
         is_compared = state.lanes.beneath.is_another and found.error is None
         differences = found.differences if is_compared else None
-        section = page.Section(state.title, state.lanes, *verdict, state.view, differences)
-        page.write(target, [section], notes)
-        return target
+        return page.Section(state.title, state.lanes, *verdict, state.view, differences)

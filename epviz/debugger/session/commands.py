@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import wraps
 from typing import Any
 
-from epviz.debugger.session import Command, Session, jumps
+from epviz.debugger.session import Command, CommandSets, Session, jumps
+from epviz.debugger.session.run_commands import RUN_COMMANDS
 from epviz.debugger.session.search import PATIENCE_SECONDS
 from epviz.debugger.session.state import State
 
@@ -80,10 +80,6 @@ def to_end(state: State, by: int) -> None:
 def wheel(state: State, factor: float, x: float, shift: float) -> None:
     state.zoom(factor, x)
     state.pan(shift)
-
-
-def resize(state: State, width: float, dark: bool) -> None:
-    state.view = replace(state.view, width=max(int(width), 240), dark=dark)
 
 
 def open_number(state: State, text: str) -> None:
@@ -181,7 +177,7 @@ def dismiss(session: Session) -> None:
 
 
 def escape(session: Session) -> None:
-    if session.popup is None:
+    if session.popup is None and not session.on_run:
         session.state.select(None)
     dismiss(session)
 
@@ -191,30 +187,28 @@ def show_all_agents(session: Session) -> None:
     dismiss(session)
 
 
+def resize(session: Session, width: float, dark: bool) -> None:
+    session.width, session.dark = max(int(width), 240), dark
+
+
 def tab(session: Session, title: str) -> None:
-    (session.panel,) = (panel for panel in session.panels if panel.title == title)
+    session.open_panel(title)
 
 
-def sort(session: Session) -> None:
+def show_run(session: Session) -> None:
+    session.on_run, session.playing, session.popup = True, False, None
+
+
+def show_episode(session: Session) -> None:
+    """The first time, that is the list's first."""
     state = session.state
-    state.sort(_counts(session) if state.counts is None else None)
-    if state.counts is not None:
+    if not session.has_opened and len(state.order) and state.position != 0:
         state.open(state.order[0])
+    session.on_run, session.popup = False, None
 
 
-def reload(session: Session) -> None:
-    was_sorted = session.state.counts is not None
-    session.state.reload()
-    session.state.sort(_counts(session) if was_sorted else None)
-
-
-def _counts(session: Session) -> list[tuple[int, int]]:
-    counts, total = [], len(session.state.episodes)
-    for found in session.diagnosis.counts(session.state.episodes):
-        counts.append(found)
-        if len(counts) % (total // 100 + 1) == 0:
-            session.progress(f"Checked {len(counts):,} of {total:,} episodes…")
-    return counts
+def toggle_following(session: Session) -> None:
+    session.whole.follow(not session.whole.following)
 
 
 def export(session: Session) -> None:
@@ -231,11 +225,18 @@ _OF_STATE: tuple[Command, ...] = (
     *(State.look, State.pan, State.zoom, State.fit, State.search, State.group, State.open),
     *map(_with_lookback, (State.slice, State.cut)),
     *(State.concat, State.undo, State.redo, State.leave_replay),
-    *(jumps.to_reward, jumps.to_gap, to_end, zoom_in, wheel, resize),
+    *(jumps.to_reward, jumps.to_gap, to_end, zoom_in, wheel),
     *(open_number, lookback, show_agents),
 )
 _OF_SESSION: tuple[Command, ...] = (
-    *(click, drag, seek, to_finding, play, tick, toggle, dismiss, escape),
-    *(show_all_agents, tab, sort, reload, export, find, type_rule),
+    *(click, drag, seek, to_finding, play, tick, show_all_agents, find, type_rule),
 )
-COMMANDS = {f.__name__: _on_state(f) for f in _OF_STATE} | {f.__name__: f for f in _OF_SESSION}
+_SHARED: tuple[Command, ...] = (
+    *(toggle, dismiss, escape, resize, tab, show_run, show_episode),
+    *(toggle_following, Session.reload, export),
+)
+COMMANDS = CommandSets(
+    {f.__name__: f for f in _SHARED},
+    RUN_COMMANDS,
+    {f.__name__: _on_state(f) for f in _OF_STATE} | {f.__name__: f for f in _OF_SESSION},
+)

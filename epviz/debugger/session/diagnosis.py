@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.differences import Difference, diff_chunks
-from epviz.checks.examiner import Examiner
 from epviz.checks.findings import Finding
-from epviz.checks.scan import outcomes
 from epviz.checks.suite import check_record
 from epviz.debugger.session.models import Models
 from epviz.debugger.session.state import State
 from epviz.drawing.lanes import Flag, Lanes
 from epviz.report.page import flags_of
-from epviz.sources import Episodes
 
 MAX_UNASKED = 200_000
 """Beyond so many transitions an episode is checked only on request, so that it opens at once."""
@@ -66,9 +61,3 @@ class Diagnosis:
         self.update(state, asked=True)
         if self.error is not None:
             raise self.error
-
-    def counts(self, episodes: Episodes) -> Iterator[tuple[int, int]]:
-        """The errors and other findings of each episode. Being unreadable is an error."""
-        for outcome in outcomes(episodes, Examiner(views_of=self._models.named_views)):
-            errors = outcome.errors
-            yield (1, 0) if outcome.problem else (errors, len(outcome.findings) - errors)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from epviz.checks.examiner import Examiner
 from epviz.engine.chunks import Chunks
 from epviz.rllib.connectors import is_for_learner
 from epviz.views.inputs import modules_in
@@ -46,6 +47,12 @@ class Models:
         if not self._edited:
             return self._given
         return {module_id: self.named_views_of(module_id) for module_id in modules_in(chunks)}
+
+    def examiner(self) -> Examiner:
+        """For a whole run, with the views that `named_views` gives."""
+        if not self._edited:
+            return Examiner(self._given, digests=True)
+        return Examiner(views_of=self.named_views, digests=True)
 
     def has_views(self, module_id: Any) -> bool:
         """Whether the user gave any. If not, `views_of` starts from some examples."""

@@ -33,7 +33,7 @@ class Search:
     def __init__(self) -> None:
         self.text = ""  # In the box on the page.
         self._landed: Any = None
-        self._paused: tuple[Any, int] = None, 0
+        self._paused: tuple[Any, set[str]] = None, set()
 
     def find(
         self,
@@ -46,14 +46,13 @@ class Search:
         """Moves the cursor forwards (`by` = 1) or back (-1), and never around the end."""
         rule, began = rule_of(given), time.monotonic()
         self.text = given if isinstance(given, str) else self.text
-        key = given, by, _whereabouts(state), state.episodes, state.order
-        start = state.position if state.episode in state.order else None
-        ahead = list(state.order[start::by])
-        done = self._paused[1] if self._paused[0] == key else 0
-        self._paused, unreadable, told = (None, 0), 0, began
+        key = given, by, _whereabouts(state)
+        ahead = list(state.order[state.position :: by])
+        done = self._searched(state, ahead) if self._paused[0] == key else 0
+        self._paused, unreadable, told = (None, set()), 0, began
         for at, episode in enumerate(ahead[done:], done):
             if (now := time.monotonic()) - began > patience and at > done:
-                self._paused = key, at
+                self._paused = key, {state.episodes.ids[index] for index in ahead[:at]}
                 searched = f"{at:,} of {count(len(ahead), 'episode')}"
                 return Result(False, f"No match so far, in {searched}. Search again to go on.")
             if now - told > 0.25:
@@ -69,9 +68,17 @@ class Search:
                 return self._land(state, episode, step)
         doubts = names_sought([rule]).absent
         doubts += [f"{count(unreadable, 'episode')} could not be read."] * bool(unreadable)
-        among = f", in {count(len(ahead), 'episode')}" * (len(state.episodes) > 1)
+        noun = "listed episode" if len(state.order) < len(state.episodes) else "episode"
+        among = f", in {count(len(ahead), noun)}" * (len(state.episodes) > 1)
         news = f"No step {'after' if by > 0 else 'before'} the cursor matches{among}."
         return Result(False, news, " ".join(doubts))
+
+    def _searched(self, state: State, ahead: list[int]) -> int:
+        """How many were searched before the pause. By id, since a followed run changes."""
+        ids, searched = state.episodes.ids, self._paused[1]
+        return next(
+            (at for at, index in enumerate(ahead) if ids[index] not in searched), len(ahead)
+        )
 
     def _land(self, state: State, episode: int, step: AgentStep) -> Result:
         moved = episode != state.episode

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -29,22 +30,27 @@ class History:
 
 
 class State(Viewport):
-    """The episodes, and what was done to each. A method that raises has changed nothing."""
+    """The episodes, and what was done to each. A method that raises has changed nothing.
 
-    def __init__(self, source: Any, other: Any = None) -> None:
+    Attributes:
+        episode: The index of the open one. None if a followed run has dropped it meanwhile.
+        order: The indices of those that the Run screen lists.
+    """
+
+    def __init__(self, source: Any, other: Any = None, episodes: Episodes | None = None) -> None:
         super().__init__()
         source = list(source) if isinstance(source, Iterator) else source  # It is read again.
         other = list(other) if isinstance(other, Iterator) else other
-        self.source, self.episodes = source, _some_episodes(source)
+        self.source, self.episodes = source, episodes or _some_episodes(source)
         self._other = other
         self.others = None if other is None else episodes_of(other)
-        self.counts: list[tuple[int, int]] | None = None  # Errors and other findings, if sorted.
+        self.episode: int | None
         self.order: Sequence[int] = range(len(self.episodes))
         self.balance: Balance
         self._records: _Records
         self.lookback = 1
         self.bad_lookback: str | None = None  # What stands in the field, if that was refused.
-        self._histories: dict[int, History] = {}
+        self._histories: dict[str, History] = {}
         self.open(0)
 
     @property
@@ -53,11 +59,20 @@ class State(Viewport):
 
     @property
     def history(self) -> History:
-        return self._histories[self.episode]
+        return self._histories[self.episode_id]
+
+    @property
+    def unedited(self) -> Chunks:
+        return self._records[0].own
+
+    @property
+    def episode_id(self) -> str:
+        return str(self.unedited[0].id_)
 
     @property
     def title(self) -> str:
-        title = f"Episode {self.episode + 1:,} of {len(self.episodes):,}: {self.chunks[0].id_}"
+        place = "" if self.episode is None else f" {self.episode + 1:,} of {len(self.episodes):,}"
+        title = f"Episode{place}: {self.chunks[0].id_}"
         return title if self.rerun is None else f"{title}, replayed with {self.rerun}"
 
     @property
@@ -96,7 +111,7 @@ class State(Viewport):
         if episode == self.episode:
             return self.chunks
         chunks = self.episodes[episode]
-        for operation in self._histories.get(episode, History()).done:
+        for operation in self._histories.get(str(chunks[0].id_), History()).done:
             planned = operation.of(chunks) if isinstance(operation, Slice) else operation
             chunks = planned.apply(chunks)
         return chunks
@@ -109,39 +124,49 @@ class State(Viewport):
         self.lookback, self.bad_lookback = operator.index(steps), None
 
     def turn_episode(self, by: int) -> None:
-        if 0 <= self.position + by < len(self.episodes):
-            self.open(self.order[self.position + by])
+        """From an episode that the list lacks, the way on leads to its first."""
+        position = self.position
+        if 0 <= (place := by - 1 if position is None else position + by) < len(self.order):
+            self.open(self.order[place])
 
-    def open(self, episode: int) -> None:
-        """Show another episode, as it was left."""
+    def open(self, episode: int | str) -> None:
+        """Show another episode, as it was left. Text is its id, or how that begins."""
         count = len(self.episodes)
+        episode = _index_of(episode, self.episodes.ids) if isinstance(episode, str) else episode
         if not -count <= operator.index(episode) < count:
             raise IndexError(f"Expected an episode from 0 to {count - 1}, got {episode}.")
         episode = operator.index(episode) % count
-        history = self._histories.get(episode, History())
-        self._show(_records_of(self.episodes, self.others, episode), history.done)
-        self.episode, self._histories[episode] = episode, history
+        records = _records_of(self.episodes, self.others, episode)
+        history = self._histories.get(str(records[0].own[0].id_), History())
+        self._show(records, history.done)
+        self.episode, self._histories[self.episode_id] = episode, history
         self.cursor = None
         self._settle(refit=True)
 
     def reload(self) -> None:
-        """Read the source again. Episodes keep their numbers and histories, and the place stays."""
+        """Read the source again. Episodes keep their order and histories, and the place stays."""
         episodes, others = _some_episodes(self.source).after(self.episodes), self.others
         others = None if others is None else episodes_of(self._other).after(others)
-        positions, ids = {id_: index for index, id_ in enumerate(episodes.ids)}, self.episodes.ids
-        histories = {
-            positions[ids[index]]: history
-            for index, history in self._histories.items()
-            if ids[index] in positions
-        }
-        episode = positions.get(ids[self.episode], 0)
+        self._move_to(episodes, others, self._index_in(episodes) or 0)
+
+    def keep_up(self, episodes: Episodes) -> None:
+        """Take a later reading. The open episode stays on show, even if that lacks it."""
+        old, new = self.episode, self._index_in(episodes)
+        before = None if old is None else self.episodes.only([old]).versions()
+        if new is not None and episodes.only([new]).versions() != before:
+            with contextlib.suppress(ValueError):  # Its files may have gone since.
+                self._move_to(episodes, self.others, new)
+        self.episodes, self.episode = episodes, new
+
+    def _index_in(self, episodes: Episodes) -> int | None:
+        return episodes.ids.index(self.episode_id) if self.episode_id in episodes.ids else None
+
+    def _move_to(self, episodes: Episodes, others: Episodes | None, episode: int) -> None:
         old, cursor, selection, refit = self.lanes, self.cursor, self.selection, self.shows_all()
-        history = histories.setdefault(episode, History())
+        is_same = episodes.ids[episode] == self.episode_id
+        history = self._histories.setdefault(episodes.ids[episode], History())
         self._show(_records_of(episodes, others, episode), history.done)
-        is_same = episodes.ids[episode] == ids[self.episode]
-        self.episodes, self.others = episodes, others
-        self.episode, self._histories = episode, histories
-        self.sort(None)
+        self.episodes, self.others, self.episode = episodes, others, episode
         self._settle(refit)
         if cursor is not None and is_same:
             chunk = cursor.lane.chunk
@@ -152,16 +177,11 @@ class State(Viewport):
             if selection and self.lanes.start <= selection[0] and selection[1] <= self.lanes.stop:
                 self.selection = selection
 
-    def sort(self, counts: list[tuple[int, int]] | None) -> None:
-        """List the episodes with the most errors first. None undoes that."""
-        self.counts, self.order = counts, range(len(self.episodes))
-        if counts is not None:
-            self.order = sorted(self.order, key=lambda index: counts[index], reverse=True)
-
     @property
-    def position(self) -> int:
-        """Of the open episode, in `order`."""
-        return self.order.index(self.episode)
+    def position(self) -> int | None:
+        """Of the open episode in `order`, if that has it."""
+        is_listed = self.episode is not None and self.episode in self.order
+        return self.order.index(self.episode) if is_listed else None
 
     # Operations
 
@@ -218,7 +238,7 @@ class State(Viewport):
 
     def code(self) -> str:
         """Python that rebuilds `chunks`."""
-        return script_for(self.source, self.episodes.ids[self.episode], self.history.done)
+        return script_for(self.source, self.episode_id, self.history.done)
 
     def _do(self, operation: Operation) -> None:
         refit = self.shows_all() or isinstance(operation, Slice)
@@ -243,6 +263,18 @@ def _some_episodes(source: Any) -> Episodes:
     if not len(episodes := episodes_of(source)):
         raise ValueError(f"Expected at least one episode to show, got none.{episodes.why_empty()}")
     return episodes
+
+
+def _index_of(text: str, ids: list[str]) -> int:
+    if text in ids:
+        return ids.index(text)
+    found = [at for at, id_ in enumerate(ids) if id_.startswith(text)]
+    if not found:
+        raise ValueError(f"There is no episode {text!r} among these {len(ids):,}.")
+    if found[1:]:
+        some = " and ".join(repr(ids[at]) for at in found[:2])
+        raise ValueError(f"{len(found):,} ids begin with {text!r}, such as {some}. Give more.")
+    return found[0]
 
 
 def _records_of(episodes: Episodes, others: Episodes | None, episode: int) -> _Records:

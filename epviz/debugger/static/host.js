@@ -21,11 +21,11 @@ function isOnDarkGround(root) {
   return 0.3 * red + 0.6 * green + 0.1 * blue < 128;
 }
 
-function watchPage(root, timeline, link, redraw, signal) {
+function watchPage(root, ruler, link, redraw, signal) {
   let reported = null;
   let timer = null;
   const measure = () => {
-    const [width, dark] = [timeline.clientWidth || reported?.width, isOnDarkGround(root)];
+    const [width, dark] = [ruler.clientWidth || reported?.width, isOnDarkGround(root)];
     root.classList.toggle("epviz-dark", dark);
     if (width && (width !== reported?.width || dark !== reported?.dark)) {
       reported = { width, dark };
@@ -84,11 +84,14 @@ function mount(root, model, link, hasStopped, signal) {
   const sheet = (part) => {
     const holder = element(root, `epviz-sheet epviz-${part}-part`);
     on(part, () => show(holder, model.get(`_${part}`)));
+    return holder;
   };
 
-  ["toolbar", "navigation", "notice"].forEach(sheet);
+  const [toolbar] = ["toolbar", "navigation", "notice"].map(sheet);
   const strip = element(root, "epviz-overview");
   const status = element(element(root, "epviz-status"), "");
+  const redrawCharts = mountCharts(sheet("sections"), model, link, signal);
+  ["sections", "charts", "band"].forEach((part) => on(part, redrawCharts));
   const timeline = element(root, "epviz-timeline");
   ["tabs", "panel"].forEach(sheet);
 
@@ -98,7 +101,7 @@ function mount(root, model, link, hasStopped, signal) {
   const redraw = mountTimeline(timeline, model, link, signal);
   on("figure", redraw);
   on("overlay", redraw);
-  watchPage(root, timeline, link, redraw, signal);
+  watchPage(root, toolbar, link, () => [redraw(), redrawCharts()], signal);
   watchKeys(root, model, link, signal);
 
   window.addEventListener("pointerdown", (event) => {

@@ -47,7 +47,7 @@ function merge(old, fresh) {
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
-  mergeChildren(old, fresh);
+  if (!old.dataset?.chart) mergeChildren(old, fresh); // What is in a chart is plotly's.
 }
 
 function pixelUnder(image, event) {

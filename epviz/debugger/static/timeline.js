@@ -6,7 +6,7 @@ const CONFIG = {
   typesetMath: false,
 };
 
-// The pointer in the figure's own units: x in env steps, y in pixels from the top lane.
+// The pointer in the figure's own units. A timeline's are env steps, and pixels from the top lane.
 function locate(plot, event) {
   const { xaxis, yaxis } = plot._fullLayout;
   const box = plot.getBoundingClientRect();
@@ -15,11 +15,12 @@ function locate(plot, event) {
   return { px, x: xaxis.p2l(px - xaxis._offset), y, onLabels: px < xaxis._offset };
 }
 
-function watchPointer(root, plot, link) {
+// `report` gets where the pointer went down, and after a drag also where it came up.
+function watchDrags(root, plot, report) {
   const band = element(root, "epviz-band");
   plot.addEventListener("pointerdown", (down) => {
     if (down.button !== 0 || !plot._fullLayout) return;
-    root.focus({ preventScroll: true });
+    root.closest("[tabindex]").focus({ preventScroll: true });
     const from = locate(plot, down);
     const gesture = new AbortController();
     const listen = (name, handler) =>
@@ -39,11 +40,7 @@ function watchPointer(root, plot, link) {
     listen("pointerup", (up) => {
       finish();
       const to = locate(plot, up);
-      if (Math.abs(to.px - from.px) >= DRAG_PX) {
-        link.call("drag", from.x, to.x, from.y);
-      } else {
-        link.call("click", from.onLabels ? null : from.x, from.y);
-      }
+      report(from, Math.abs(to.px - from.px) >= DRAG_PX ? to : null);
     });
   });
 }
@@ -77,7 +74,10 @@ function mountTimeline(root, model, link, signal) {
   const note = element(root, "epviz-loading");
   note.textContent = "Drawing the timeline…";
   const plot = element(root, "epviz-plot");
-  watchPointer(root, plot, link);
+  watchDrags(root, plot, (from, to) => {
+    if (to) link.call("drag", from.x, to.x, from.y);
+    else link.call("click", from.onLabels ? null : from.x, from.y);
+  });
   watchWheel(plot, link);
 
   let loading = null;

@@ -1,0 +1,264 @@
+"""The charts of a run, as plotly figures. A new one is a line in `CHARTS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epviz.drawing.run_series import Binning
+from epviz.drawing.theme import CLEAR, FONT, Palette
+from epviz.drawing.traces import Spec, for_plotly
+from epviz.io.discovery import natural_order
+from epviz.tables.listing import NUMBER
+from epviz.tables.tally import ActionCounts, Positions, RunFacts
+from epviz.wording import shorten
+
+HEIGHT = 150
+MAX_PLOTS = 4
+"""Of one chart that needs a plot for each side."""
+MAX_KINDS = 10
+DASHES = "solid", "dash", "dot", "dashdot"
+
+Misses = Callable[[int, float], tuple[Positions, NDArray[np.float64]]]
+"""For a bin and a height: the rows of the agents there, and how far each is from the pointer."""
+
+
+class RunPlot(NamedTuple):
+    title: str
+    hint: str
+    figure: Spec
+    misses: Misses
+    legend: Sequence[tuple[str, str]] = ()  # Names and colours, if they are not the lines'.
+    remark: str = ""
+
+
+Chart = Callable[[RunFacts, Binning, Palette], Iterator[RunPlot]]
+
+
+def column_chart(
+    column: str, run: RunFacts, binning: Binning, palette: Palette, title: str = ""
+) -> Iterator[RunPlot]:
+    """Of a column of the agents' table. There is none while that column is missing or empty."""
+    if column not in run.agents:
+        return
+    if run.agents[column].dtype.kind in "biuf":
+        yield from _means(title or column, run.numbers(column, True), binning, palette)
+    else:
+        codes, names = run.codes(column, True)
+        rows = np.flatnonzero(codes >= 0)
+        counts = ActionCounts(rows, codes[rows], np.ones(len(rows)), [n or "none" for n in names])
+        yield from _first_plots(list(_shares(title or column, counts, binning, palette)))
+
+
+def action_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[RunPlot]:
+    """How often each discrete action was taken, and the mean of each continuous one."""
+    rows, codes, counts, names = run.actions
+    parts, plots = [name.rpartition("=")[0] for name in names], list[RunPlot]()
+    for part in dict.fromkeys(parts):
+        own = np.array([other == part for other in parts])
+        kept = slice(None) if own.all() else own[codes]
+        labels = [name.rpartition("=")[2] for name in names]
+        taken = ActionCounts(rows[kept], codes[kept], counts[kept], labels)
+        plots += _shares(f"actions {part}".strip(), taken, binning, palette)
+    for column in run.agents.columns:
+        if column.partition("/")[0] == "action":
+            plots += column_chart(column, run, binning, palette)
+    return _first_plots(plots)
+
+
+CHARTS: dict[str, Chart] = {
+    "total_reward": partial(column_chart, "total_reward", title="return"),
+    "length": partial(column_chart, "length", title="length in agent steps"),
+    "ending": partial(column_chart, "ending", title="endings"),
+    "actions": action_chart,
+}
+"""Those that a run opens with."""
+
+
+def chart_names(run: RunFacts) -> list[str]:
+    """All that can be drawn."""
+
+    def names() -> list[str]:
+        filled = run.agents.columns[run.agents.notna().any()]
+        return [*dict.fromkeys([*CHARTS, *filled.drop(["agent_id", "module_id"], "ignore")])]
+
+    return run.memo("charts", names)
+
+
+def plots_of(name: str, run: RunFacts, binning: Binning, palette: Palette) -> list[RunPlot]:
+    chart = CHARTS.get(name) or partial(column_chart, name)
+    key = "plots", name, id(binning), palette  # The run keeps its binnings.
+    return run.memo(key, lambda: list(chart(run, binning, palette)))
+
+
+def agent_at(
+    plot: RunPlot, binning: Binning, x: float, y: float, preferred: NDArray[np.bool_]
+) -> int | None:
+    """The row of the agent that a click means: a `preferred` one, if the bin has any."""
+    bins = sorted(range(binning.bins), key=lambda at: abs(at - binning.bin_at(x)))
+    for rows, misses in (plot.misses(at, y) for at in bins):
+        if len(rows):
+            return int(rows[np.lexsort((misses, ~preferred[rows]))[0]])
+    return None
+
+
+def _first_plots(plots: list[RunPlot]) -> Iterator[RunPlot]:
+    yield from plots[: MAX_PLOTS - 1]
+    for last in plots[MAX_PLOTS - 1 : MAX_PLOTS]:
+        more = len(plots) - MAX_PLOTS
+        yield last._replace(remark=f"{more:,} more like it not drawn") if more else last
+
+
+def _rounded(values: NDArray[np.float64]) -> list[float | None]:
+    return [float(f"{v:.5g}") if abs(v) < np.inf else None for v in values.tolist()]
+
+
+def _means(
+    title: str, values: NDArray[np.float64], binning: Binning, palette: Palette
+) -> Iterator[RunPlot]:
+    """The band is a standard deviation each way, but never beyond the values that occur."""
+    known = np.isfinite(values)
+    lacking = 0 if known.all() else np.count_nonzero(~known & (binning.cells < binning.size))
+    cells, kept = (binning.cells, values) if known.all() else (binning.cells[known], values[known])
+    sizes = binning.sums(cells)
+    if not sizes.any():
+        return
+    with np.errstate(all="ignore"):
+        centred = kept - kept[0]
+        shift = binning.sums(cells, centred) / sizes
+        spread = np.sqrt(np.maximum(binning.sums(cells, centred * centred) / sizes - shift**2, 0))
+    means, bounds = shift + kept[0], (kept.min(), kept.max())
+    bands, curves = [], []
+    for at, line in enumerate(binning.lines):
+        colour, mean = palette.series[at], means[at, 0]
+        if np.any(spread[at, 0] > 0):
+            edge = {**_along(binning), "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
+            low, high = (np.clip(mean + by * spread[at, 0], *bounds) for by in (-1, 1))
+            fill = {"fill": "tonexty", "fillcolor": _faint(colour, len(binning.lines))}
+            bands += [edge | {"y": _rounded(low)}, edge | fill | {"y": _rounded(high)}]
+        for is_evaluation in np.flatnonzero(sizes[at].any(axis=1)).tolist():
+            name = for_plotly(line.name) + ", evaluation" * is_evaluation
+            is_sparse = bool(np.count_nonzero(sizes[at, 0]) < 12)
+            curve = {
+                "name": name,
+                "y": _rounded(means[at, is_evaluation]),
+                "customdata": sizes[at, is_evaluation].tolist(),
+                "hovertemplate": f"{name}: %{{y:.4~g}} (n = %{{customdata:,}})<extra></extra>",
+                "mode": "markers" if is_evaluation else "lines" + "+markers" * is_sparse,
+                "line": {"color": colour, "width": 1.6, "dash": DASHES[line.side % len(DASHES)]},
+                "marker": {"color": colour, "size": 4},
+                "cliponaxis": False,
+            }
+            if is_evaluation:
+                curve["marker"] = {"color": colour, "size": 7, "symbol": "diamond-open"}
+            curves.append(_along(binning) | curve)
+
+    def misses(at: int, y: float) -> tuple[Positions, NDArray[np.float64]]:
+        is_drawn = known & (binning.cells < binning.size)
+        rows = np.flatnonzero(is_drawn & (binning.cells % binning.bins == at))
+        return rows, np.abs(values[rows] - y)
+
+    hint = "The mean for an agent in an episode, with a band of one standard deviation"
+    figure = {"data": bands + curves, "layout": _layout(binning, palette)}
+    remark = f"{lacking:,} with no finite value left out" * bool(lacking)
+    yield RunPlot(title, hint, figure, misses, remark=remark)
+
+
+def _shares(
+    title: str, counted: ActionCounts, binning: Binning, palette: Palette
+) -> Iterator[RunPlot]:
+    """Stacked bars for each line, or once if all are alike. Evaluation counts only if alone."""
+    rows, codes, counts, names = counted
+    cells, totals = binning.cells[rows], np.bincount(codes, counts, len(names))
+    common = [code for code in np.argsort(-totals, kind="stable").tolist() if totals[code]]
+    named = common if len(common) <= MAX_KINDS else common[: MAX_KINDS - 1]
+    named.sort(key=lambda code: natural_order(names[code]))
+    labels = [shorten(names[code], 20) for code in named] + ["others"] * (len(named) < len(common))
+    ranks = np.full(len(names), len(named))
+    ranks[named] = np.arange(len(named))
+    kinds, size = ranks[codes], binning.size + 1
+    flat = np.bincount(kinds * size + cells, counts, len(labels) * size).reshape(len(labels), size)
+    sums = flat[:, :-1].reshape(len(labels), 2 * len(binning.lines), binning.bins)
+    with np.errstate(all="ignore"):
+        shares = 100 * sums / sums.sum(axis=0)
+
+    def misses(series: int, at: int, y: float) -> tuple[Positions, NDArray[np.float64]]:
+        kind = min(int(np.searchsorted(np.cumsum(shares[:, series, at]), y)), len(labels) - 1)
+        here = np.flatnonzero(cells == series * binning.bins + at)
+        return rows[here], -counts[here] * (kinds[here] == kind)
+
+    filled = np.flatnonzero(sums.any(axis=(0, 2))).tolist()
+    for is_evaluation in (0,) if any(series % 2 == 0 for series in filled) else (1,):
+        own = [series for series in filled if series % 2 == is_evaluation]
+        is_shared = all(np.array_equal(shares[:, s], shares[:, own[0]], True) for s in own)
+        is_shared &= len(own) == len(binning.lines)
+        for series in own[:1] if is_shared else own:
+            used = np.flatnonzero(sums[:, series].any(axis=1)).tolist()
+            legend = [(labels[kind], palette.kinds[kind]) for kind in used]
+            bars = [
+                _bar(label, colour, shares[kind, series], binning)
+                for kind, (label, colour) in zip(used, legend, strict=True)
+            ]
+            layout: Spec = _layout(binning, palette) | {"barmode": "stack", "bargap": 0}
+            layout["yaxis"] |= {"range": [0, 100], "tickvals": [0, 50, 100], "ticksuffix": "%"}
+            whose = "" if is_shared else f" · {binning.lines[series // 2].name}"
+            stage = ("training only", "evaluation only")[is_evaluation] * binning.has_evaluation
+            figure, hint = {"data": bars, "layout": layout}, "The share of each"
+            yield RunPlot(title + whose, hint, figure, partial(misses, series), legend, stage)
+
+
+def _bar(label: str, colour: str, shares: NDArray[np.float64], binning: Binning) -> Spec:
+    return {
+        **_along(binning, "bar"),
+        "name": for_plotly(label),
+        "y": _rounded(shares.round(1)),
+        "width": binning.width,
+        "marker": {"color": colour, "line": {"width": 0}},
+        "hovertemplate": f"{for_plotly(label)}: %{{y}}<extra></extra>",
+    }
+
+
+def _along(binning: Binning, kind: str = "scatter") -> dict[str, Any]:
+    steps = {"type": kind, "x0": binning.first + (binning.width - 1) / 2, "dx": binning.width}
+    return steps | ({"connectgaps": True} if kind == "scatter" else {})
+
+
+def _faint(colour: str, lines: int) -> str:
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{0.16 if lines <= 2 else 0.07})"
+
+
+def _layout(binning: Binning, palette: Palette) -> Spec:
+    first, last = binning.first, binning.last
+    axis: Spec = {"fixedrange": True, "gridcolor": palette.grid, "zerolinecolor": palette.outline}
+    axis |= {"ticklabeloverflow": "allow", "ticklabelstandoff": 5}
+    ticks, text = sorted({first, last}), "episode" if binning.axis == NUMBER else binning.axis
+    name = {"text": text * (first < last), "xref": "paper", "yref": "paper"}  # Between the ticks.
+    return {
+        "height": HEIGHT,
+        "margin": {"l": 42, "r": 20, "t": 8, "b": 22},
+        "font": {"family": FONT, "size": 11, "color": palette.muted},
+        "paper_bgcolor": CLEAR,
+        "plot_bgcolor": CLEAR,
+        "showlegend": False,
+        "dragmode": False,
+        "hovermode": "x unified",
+        "hoverlabel": {"bgcolor": palette.page, "font": {"color": palette.text, "size": 11}},
+        "xaxis": {
+            "fixedrange": True,
+            "range": [first - 0.5, first + binning.bins * binning.width - 0.5],
+            "tickvals": ticks,
+            "tickformat": ",d",
+            "hoverformat": ",.1~f",
+            "ticklabeloverflow": "allow",
+            "showgrid": False,
+            "zeroline": False,
+            "spikethickness": 1,
+        },
+        "annotations": [name | {"x": 0.5, "y": 0, "yanchor": "top", "showarrow": False}],
+        "yaxis": axis | {"nticks": 5, "automargin": True},
+    }
