@@ -7,14 +7,20 @@ Run it from the repository's root, with the development dependencies installed:
 
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from playwright.sync_api import expect
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
+import epviz.rllib
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Lanes
 from epviz.drawing.layout import View, lay_out
+from epviz.drawing.theme import DARK, LIGHT
 from epviz.report.svg import svg_of
-from tests.browser.lab import DebuggerView, jupyterlab
+from notebooks.make_capture import Nim
+from tests.browser.lab import DebuggerView, Lab, jupyterlab
 from tests.engine.support import scenario
 
 CELL = """\
@@ -62,9 +68,49 @@ def draw_concepts() -> None:
         (Path(__file__).parent / f"concept-{name}.svg").write_text(svg_of(figure), "utf-8")
 
 
+def train(folder: Path) -> None:
+    """PPO on the course's faulty game. The runner and the Learner are built with no cluster."""
+    config = (
+        PPOConfig()
+        .environment(Nim)
+        .training(lr=0.003)
+        .multi_agent(policies={"red", "blue"}, policy_mapping_fn=lambda agent, *_, **__: agent)
+        .rl_module(model_config={"fcnet_hiddens": [32, 32]})
+        .debugging(seed=0)
+    )
+    runner = MultiAgentEnvRunner(epviz.rllib.capture(config, folder))
+    learners = config.build_learner_group(spaces=runner.get_spaces())
+    for iteration in range(1, 41):
+        # An algorithm tells its runners this.
+        runner._epviz_position = SimpleNamespace(trial=None, run=None, iteration=iteration)
+        chunks = [chunk for _ in range(10) for chunk in runner.sample(num_timesteps=20)]
+        clock = {"num_env_steps_sampled_lifetime": 200 * iteration}
+        learners.update(episodes=chunks, timesteps=clock, num_epochs=3, minibatch_size=64)
+        runner.module.set_state(learners.get_weights())
+    runner.stop()
+
+
+def shoot_run(lab: Lab) -> None:
+    cell = 'import epviz\n\nd = epviz.show("runs/capture")\nd'
+    notebook = lab.open(cell, width=1400, height=1300, scale=1.5)
+    view = notebook.run_screen()
+    view.button("worst").click()
+    expect(view.root).to_contain_text("the lowest return")
+    view.page.mouse.move(0, 0)
+    view.page.evaluate("document.activeElement.blur()")
+    for theme, ink in (("dark", DARK.muted), ("light", LIGHT.muted)):
+        notebook.set_theme(theme)
+        rgb = f"rgb{tuple(bytes.fromhex(ink[1:]))}"
+        expect(view.root.locator(".xtick text").last).to_have_css("fill", rgb)
+        shoot(view, f"run-{theme}")
+    notebook.close()
+
+
 def main() -> None:
     draw_concepts()
     with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab:
+        train(lab.folder / "runs" / "capture")
+        shoot_run(lab)
         notebook = lab.open(CELL, width=1400, height=1300, scale=1.5)
         view = notebook.debugger()
         notebook.run(CUT)
