@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.drawing.run_series import Binning
+from epviz.drawing.run_series import Binning, Line
 from epviz.drawing.theme import CLEAR, FONT, Palette
 from epviz.drawing.traces import Spec, for_plotly
 from epviz.io.discovery import natural_order
@@ -164,14 +164,14 @@ def _means(
 
     hint = "The mean for an agent in an episode, with a band of one standard deviation"
     figure = {"data": bands + curves, "layout": _layout(binning, palette)}
-    remark = f"{lacking:,} with no finite value left out" * bool(lacking)
+    remark = f"{lacking:,} left out: no finite value" * bool(lacking)
     yield RunPlot(title, hint, figure, misses, remark=remark)
 
 
 def _shares(
     title: str, counted: ActionCounts, binning: Binning, palette: Palette
 ) -> Iterator[RunPlot]:
-    """Stacked bars for each line, or once if all are alike. Evaluation counts only if alone."""
+    """Stacked bars for each line that differs. Evaluation counts only if alone."""
     rows, codes, counts, names = counted
     cells, totals = binning.cells[rows], np.bincount(codes, counts, len(names))
     common = [code for code in np.argsort(-totals, kind="stable").tolist() if totals[code]]
@@ -194,9 +194,7 @@ def _shares(
     filled = np.flatnonzero(sums.any(axis=(0, 2))).tolist()
     for is_evaluation in (0,) if any(series % 2 == 0 for series in filled) else (1,):
         own = [series for series in filled if series % 2 == is_evaluation]
-        is_shared = all(np.array_equal(shares[:, s], shares[:, own[0]], True) for s in own)
-        is_shared &= len(own) == len(binning.lines)
-        for series in own[:1] if is_shared else own:
+        for series, whose in _unlike(own, shares, binning).items():
             used = np.flatnonzero(sums[:, series].any(axis=1)).tolist()
             legend = [(labels[kind], palette.kinds[kind]) for kind in used]
             bars = [
@@ -205,10 +203,28 @@ def _shares(
             ]
             layout: Spec = _layout(binning, palette) | {"barmode": "stack", "bargap": 0}
             layout["yaxis"] |= {"range": [0, 100], "tickvals": [0, 50, 100], "ticksuffix": "%"}
-            whose = "" if is_shared else f" · {binning.lines[series // 2].name}"
             stage = ("training only", "evaluation only")[is_evaluation] * binning.has_evaluation
             figure, hint = {"data": bars, "layout": layout}, "The share of each"
             yield RunPlot(title + whose, hint, figure, partial(misses, series), legend, stage)
+
+
+def _unlike(own: list[int], shares: NDArray[np.float64], binning: Binning) -> dict[int, str]:
+    """The series to draw, with the end of each one's title. One stands for all that are alike."""
+
+    def are_alike(series: list[int], lines: Sequence[Line]) -> bool:
+        same = (np.array_equal(shares[:, other], shares[:, series[0]], True) for other in series)
+        return len(series) == len(lines) and all(same)
+
+    lines, drawn = binning.lines, {}
+    if own and are_alike(own, lines):
+        return {own[0]: ""}
+    for trial in dict.fromkeys(lines[series // 2].trial for series in own):
+        sides = [series for series in own if lines[series // 2].trial == trial]
+        if are_alike(sides, [line for line in lines if line.trial == trial]):
+            drawn[sides[0]] = f" · {shorten(trial, 28)}"
+        else:
+            drawn |= {series: f" · {lines[series // 2].name}" for series in sides}
+    return drawn
 
 
 def _bar(label: str, colour: str, shares: NDArray[np.float64], binning: Binning) -> Spec:

@@ -24,6 +24,7 @@ class Line(NamedTuple):
 
     name: str
     side: int
+    trial: str
 
 
 class Binning(NamedTuple):
@@ -102,7 +103,8 @@ def _binning(run: RunFacts, by: str, trial: str | None) -> Binning:
     for at, side in named:
         parts = [side_names[side]] * (len(sides_drawn) > 1 or len(trials_drawn) == 1)
         parts += [trial_names[at - 1]] * (len(trials_drawn) > 1)
-        lines.append(Line(" · ".join(shorten(p, 28) for p in parts), sides_drawn.index(side)))
+        name = " · ".join(shorten(part, 28) for part in parts)
+        lines.append(Line(name, sides_drawn.index(side), trial_names[at - 1]))
     span, most = last - first + 1, min(MAX_BINS, MAX_POINTS // max(len(lines), 1))
     if axis == NUMBER:
         most = min(most, MAX_BINS // 2, max(span // EPISODES_IN_A_BIN, 24))  # Else it is noise.

@@ -96,7 +96,7 @@ def test_the_table_is_that_of_epviz_table_and_where_filters_everything():
     press(d, "]")
     assert (d.episode, "2 of 5 listed" in text(d)) == (18, True)
     d.episode = 0
-    assert "not among 5 listed" in text(d)
+    assert "not listed" in text(d)
     press(d, "]")
     assert d.episode == 15
 
@@ -182,7 +182,7 @@ def test_the_charts_are_what_pandas_makes_of_the_table_of_agents():
     zeros = 100 * lengths.size() / lengths.sum()
     assert curves(d, "0 actions")["0"] == pytest.approx(zeros.to_dict(), abs=0.06)
     assert list(curves(d, "1 actions")) == ["2"]
-    assert "1 with no finite value left out" in text(d) and "training only" in text(d)
+    assert "1 left out: no finite value" in text(d) and "training only" in text(d)
     add_chart(d, "last_info/mood")
     assert curves(d, "0 last_info/mood")["tired"][0] == 40
     click(d, "Close return")
@@ -226,6 +226,7 @@ def test_trials_lie_over_each_other_until_one_is_chosen():
     d = checked([*season(15, trial="a"), *season(20, trial="b")])
     assert list(curves(d, "0 length")) == ["red · a", "blue · a", "red · b", "blue · b"]
     assert "What is wrong in 35 episodes" in text(d)
+    assert "endings · a ✕" in text(d) and "actions · blue · b ✕" in text(d)
     do(d, "choose_trial", 1)
     assert (list(curves(d, "0 length")), set(d.table["trial"])) == (["red", "blue"], {"a"})
     assert "15 episodes of trial a" in text(d) and "What is wrong" not in text(d)

@@ -53,7 +53,7 @@ def _picker(state: State, facts: RunFacts | None) -> Markup:
     beside = tag("input", type="number", title="Go to an episode by its number", **by_number)
     beside *= total > EPISODES_LISTED
     if listed < total:
-        text = f"not among {listed:,}" if position is None else f"{position + 1:,} of {listed:,}"
+        text = "not" if position is None else f"{position + 1:,} of {listed:,}"
         beside = markup.link(f"{text} listed", "show_run", title="The Run screen has the filter")
     return tag(
         "div",

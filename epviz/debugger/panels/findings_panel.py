@@ -78,7 +78,7 @@ def render(session: Session) -> Markup:
         verdict = paragraph(f"There is no finding in {steps}, as far as they were seen.")
     elif not diagnosis.findings:
         verdict = paragraph(markup.good(f"✓ Nothing is wrong in what was seen of {steps}."))
-    others = "The Run screen has those of all episodes." * (len(session.state.episodes) > 1)
+    others = "The Run screen has the findings of all episodes." * (len(session.state.episodes) > 1)
     return join(
         markup.note(f"These are the findings of a replay with {rerun}.") * (rerun is not None),
         stale_note(session),
