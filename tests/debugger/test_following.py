@@ -28,12 +28,13 @@ def examined(monkeypatch):
     """The ids that have been checked. Checking waits at game-12 until `go` is set."""
 
     class Examined(list):
-        go = threading.Event()
+        go, waits = threading.Event(), threading.Event()
 
     seen, examine = Examined(), Examiner.__call__
 
     def slowly(self, entries):
         if entries[0].episode_id == "game-12":
+            seen.waits.set()
             seen.go.wait(20)
         seen.append(entries[0].episode_id)
         return examine(self, entries)
@@ -74,7 +75,7 @@ def test_it_fills_in_and_claims_no_more_than_it_has_checked(examined, tmp_path):
 
 def test_closing_stops_the_thread_and_the_table_is_still_there(examined):
     ipywidgets.Box([d := epviz.show(season())])
-    until(lambda: len(examined) == 12)
+    until(examined.waits.is_set)
     thread = d._session.whole.survey._thread
     d.close()
     examined.go.set()
