@@ -44,7 +44,11 @@ class Coverage:
     @property
     def absent(self) -> list[str]:
         """A rule with a mistyped name matches nothing, which must not pass for an all-clear."""
-        return [f"No step has {name!r}." for name, seen in sorted(self.names.items()) if not seen]
+        return [
+            f"No step has {name!r}." + f" Some have {later!r}." * self.names.get(later, False)
+            for name, later in ((name, f"next_{name}") for name in sorted(self.names))
+            if not self.names[name]
+        ]
 
     @property
     def seen(self) -> list[str]:

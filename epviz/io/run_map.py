@@ -18,6 +18,7 @@ from epviz.io.cache import Label, RunCache
 from epviz.io.catalog import Entry
 from epviz.io.errors import LoadError
 from epviz.io.file_list import FileList, RunFile, needing_room
+from epviz.io.formats.capture.folders import ROTATED_AWAY, is_rotated_away
 from epviz.io.index import FILE_BITS, Index, as_text
 from epviz.io.loader import HELD_FILES
 from epviz.io.progress import Progress
@@ -180,10 +181,8 @@ class RunMap:
         """Stands for an episode that can no longer be read as it was listed."""
         if problem is None:
             file = next(self._changed(needed), None) or next(self._some(needed))
-            is_there = Path(file.path).exists()
-            problem = LoadError(
-                file.name, disk.CHANGED if is_there else "No such file or directory."
-            )
+            gone = ROTATED_AWAY if is_rotated_away(file.path) else "No such file or directory."
+            problem = LoadError(file.name, disk.CHANGED if Path(file.path).exists() else gone)
         fail = partial(_fail, problem.path, problem.cause)
         return Entry(as_text(id_), 0, 0, math.nan, fail, source=problem.path)
 

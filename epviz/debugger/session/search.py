@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from epviz.checks.rules import AgentStep, Rule, holds, names_sought, rule_of, steps_in
+from epviz.checks.agent_step import AgentStep
+from epviz.checks.rules import Rule, holds, names_sought, rule_of, steps_in
 from epviz.debugger.session.state import State
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import ChunkView, agents_in
