@@ -36,7 +36,7 @@ class AgentStep:
     truncated = property(lambda self: self._is_last() and bool(self._life.end.truncated))
 
     def _is_last(self) -> bool:
-        return self._life.end is not None and self.agent_t + 2 == self._life.held.stop
+        return self._life.end is not None and self.agent_t + 1 == self._life.acted.stop
 
 
 FIELDS = [name for name in dir(AgentStep) if not name.startswith("_")]

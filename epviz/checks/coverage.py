@@ -44,8 +44,11 @@ class Coverage:
     @property
     def absent(self) -> list[str]:
         """A rule with a mistyped name matches nothing, which must not pass for an all-clear."""
+        return self.absent_from("step")
+
+    def absent_from(self, steps: str) -> list[str]:
         return [
-            f"No step has {name!r}." + f" Some have {later!r}." * self.names.get(later, False)
+            f"No {steps} has {name!r}." + f" Some have {later!r}." * self.names.get(later, False)
             for name, later in ((name, f"next_{name}") for name in sorted(self.names))
             if not self.names[name]
         ]

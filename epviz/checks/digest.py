@@ -21,8 +21,8 @@ from epviz.io.formats.capture import settings_of
 
 MAX_COMPONENTS = 8
 """Of an action that is a vector. Further ones are left out."""
-MAX_LEAVES = 64
-"""Of each level of an info or a model output."""
+MAX_LEAVES = 257
+"""Of each level of an info or a model output: one more than a table takes, so that it warns."""
 _PLAIN = frozenset((int, float, bool, str))
 _sum = np.add.reduce
 
@@ -88,7 +88,9 @@ def own_steps(lives: Sequence[AgentView]) -> Iterator[tuple[AgentView, range]]:
             yield life, steps
 
 
-def host_leaves(values: Values, steps: range) -> Iterable[tuple[tuple[Any, ...], Any]]:
+def host_leaves(
+    values: Values, steps: range, width: int | None = MAX_LEAVES
+) -> Iterable[tuple[tuple[Any, ...], Any]]:
     """Each leaf of some steps' values with its keys, as a numpy array with a row for each step."""
     if not steps:
         return ()
@@ -96,7 +98,7 @@ def host_leaves(values: Values, steps: range) -> Iterable[tuple[tuple[Any, ...],
         return (((), array),)
     if values.packed and _is_meta(values):
         return ()
-    return leaves_with_paths(values.on_host(steps.start, steps.stop), width=MAX_LEAVES)
+    return leaves_with_paths(values.on_host(steps.start, steps.stop), width=width)
 
 
 def _is_meta(values: Values) -> bool:

@@ -248,8 +248,9 @@ def table(
     for line in (*map(str, found.problems), *rows.remarks()):
         typer.echo(printable(line), err=True)
     size = f"{count(rows.size, 'row')} and {count(len(rows.schema.kinds), 'column')}"
-    typer.echo(printable(f"{verb} {output}: {size}, from {count(len(found), 'episode')}."))
-    raise typer.Exit(2 if found.problems or rows.problems else 0)
+    read = count(len(found) - len(rows.problems), "episode")
+    typer.echo(printable(f"{verb} {output}: {size}, from {read}."))
+    raise typer.Exit(2 if found.problems or rows.has_failed else 0)
 
 
 def _require_episodes(source: str) -> None:
@@ -265,7 +266,7 @@ def _require_episodes(source: str) -> None:
 def _read_rules(given: list[str] | None) -> dict[str, str]:
     rules = {}
     for text in given or ():
-        if not (named := re.fullmatch(r"\s*([\w-]+)\s*:(.*)", text, re.DOTALL)):
+        if not (named := re.fullmatch(r"\s*([\w.\- ]+?)\s*:(.*)", text, re.DOTALL)):
             raise ValueError(f"Expected a rule such as 'my-code: reward < -10', got {text!r}.")
         if named[1] in rules:
             raise ValueError(f"Two rules have the code {named[1]!r}.")

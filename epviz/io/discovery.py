@@ -30,7 +30,11 @@ _Walked = Iterator[tuple[str, FileStamp]]
 _DIGITS, _SEPARATORS = re.compile(r"(\d{1,99})"), re.compile(r"[/\\:]|^\.?$")
 _UNFINISHED = (".partial", ".part", ".tmp", ".crdownload")
 _SIDECARS = ("__MACOSX", "__pycache__", "_SUCCESS", "_metadata", "_common_metadata")
-_REPORT = re.compile(rb"<!doctype html>.*<title>epviz report</title>", re.DOTALL)
+_REPORT = re.compile(
+    rb"<!doctype html>.*<title>epviz report</title>"
+    rb"|(\xef\xbb\xbf)?episode_id,(agent_id,module_id,)?(trial,iteration|env_t,agent_t),",
+    re.DOTALL,
+)
 _FOREIGN = {
     rb"BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar": (
         "it is a tar, bzip2, xz, zstd or 7z archive. Unpack it, or use gzip or zip"
@@ -174,7 +178,7 @@ class _Unpacker(NamedTuple):
             raise ValueError("it is a pipe or a device, not a file")
         with file.path.open("rb") as stream:
             head = stream.read(HEAD_BYTES)
-        if _REPORT.match(head):  # Users keep a run's report beside its files.
+        if _REPORT.match(head):  # Users keep a run's report and tables beside its files.
             return
         if (kind := _format_of(head)) is not None:
             yield kind, file

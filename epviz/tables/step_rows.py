@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from epviz.checks.digest import MAX_COMPONENTS, host_leaves, own_steps, scalars_in, stamp_of
+from epviz.checks.digest import (
+    MAX_COMPONENTS,
+    MAX_LEAVES,
+    host_leaves,
+    own_steps,
+    scalars_in,
+    stamp_of,
+)
 from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
 from epviz.engine.chunks import Chunks
@@ -69,7 +76,8 @@ class StepRows:
         return [path for path in self._wanted if not any(_under(x, path) for x in self.leaves)]
 
     def _cells(self, life: AgentView, steps: range) -> Cells:
-        size, end = len(steps), life.end
+        # An agent that ends while an action is waiting has not ended after the step before that.
+        size, end = len(steps), life.end if steps.stop == life.acted.stop else None
         cells: Cells = {
             "agent_id": [plain_id(life.id)] * size,
             "module_id": [plain_id(life.module_id)] * size,
@@ -95,7 +103,7 @@ class StepRows:
         return cells
 
     def _observations(self, values: Values, steps: range) -> Iterator[tuple[str, list[Any]]]:
-        for keys, leaf in host_leaves(values, steps):
+        for keys, leaf in host_leaves(values, steps, MAX_LEAVES if self._all else None):
             self.leaves[path := path_text(*keys)] = None
             if self._all or any(_under(path, wanted) for wanted in self._wanted):
                 name = path_text("observation", *keys)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import pickle
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,9 +16,12 @@ import pandas as pd
 
 from epviz.extras import require
 from epviz.io.disk import atomic
+from epviz.io.formats.offline.parquet import TABLE_MARK
 from epviz.tables.frames import OTHER, TEXT, Cells, Schema, encodable
 
-_FORMULA_STARTS = tuple("=+-@\t\r\n＝＋－＠")
+# Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon.
+_FORMULA = re.compile(r'^(?=[\t\r\n]|\s*[-=+@＝＋－＠])|(?<=;)(?=[\s"]*[-=+@＝＋－＠])')
+_TIME = "%Y-%m-%d %H:%M:%S.%f+00:00"  # pandas would drop a fraction of 0, and then not read both.
 
 
 def require_table_path(path: Path) -> None:
@@ -26,6 +30,8 @@ def require_table_path(path: Path) -> None:
         raise ValueError(f"Expected a file name that ends in .parquet or .csv, got {path}.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
     if path.suffix.lower() == ".parquet":
         require("pyarrow", "offline")
 
@@ -65,8 +71,13 @@ def _flat(schema: Schema, cells: Cells, is_csv: bool) -> pd.DataFrame:
 
 def _text(value: Any, is_csv: bool) -> str | None:
     if isinstance(value, str):
-        return "'" * (is_csv and value.startswith(_FORMULA_STARTS)) + encodable(value)
-    return None if value is None else json.dumps(_for_json(value), default=repr)
+        return _inert(encodable(value)) if is_csv else encodable(value)
+    text = None if value is None else json.dumps(_for_json(value), default=repr)
+    return text and text.replace(";", r"\u003b")  # JSON has a semicolon only inside its text.
+
+
+def _inert(text: str) -> str:
+    return _FORMULA.sub("'", text)
 
 
 def _for_json(value: Any) -> Any:
@@ -80,7 +91,8 @@ def _for_json(value: Any) -> Any:
 def _write_csv(file: IO[bytes], frames: Iterator[pd.DataFrame], encoding: str) -> None:
     text = io.TextIOWrapper(file, encoding, newline="")
     for at, frame in enumerate(frames):
-        frame.to_csv(text, header=not at, index=False, lineterminator="\r\n")
+        header = not at and list(map(_inert, frame.columns))
+        frame.to_csv(text, header=header, index=False, lineterminator="\r\n", date_format=_TIME)
     text.detach()
 
 
@@ -89,6 +101,7 @@ def _write_parquet(file: IO[bytes], frames: Iterator[pd.DataFrame]) -> None:
     from pyarrow.parquet import ParquetWriter
 
     first = pa.Table.from_pandas(next(frames), preserve_index=False)
+    first = first.replace_schema_metadata(first.schema.metadata | {TABLE_MARK: b"1"})
     with ParquetWriter(file, first.schema) as writer:
         writer.write_table(first)
         for frame in frames:

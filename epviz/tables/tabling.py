@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from epviz.checks.examiner import Examiner
 from epviz.checks.scan import outcomes
 from epviz.io.errors import LoadError
+from epviz.io.formats.capture.folders import ROTATED_AWAY
 from epviz.io.progress import Progress
 from epviz.sources import Episodes, episodes_of
 from epviz.tables.frames import MAX_EXTRA, Cells, Schema, cells_of, joined, size_of
@@ -93,12 +94,18 @@ class TableRows:
             hint = f"There are: {there}." if any(self._steps.leaves) else "They are not nested."
             raise ValueError(f"No observation has the leaf {missing[0]!r}. {hint}")
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether something could not be read. That a capture rotates meanwhile is no failure."""
+        return any(problem.cause != ROTATED_AWAY for problem in self.problems)
+
     def remarks(self) -> list[str]:
         """What the table lacks, in sentences."""
         said = self._stops[:3]
         if self.problems:
             episodes = count(len(self.problems), "episode")
-            said.append(f"The table lacks what happened in {episodes}. {self.problems[0]}")
+            worst = min(self.problems, key=lambda problem: problem.cause == ROTATED_AWAY)
+            said.append(f"The table lacks what happened in {episodes}. {worst}")
         if left_out := self.schema.left_out:
             some = shorten(", ".join(map(repr, left_out)), 200)
             said.append(f"Columns beyond {MAX_EXTRA} extra ones were left out, such as {some}.")
@@ -132,5 +139,5 @@ class TableRows:
 def _paths(observations: bool | str | Iterable[str]) -> bool | Collection[str]:
     if observations is None or isinstance(observations, bool):
         return bool(observations)
-    given = [observations] if isinstance(observations, str) else observations
+    given = [observations] if isinstance(observations, str | int) else observations
     return [str(path).removeprefix("observation/") for path in given]

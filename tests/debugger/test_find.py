@@ -77,7 +77,7 @@ def test_the_box_goes_on_across_episodes_and_says_where_it_ends():
         ("rewrd < 0", "Did you mean 'reward'?"),
         ("reward = 0", "write == and not ="),
         ("obs.pos > 0", "Put any(...) or all(...) around them"),
-        ("info.clok > 1", "No step has 'info/clok'."),
+        ("info.clok > 1", "No searched step has 'info/clok'."),
         ("__import__('os')", "There is no function '__import__'"),
         ("<b>", "Cannot read '<b>'"),
         (" ", "Type what to find"),
@@ -93,7 +93,7 @@ def test_a_bad_rule_explains_itself_and_stays_in_the_box(text, says):
 
 
 def test_python_hears_of_a_name_that_no_step_has():
-    with pytest.warns(UserWarning, match="No step has 'info/clok'"):
+    with pytest.warns(UserWarning, match="No searched step has 'info/clok'"):
         assert epviz.show(mission()).find("info.clok") is False
 
 

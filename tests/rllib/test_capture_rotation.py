@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import epviz
+from epviz import cli
 from epviz.checks.scan import scan
 from epviz.io.formats.capture import settings_of
 from epviz.io.formats.epv import packed
@@ -161,6 +163,20 @@ def test_the_command_does_not_fail_for_files_that_go(tmp_path, monkeypatch):
     summary = scan([tmp_path])
     assert (summary.exit_status, summary.episodes, summary.skipped) == (0, 10, 2)
     assert says_rotated(summary.coverage.limits)
+
+
+def test_files_that_go_after_they_were_listed_from_the_cache(tmp_path, monkeypatch):
+    sample(rotating(run := tmp_path / "run", max_bytes=None), 5, 60)
+    epviz.check(run)
+    episodes = episodes_of(run)
+    for file in files(run)[:10]:
+        file.unlink()
+    assert says_rotated(epviz.check(episodes, rules={"rich": "reward > 1e9"}).limits)
+    monkeypatch.setattr(cli, "episodes_of", lambda paths: episodes)
+    command = ["table", str(run), "--per", "step", "-o", str(tmp_path / "t.csv")]
+    result = CliRunner().invoke(cli.app, command)
+    assert result.exit_code == 0 and "rotated it away" in result.stderr
+    assert "10 rows" in result.stdout and "from 2 episodes" in result.stdout
 
 
 def test_the_hook_in_a_checkpoint_of_the_first_release_captures(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from epviz.tables.frames import frame_of
 
 ROWS = [
     {"iteration": 1, "total_reward": -1.0, "ending": "terminated", "return/red one": 1.0},
-    {"iteration": 40, "total_reward": 2.0, "ending": "truncated", "info/won": True},
-    {"iteration": None, "total_reward": 0.5, "ending": "return", "info/won": False},
+    {"iteration": 40, "total_reward": 2.0, "ending": "truncated", "info/won": True, "mix": "x"},
+    {"iteration": None, "total_reward": 0.5, "ending": "return", "info/won": False, "mix": 2},
 ]
 
 
@@ -38,6 +38,12 @@ def kept(text):
         ("ending in ['terminated', 'truncated']", [0, 1]),
         ("'trunc' in ending", [1]),
         ("iteration not in (1, 2)", [1]),
+        ("info/won/2 + info/won == 1.5", [1]),
+        ("info/won + info/won == 2", [1]),
+        ("max(return, iteration) == 1", [0]),
+        ("mix != 'x'", [2]),
+        ("mix > 1", [2]),
+        ("not std(`return/red one`) > 0", []),
     ],
 )
 def test_a_condition_keeps_its_rows_and_a_null_meets_none(text, rows):
@@ -51,6 +57,14 @@ def test_a_condition_keeps_its_rows_and_a_null_meets_none(text, rows):
         ("iteration = 1", "write == and not ="),
         ("(iteration > 1) & info.won", "Write `and`"),
         ("ending > 1", "Cannot apply"),
+        ("ending == 1", "Put it in quotes"),
+        ("iteration == '1'", "'1' is text"),
+        ("return/red > 0", "no column 'return/red'. Did you mean 'return/red one'"),
+        ("iteration > 1,000", "a list in place of a condition"),
+        ("iteration > 1 AND info/won", "in lower case"),
+        ("iteration => 1", "write >= and <="),
+        ("abs(iteration, 1)", "takes one value"),
+        ("return.max()", "Cannot use 'return.max"),
         ("iteration >", "Cannot read"),
         ("ending.__class__", "There is no column"),
         ("open('f')", "There is no function 'open'"),

@@ -134,3 +134,18 @@ def test_columns_beyond_the_limit_are_named(monkeypatch):
 def test_bad_arguments(arguments, says):
     with pytest.raises(ValueError, match=says):
         epviz.table(mission(), **arguments)
+
+
+@pytest.mark.parametrize("per", PER)
+def test_no_key_of_a_wide_info_is_dropped_without_a_warning(per):
+    def wide(keys):
+        return solo(0, 1, info={f"k{at}": at for at in range(keys)})
+
+    assert epviz.table(wide(100), per)["info/k99"].tolist() == [99]
+    with pytest.warns(UserWarning, match="were left out"):
+        epviz.table(wide(1000), per)
+
+
+def test_any_leaf_of_a_wide_observation_can_be_asked_for():
+    game = solo(*[{at: at for at in range(300)}] * 2)
+    assert epviz.table(game, "step", observations=299)["observation/299"].tolist() == [299]

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import epviz
 from epviz import cli
 from epviz.envs.examples import Rescue
-from epviz.tables import tabling
+from epviz.tables import frames, table_files, tabling
 from tests.drawing.games import solo
 
 
@@ -56,6 +56,36 @@ def test_text_stays_text_in_a_spreadsheet_and_is_unchanged_in_parquet(tmp_path):
     assert [row["info/mixed"] for row in rows] == [*escaped, "-3"]
     assert rows[0]["reward"] == "-1.0"
     assert pd.read_parquet(tmp_path / "t.parquet")["info/say"].tolist()[:-1] == texts
+
+
+def test_no_formula_begins_where_a_spreadsheet_splits_at_semicolons_or_trims(tmp_path):
+    game = solo(0, 1, action=("a;=1", "b"), info={"k;=2": "a;=1+1", "b": " =1", "c": "a;b"})
+    epviz.save(game, tmp_path / "run.epv")
+    table(tmp_path / "run.epv", "-o", tmp_path / "t.csv", "--per", "step")
+    assert ";=" not in (tmp_path / "t.csv").read_text()
+    (row,) = pd.read_csv(tmp_path / "t.csv").to_dict("records")
+    assert (row["info/k;'=2"], row["info/b"], row["info/c"]) == ("a;'=1+1", "' =1", "a;b")
+    assert json.loads(row["action"]) == ["a;=1", "b"]
+
+
+def test_times_with_and_without_a_fraction_are_read_back_as_times(tmp_path):
+    schema = frames.Schema({"time": frames.TIME})
+    table_files.write_table(tmp_path / "t.csv", schema, [{"time": [1e9, 1e9 + 0.5, None]}])
+    times = pd.read_csv(tmp_path / "t.csv", parse_dates=["time"]).time.dropna()
+    assert [time.timestamp() for time in times] == [1e9, 1e9 + 0.5]
+
+
+@pytest.mark.parametrize("per", ["episode", "agent", "step"])
+def test_tables_that_lie_in_the_runs_folder_are_not_taken_for_its_files(per, run, tmp_path):
+    for name in ("t.csv", "t.parquet", "t.csv", "t.parquet"):
+        result = table(tmp_path, "-o", tmp_path / name, "--per", per)
+        assert (result.exit_code, result.stderr.count("Cannot")) == (0, 0)
+        assert "from 5 episodes" in result.stdout
+
+
+def test_a_folder_is_refused_as_the_output(run, tmp_path):
+    (tmp_path / "t.csv").mkdir()
+    assert "it is a folder" in table(run, "-o", tmp_path / "t.csv").stderr
 
 
 def test_nested_values_are_json(tmp_path):

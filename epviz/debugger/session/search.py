@@ -67,7 +67,7 @@ class Search:
             after = self._cursor_place(state, by) if episode == state.episode else None
             if step := _first_match(chunks, rule, by, after):
                 return self._land(state, episode, step)
-        doubts = names_sought([rule]).absent
+        doubts = names_sought([rule]).absent_from("searched step")
         doubts += [f"{count(unreadable, 'episode')} could not be read."] * bool(unreadable)
         noun = "listed episode" if len(state.order) < len(state.episodes) else "episode"
         among = f", in {count(len(ahead), noun)}" * (len(state.episodes) > 1)

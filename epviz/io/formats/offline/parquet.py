@@ -24,6 +24,8 @@ from epviz.io.formats.offline.cells import Cells, at, stacked
 from epviz.io.formats.pickles import unpickler
 
 MAGIC = b"PAR1"
+TABLE_MARK = b"epviz_table"
+"""A key in the metadata of what `epviz table` writes."""
 _BATCH_ROWS = 4096
 # Keys that pyarrow acts on, each with a name of the same length that it ignores.
 _SCHEMA, _INERT_SCHEMA = b"ARROW:schema", b"inert:schema"
@@ -40,6 +42,8 @@ def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[st
     footer = _footer(file, end, cells).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
     with at("its Parquet footer is damaged"):
         metadata = parquet.read_metadata(io.BytesIO(MAGIC + footer))
+        if TABLE_MARK in (metadata.metadata or ()):  # Users keep a run's tables beside its files.
+            return
         stored = _stored_fields(arrow, metadata)
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         stated = sum(max(group.total_byte_size, group.num_rows, 0) for group in groups)
