@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import compress
 
 from epviz.checks.fidelity import rewriting_pieces
 from epviz.engine.view import ChunkView, Provenance
@@ -132,13 +133,12 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
         for chunk in truth
     )
     replayed = record.is_replay or any(chunk.provenance.replayed for chunk in truth)
-    lives = (life for chunk in truth for life in chunk.agents.values())
     parted = settings.parted_at is not None and not replayed
     reached = max((chunk.stop for chunk in handed_on), default=0)
     facts = {
         ENV_STEPS: not second_hand,
         CHUNKS: (second_hand or handed_on or parted) and not replayed,
-        INPUTS: handed_on and not replayed and any(life.has_inputs for life in lives),
+        INPUTS: handed_on and not replayed and any(chunk.has_inputs for chunk in truth),
         ENDINGS: any(chunk.is_done for chunk in truth),
         _REPLAYED: replayed,
         _MIDWAY: truth[0].start > 0,
@@ -150,4 +150,4 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
         _THINNED: settings.every > 1 and not replayed,
         _ROTATED: settings.rotated and not replayed,
     }
-    return Coverage(1, Counter(fact for fact, holds in facts.items() if holds))
+    return Coverage(1, Counter(compress(facts, facts.values())))

@@ -1,6 +1,7 @@
 """The `epviz` command."""
 
 import contextlib
+import gc
 import json
 import re
 import sys
@@ -294,4 +295,5 @@ def _read_views(path: Path | None) -> Any:
 
 def main() -> None:
     """Run the command line."""
+    gc.freeze()  # What the imports have made stays, so no collection need walk through it.
     app(prog_name="epviz")

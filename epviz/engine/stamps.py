@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable
+from operator import lt
 from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Stamps: TypeAlias = "array[int]"
+
+_FEW = 48  # Up to so many, a loop is quicker than calling numpy.
 
 empty: Callable[[], Stamps] = array("q").__copy__
 """New stamps. Each track makes four, and a copy is quicker than the constructor."""
@@ -23,12 +26,18 @@ def from_array(values: ArrayLike) -> Stamps:
     return array("q", np.asarray(values, dtype=np.int64).tobytes())
 
 
+def shifted(stamps: Stamps, by: int) -> Stamps:
+    return array("q", (np.frombuffer(stamps, np.int64) + by).tobytes())
+
+
 def to_array(stamps: Stamps) -> NDArray[np.int64]:
     """A numpy copy."""
     return np.frombuffer(stamps, dtype=np.int64).copy()
 
 
 def rise(stamps: Stamps) -> bool:
+    if len(stamps) <= _FEW:
+        return all(map(lt, stamps, stamps[1:]))
     times = np.frombuffer(stamps, dtype=np.int64)
     return not np.count_nonzero(times[1:] <= times[:-1])
 
@@ -37,7 +46,7 @@ def search(
     stamps: Stamps, edges: ArrayLike, side: Literal["left", "right"] = "left"
 ) -> NDArray[np.intp]:
     """`bisect` for many edges at once."""
-    return np.searchsorted(np.frombuffer(stamps, dtype=np.int64), np.asarray(edges), side)
+    return np.frombuffer(stamps, np.int64).searchsorted(np.asarray(edges), side)
 
 
 def rows_up_to(times: Stamps, env_t: int, start: int) -> list[int]:

@@ -33,8 +33,9 @@ def _block_total(rewards: Column, start: int, stop: int) -> Any:
     part = rewards.read(start, stop)
     if type(part) is np.ndarray and part.ndim == 1 and part.dtype.kind == "f":
         return float(np.add.reduce(part, 0, np.float64))
-    if type(part) is not list or not NUMBERS.issuperset(map(type, part)):
-        part = map_leaves(leaves.to_host, part)
+    if type(part) is list and NUMBERS.issuperset(map(type, part)):
+        return float(np.add.reduce(part, 0, np.float64))
+    part = map_leaves(leaves.to_host, part)
     try:
         summed = np.sum(part, axis=0, dtype=np.float64)
     except ValueError:  # Rewards of several shapes, such as 1.0 and array([1.0]).

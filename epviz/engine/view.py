@@ -96,6 +96,11 @@ class ChunkView:
             self._agents = MappingProxyType(found)
         return self._agents
 
+    @property
+    def has_inputs(self) -> bool:
+        """Whether a capture saw the model's inputs for any agent."""
+        return any(track.inputs for track in self._window.tracks.values())
+
     def newcomer(self, agent: AgentID) -> AgentView | None:
         """One agent, at a cost that grows only with the number of those that joined after it."""
         tracks = self._window.tracks

@@ -8,6 +8,7 @@ hanging begin says which part was paid before it.
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from epviz.engine import stamps
 from epviz.engine.buffer import column_from
-from epviz.engine.columns import Column, Rows
+from epviz.engine.columns import Column, Rows, column_of
 from epviz.engine.construction import infos_column, own_clock_window, settle
 from epviz.engine.errors import AgentID, Violation, violation
 from epviz.engine.leaves import Device
@@ -24,6 +25,7 @@ from epviz.engine.spaces import space_for
 from epviz.engine.time_maps import SKIP
 from epviz.engine.track import NO_INFO, End, Track
 from epviz.engine.values import (
+    NUMBERS,
     copied,
     freeze,
     leaves_of,
@@ -93,49 +95,56 @@ def _unwrap(buffer: Any) -> tuple[Any, int]:
     return buffer.data, int(buffer.lookback)
 
 
+def _space(given: Any) -> Any:
+    return None if type(given) is dict and not given else space_from_dict(given)
+
+
 def _unstamped_track(
     state: Mapping[str, Any], devices: set[Device], problems: _Contradictions
 ) -> Track:
     """The columns of a single-agent state, cropped to fit each other; `first` is the lookback."""
-    given = (state.get(f"_{name}_space") for name in ("observation", "action"))
-    spaces = (None if type(s) is dict and not s else space_from_dict(s) for s in given)
+    spaces = _space(state.get("_observation_space")), _space(state.get("_action_space"))
     track = Track(state["id_"], state.get("module_id"), *spaces)
     track.custom_data = copied(state.get("custom_data"))
 
-    def load(buffer: Any, more: int = 0) -> tuple[Column, int]:
+    def load(buffer: Any, more: int = 0) -> tuple[Column, int, int]:
+        """The column, and how many of its rows are lookback and its own."""
         data, past = _unwrap(buffer)
-        if isinstance(data, dict | tuple) and not leaves_of(data):  # A batch of {} has no length.
-            data = [data] * (len(_unwrap(state["rewards"])[0]) + more)
-        column = column_from(data, devices)
-        return column, min(past, len(column))
+        if type(data) is np.ndarray:
+            column = column_of(data, devices)
+        else:
+            if isinstance(data, dict | tuple) and not leaves_of(data):  # It has no length.
+                data = [data] * (len(_unwrap(state["rewards"])[0]) + more)
+            column = column_from(data, devices)
+        size = len(column)
+        return (column, past, size - past) if past < size else (column, size, 0)
 
-    loaded = {"observations": load(state["observations"], more=1)}
-    loaded |= {name: load(state[name]) for name in ("actions", "rewards")}
-    own = {name: len(column) - past for name, (column, past) in loaded.items()}
-    steps = max(min(own["observations"] - 1, own["actions"], own["rewards"]), 0)
-    track.first = min(past for _, past in loaded.values()) if own["observations"] else 0
+    observations = load(state["observations"], more=1)
+    actions, rewards = load(state["actions"]), load(state["rewards"])
+    steps = max(min(observations[2] - 1, actions[2], rewards[2]), 0)
+    track.first = min(observations[1], actions[1], rewards[1]) if observations[2] else 0
 
-    def crop(name: str, column: Column, past: int, size: int) -> Column:
-        if len(column) - past > size:
-            text = f"RLlib holds {len(column) - past} {name} for {steps} complete steps."
+    def crop(name: str, column: Column, past: int, own: int, size: int) -> Column:
+        if own > size:
+            text = f"RLlib holds {own} {name} for {steps} complete steps."
             problems.note("column-length", text, {name: column.rows()[past + size :]})
         elif past == track.first:
             return column
         return column.window(max(past - track.first, 0), past + size)
 
     _note_one_array(_unwrap(state["observations"])[0], bool(state["is_terminated"]), problems)
-    seen = steps + bool(own["observations"])
-    track.observations = crop("observations", *loaded["observations"], seen)
-    track.actions = crop("actions", *loaded["actions"], steps)
-    track.rewards = crop("rewards", *loaded["rewards"], steps)
+    seen = steps + bool(observations[2])
+    track.observations = crop("observations", *observations, seen)
+    track.actions = crop("actions", *actions, steps)
+    track.rewards = crop("rewards", *rewards, steps)
     infos, past = _unwrap(state["infos"])
     track.infos = infos_column(list(infos)[: past + seen], len(track.observations))
     for key, buffer in (state.get("extra_model_outputs") or {}).items():
-        column, past = load(buffer)
-        if len(column) - past >= steps:
-            track.extras[key] = crop(f"values of {key!r}", column, past, steps)
+        column, past, own = load(buffer)
+        if own >= steps:
+            track.extras[key] = crop(f"values of {key!r}", column, past, own, steps)
         else:
-            text = f"RLlib holds {len(column) - past} values of {key!r} for {steps} steps."
+            text = f"RLlib holds {own} values of {key!r} for {steps} steps."
             problems.note("column-length", text, {key: column.rows()})
     return track
 
@@ -174,7 +183,8 @@ class _AgentImport:
         self.problems = _Contradictions()
 
     def cached(self, name: str) -> Any:
-        return freeze((self.state.get(f"_hanging_{name}") or {}).get(self.agent), self.devices)
+        cache = self.state.get(f"_hanging_{name}")
+        return freeze(cache.get(self.agent), self.devices) if cache else None
 
     def build(self, episode: Mapping[str, Any] | None, entries: Any, lookback: int) -> Track:
         entries = list(entries)
@@ -185,7 +195,7 @@ class _AgentImport:
             track.t0 = int(episode["t_started"]) - track.first
             flags = bool(episode["is_terminated"]), bool(episode["is_truncated"])
         times, repeated = self._observation_times(track, entries, lookback, *flags)
-        track.obs_t = stamps.from_array(times)
+        track.obs_t = array("q", times)
         track.act_t = track.obs_t[:-1]
         if any(flags):
             track.end = End(times[-1] if times else self.window.stop, *flags, repeated)
@@ -216,7 +226,9 @@ class _AgentImport:
         """When the agent observed, and whether its last observation is a repeat."""
         window, seen = self.window, len(track.observations)
         origin = window.start - lookback
-        at = [position for position, entry in enumerate(entries) if entry != SKIP]
+        at: Any = range(len(entries))
+        if SKIP in entries:
+            at = [position for position, entry in enumerate(entries) if entry != SKIP]
         excess = len(entries) - (window.stop - origin + 1)
         repeated = (
             terminated
@@ -239,7 +251,11 @@ class _AgentImport:
         elif excess and entries and not stopped_early:
             self._time_map(f"has {len(entries)} entries, not {len(entries) - excess}", False)
 
-        times = [origin + position for position in at[:seen]]
+        at = at[:seen]
+        if type(at) is range:
+            times = list(range(origin + at.start, origin + at.stop))
+        else:
+            times = [origin + position for position in at]
         while len(times) < seen:
             times.append(times[-1] + 1 if times else window.start - track.first)
         latest = window.stop
@@ -258,7 +274,7 @@ class _AgentImport:
         action, reward = self.cached("actions_end"), self.cached("rewards_end")
         outputs = self.cached("extra_model_outputs_end") or {}
         can_hang = bool(track.obs_t) and track.end is None and track.obs_t[-1] < self.window.stop
-        track.reward_t = stamps.from_array(stamps.to_array(track.act_t) + 1)
+        track.reward_t = stamps.shifted(track.act_t, 1)
         if not can_hang:
             if action is not None or _is_paid(reward):
                 text = (
@@ -309,7 +325,7 @@ class _AgentImport:
 
 
 def _is_paid(reward: Any) -> bool:
-    return reward is not None and bool(np.any(reward))
+    return reward is not None and bool(reward if type(reward) in NUMBERS else np.any(reward))
 
 
 def _replace_events(track: Track, old: range, new: list[tuple[int, Any]]) -> None:

@@ -5,9 +5,8 @@ A chunk's columns refer to the pieces of its episode wherever they have the very
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from epviz.engine.agent_logs import (
     AgentLog,
@@ -121,29 +120,29 @@ def _stated(state: dict[str, Any]) -> dict[str, Any]:
 # Reading
 
 
-@contextlib.contextmanager
-def _reading(spot: Spot) -> Iterator[None]:
-    """Turns what reading a record raises into a LoadError."""
-    try:
-        yield
-    except Exception:
-        if is_rotated_away(packed.path_of(spot)):
-            raise LoadError(packed.name_of(spot), ROTATED_AWAY) from None
-        with reporting(packed.name_of(spot), explained=False):
-            raise
+def _fail(spot: Spot, error: Exception) -> NoReturn:
+    """Turns what reading a record has raised into a LoadError."""
+    if is_rotated_away(packed.path_of(spot)):
+        raise LoadError(packed.name_of(spot), ROTATED_AWAY) from None
+    with reporting(packed.name_of(spot), explained=False):
+        raise error
 
 
 def read_chunk(spot: Spot, pieces: Sequence[Piece]) -> Chunk:
     """One of RLlib's chunks, given the pieces that it refers to."""
     earlier = {}
     for start, _, piece in pieces:
-        with _reading(piece):
+        try:
             earlier[start] = packed.bytes_of(piece)
-    with _reading(spot):
+        except Exception as error:
+            _fail(piece, error)
+    try:
         line, columns = packed.read(spot)
         columns.earlier = earlier
         state = _read_agent(columns, *line) if len(line) == 3 else _read_agents(columns, *line)
         return building.handed_on_chunk(packed.common_of(spot[0]), state)
+    except Exception as error:
+        _fail(spot, error)
 
 
 def _read_agents(columns: ColumnReader, rest: Any, parts: dict[str, Any]) -> dict[str, Any]:
@@ -154,7 +153,10 @@ def _read_agents(columns: ColumnReader, rest: Any, parts: dict[str, Any]) -> dic
     for agent, facts, told in parts["maps"]:
         time_map = maps[decode(agent)] = decode(facts)
         if told is not None:
-            time_map["data"] = [SKIP if entry == -1 else entry for entry in columns.column(told)]
+            entries = columns.column(told)
+            if type(entries) is not list or -1 in entries:
+                entries = [SKIP if entry == -1 else entry for entry in entries]
+            time_map["data"] = entries
     return state
 
 
@@ -173,14 +175,16 @@ def read_true(pieces: Sequence[Piece]) -> Chunk:
     """An unbroken stretch of a true episode."""
     facts, parts, on_host = [], [], True
     for start, stop, spot in pieces:
-        with _reading(spot):
+        try:
             (stated, count, agents), columns = packed.read(spot)
             columns.raw(count, stop - start)
             facts.append(columns.decode(stated))
             parts.append({columns.decode(a): _read_log(columns, fields) for a, fields in agents})
             on_host &= not columns.devices
+        except Exception as error:
+            _fail(spot, error)
     start, stop, last = pieces[0][0], *pieces[-1][1:]
-    with _reading(last):
+    try:
         logs, episode = joined(parts), None
         if on_host and not start and not building.missed_resets(facts):
             episode = _in_bulk(facts, logs, stop)
@@ -188,6 +192,8 @@ def read_true(pieces: Sequence[Piece]) -> Chunk:
             steps = as_steps(logs, range(start + bool(start), stop + 1))
             episode = building.replayed(start, facts, steps)
         return building.true_episode(episode, facts, packed.common_of(last[0]))
+    except Exception as error:
+        _fail(last, error)
 
 
 def _read_log(columns: ColumnReader, fields: dict[str, Any]) -> AgentLog:

@@ -96,8 +96,14 @@ def settings_of(chunk: Chunk) -> CaptureSettings:
     if NOTES not in chunk.custom_data:
         return _NOT_CAPTURED
     stored = chunk.custom_data[NOTES] or {}
-    known = {name: stored[name] for name in _SETTINGS if stored.get(name) is not None}
-    return CaptureSettings(captured=True, **known)
+    # Each check of each episode asks, and a frozen dataclass is slow to construct field by field.
+    settings = object.__new__(CaptureSettings)
+    known = vars(settings)
+    known.update(vars(_NOT_CAPTURED), captured=True, stateful={}, config={})
+    for name, value in stored.items():
+        if value is not None and name in _SETTINGS:
+            known[name] = value
+    return settings
 
 
 def note_settings(chunk: Chunk, like: Chunk | None = None, **settings: Any) -> None:

@@ -30,6 +30,7 @@ _WORTH_BORROWING = 1024  # Bytes. Smaller arrays are quicker to copy than to wri
 _POOLED = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _POOL_OF = {np.dtype(f"<{code}"): np.dtype(code).name for code in _POOLED}
 _PLAIN = frozenset({type(None), bool, int, str})
+_NESTED = frozenset({dict, list})
 _NO_KEYS = (Mapping, list, set, collections.deque, np.ndarray)
 _NAMESPACES = (type(sys), type)
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
@@ -272,13 +273,21 @@ class Decoder:
         self._spaces: dict[int, Any] = {}
 
     def decode(self, data: Any, depth: int = 0) -> Any:
-        if type(data) is not dict and type(data) is not list:
+        if (kind := type(data)) not in _NESTED:
             return data
         if depth > 2 * MAX_DEPTH:
             raise ValueError(f"a value is nested over {MAX_DEPTH} deep")
-        if type(data) is dict:
-            return dict(zip(data, self._each(data.values(), depth), strict=True))
+        if kind is dict:
+            found = data.copy()
+            for key, item in data.items():
+                if type(item) in _NESTED:
+                    found[key] = self.decode(item, depth + 1)
+            return found
         match data:
+            case ["space", number] if type(number) is int:
+                if number not in self._spaces:
+                    self._spaces[number] = self.space(self._table[number], depth + 1)
+                return self._spaces[number]
             case ["plain", list(items)]:
                 return list(items)
             case ["array", *where]:
@@ -292,18 +301,14 @@ class Decoder:
             case ["dict" | "ordered" as tag, keys, values]:
                 pairs = zip(self._each(keys, depth), self._each(values, depth), strict=True)
                 return dict(pairs) if tag == "dict" else collections.OrderedDict(pairs)
-            case ["space", int(number)]:
-                if number not in self._spaces:
-                    self._spaces[number] = self.space(self._table[number], depth + 1)
-                return self._spaces[number]
             case ["objects", shape, items]:
                 return leaves.objects(self._each(items, depth)).reshape(shape)
             case ["named", str(name), fields, items]:
                 return _named_tuple(name, tuple(fields))(*self._each(items, depth))
             case ["tensor", str(name), *where]:
                 return _tensor(name, self._array(*where))
-            case ["enum", str(module), str(kind), str(member)]:
-                return _enum_member(module, kind, member)
+            case ["enum", str(module), str(name), str(member)]:
+                return _enum_member(module, name, member)
             case ["bytes", *where]:
                 return self._array(*where).tobytes()
             case ["float" | "complex" | "uuid" | "unstored" as tag, str(text)]:
@@ -314,7 +319,7 @@ class Decoder:
         return space_from_dict(self.decode(description, depth))
 
     def _each(self, items: Any, depth: int) -> list[Any]:
-        return [item if type(item) in _PLAIN else self.decode(item, depth + 1) for item in items]
+        return [self.decode(item, depth + 1) if type(item) in _NESTED else item for item in items]
 
     def _array(self, name: str, shape: list[int], offset: int) -> NDArray[Any]:
         dtype, count = np.dtype(name), math.prod(shape)

@@ -181,7 +181,9 @@ class ColumnReader:
         return array("q", self.raw(offset, 8 * count))
 
     def column(self, told: list[Any]) -> Any:
-        return _READERS[told[0]](self, *told[1:])
+        if (tag := told[0]) == "array":
+            return self._array(*told[1:])
+        return _READERS[tag](self, *told[1:])
 
     def stacked(self, told: list[Any]) -> Any:
         """A list in the quickest of the forms that `as_rows` takes."""
@@ -196,10 +198,12 @@ class ColumnReader:
             raise ValueError(f"a column has the shape {shape}")
         if type(where) is int:
             return np.ndarray(shape, _DTYPES[code], self._data[where < 0], max(where, ~where))
-        if len(where) > len({part[0] for part in where}) + 1:  # Only its own bytes come twice.
+        # Only its own bytes come twice.
+        if len(where) > 2 and len(where) > len({part[0] for part in where}) + 1:
             raise ValueError("a column repeats itself")
-        sources: dict[Any, Any] = {None: self._data, **self.earlier}
-        parts = [_part(sources[name], at, size) for name, at, size in where]
+        parts = []
+        for name, at, size in where:
+            parts.append(_part(self._data if name is None else self.earlier[name], at, size))
         return np.ndarray(shape, _DTYPES[code], b"".join(parts))
 
     def _dict(self, parts: dict[str, Any]) -> dict[str, Any]:
@@ -214,14 +218,13 @@ class ColumnReader:
 
 
 def _part(data: tuple[Any, Any], offset: int, size: int) -> Any:
-    start = max(offset, ~offset)
+    start = ~offset if offset < 0 else offset
     if len(part := data[offset < 0][start : start + size]) != size:
         raise ValueError("a column lies outside its record")
     return part
 
 
 _READERS: dict[str, Callable[..., Any]] = {
-    "array": ColumnReader._array,
     "rows": lambda self, *leaf: list(self._array(*leaf)),
     "numbers": lambda self, *leaf: self._array(*leaf).tolist(),
     "empty": lambda self, *leaf: [{} for _ in range(len(self._array(*leaf)))],

@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -126,8 +126,10 @@ class PackedFile:
     """
 
     def __init__(self, file: FileVersion, places: dict[bytes, Place]) -> None:
-        container.require_known(file, json.loads(zip_layout.read(file, places[INDEX.encode()])))
-        index = json.loads(_inflated(zip_layout.read(file, places[RECORDS.encode()])))
+        with file.opened() as stream:
+            member = partial(zip_layout.read_from, stream, file)
+            container.require_known(file, json.loads(member(places[INDEX.encode()])))
+            index = json.loads(_inflated(member(places[RECORDS.encode()])))
         self.file, self.tag, self.records = file, str(index["tag"]), list(index["records"])
         self._plain = (tuple(places[COMMON.encode()]), str(file.path), *file[1:])
         self._places = {name.decode(): tuple(place) for name, place in places.items()}
@@ -165,6 +167,7 @@ def name_of(spot: Spot) -> str:
     return str(spot[0][4] or spot[0][1])
 
 
+@lru_cache(maxsize=8)
 def _version(plain: tuple[Any, ...]) -> FileVersion:
     return FileVersion(Path(plain[1]), *plain[2:])
 
@@ -185,7 +188,13 @@ def bytes_of(spot: Spot) -> tuple[memoryview, memoryview]:
 @lru_cache(maxsize=64)
 def common_of(plain: tuple[Any, ...]) -> Any:
     """What holds for all records of the file that a `Spot` starts with. It is shared."""
-    return json.loads(_inflated(zip_layout.read(_version(plain), Place(*plain[0]))))
+    return _parsed(zip_layout.read(_version(plain), Place(*plain[0])))
+
+
+@lru_cache(maxsize=64)
+def _parsed(deflated: bytes) -> Any:
+    """The files of a runner mostly have the same settings."""
+    return json.loads(_inflated(deflated))
 
 
 def _inflated(data: Any) -> bytes:

@@ -34,8 +34,13 @@ class OtherLayoutError(Exception):
 
 def read(file: FileVersion, place: Place) -> bytes:
     with file.opened() as stream:
-        stream.seek(place.offset)
-        data = stream.read(place.size)
+        return read_from(stream, file, place)
+
+
+def read_from(stream: IO[bytes], file: FileVersion, place: Place) -> bytes:
+    """`read` for a file that is open."""
+    stream.seek(place.offset)
+    data = stream.read(place.size)
     if zlib.crc32(data) != place.crc:
         file.require_unchanged()
         raise ValueError("a member has a wrong CRC checksum")
