@@ -11,6 +11,7 @@ from typing import Any
 
 from epviz.checks.examiner import Examiner
 from epviz.checks.outcome_cache import Examined, OutcomeCache
+from epviz.checks.read_ahead import read_ahead
 from epviz.checks.rules import rules_of
 from epviz.checks.suite import check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
@@ -23,7 +24,7 @@ from epviz.io.workers import Job, Workers, in_order
 from epviz.sources import Episodes
 from epviz.wording import count
 
-# A worker's batch is full when it reaches one of these. It always holds whole episodes.
+# A batch is full when it reaches one of these. It always holds whole episodes.
 BATCH_EPISODES = 64
 BATCH_STEPS = 20_000
 BATCH_BYTES = 4 << 20
@@ -74,8 +75,10 @@ def outcomes(
 
 
 def _here(episodes: Episodes, cache: OutcomeCache) -> Iterator[Outcome]:
-    for at, (label, known) in enumerate(cache.each()):
-        yield known or cache.keep(label, cache.examine(episodes.entries(at)))
+    for batch in _batches(episodes, cache):
+        examined = _examine_each(cache.examine, batch.entries)
+        for label, known in batch.known:
+            yield known or cache.keep(label, next(examined))
 
 
 @dataclass
@@ -117,4 +120,11 @@ def _batches(episodes: Episodes, cache: OutcomeCache) -> Iterator[_Batch]:
 
 
 def _examine_all(examine: Callable[..., Examined], batch: list[list[Entry]]) -> list[Examined]:
-    return [(outcome._replace(error=None), noted) for outcome, noted in map(examine, batch)]
+    examined = _examine_each(examine, batch)
+    return [(outcome._replace(error=None), noted) for outcome, noted in examined]
+
+
+def _examine_each(examine: Callable[..., Examined], batch: list[list[Entry]]) -> Iterator[Examined]:
+    for entries, noted_early in read_ahead(batch):
+        outcome, noted = examine(entries)
+        yield outcome, noted_early | noted
