@@ -44,6 +44,7 @@ leave from."""
 _EARLIER = {"actions": 1, "outputs": 1, "inputs": 1}
 # In this order an agent joins an episode.
 _FIELDS = "observations", "rewards", "actions", "inputs", "terminateds", "truncateds"
+_PLACES = [(LoggedStep._fields.index(name), name, _EARLIER.get(name, 0)) for name in _FIELDS]
 _NONE: Events = stamps.empty(), []
 
 
@@ -52,16 +53,18 @@ def by_agent(steps: Sequence[LoggedStep], last_env_t: int) -> dict[AgentID, Agen
     logs: defaultdict[AgentID, AgentLog] = defaultdict(dict)
     first = last_env_t - len(steps) + 1
     for env_t, step in enumerate(steps, first):
-        for name in _FIELDS:
-            for agent, value in getattr(step, name).items():
-                if (events := logs[agent].get(name)) is None:
-                    events = logs[agent][name] = stamps.empty(), []
-                events[0].append(env_t - (name in _EARLIER))
-                events[1].append(value)
+        for at, name, earlier in _PLACES:
+            if values := step[at]:
+                for agent, value in values.items():
+                    if (events := logs[agent].get(name)) is None:
+                        events = logs[agent][name] = stamps.empty(), []
+                    events[0].append(env_t - earlier)
+                    events[1].append(value)
+    has_infos = any(step.infos for step in steps)
     for agent, log in logs.items():
         if times := log.get("actions", _NONE)[0]:
             log["outputs"] = times, [steps[t + 1 - first].outputs.get(agent, {}) for t in times]
-        times = log.get("observations", _NONE)[0]
+        times = log.get("observations", _NONE)[0] if has_infos else ()
         infos = [steps[t - first].infos.get(agent) for t in times]
         if any(info is not None and (type(info) is not dict or info) for info in infos):
             log["infos"] = times, [{} if info is None else info for info in infos]

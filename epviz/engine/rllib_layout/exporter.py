@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from epviz.engine import InfiniteLookbackBuffer, MultiAgentEpisode, SingleAgentEpisode
 
 BUFFERS = ("observations", "infos", "actions", "rewards")
+_INFOS = frozenset({dict, type(None)})
 _FLAGS = ("is_terminated", "is_truncated")
 _TIMES = ("_start_time", "_last_step_time")
 _SPACES = ("observation_space", "action_space")
@@ -89,7 +90,7 @@ def plain_state(episode: Any) -> dict[str, Any]:
 def _plain_agent(state: dict[str, Any]) -> dict[str, Any]:
     state |= _plain_buffers({name: state[name] for name in BUFFERS})
     infos = state["infos"]
-    if all(info is None or (type(info) is dict and not info) for info in infos["data"]):
+    if _INFOS.issuperset(map(type, infos["data"])) and not any(infos["data"]):
         infos["data"] = []
     state["extra_model_outputs"] = _plain_buffers(state["extra_model_outputs"])
     return state

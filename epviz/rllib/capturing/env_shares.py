@@ -32,9 +32,13 @@ class MultiAgentSteps:
         kind = type(value)
         if kind in ATOMS:
             return value
+        if kind is np.ndarray and not value.dtype.hasobject:
+            value = value.copy()
+            value.setflags(False)
+            return value
         if kind is dict:
             return {key: self.copy(part) for key, part in value.items()}
-        if (kind is np.ndarray and not value.dtype.hasobject) or is_tensor(value):
+        if is_tensor(value):
             return freeze(value)
         if isinstance(value, dict | tuple | list):
             return map_leaves(self.copy, value)
@@ -48,8 +52,12 @@ class MultiAgentSteps:
         )
 
     def pick(self, batch: Any, index: int) -> ByAgent:
-        values = batch[index]
-        return {agent: self.copy(part) for agent, part in values.items()} if values else NOTHING
+        if not (values := batch[index]):
+            return NOTHING
+        copies = {}
+        for agent, part in values.items():
+            copies[agent] = part if type(part) in ATOMS else self.copy(part)
+        return copies
 
     def flags(self, batch: Any, index: int) -> ByAgent:
         flags = batch[index]
@@ -69,7 +77,7 @@ class MultiAgentSteps:
                 for agent, value in batch[index].items():
                     if agent not in outputs:
                         outputs[agent] = {"weights_seq_no": version}
-                    outputs[agent][name] = self.copy(value)
+                    outputs[agent][name] = value if type(value) in ATOMS else self.copy(value)
         return outputs
 
     def inputs(self, batch: Any, rows: Any, episodes: list[Any]) -> Iterator[tuple[Any, ...]]:

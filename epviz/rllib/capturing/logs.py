@@ -133,8 +133,8 @@ class EpisodeLog:
             return []
         steps, start = self._steps, self._start
         self._steps, self._start = [], self.stop
-        seen = dict.fromkeys(chain.from_iterable(step.observations for step in steps))
-        paid = dict.fromkeys(chain.from_iterable(step.rewards for step in steps))
+        seen = dict.fromkeys(chain.from_iterable([step.observations for step in steps]))
+        paid = dict.fromkeys(chain.from_iterable([step.rewards for step in steps]))
         agents = self._alive | seen
         if self._lives:
             steps = [LoggedStep(*map(self._renamed, step)) for step in steps]
@@ -195,7 +195,9 @@ class EpisodeLog:
         else:
             columns = {"modules": {None: episode.module_id}, "agent_episode_ids": {None: self.id}}
             columns |= {f"{name}s": {None: space} for name, space in self._spaces.items()}
-        return {"multi_agent": multi_agent} | {k: self._renamed(v) for k, v in columns.items()}
+        if self._lives:
+            columns = {name: self._renamed(values) for name, values in columns.items()}
+        return {"multi_agent": multi_agent} | columns
 
 
 def spaces_of(episode: Any) -> dict[str, Any]:

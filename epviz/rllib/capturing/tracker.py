@@ -56,9 +56,10 @@ class Tracker:
 
     def before_step(self) -> None:
         """An env may be reset at the end of one iteration, and first stepped in the next."""
-        for log in self.running.values():
-            if not log.stop:
-                log.stamp = stamp_now(self._runner)
+        if new := [log for log in self.running.values() if not log.stop]:
+            stamp = stamp_now(self._runner)
+            for log in new:
+                log.stamp = stamp
 
     def before_reset(self) -> None:
         running, self.running = self.running, {}

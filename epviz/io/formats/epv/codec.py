@@ -30,6 +30,7 @@ _WORTH_BORROWING = 1024  # Bytes. Smaller arrays are quicker to copy than to wri
 _POOLED = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _POOL_OF = {np.dtype(f"<{code}"): np.dtype(code).name for code in _POOLED}
 _PLAIN = frozenset({type(None), bool, int, str})
+_TEXT = frozenset({str})
 _NESTED = frozenset({dict, list})
 _NO_KEYS = (Mapping, list, set, collections.deque, np.ndarray)
 _NAMESPACES = (type(sys), type)
@@ -75,6 +76,13 @@ class Pool:
         else:
             self._parts.append(bytearray(array.tobytes()))
         self.size += array.nbytes
+
+    def add_bytes(self, data: bytes) -> None:
+        if len(data) < _WORTH_BORROWING and self._parts and type(self._parts[-1]) is bytearray:
+            self._parts[-1] += data
+            self.size += len(data)
+        else:
+            self.add(np.frombuffer(data, np.uint8), borrow=True)
 
     def blocks(self) -> Iterator[Any]:
         """Its bytes in order, as buffers."""
@@ -128,10 +136,14 @@ class Encoder:
             raise UnstorableError(f"a value nested over {MAX_DEPTH} deep, or inside itself")
         if kind is np.ndarray and value.dtype in _POOL_OF:
             return ["array", *self._pool(value)]
-        if kind is dict and all(type(key) is str for key in value):
+        if kind is dict and _TEXT.issuperset(map(type, value)):
+            if _PLAIN.issuperset(map(type, value.values())):
+                return value.copy()
             return dict(zip(value, self._each(value, value.values(), depth), strict=True))
         if kind is list:
             return self._list(value, depth)
+        if (number := self._space_numbers.get(id(value))) is not None:
+            return ["space", number]
         return self._other(value, depth)
 
     def _each(self, keys: Any, values: Any, depth: int) -> list[Any]:

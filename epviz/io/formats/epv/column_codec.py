@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Hashable, Mapping
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,13 @@ _CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _DTYPES = {code: np.dtype(f"<{code}") for code in _CODES}
 _CODE_OF = {dtype: code for code, dtype in _DTYPES.items()}
 _PYTHON = {bool: "?", int: "i8", float: "f8"}
+# What the values of a type must share to go into one column.
+_FORMS: dict[type, Callable[[Any], Hashable]] = {
+    np.ndarray: attrgetter("dtype", "shape"),
+    dict: tuple,
+    tuple: len,
+}
+_SIZE = itemgetter(2)
 _MAX_FORMS = 8  # A column with more forms of value than this is a plain list.
 _MAX_DEPTH = 16
 
@@ -62,9 +70,11 @@ class ColumnWriter:
         offset = self.sizes[is_wide]
         if not is_wide and (known := self._offsets.setdefault(data, offset)) != offset:
             return known
-        padding = -len(data) % 8
-        self.blocks[is_wide].extend((data, bytes(padding)))
-        self.sizes[is_wide] += len(data) + padding
+        blocks, size = self.blocks[is_wide], len(data)
+        blocks.append(data)
+        if padding := -size % 8:
+            blocks.append(bytes(padding))
+        self.sizes[is_wide] = offset + size + padding
         return ~offset if is_wide else offset
 
     def column(self, data: Any, path: Path = ()) -> list[Any]:
@@ -88,22 +98,22 @@ class ColumnWriter:
     def _list(self, values: list[Any], path: Path) -> list[Any] | None:
         first, kinds = values[0], set(map(type, values))
         kind = type(first)
-        if len(kinds) > 1 or kind in (np.ndarray, dict, tuple):
-            forms = list(map(_form, values))
-            if forms.count(forms[0]) < len(forms):
-                return self._mixed(values, forms, path)
+        if len(kinds) > 1 or (kind in _FORMS and len(set(map(_FORMS[kind], values))) > 1):
+            return self._mixed(values, list(map(_form, values)), path)
         if kind in _PYTHON:
             try:
                 return self._leaf("numbers", np.array(values, _PYTHON[kind]), path)
             except OverflowError:
                 return None
         if kind in NUMBERS or (kind is np.ndarray and first.ndim and first.size):
-            return self._leaf("rows", np.array(values), path) if first.dtype in _CODE_OF else None
+            if first.dtype not in _CODE_OF:
+                return None
+            return self._leaf("rows", np.array(values, first.dtype), path)
         if kind is dict and not first:
             return self._leaf("empty", np.zeros(len(values), bool), path)
         if kind is dict and set(map(type, first)) == {str}:
             keys = frozenset(first)
-            parts = {key: [value[key] for value in values] for key in first}
+            parts = {key: list(map(itemgetter(key), values)) for key in first}
             return ["dicts", {k: self.column(v, (*path, (keys, k))) for k, v in parts.items()}]
         if kind is tuple and first:
             columns = enumerate(zip(*values, strict=True))
@@ -121,8 +131,8 @@ class ColumnWriter:
 
     def _leaf(self, tag: str, rows: NDArray[Any], path: Path) -> list[Any]:
         code, data, shape = _CODE_OF[rows.dtype], rows.tobytes(), rows.shape
-        row, path = len(data) // len(rows), (*path, code, len(data) // len(rows))
-        is_wide = row >= (_WIDE_FLOATS if rows.dtype.kind == "f" else _WIDE)
+        row = len(data) // shape[0]
+        path, is_wide = (*path, code, row), row >= (_WIDE_FLOATS if code[0] == "f" else _WIDE)
         if self._name is not None:
             offset = self.raw(data, is_wide)
             self._written.setdefault(path, []).append((self._name, offset, data))
@@ -130,20 +140,18 @@ class ColumnWriter:
         if parts := self._written.get(path):
             for lead in (self._lead, self._lead + 1, 0):
                 if found := _repeated(data, lead * row, parts):
-                    head, tail = data[: lead * row], data[lead * row + sum(f[2] for f in found) :]
-                    before, after = (
-                        [(None, self.raw(own, is_wide), len(own))] if own else []
-                        for own in (head, tail)
-                    )
-                    return [tag, code, shape, [*before, *found, *after]]
+                    tail = data[lead * row + sum(map(_SIZE, found)) :]
+                    if head := data[: lead * row]:
+                        found.insert(0, (None, self.raw(head, is_wide), len(head)))
+                    if tail:
+                        found.append((None, self.raw(tail, is_wide), len(tail)))
+                    return [tag, code, shape, found]
         return [tag, code, shape, self.raw(data, is_wide)]
 
 
 def _form(value: Any) -> tuple[Any, ...]:
     kind = type(value)
-    if kind is np.ndarray:
-        return kind, value.dtype, value.shape
-    return kind, tuple(value) if kind is dict else len(value) if kind is tuple else None
+    return kind, _FORMS[kind](value) if kind in _FORMS else None
 
 
 def _repeated(data: bytes, at: int, parts: list[tuple[int, int, bytes]]) -> list[Any]:

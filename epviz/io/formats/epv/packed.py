@@ -14,7 +14,6 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import numpy as np
 import safetensors.numpy
 
 from epviz.io.disk import FileVersion
@@ -99,7 +98,7 @@ class PackedWriter:
         for name, blocks in streams.items():
             pools[name] = Pool()
             for block in blocks:
-                pools[name].add(np.frombuffer(block, np.uint8), borrow=True)
+                pools[name].add_bytes(block)
         container.write_page(self._zip, _page_name(self._pages), pools)
         self._lines, self._narrow, self._wide, self._edges = [], [], [], [(0, 0)]
         self._pages, self._text = self._pages + 1, 0
