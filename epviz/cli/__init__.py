@@ -296,4 +296,5 @@ def _read_views(path: Path | None) -> Any:
 def main() -> None:
     """Run the command line."""
     gc.freeze()  # What the imports have made stays, so no collection need walk through it.
+    gc.set_threshold(10_000)  # Reading makes many small containers, and hardly any cycles.
     app(prog_name="epviz")

@@ -27,6 +27,8 @@ def from_array(values: ArrayLike) -> Stamps:
 
 
 def shifted(stamps: Stamps, by: int) -> Stamps:
+    if len(stamps) <= _FEW:
+        return array("q", [env_t + by for env_t in stamps])
     return array("q", (np.frombuffer(stamps, np.int64) + by).tobytes())
 
 

@@ -88,7 +88,10 @@ def amounts(rewards: Column, events: range) -> NDArray[np.float64]:
     """Reward events as floats. A vector counts as its sum."""
     if not events:
         return np.zeros(0)
-    values = leaves.to_host(rewards.read(events.start, events.stop))
+    values = rewards.read(events.start, events.stop)
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biuf":
+        return values.astype(np.float64)
+    values = leaves.to_host(values)
     if isinstance(values, list) or values.dtype == object:
         try:
             values = np.array(values, dtype=np.float64)

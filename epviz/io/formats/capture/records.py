@@ -140,7 +140,7 @@ def read_chunk(spot: Spot, pieces: Sequence[Piece]) -> Chunk:
         line, columns = packed.read(spot)
         columns.earlier = earlier
         state = _read_agent(columns, *line) if len(line) == 3 else _read_agents(columns, *line)
-        return building.handed_on_chunk(packed.common_of(spot[0]), state)
+        return building.handed_on_chunk(packed.common_of(spot), state)
     except Exception as error:
         _fail(spot, error)
 
@@ -191,7 +191,7 @@ def read_true(pieces: Sequence[Piece]) -> Chunk:
         if episode is None:
             steps = as_steps(logs, range(start + bool(start), stop + 1))
             episode = building.replayed(start, facts, steps)
-        return building.true_episode(episode, facts, packed.common_of(last[0]))
+        return building.true_episode(episode, facts, packed.common_of(last))
     except Exception as error:
         _fail(last, error)
 

@@ -166,7 +166,6 @@ def name_of(spot: Spot) -> str:
     return str(spot[0][4] or spot[0][1])
 
 
-@lru_cache(maxsize=8)
 def _version(plain: tuple[Any, ...]) -> FileVersion:
     return FileVersion(Path(plain[1]), *plain[2:])
 
@@ -184,15 +183,16 @@ def bytes_of(spot: Spot) -> tuple[memoryview, memoryview]:
     return _PAGES.get(spot).bytes_of(spot[2])
 
 
-@lru_cache(maxsize=64)
-def common_of(plain: tuple[Any, ...]) -> Any:
-    """What holds for all records of the file that a `Spot` starts with. It is shared."""
-    return _parsed(zip_layout.read(_version(plain), Place(*plain[0])))
+def common_of(spot: Spot) -> Any:
+    """What holds for all records of a record's file. It is shared."""
+    return _parsed(_PAGES.get(spot).common, Place(*spot[0][0]).crc)
 
 
 @lru_cache(maxsize=64)
-def _parsed(deflated: bytes) -> Any:
+def _parsed(deflated: bytes, crc: int) -> Any:
     """The files of a runner mostly have the same settings."""
+    if zlib.crc32(deflated) != crc:
+        raise ValueError(zip_layout.WRONG_CRC)
     return json.loads(_inflated(deflated))
 
 
@@ -210,11 +210,18 @@ class _Page(NamedTuple):
     narrow: memoryview
     wide: memoryview
     edges: list[list[int]]
+    common: bytes  # That member of its file, as it is stored. It is checked when it is used.
     size: int
 
     @staticmethod
     def at(spot: Spot) -> _Page:
-        pools = safetensors.numpy.load(zip_layout.read(_version(spot[0]), Place(*spot[1])))
+        file, place = _version(spot[0]), Place(*spot[0][0])
+        with file.opened() as stream:
+            pools = safetensors.numpy.load(zip_layout.read_from(stream, file, Place(*spot[1])))
+            stream.seek(place.offset)
+            common = stream.read(place.size)
+        if zlib.crc32(common) != place.crc:
+            file.require_unchanged()
         text = _inflated(pools.pop("json.z"))
         lines = text.decode().split("\n")
         narrow, wide = memoryview(_inflated(pools.pop("columns.z"))), pools.pop("columns").data
@@ -222,7 +229,8 @@ class _Page(NamedTuple):
             pool.setflags(write=False)
         spaces, edges = json.loads(lines[0])
         size = len(text) + len(narrow) + len(wide) + sum(pool.nbytes for pool in pools.values())
-        return _Page(_SharingDecoder(pools, spaces), lines, narrow, wide, edges, size)
+        decoder = _SharingDecoder(pools, spaces)
+        return _Page(decoder, lines, narrow, wide, edges, common, size + len(common))
 
     def bytes_of(self, line: int) -> tuple[memoryview, memoryview]:
         before, after = self.edges[line - 1], self.edges[line]

@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from epviz.io.disk import FileVersion
 
+WRONG_CRC = "a member has a wrong CRC checksum"
 _HEADER = struct.Struct("<4s2xHH4xLLLHH")  # What a zip puts before each member.
 _BLOCK = 1 << 16
 
@@ -43,7 +44,7 @@ def read_from(stream: IO[bytes], file: FileVersion, place: Place) -> bytes:
     data = stream.read(place.size)
     if zlib.crc32(data) != place.crc:
         file.require_unchanged()
-        raise ValueError("a member has a wrong CRC checksum")
+        raise ValueError(WRONG_CRC)
     return data
 
 
