@@ -38,7 +38,8 @@ class BufferWatch:
         if type(leaf) is dict:
             changed = leaf is before and not same(kept, was)
         else:
-            shared = leaf is before or np.may_share_memory(leaf, before)
+            apart = leaf.flags.owndata and before.flags.owndata  # Far quicker, and most common.
+            shared = leaf is before or (not apart and np.may_share_memory(leaf, before))
             changed = shared and not same(before.astype(was.dtype).ravel(), was.ravel())
         if changed:
             self._reused.add(path)
