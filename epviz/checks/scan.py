@@ -63,7 +63,8 @@ def outcomes(
     """The outcome of each episode, in order: from the cache, or else by checking it.
 
     Args:
-        workers: They check batches of episodes. Without them, each is checked when it is asked for.
+        workers: They check batches of episodes. Without them, each is checked when it is asked for,
+            and short ones are read a little earlier.
         progress: Whether to show a bar. With None it appears once checking takes long.
     """
     total, cache = len(episodes), OutcomeCache(episodes, examine)
