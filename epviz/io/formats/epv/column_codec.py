@@ -189,9 +189,7 @@ class ColumnReader:
         return array("q", self.raw(offset, 8 * count))
 
     def column(self, told: list[Any]) -> Any:
-        if (tag := told[0]) == "array":
-            return self._array(*told[1:])
-        return _READERS[tag](self, *told[1:])
+        return _READERS[told[0]](self, *told[1:])
 
     def stacked(self, told: list[Any]) -> Any:
         """A list in the quickest of the forms that `as_rows` takes."""
@@ -233,6 +231,7 @@ def _part(data: tuple[Any, Any], offset: int, size: int) -> Any:
 
 
 _READERS: dict[str, Callable[..., Any]] = {
+    "array": ColumnReader._array,
     "rows": lambda self, *leaf: list(self._array(*leaf)),
     "numbers": lambda self, *leaf: self._array(*leaf).tolist(),
     "empty": lambda self, *leaf: [{} for _ in range(len(self._array(*leaf)))],
