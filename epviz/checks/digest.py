@@ -108,7 +108,9 @@ def _is_meta(values: Values) -> bool:
 def scalars_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The numbers, flags and texts in nested dicts, as plain values under their column's name."""
     kind = type(value)
-    if kind in NUMBERS or isinstance(value, str):
+    if kind is int and value.bit_length() > 1000:  # An id or a hash, which no float holds.
+        yield name, hex(value)
+    elif kind in NUMBERS or isinstance(value, str):
         yield name, value.item() if isinstance(value, np.generic) else value
     elif isinstance(value, dict):
         for key, _ in zip(value, range(MAX_LEAVES), strict=False):
@@ -166,6 +168,8 @@ def _agent(lives: list[AgentView]) -> AgentDigest:
 def _scalar_columns(name: str, rows: list[Any]) -> Iterable[tuple[str, list[Any]]]:
     """What `scalars_in` finds in some rows, by column. Rows that are alike are taken together."""
     kinds = set(map(type, rows))
+    if int in kinds and any(type(row) is int and row.bit_length() > 1000 for row in rows):
+        kinds = {object}
     if kinds <= _PLAIN:
         return [(name, rows)]
     if len(kinds) == 1 and kinds <= NUMBERS:

@@ -149,3 +149,12 @@ def test_no_key_of_a_wide_info_is_dropped_without_a_warning(per):
 def test_any_leaf_of_a_wide_observation_can_be_asked_for():
     game = solo(*[{at: at for at in range(300)}] * 2)
     assert epviz.table(game, "step", observations=299)["observation/299"].tolist() == [299]
+
+
+@pytest.mark.parametrize("per", ["episode", "agent", "step"])
+def test_an_integer_that_no_float_holds_is_text_with_all_its_digits(per):
+    episode, infos = epviz.MultiAgentEpisode(), {"a": {"hash": 10**400}}
+    episode.add_env_reset(observations={"a": 0}, infos=infos)
+    episode.add_env_step({"a": 1}, {"a": 0}, {"a": 1.0}, infos=infos)
+    (cell,) = epviz.table(episode, per).filter(like="info/hash").iloc[0]
+    assert int(cell, 16) == 10**400

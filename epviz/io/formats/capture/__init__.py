@@ -1,7 +1,7 @@
 """The records that `epviz.rllib.capture` writes, and the episodes that are built from them.
 
 A capture must cost training little, so it stores logs, and the engine runs when they are read.
-`records` writes and reads them, `listing` joins those of many files, and `step_logs` has version 1.
+`records` writes and reads them, `stretches` joins those of many files, `step_logs` has version 1.
 """
 
 from epviz.io.formats.capture.settings import (

@@ -20,8 +20,8 @@ from epviz.io.catalog import Entry
 from epviz.io.disk import atomic
 from epviz.io.errors import LoadError, reporting
 from epviz.io.formats.capture.folders import is_rotated_away
-from epviz.io.formats.capture.listing import CaptureFile
 from epviz.io.formats.capture.step_logs import CapturedFile
+from epviz.io.formats.capture.stretches import CaptureFile
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.epv.codec import Encoder, UnstorableError
 from epviz.io.formats.epv.container import MAGIC, Writer, read_records
