@@ -7,7 +7,6 @@ Run it from the repository's root, with the development dependencies installed:
 
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 from playwright.sync_api import expect
 from ray.rllib.algorithms.ppo import PPOConfig
@@ -19,6 +18,7 @@ from epviz.drawing.lanes import Lanes
 from epviz.drawing.layout import View, lay_out
 from epviz.drawing.theme import DARK, LIGHT
 from epviz.report.svg import svg_of
+from epviz.rllib.capturing.positions import Position
 from notebooks.make_capture import Nim
 from tests.browser.lab import DebuggerView, Lab, jupyterlab
 from tests.engine.support import scenario
@@ -82,7 +82,7 @@ def train(folder: Path) -> None:
     learners = config.build_learner_group(spaces=runner.get_spaces())
     for iteration in range(1, 41):
         # An algorithm tells its runners this.
-        runner._epviz_position = SimpleNamespace(trial=None, run=None, iteration=iteration)
+        runner._epviz_position = Position(iteration=iteration)
         chunks = [chunk for _ in range(10) for chunk in runner.sample(num_timesteps=20)]
         clock = {"num_env_steps_sampled_lifetime": 200 * iteration}
         learners.update(episodes=chunks, timesteps=clock, num_epochs=3, minibatch_size=64)

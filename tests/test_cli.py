@@ -19,6 +19,7 @@ from epviz.cli.notebooks import place_course, place_notebook
 from epviz.course.lessons import course_files
 from epviz.envs.examples import TicTacToe
 from tests.browser.lab import listening_port
+from tests.debugger.test_following import until
 
 DEMO = Path(__file__).parents[1] / "notebooks" / "demo.ipynb"
 
@@ -157,6 +158,20 @@ def test_show_opens_a_notebook_on_the_path(tmp_path, monkeypatch, own_jupyter):
     notebook = nbformat.read(launched[0][0], as_version=4)
     NotebookClient(notebook, resources={"metadata": {"path": str(DEMO.parents[1])}}).execute()
     assert "Episode 1 of 3" in notebook.cells[-1].outputs[-1]["data"]["text/plain"]
+
+
+def test_show_follows_a_folder_that_is_not_there_yet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    launched, names = [], {}
+    monkeypatch.setattr(os, "execve", lambda program, command, env: launched.append(command[3]))
+    assert CliRunner().invoke(cli.app, ["show", "runs/later", "--follow"]).exit_code == 0
+    monkeypatch.chdir("/")  # The notebook may be put elsewhere.
+    exec(nbformat.read(launched[0], as_version=4).cells[-1].source, names)
+    assert len(names["d"].table) == 0
+    (tmp_path / "runs" / "later").mkdir(parents=True)
+    epviz.save(epviz.record(TicTacToe(), episodes=3, seed=0), tmp_path / "runs/later/1.epv")
+    until(lambda: len(names["d"].table) == 3)
+    names["d"].close()
 
 
 def test_show_refuses_what_it_cannot_read_and_writes_nothing(tmp_path, monkeypatch):

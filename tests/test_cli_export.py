@@ -7,6 +7,7 @@ import pytest
 import epviz
 from epviz.report import page
 from epviz.sources import episodes_of
+from tests.debugger.runs import season
 from tests.engine.support import single
 from tests.test_sharing import body, export
 
@@ -48,3 +49,9 @@ def test_bad_views_exit_with_2(run, tmp_path, content, says, written):
     result = export(run, "-o", tmp_path / "report.html", "--views", tmp_path / "views.json")
     assert (result.exit_code, says in result.stderr) == (2, True)
     assert (tmp_path / "report.html").exists() == written
+
+
+def test_a_run_with_no_findings_has_none_with_the_most(tmp_path):
+    epviz.save(season(5), tmp_path / "run.epv")
+    result = export(tmp_path / "run.epv", "-o", tmp_path / "report.html", "--episodes", 2)
+    assert result.output.endswith("0 with errors. The first 2 are shown.\n")

@@ -71,6 +71,10 @@ class Coverage:
         return bool(self.facts[_REPLAYED])
 
     @property
+    def lacks_start(self) -> bool:
+        return bool(self.facts[_MIDWAY])
+
+    @property
     def is_waiting(self) -> bool:
         """Whether a capture has steps of which RLlib has made no chunk."""
         return bool(self.facts[_WAITING])

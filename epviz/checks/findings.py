@@ -56,6 +56,8 @@ class Finding:
     _cause: str = field(default="", repr=False, compare=False)  # Where a topic has several fixes.
     _size: int = field(default=0, repr=False, compare=False)
     _lost: float = field(default=0.0, repr=False, compare=False)  # The reward that it cost.
+    _lost_apart: tuple[float, float] = field(default=(0.0, 0.0), repr=False, compare=False)
+    """The gains and the penalties in that. In a zero-sum game they cancel out."""
 
     def __str__(self) -> str:
         times = f" ({self.count:,} times)" if self.count > 1 else ""
@@ -72,7 +74,7 @@ class Report:
         self.episode_id = episode_id
         self._firsts: dict[Any, tuple[str, str, str, int]] = {}
         self._places: dict[Any, dict[int, None]] = {}
-        self._lost: dict[Any, float] = {}
+        self._lost: dict[Any, list[float]] = {}
         self._charged = set() if charged is None else charged
         self._topics: dict[tuple[str, AgentID], dict[Any, Any]] = {}  # The first key of each.
         self._codes: set[str] = set()
@@ -108,7 +110,7 @@ class Report:
         if (key := self._topics.get((code, agent), {}).get(topic)) is not None:
             new = {(payee, t): paid for t, paid in lost.items() if (payee, t) not in self._charged}
             self._charged.update(new)
-            self._lost[key] = self._lost.get(key, 0.0) + sum(new.values())
+            self._lost.setdefault(key, []).extend(new.values())
 
     def has(self, code: str, agent: AgentID) -> bool:
         return (code, agent) in self._topics
@@ -128,10 +130,10 @@ class Report:
             # Findings get pickled, so a topic that is one of our own objects stays behind.
             topic = topic if isinstance(topic, str) else ""
             shown = self.episode_id, agent, places[0], message, fix, len(places)
-            lost = self._lost.get(key, 0.0)
-            found.append(
-                Finding(code, severity, *shown, places[:MAX_PLACES], topic, cause, size, lost)
-            )
+            lost = self._lost.get(key, ())
+            apart = sum((x for x in lost if x > 0), 0.0), sum((x for x in lost if x < 0), 0.0)
+            hidden = topic, cause, size, sum(lost, 0.0), apart
+            found.append(Finding(code, severity, *shown, places[:MAX_PLACES], *hidden))
         return found and worst_first(found)
 
 

@@ -71,8 +71,8 @@ class Group:
             self.examples = [(episode_id, finding), *others][:MAX_EXAMPLES]
         self.occurrences += int(finding.count)
         if math.isfinite(finding._lost):
-            self.lost_gains += max(finding._lost, 0.0)
-            self.lost_penalties += min(finding._lost, 0.0)
+            self.lost_gains += finding._lost_apart[0]
+            self.lost_penalties += finding._lost_apart[1]
         if (agent := _agent(finding)) is not None and agent not in self.agents:
             if len(self.agents) < MAX_AGENTS:
                 self.agents.append(agent)

@@ -15,6 +15,7 @@ from IPython.display import DisplayHandle, display
 from epviz.checks import Finding
 from epviz.checks.suite import check_stops
 from epviz.debugger.host import Host
+from epviz.debugger.opening import showing_progress
 from epviz.debugger.screen import Screen, open_session, screen_of, still_of
 from epviz.debugger.session import Session
 from epviz.debugger.session.commands import KEYS
@@ -69,7 +70,8 @@ class Debugger(Host):
 
     @chunks.setter
     def chunks(self, source: Any) -> None:
-        self._change(lambda: self._session.load(source))
+        with showing_progress(source):
+            self._change(lambda: self._session.load(source))
 
     @property
     def source(self) -> Any:
@@ -354,4 +356,5 @@ def show(
         follow: Whether to keep up with files that training is still writing. There may be none yet.
     """
     models = Models(views, max_seq_len, connectors, rl_module)
-    return Debugger(open_session(source, models, compare, follow, rtol=rtol, atol=atol))
+    with showing_progress(source):
+        return Debugger(open_session(source, models, compare, follow, rtol=rtol, atol=atol))

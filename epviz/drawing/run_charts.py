@@ -15,7 +15,7 @@ from epviz.drawing.traces import Spec, for_plotly
 from epviz.io.discovery import natural_order
 from epviz.tables.listing import NUMBER
 from epviz.tables.tally import ActionCounts, Positions, RunFacts
-from epviz.wording import shorten
+from epviz.wording import count, shorten
 
 HEIGHT = 150
 MAX_PLOTS = 4
@@ -54,6 +54,20 @@ def column_chart(
         yield from _first_plots(list(_shares(title or column, counts, binning, palette)))
 
 
+def total_chart(
+    column: str, run: RunFacts, binning: Binning, palette: Palette, title: str
+) -> Iterator[RunPlot]:
+    """Of a sum over an episode. Episodes that still run would make any run seem to collapse."""
+    is_part = ~run.is_whole[run.owners] & (binning.cells < binning.size)
+    whole = binning._replace(cells=np.where(is_part, binning.size, binning.cells))
+    parts = len(np.unique(run.owners[is_part]))
+    remark = f"{count(parts, 'partial episode')} left out" * bool(parts)
+    if not (whole.cells < whole.size).any():
+        whole, remark = binning, "of partial episodes only"
+    for plot in column_chart(column, run, whole, palette, title):
+        yield plot._replace(remark=" · ".join(filter(None, [remark, plot.remark])))
+
+
 def action_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[RunPlot]:
     """How often each discrete action was taken, and the mean of each continuous one."""
     rows, codes, counts, names = run.actions
@@ -71,8 +85,8 @@ def action_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[
 
 
 CHARTS: dict[str, Chart] = {
-    "total_reward": partial(column_chart, "total_reward", title="return"),
-    "length": partial(column_chart, "length", title="length in agent steps"),
+    "total_reward": partial(total_chart, "total_reward", title="return"),
+    "length": partial(total_chart, "length", title="length in agent steps"),
     "ending": partial(column_chart, "ending", title="endings"),
     "actions": action_chart,
 }
@@ -164,7 +178,7 @@ def _means(
 
     hint = "The mean for an agent in an episode, with a band of one standard deviation"
     figure = {"data": bands + curves, "layout": _layout(binning, palette)}
-    remark = f"{lacking:,} left out: no finite value" * bool(lacking)
+    remark = f"{count(int(lacking), 'agent')} left out: no finite value" * bool(lacking)
     yield RunPlot(title, hint, figure, misses, remark=remark)
 
 

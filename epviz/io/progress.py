@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from epviz.wording import count
 
 DELAY_SECONDS = 2.0
+watcher: ContextVar[Callable[[int, int], object] | None] = ContextVar("watcher", default=None)
+"""While one is set, it is told how much is done and of how much, in place of a delayed bar."""
 
 
 class Progress:
@@ -21,7 +25,8 @@ class Progress:
     def __init__(self, files: int, total: int, shown: bool | None, label: str = "") -> None:
         self._in_bytes = not label
         self._label = label or f"Loading {count(files, 'file')}"
-        self._total, self._shown = total, shown
+        self._watcher = watcher.get() if shown is None else None
+        self._total, self._shown = total, False if self._watcher else shown
         self._done = 0
         self._bar: Any = None
         self._timer = threading.Timer(DELAY_SECONDS, self._show)
@@ -43,6 +48,8 @@ class Progress:
 
     def reach(self, done: float) -> None:
         self._done = max(self._done, int(done))
+        if self._watcher is not None:
+            self._watcher(self._done, self._total)
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=self._done)
 

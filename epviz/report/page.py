@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import json
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -25,6 +24,7 @@ from epviz.drawing.layout import View, lay_out
 from epviz.drawing.run_charts import CHARTS
 from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
+from epviz.io.formats.capture.folders import is_rotation
 from epviz.report.markup import join, tag
 from epviz.report.run_overview import (
     RUN_CSS,
@@ -34,7 +34,7 @@ from epviz.report.run_overview import (
     report_charts,
 )
 from epviz.sources import Episodes
-from epviz.tables.listing import Filter, Sort, kept_by
+from epviz.tables.listing import Filter, Sort, kept_by, ranked
 from epviz.tables.tally import RunFacts, Tally
 from epviz.wording import count
 
@@ -44,6 +44,7 @@ MAX_LANES = 40
 MAX_DIFFERENCES = 50
 CLOSE_UPS = 3
 CLOSE_UP_STEPS = 24
+_WORST_FIRST = Sort("findings", True)
 
 # The policy lets the page run its own scripts and styles, and load nothing from anywhere.
 _PAGE = Markup("""<!doctype html>
@@ -133,25 +134,29 @@ def write_run(
 ) -> Exported:
     """The overview, and then the worst of the `chosen` episodes and those that come `also`."""
     episodes, known = run.episodes, [outcome for outcome in run.outcomes if outcome is not None]
-    problems = [*episodes.problems, *(one.problem for one in known if one.problem is not None)]
+    problems = [*episodes.problems, *run.verdict(None).problems]
     if not (checked := [outcome for outcome in known if outcome.problem is None]):
         if not run.is_complete:
             raise ValueError("No episode has been checked yet, so there is nothing to export.")
-        empty = ValueError(f"There is no episode to export.{episodes.why_empty()}")
+        why = " All were rotated away." if known else episodes.why_empty()
+        empty = ValueError(f"There is no episode to export.{why}")
         raise problems[0] if problems else empty
     listed = {
         at: outcome
         for at in np.flatnonzero(kept_by(run, chosen)).tolist()
         if (outcome := run.outcomes[at]) is not None and outcome.problem is None
     }
-    worst = heapq.nlargest(most, listed, lambda at: (listed[at].errors, len(listed[at].findings)))
+    worst: list[int] = []
     sections = {}
-    for at in worst:
+    for at in filter(listed.__contains__, ranked(run, _WORST_FIRST).tolist()):
+        if len(worst) == most:
+            break
         try:
             record, found = episodes.record(at), listed[at].findings
-        except LoadError as error:  # A capture that rotates may have dropped it since.
-            problems.append(error)
+        except LoadError as error:  # Its files have gone since, so the next takes its place.
+            problems += [] if is_rotation(error) else [error]
             continue
+        worst.append(at)
         lanes = Lanes(record.own, Beneath(record.handed_on))
         title = f"Episode {at + 1:,} of {len(episodes):,}: {episodes.ids[at]}"
         sections[title] = Section(title, lanes, found, listed[at].coverage, flags_of(found))
@@ -162,8 +167,10 @@ def write_run(
         sentence += f" The other {len(episodes) - run.checked:,} had not been checked yet."
     if chosen != Filter():
         sentence += f" The list has the {len(listed):,} with {_in_words(chosen)}."
-    if len(listed) > most:
-        sentence += f" The {most:,} with the most findings are shown."
+    if len(listed) > len(worst):
+        is_ranked = any(listed[at].findings for at in worst)
+        which = f"{len(worst):,} with the most findings" if is_ranked else f"first {len(worst):,}"
+        sentence += f" The {which} are shown."
     stops = list(map(str, episodes.stops))
     sentence += " The capture does not hold the whole run." * bool(stops)
     misfit = next((misfit_text(one) for one in checked if one.misfit is not None), None)
@@ -171,7 +178,7 @@ def write_run(
     head = join(findings_table(run, chosen.trial), evidence(run, chosen.trial))
     overview = tag("div", "epviz-wrong", head)
     if len(episodes) > 1:
-        table = episode_table(run, np.array(worst, np.intp), Sort("findings", True))
+        table = episode_table(run, np.array(worst, np.intp), _WORST_FIRST)
         overview += report_charts(run, charts, by, chosen.trial) + table
     write(path, sections.values(), notes, overview)
     return Exported(sentence, problems, misfit)

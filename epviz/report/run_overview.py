@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from epviz.checks.summary import Group, lost_in_words
+from epviz.checks.summary import Group, Outcome, lost_in_words
 from epviz.drawing.briefs import number
 from epviz.drawing.run_charts import CHARTS, DASHES, RunPlot, plots_of
 from epviz.drawing.run_series import Binning, binning_of
 from epviz.drawing.theme import LIGHT, Palette
+from epviz.io.formats.capture.folders import is_rotation
 from epviz.report import markup
 from epviz.report.markup import Content, join, muted, tag
 from epviz.tables.listing import NUMBER, Sort, telling_return
@@ -73,7 +74,9 @@ def findings_table(
     if not (groups := summary.groups()):
         is_partial = summary.coverage.limits or summary.exit_status or run.episodes.problems
         if not summary.episodes:
-            return markup.paragraph("No episode has been checked yet.")
+            is_over = summary.skipped and run.is_complete
+            said = "No episode could be checked." if is_over else "No episode has been checked yet."
+            return markup.paragraph(said)
         if is_partial or not run.is_complete:
             return markup.paragraph(f"There is no finding in {scope}, as far as they were seen.")
         return markup.paragraph(markup.good(f"✓ Nothing is wrong in what was seen of {scope}."))
@@ -113,16 +116,18 @@ def _code(severity: str, code: str) -> Markup:
 
 def evidence(run: RunFacts, trial: str | None = None) -> Markup:
     """What was seen, what was not, and what could not be checked."""
-    summary = run.verdict(trial).summary
+    summary, _, problems = verdict = run.verdict(trial)
     report, coverage = run.memo(("report", id(summary)), summary.to_dict), summary.coverage
     troubles = [report["failure"]]
-    if summary.skipped:
-        first = "{path}: {cause}".format(**report["unreadable"][0])
-        troubles.append(f"{count(summary.skipped, 'episode')} could not be checked. {first}")
+    if problems:
+        first = f"{problems[0].path}: {problems[0].cause}"
+        troubles.append(f"{count(len(problems), 'episode')} could not be checked. {first}")
     ticks = [join(markup.good(f"✓ {stage}"), " ") for stage in coverage.seen]
     rest = " ".join([coverage.unseen, *coverage.limits])
     seen = tag("p", "epviz-seen", muted("Seen: ") * bool(ticks), ticks, muted(rest))
-    return join(seen * bool(summary.episodes), map(markup.error_line, filter(None, troubles)))
+    gone = markup.aside(f"Rotated away before the check: {count(verdict.rotated, 'episode')}.")
+    errors = map(markup.error_line, filter(None, troubles))
+    return join(seen * bool(summary.episodes), gone * bool(verdict.rotated), errors)
 
 
 def legend(binning: Binning, palette: Palette) -> Markup:
@@ -214,9 +219,18 @@ def _cells(run: RunFacts, name: str, rows: Positions, live: bool) -> list[Conten
         return [_name(run, at, live, mark) for at, mark in zip(rows.tolist(), marks, strict=True)]
     if _is_numeric(run, name):
         signed = name == "total_reward" or name in run.sides
-        values = run.numbers(name)[rows].tolist()
-        return ["" if np.isnan(value) else number(value, signed) for value in values]
+        return [
+            number(value, signed) * (not np.isnan(value) or (signed and run.is_nan(name, at)))
+            for at, value in zip(rows.tolist(), run.numbers(name)[rows].tolist(), strict=True)
+        ]
     texts = run.table[name].array.take(rows).to_numpy(object, na_value=None).tolist()
+    if name == "ending":  # Else a part's length and return would pass for the episode's.
+        outcomes = (run.outcomes[at] for at in rows)
+        cut = (one is not None and one.coverage.lacks_start for one in outcomes)
+        return [
+            (text, muted(", start missing") * is_cut)
+            for text, is_cut in zip(texts, cut, strict=True)
+        ]
     if name != "findings":
         return [None if text is None else shorten(str(text), 28) for text in texts]
     severities = {g.first.code: g.first.severity for g in run.verdicts[None].summary.groups()[::-1]}
@@ -224,12 +238,18 @@ def _cells(run: RunFacts, name: str, rows: Positions, live: bool) -> list[Conten
     cells: list[Content] = []
     for at, text, has_errors, has_warnings in zip(rows, texts, errors, warnings, strict=True):
         if text is None:
-            cells.append(markup.bad("unreadable") if run.outcomes[at] else muted("not checked yet"))
+            cells.append(_why_unchecked(run.outcomes[at]))
             continue
         worst = "error" if has_errors else "warning" if has_warnings else "info"
         ranks = list(SIGNS).index  # A code is no worse here than the episode's worst finding.
         cells.append([(_code(max(severities[c], worst, key=ranks), c), " ") for c in text.split()])
     return cells
+
+
+def _why_unchecked(outcome: Outcome | None) -> Markup:
+    if outcome is None:
+        return muted("not checked yet")
+    return muted("rotated away") if is_rotation(outcome.problem) else markup.bad("unreadable")
 
 
 def _name(run: RunFacts, at: int, live: bool, is_evaluation: bool) -> Content:
@@ -239,5 +259,5 @@ def _name(run: RunFacts, at: int, live: bool, is_evaluation: bool) -> Content:
         tag("span", "epviz-number", f"{at + 1:,}"),
         " ",
         name,
-        muted(" evaluation") * is_evaluation,
+        muted(" ◇", title="evaluation") * is_evaluation,
     )

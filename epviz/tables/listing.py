@@ -76,8 +76,7 @@ def _oddness(run: RunFacts) -> NDArray[np.float64]:
     columns = [run.numbers(name) for name in ("length", "total_reward", *run.sides)]
     ends = (at for at, ending in enumerate(endings) if ending != "unfinished")
     columns += [np.where(codes == at, 1.0, 0.0) for at in ends]
-    is_over = np.array([*(ending != "unfinished" for ending in endings), False])[codes]
-    judged = is_over if is_over.any() else codes >= 0  # One that still runs is short, and not odd.
+    judged = run.is_whole if run.is_whole.any() else codes >= 0  # A part is short, and not odd.
     oddness = np.where(codes >= 0, 0.0, np.nan)
     for values in columns:
         known = judged & np.isfinite(values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
@@ -14,11 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epviz.checks.coverage import Coverage
+from epviz.checks.findings import Finding
 from epviz.checks.suite import check_stops
 from epviz.checks.summary import Group, Outcome, RunSummary
+from epviz.io.errors import LoadError
+from epviz.io.formats.capture.folders import is_rotation
 from epviz.sources import Episodes
 from epviz.tables.frames import Schema, joined
-from epviz.tables.outcome_rows import AGENT_COLUMNS, EPISODE_COLUMNS, agent_rows, episode_row
+from epviz.tables.outcome_rows import (
+    AGENT_COLUMNS,
+    EPISODE_COLUMNS,
+    MAX_SIDES,
+    agent_rows,
+    episode_row,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +42,11 @@ _OF_THE_EPISODE = "episode_id", "trial", "iteration", "time", "evaluation"
 
 def key_of(group: Group) -> GroupKey:
     """It stays the same while the run grows."""
-    return group.first.code, group.first.severity, group.first._topic, group.first._cause
+    return _key(group.first)
+
+
+def _key(finding: Finding) -> GroupKey:
+    return finding.code, finding.severity, finding._topic, finding._cause
 
 
 class RunVerdict(NamedTuple):
@@ -41,6 +54,12 @@ class RunVerdict(NamedTuple):
 
     summary: RunSummary
     members: dict[GroupKey, Positions]  # The episodes that have each group's findings.
+    problems: Sequence[LoadError] = ()  # One for each episode that could not be checked.
+
+    @property
+    def rotated(self) -> int:
+        """How many episodes a capture dropped before they were checked."""
+        return self.summary.skipped - len(self.problems)
 
 
 _NO_VERDICT = RunVerdict(RunSummary(), {})
@@ -91,10 +110,38 @@ class RunFacts:
         """A trial that has no checked episode has no findings."""
         return self.verdicts.get(trial) or _NO_VERDICT
 
+    def instances(self, key: GroupKey, trial: str | None) -> Iterator[tuple[str, Finding]]:
+        """A group's example, with its episode's id, and then its other findings, the last first."""
+        verdict = self.verdict(trial)
+        yield from (g.examples[0] for g in verdict.summary.groups() if key_of(g) == key)
+        members = (self.outcomes[at] for at in verdict.members.get(key, ())[::-1])
+        for outcome in filter(None, members):
+            yield from ((outcome.episode_id, f) for f in outcome.findings if _key(f) == key)
+
     @cached_property
     def sides(self) -> list[str]:
-        """The columns that have the return of one agent or module."""
-        return [name for name in self.table.columns if name.startswith("return/")]
+        """The columns that have the return of one agent or module, unless that is the total."""
+        sides = [name for name in self.table.columns if name.startswith("return/")]
+        is_total = len(sides) == 1 and self.table[sides[0]].equals(self.table["total_reward"])
+        return [] if is_total else sides
+
+    @cached_property
+    def is_whole(self) -> NDArray[np.bool_]:
+        """Whether each episode was seen from its reset to its end."""
+        codes, endings = self.codes("ending")
+        is_over = np.array([*(ending != "unfinished" for ending in endings), False])[codes]
+        begun = [one is not None and not one.coverage.lacks_start for one in self.outcomes]
+        return np.asarray(is_over & np.array(begun, bool))
+
+    def is_nan(self, column: str, at: int) -> bool:
+        """Whether an episode's return is NaN. The table has the same for one that it lacks."""
+        if not np.isnan(self.numbers(column)[at]):
+            return False
+        own = np.arange(*np.searchsorted(self.owners, [at, at + 1]))
+        spoiled = own[~np.isfinite(self.numbers("total_reward", True)[own])].tolist()
+        by = "module_id" if len(own) > MAX_SIDES else "agent_id"
+        sides = (f"return/{self.agents[by].iloc[row]}" for row in spoiled)
+        return any(column in ("total_reward", side) for side in sides)
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._memos:
@@ -213,12 +260,14 @@ def _action_counts(taken: Sequence[_Packed]) -> ActionCounts:
 
 
 def _verdict(episodes: Episodes, outcomes: Iterable[tuple[int, Outcome]]) -> RunVerdict:
-    summary, members = RunSummary(), defaultdict(list)
+    summary, members, problems = RunSummary(), defaultdict(list), []
     summary.add_about_run(check_stops(episodes.stops))
     for at, outcome in outcomes:
         summary.add(outcome)
+        if outcome.problem is not None and not is_rotation(outcome.problem):
+            problems.append(outcome.problem)
         for group in summary.groups() if outcome.findings else ():
             if group.last_episode == outcome.episode_id:
                 members[id(group)].append(at)
-    groups = summary.groups()
-    return RunVerdict(summary, {key_of(g): np.array(members[id(g)], np.intp) for g in groups})
+    by_key = {key_of(g): np.array(members[id(g)], np.intp) for g in summary.groups()}
+    return RunVerdict(summary, by_key, problems)

@@ -1,5 +1,7 @@
 """From the Run screen to a lost reward with the mouse alone, and following a run as it grows."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -90,3 +92,30 @@ def test_a_report_draws_its_charts_offline(lab, tmp_path):
     expect(page.locator(".epviz-chart").first.locator(".js-line").last).to_be_visible()
     assert errors == []
     page.close()
+
+
+SLOW_LISTING = """\
+import os, time, epviz
+from epviz.io.loader import Pass
+
+def slowly(self, number, members, add=Pass._add_file):
+    while number == 3 and not os.path.exists("go on"):
+        time.sleep(0.02)
+    add(self, number, members)
+
+Pass._add_file = slowly
+epviz.show("slow")"""
+
+
+def test_a_bar_shows_while_the_files_are_listed(lab):
+    (lab.folder / "slow").mkdir()
+    for part in range(6):
+        epviz.save(season(5, 20 + 5 * part), lab.folder / "slow" / f"{part}.epv")
+    notebook = lab.open(SLOW_LISTING)
+    line = notebook.page.locator(".jp-OutputArea-output", has_text="Listing the episodes in slow")
+    expect(line).to_contain_text(re.compile(r"… [345]\d%"))
+    assert 0.3 <= float(line.locator("progress").get_attribute("value")) < 0.6
+    (lab.folder / "go on").touch()
+    expect(notebook.run_screen().root).to_contain_text("30 episodes")
+    expect(line).to_have_count(0)
+    notebook.close()

@@ -1,18 +1,21 @@
 """The Run screen: when it opens, and that its findings, charts and list are true."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import epviz
+from epviz.checks import Finding
 from epviz.course.lessons import course_folder
 from epviz.debugger.html import run_sections
 from epviz.debugger.screen import still_of
 from epviz.drawing.run_charts import chart_names
 from tests.debugger.runs import checked, curves, duel, ids, listed, season, text
 from tests.debugger.support import as_text, buttons, click, do, episodes, press, screen
+from tests.engine.support import single
 from tests.test_sharing import NASTY, body, export, figures, picture
 
 NIM = course_folder() / "nim-capture"
@@ -182,7 +185,7 @@ def test_the_charts_are_what_pandas_makes_of_the_table_of_agents():
     zeros = 100 * lengths.size() / lengths.sum()
     assert curves(d, "0 actions")["0"] == pytest.approx(zeros.to_dict(), abs=0.06)
     assert list(curves(d, "1 actions")) == ["2"]
-    assert "1 left out: no finite value" in text(d) and "training only" in text(d)
+    assert "1 agent left out: no finite value" in text(d) and "training only" in text(d)
     add_chart(d, "last_info/mood")
     assert curves(d, "0 last_info/mood")["tired"][0] == 40
     click(d, "Close return")
@@ -280,3 +283,53 @@ def test_the_still_picture_is_of_the_screen_on_show():
     assert "lost-transition" in still and {"return", "endings"} <= set(picture(still))
     d.episode = 2
     assert "true episode" in " ".join(picture(still_of(d._session)["text/html"]))
+
+
+def test_a_return_that_is_nan_is_not_shown_as_missing():
+    games = [duel("nan", float("nan"), blue=2.0), duel("fine", blue=2.0), single([0, 1, 2])]
+    click(d := checked(games), "Run")
+    cells = [(row["red"], row["blue"], row["total"]) for row in listed(d)]
+    assert cells[:2] == [("nan", "+2", "nan"), ("+1", "+2", "+3")] and cells[2][:2] == ("", "")
+    click(d, "Episode")
+    assert "red nan, blue +2" in episodes(d)[1]
+
+
+def test_the_one_module_of_a_crowd_is_not_listed_beside_the_total():
+    ants = [f"ant {n}" for n in range(9)]
+    crowd = epviz.MultiAgentEpisode("crowd", agent_module_ids=dict.fromkeys(ants, "shared"))
+    crowd.add_env_reset(observations=(each := dict.fromkeys(ants, 1)))
+    crowd.add_env_step(each, each, each, terminateds={"__all__": True})
+    do(d := checked(crowd), "show_run")
+    assert list(listed(d)[0]) == ["episode", "length", "return", "ending", "findings"]
+    assert listed(d)[0]["return"] == "+9"
+
+
+def test_partial_episodes_are_kept_out_of_returns_lengths_and_oddness():
+    games = [duel(f"whole {n}", steps=6 + n % 2, iteration=n // 2) for n in range(4)]
+    running, _ = duel("running", steps=6, iteration=1).split([1])
+    _, rotated = duel("rotated", 5.0, steps=6, iteration=0).split([5])
+    click(d := checked([*games, running, rotated]), "Run")
+    assert curves(d, "0 total_reward")["red"] == {0: 1, 1: 1}
+    assert curves(d, "0 length")["red"] == {0: 6.5, 1: 6.5}
+    assert text(d).count("2 partial episodes left out") == 2
+    click(d, "oddest")
+    assert ids(d)[-2:] == ["running", "rotated"]
+    assert [row["ending"] for row in listed(d)[-3:]] == [
+        *("terminated", "unfinished", "terminated, start missing")
+    ]
+    do(d := checked(running), "show_run")
+    assert "of partial episodes only" in text(d) and curves(d, "0 length")["red"] == {1: 1}
+
+
+def test_a_report_ranks_episodes_as_the_list_does(monkeypatch, tmp_path):
+    severities = {"notes": ["info"] * 3, "warned": ["warning"], "clean": [], "bad": ["error"]}
+
+    def found(record, views):
+        id_ = record.own[0].id_
+        return [Finding("time-map", kind, id_, "red", 0, "", "") for kind in severities[id_]]
+
+    monkeypatch.setattr("epviz.checks.examiner.check_record", found)
+    click(d := checked(list(map(duel, severities))), "Run")
+    click(d, "findings")
+    shown = re.findall(r"<h2>Episode \d of 4: (\w+)", body(d.export(tmp_path / "report.html")))
+    assert shown == ids(d) == ["bad", "warned", "notes", "clean"]

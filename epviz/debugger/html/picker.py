@@ -87,8 +87,9 @@ def _label(state: State, facts: RunFacts | None, index: int) -> str:
 
 
 def _listed_returns(facts: RunFacts, index: int) -> dict[str, float]:
-    values = {side.removeprefix("return/"): facts.numbers(side)[index] for side in facts.sides}
-    return {side: float(value) for side, value in values.items() if not np.isnan(value)}
+    values = {side: float(facts.numbers(side)[index]) for side in facts.sides}
+    own = (side for side in values if not np.isnan(values[side]) or facts.is_nan(side, index))
+    return {side.removeprefix("return/"): values[side] for side in own}
 
 
 def _read_returns(state: State, index: int) -> Mapping[str, float] | None:
@@ -110,5 +111,10 @@ def _in_words(sides: Mapping[str, float], total: float) -> str:
     if len(sides) < 2:
         return f"return {number(total)}"
     if len(sides) > MAX_SIDES_NAMED:
-        return f"returns {number(min(sides.values()), True)} to {number(max(sides.values()), True)}"
+        low, high = np.min([*sides.values()]), np.max([*sides.values()])  # They keep a NaN.
+        return (
+            "return nan"
+            if np.isnan(low)
+            else f"returns {number(low, True)} to {number(high, True)}"
+        )
     return ", ".join(f"{shorten(side, 12)} {number(paid, True)}" for side, paid in sides.items())

@@ -67,13 +67,13 @@ def _reading(session: Session) -> Markup:
 def _of_run(session: Session) -> Markup:
     whole, facts = session.whole, session.whole.facts
     name, trials = whole.episodes.name, [None, *facts.trials]
-    about = [shorten(name, 36)] * is_path(whole.source) + [size_in_words(facts)]
+    about = [size_in_words(facts)] + [shorten(name, 36)] * is_path(whole.source)
     texts = ["all trials", *(f"trial {shorten(trial, 40)}" for trial in facts.trials)]
     chosen = trials.index(whole.filter.trial) if whole.filter.trial in trials else 0
     choice = markup.choice("trial", texts, chosen, "choose_trial")
     return _bar(
         _switch(session),
-        tag("div", "epviz-about epviz-muted", " · ".join(about), title=name),
+        tag("div", "epviz-about epviz-muted", " · ".join(about), title=f"{about[0]} · {name}"),
         _progress(session),
         _right(
             tag("div", "epviz-trials", choice) * (len(trials) > 2 or bool(whole.filter.trial)),

@@ -9,8 +9,8 @@ from epviz.debugger.session import Command, Session
 from epviz.debugger.session.run_state import RunState
 from epviz.drawing.run_charts import agent_at, chart_names, plots_of
 from epviz.expressions import ExpressionError
+from epviz.io.errors import LoadError
 from epviz.tables.listing import NUMBER, ODDNESS, RECENCY, Sort, telling_return
-from epviz.tables.tally import key_of
 
 MAX_CHARTS = 8
 _DRAGGED = re.compile(rf"\s*-?\d+ <= (?:iteration|{NUMBER}) <= -?\d+\s*(?:and (.*))?", re.DOTALL)
@@ -105,16 +105,22 @@ def open_id(session: Session, id_: str) -> None:
 
 
 def show_group(session: Session, key: list[str]) -> None:
-    """Goes to the step that the group's message speaks of."""
-    run = session.whole
-    summary = run.facts.verdict(run.filter.trial).summary
-    for group in summary.groups():
-        if key_of(group) == tuple(key):
-            id_, finding = group.examples[0]
+    """Goes to the step that the group's message speaks of, or if that is gone, to one like it."""
+    run, first_error = session.whole, None
+    for id_, finding in run.facts.instances(tuple(key), run.filter.trial):
+        try:
             open_id(session, id_)
-            session.diagnosis.update(session.state, asked=True)
-            session.state.jump(finding.agent_id, finding.env_t)
-            session.open_panel("Findings")
+        except LoadError as error:
+            first_error = first_error or error
+            continue
+        session.diagnosis.update(session.state, asked=True)
+        session.state.jump(finding.agent_id, finding.env_t)
+        session.open_panel("Findings")
+        if first_error is not None:
+            session.notice = f"This is another episode with that finding. {first_error}"
+        return
+    if first_error is not None:
+        raise first_error
 
 
 def click_chart(session: Session, name: str, number: int, x: float, y: float) -> None:

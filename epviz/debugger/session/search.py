@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from epviz.debugger.session.state import State
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import ChunkView, agents_in
 from epviz.io.errors import LoadError
+from epviz.io.formats.capture.folders import is_rotation
 from epviz.wording import count, named
 
 PATIENCE_SECONDS = 5.0
@@ -50,7 +52,8 @@ class Search:
         key = given, by, _whereabouts(state)
         ahead = list(state.order[state.position :: by])
         done = self._searched(state, ahead) if self._paused[0] == key else 0
-        self._paused, unreadable, told = (None, set()), 0, began
+        self._paused, told = (None, set()), began
+        missed: Counter[str] = Counter()
         for at, episode in enumerate(ahead[done:], done):
             if (now := time.monotonic()) - began > patience and at > done:
                 self._paused = key, {state.episodes.ids[index] for index in ahead[:at]}
@@ -61,14 +64,14 @@ class Search:
                 progress(f"Searched {at:,} of {len(ahead):,} episodes…")
             try:
                 chunks = state.chunks_of(episode)
-            except LoadError:
-                unreadable += 1
+            except LoadError as error:
+                missed["rotated away" if is_rotation(error) else "could not be read"] += 1
                 continue
             after = self._cursor_place(state, by) if episode == state.episode else None
             if step := _first_match(chunks, rule, by, after):
                 return self._land(state, episode, step)
         doubts = names_sought([rule]).absent_from("searched step")
-        doubts += [f"{count(unreadable, 'episode')} could not be read."] * bool(unreadable)
+        doubts += [f"{count(episodes, 'episode')} {why}." for why, episodes in missed.items()]
         noun = "listed episode" if len(state.order) < len(state.episodes) else "episode"
         among = f", in {count(len(ahead), noun)}" * (len(state.episodes) > 1)
         news = f"No step {'after' if by > 0 else 'before'} the cursor matches{among}."

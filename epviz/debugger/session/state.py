@@ -15,6 +15,7 @@ from epviz.debugger.session.scripts import script_for
 from epviz.debugger.session.viewport import Cursor, Viewport
 from epviz.drawing.lanes import Beneath, Lanes
 from epviz.engine import MultiAgentEpisode
+from epviz.io.errors import LoadError
 from epviz.sources import EpisodeRecord, Episodes, episodes_of
 
 MAX_LOOKBACK = 10**9
@@ -51,7 +52,14 @@ class State(Viewport):
         self.lookback = 1
         self.bad_lookback: str | None = None  # What stands in the field, if that was refused.
         self._histories: dict[str, History] = {}
-        self.open(0)
+        self._open_first()
+
+    def _open_first(self) -> None:
+        """One that is damaged, or rotated away by now, must not cost the rest of the run."""
+        for episode in range(len(self.episodes)):
+            with contextlib.suppress(LoadError):
+                return self.open(episode)
+        return self.open(0)
 
     @property
     def chunks(self) -> Chunks:

@@ -29,10 +29,10 @@ RESTS = 5
 """Summing a run up, or reading it again, waits so many times as long as it took the last time."""
 
 
-def episodes_so_far(source: Any) -> Episodes:
+def episodes_so_far(source: Any, progress: bool | None = None) -> Episodes:
     """Those in some paths, which may hold no file yet. What is unreadable is in `problems`."""
     paths = list(source) if isinstance(source, list | tuple) else [source]
-    return Episodes(RunMap(paths, repeats=True), name_of(source))
+    return Episodes(RunMap(paths, progress, repeats=True), name_of(source))
 
 
 def name_of(source: Any) -> str:
@@ -142,7 +142,7 @@ class Survey:
         while not self._stopped.wait(max(FOLLOW_SECONDS, self._rest)):
             old, began, trouble = self._episodes, time.thread_time(), self.trouble
             try:
-                new = episodes_so_far(self._followed).after(old)
+                new = episodes_so_far(self._followed, progress=False).after(old)
                 versions, self.trouble = new.versions(), ""
             except OSError as error:
                 new, versions, self.trouble = old, self._versions, str(error)

@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from epviz.io.errors import LoadError
+
 ROTATED_AWAY = "the capture has rotated it away, to stay within max_bytes."
 """The cause of the LoadError for a file that was dropped after it had been listed."""
 
@@ -37,3 +39,8 @@ def is_rotated_away(path: str | os.PathLike[str]) -> bool:
     file = Path(path).absolute()
     is_ours = file_number(file.name) is not None and rotating_run(file.parent.name) is not None
     return is_ours and not file.exists() and file.parent.is_dir()  # It never drops a folder.
+
+
+def is_rotation(problem: LoadError | None) -> bool:
+    """Whether an episode is gone because its capture dropped it, which is no failure."""
+    return problem is not None and problem.cause == ROTATED_AWAY
