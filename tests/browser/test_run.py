@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 import epviz
 from epviz.course.lessons import course_folder
+from tests.browser.lab import PANEL
 from tests.browser.test_scale import STICKING_OUT
 from tests.debugger.runs import season
 
@@ -103,15 +104,21 @@ def slowly(self, number, members, add=Pass._add_file):
         time.sleep(0.02)
     add(self, number, members)
 
-Pass._add_file = slowly
-epviz.show("slow")"""
+Pass._add_file = slowly"""
 
 
 def test_a_bar_shows_while_the_files_are_listed(lab):
     (lab.folder / "slow").mkdir()
     for part in range(6):
         epviz.save(season(5, 20 + 5 * part), lab.folder / "slow" / f"{part}.epv")
-    notebook = lab.open(SLOW_LISTING)
+    notebook = lab.open(SLOW_LISTING, "")
+    notebook.page.evaluate(  # It must not wait for the cell to end.
+        f"""() => {{
+            {PANEL}.model.cells.get(1).sharedModel.setSource('epviz.show("slow")');
+            ({PANEL}).content.activeCellIndex = 1;
+            window.jupyterapp.commands.execute("notebook:run-cell");
+        }}"""
+    )
     line = notebook.page.locator(".jp-OutputArea-output", has_text="Listing the episodes in slow")
     expect(line).to_contain_text(re.compile(r"… [345]\d%"))
     assert 0.3 <= float(line.locator("progress").get_attribute("value")) < 0.6

@@ -144,8 +144,8 @@ def _find_box(session: Session) -> Markup:
         "form",
         "epviz-joined epviz-find",
         tag("input", title=hint, aria_label="find", autocomplete="off", spellcheck="false", **box),
-        _button("‹", "Previous match (Shift+N)", "find", -1),
-        _button("›", "Next match (N)", "find", 1),
+        _button("‹", "Previous match (Shift+N)", "find", -1, aria_label="Previous match"),
+        _button("›", "Next match (N)", "find", 1, aria_label="Next match"),
         draft=("type_rule",),
         submit=("find", 1),
     )
