@@ -15,7 +15,7 @@ from IPython.display import DisplayHandle, display
 from epviz.checks import Finding
 from epviz.checks.suite import check_stops
 from epviz.debugger.host import Host
-from epviz.debugger.opening import showing_progress
+from epviz.debugger.listing_bar import showing_progress
 from epviz.debugger.screen import Screen, open_session, screen_of, still_of
 from epviz.debugger.session import Session
 from epviz.debugger.session.commands import KEYS
