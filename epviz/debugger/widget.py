@@ -25,7 +25,7 @@ from epviz.debugger.session.survey import Listener
 from epviz.engine.chunks import as_given
 from epviz.expressions import ExpressionError
 from epviz.sources import is_path
-from epviz.tables.listing import Filter, Sort, kept_by
+from epviz.tables.episode_list import Filter, Sort, kept_by
 from epviz.tables.tally import RunFacts
 from epviz.views import ViewRequirement, merge_view_requirements
 from epviz.wording import count

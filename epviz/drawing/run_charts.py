@@ -13,7 +13,7 @@ from epviz.drawing.run_series import Binning, Line
 from epviz.drawing.theme import CLEAR, FONT, Palette
 from epviz.drawing.traces import Spec, for_plotly
 from epviz.io.discovery import natural_order
-from epviz.tables.listing import NUMBER
+from epviz.tables.episode_list import NUMBER
 from epviz.tables.tally import ActionCounts, Positions, RunFacts
 from epviz.wording import count, shorten
 

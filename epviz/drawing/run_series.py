@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.tables.listing import NUMBER
+from epviz.tables.episode_list import NUMBER
 from epviz.tables.tally import Positions, RunFacts
 from epviz.wording import count, shorten
 

@@ -34,7 +34,7 @@ from epviz.report.run_overview import (
     report_charts,
 )
 from epviz.sources import Episodes
-from epviz.tables.listing import Filter, Sort, kept_by, ranked
+from epviz.tables.episode_list import Filter, Sort, kept_by, ranked
 from epviz.tables.tally import RunFacts, Tally
 from epviz.wording import count
 

@@ -21,7 +21,7 @@ from epviz.drawing.theme import LIGHT, Palette
 from epviz.io.formats.capture.folders import is_rotation
 from epviz.report import markup
 from epviz.report.markup import Content, join, muted, tag
-from epviz.tables.listing import NUMBER, Sort, telling_return
+from epviz.tables.episode_list import NUMBER, Sort, telling_return
 from epviz.tables.tally import GroupKey, Positions, RunFacts, RunVerdict, key_of
 from epviz.wording import count, shorten
 

@@ -15,7 +15,7 @@ from epviz.drawing.run_charts import RunPlot, chart_names, plots_of
 from epviz.drawing.run_series import axis_of
 from epviz.report import markup, run_overview
 from epviz.report.markup import join, muted, tag
-from epviz.tables.listing import Filter
+from epviz.tables.episode_list import Filter
 from epviz.wording import count, shorten
 
 EPISODES_A_PAGE = 10

@@ -27,7 +27,7 @@ from epviz.drawing.theme import DARK, LIGHT, Palette
 from epviz.io.errors import LoadError
 from epviz.report import page
 from epviz.sources import episodes_of, is_path
-from epviz.tables.listing import Filter
+from epviz.tables.episode_list import Filter
 
 T = TypeVar("T")
 Command = Callable[..., object]

@@ -10,7 +10,7 @@ from epviz.debugger.session.run_state import RunState
 from epviz.drawing.run_charts import agent_at, chart_names, plots_of
 from epviz.expressions import ExpressionError
 from epviz.io.errors import LoadError
-from epviz.tables.listing import NUMBER, ODDNESS, RECENCY, Sort, telling_return
+from epviz.tables.episode_list import NUMBER, ODDNESS, RECENCY, Sort, telling_return
 
 MAX_CHARTS = 8
 _DRAGGED = re.compile(rf"\s*-?\d+ <= (?:iteration|{NUMBER}) <= -?\d+\s*(?:and (.*))?", re.DOTALL)

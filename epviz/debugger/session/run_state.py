@@ -16,7 +16,7 @@ from epviz.drawing.run_charts import CHARTS
 from epviz.drawing.run_series import Binning, binning_of
 from epviz.expressions import ExpressionError
 from epviz.sources import Episodes, is_path
-from epviz.tables.listing import Filter, Sort, kept_by, ranked
+from epviz.tables.episode_list import Filter, Sort, kept_by, ranked
 from epviz.tables.tally import Positions, RunFacts, Tally
 
 FEW_EPISODES = 20

@@ -19,7 +19,7 @@ from epviz.drawing.run_series import MAX_LINES, binning_of
 from epviz.drawing.theme import DARK, LIGHT
 from epviz.io.run_map import RunMap
 from epviz.sources import Episodes
-from epviz.tables.listing import ODDNESS, RECENCY, Sort, ranked
+from epviz.tables.episode_list import ODDNESS, RECENCY, Sort, ranked
 from epviz.tables.tally import RunFacts, Tally
 from epviz.wording import shorten
 
