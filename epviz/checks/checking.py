@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from epviz.checks.across import Trials
 from epviz.checks.coverage import Coverage
 from epviz.checks.examiner import Examiner
 from epviz.checks.findings import Finding
 from epviz.checks.rules import rules_of, warn_of_absent
 from epviz.checks.scan import outcomes
-from epviz.checks.suite import check_stops, codes_in
+from epviz.checks.suite import RUN_CHECKS, check_stops, codes_in
 from epviz.sources import episodes_of
 
 
@@ -35,6 +36,8 @@ def check(
 ) -> Findings:
     """What is wrong or suspect in some episodes: by episode, and in each the worst first.
 
+    What only the episodes together show comes last.
+
     An episode that is still running, a record that starts midway and ordinary turn-based play are
     no faults. Repeats of a finding for one agent in one episode are grouped. The list's
     `not_seen` names what the source does not show.
@@ -53,12 +56,14 @@ def check(
     """
     examiner = Examiner(views, rules=rules_of(rules))
     ignored, episodes, coverage = codes_in(ignore, examiner.rules), episodes_of(source), Coverage()
-    findings = check_stops(episodes.stops)
-    for outcome in outcomes(episodes, examiner):
+    findings, trials = check_stops(episodes.stops), Trials(RUN_CHECKS)
+    for position, outcome in enumerate(outcomes(episodes, examiner)):
         if outcome.error is not None:
             raise outcome.error
         findings += outcome.findings
         coverage.add(outcome.coverage)
+        trials.add(position, outcome)
+    findings += trials.findings(episodes)
     warn_of_absent(coverage)
     result = Findings(finding for finding in findings if finding.code not in ignored)
     result.not_seen, result.limits = coverage.not_seen, coverage.limits

@@ -10,7 +10,7 @@ from epviz.checks.coverage import coverage_of, rotated_away
 from epviz.checks.digest import digest_of, stamp_of
 from epviz.checks.findings import worst_first
 from epviz.checks.rules import RuleError, Rules, broken_rules, names_sought
-from epviz.checks.suite import check_record
+from epviz.checks.suite import check_record, notes_on
 from epviz.checks.summary import Outcome
 from epviz.engine.chunks import Chunks
 from epviz.io.catalog import Entry
@@ -72,4 +72,5 @@ class Examiner:
             error=misfit,
             stamp=stamp_of(own),
             digest=digest_of(own) if self.digests else None,
+            notes=notes_on(record),
         )

@@ -58,6 +58,9 @@ class Finding:
     _lost: float = field(default=0.0, repr=False, compare=False)  # The reward that it cost.
     _lost_apart: tuple[float, float] = field(default=(0.0, 0.0), repr=False, compare=False)
     """The gains and the penalties in that. In a zero-sum game they cancel out."""
+    # A finding about a run rests on so many episodes, the first of them from this iteration.
+    _episodes: int = field(default=0, repr=False, compare=False)
+    _since: int | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         times = f" ({self.count:,} times)" if self.count > 1 else ""

@@ -95,6 +95,7 @@ def _shelf_of(examiner: Examiner) -> str | None:
     if examiner.rules or examiner.views_of is not None:
         return None
     checks = [(check.codes, check.run.__qualname__) for check in suite.CHECKS]
+    checks += [(kind.codes, kind.__qualname__) for kind in suite.RUN_CHECKS]
     settings = vars(examiner) | {"digests": True}
     pickler = pickle.Pickler(buffer := io.BytesIO())
     pickler.fast = True  # Equal values then give equal bytes, whichever objects they share.

@@ -15,6 +15,7 @@ from epviz.checks import (
     structure,
     violations,
 )
+from epviz.checks.across import RunCheck
 from epviz.checks.findings import Check, Evidence, Finding, Report, worst_first
 from epviz.engine.chunks import Chunks
 from epviz.engine.errors import AgentID
@@ -40,11 +41,13 @@ CHECKS: list[Check] = [
     model_inputs.lookback,
     model_inputs.acting_and_training,
 ]
+RUN_CHECKS: list[type[RunCheck]] = []
 
 
 def known_codes() -> set[str]:
     """Those of the checks, that of a whole capture, and that of running RLlib in `what_if`."""
-    return {"capture-stopped", "rllib-exception"}.union(*(check.codes for check in CHECKS))
+    codes = [check.codes for check in CHECKS] + [kind.codes for kind in RUN_CHECKS]
+    return {"capture-stopped", "rllib-exception"}.union(*codes)
 
 
 def codes_in(ignore: Iterable[str], own: Iterable[str] = ()) -> frozenset[str]:
@@ -68,6 +71,12 @@ def check_stops(stops: Iterable[Stop]) -> list[Finding]:
         where = stop.last_episode, None, 0
         found.append(Finding("capture-stopped", "error", *where, str(stop), fix, _cause=fix))
     return found
+
+
+def notes_on(record: EpisodeRecord) -> tuple[Any, ...]:
+    """What each of `RUN_CHECKS` needs of an episode. Their `chunks` are the best record of it."""
+    episode = Evidence(tuple(map(ChunkView, record.truth)), (), {}, None)
+    return tuple(kind.note(episode) for kind in RUN_CHECKS)
 
 
 def check_record(record: EpisodeRecord, views: Any = None) -> list[Finding]:

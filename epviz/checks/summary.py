@@ -8,11 +8,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from epviz.checks.across import Trials
 from epviz.checks.coverage import Coverage
 from epviz.checks.digest import Digest, Stamp
 from epviz.checks.findings import SEVERITIES, Finding, amount
+from epviz.checks.suite import RUN_CHECKS
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import ROTATED_AWAY
+from epviz.sources import Episodes
 
 VERSION = 1
 """Of the JSON. It rises when a key goes or changes its meaning, and not when one is added."""
@@ -35,6 +38,7 @@ class Outcome(NamedTuple):
     error: Exception | None = None  # What was raised for either. It does not leave a worker.
     stamp: Stamp = Stamp()
     digest: Digest | None = None
+    notes: tuple[Any, ...] = ()  # For the checks of a whole run.
 
     @property
     def errors(self) -> int:
@@ -132,6 +136,7 @@ class RunSummary:
     def __init__(self, ignored: Collection[str] = ()) -> None:
         self.coverage, self._ignored = Coverage(), ignored
         self.files = self.episodes = self.chunks = self.env_steps = self.skipped = 0
+        self._trials = Trials(RUN_CHECKS)
         self._problems: dict[str, str] = {}
         self._misfit: str | None = None
         self._affected: Counter[str] = Counter()
@@ -142,7 +147,8 @@ class RunSummary:
         if problem.cause != ROTATED_AWAY:
             self._problems.setdefault(problem.path, problem.cause)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome, position: int | None = None) -> None:
+        """`position` is the episode's in the run, if some are left out."""
         if outcome.problem is not None:
             self.skipped += 1
             self.add_problem(outcome.problem)
@@ -150,6 +156,7 @@ class RunSummary:
             return
         if outcome.misfit is not None and self._misfit is None:
             self._misfit = misfit_text(outcome)
+        self._trials.add(self.episodes + self.skipped if position is None else position, outcome)
         self.episodes += 1
         self.chunks += outcome.chunks
         self.env_steps += outcome.env_steps
@@ -161,14 +168,19 @@ class RunSummary:
             group.add(outcome.episode_id, finding)
             group.seen_at(self.episodes + self.skipped - 1, outcome.stamp)
 
+    def about_run(self, run: Episodes) -> list[Finding]:
+        """What the episodes so far show together."""
+        return self._trials.findings(run)
+
     def add_about_run(self, findings: Iterable[Finding]) -> None:
-        """Such a finding names an episode as its example, but counts for none."""
+        """Such a finding names an episode as its example, and says how many it rests on."""
         for finding in findings:
             if finding.code not in self._ignored:
                 group = self._group_for(finding)
-                group.last_episode = None
+                group.last_episode, episodes = None, max(group.episodes, finding._episodes)
                 group.add(str(finding.episode_id or ""), finding)
-                group.episodes = 0
+                known = [i for i in (group.first_iteration, finding._since) if i is not None]
+                group.episodes, group.first_iteration = episodes, min(known, default=None)
 
     def _group_for(self, finding: Finding) -> Group:
         kinds = self._groups.setdefault((finding.code, finding.severity), {})

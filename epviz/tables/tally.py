@@ -263,11 +263,15 @@ def _verdict(episodes: Episodes, outcomes: Iterable[tuple[int, Outcome]]) -> Run
     summary, members, problems = RunSummary(), defaultdict(list), []
     summary.add_about_run(check_stops(episodes.stops))
     for at, outcome in outcomes:
-        summary.add(outcome)
+        summary.add(outcome, at)
         if outcome.problem is not None and not is_rotation(outcome.problem):
             problems.append(outcome.problem)
         for group in summary.groups() if outcome.findings else ():
             if group.last_episode == outcome.episode_id:
                 members[id(group)].append(at)
+    summary.add_about_run(summary.about_run(episodes))
+    for group in summary.groups():
+        if group.first._episodes:  # Only its examples are known.
+            members[id(group)] = [episodes.ids.index(id_) for id_, _ in group.examples]
     by_key = {key_of(g): np.array(members[id(g)], np.intp) for g in summary.groups()}
     return RunVerdict(summary, by_key, problems)
