@@ -19,6 +19,7 @@ from epviz.io.catalog import Entry, Loaded, Stop, entries_in, stops_in, stored_w
 from epviz.io.errors import LoadError
 from epviz.io.loader import index_of, readable
 from epviz.io.run_map import RunMap
+from epviz.io.trained import Trained
 from epviz.wording import shorten
 
 __all__ = ["chunks_of"]
@@ -42,6 +43,7 @@ class EpisodeRecord(NamedTuple):
     handed_on: Sequence[MultiAgentEpisode] = ()  # What RLlib made of `truth`.
     is_captured: bool = False  # So an empty `handed_on` means that RLlib has handed on nothing.
     is_replay: bool = False  # `handed_on` is what RLlib made of it in `what_if`.
+    trained: Sequence[Trained] = ()  # The Learner's rows of `truth`, the oldest batch first.
 
 
 class Episodes(Sequence[list[MultiAgentEpisode]]):

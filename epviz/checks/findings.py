@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView
 from epviz.io.formats.capture import settings_of
+from epviz.io.trained import Trained
 from epviz.views.view_sets import ViewSet
 
 Severity = Literal["error", "warning", "info"]
@@ -159,6 +160,7 @@ class Evidence:
         own: The best record of what the env did.
         views: The merged views of each module that has any.
         given_views: As the user passed them.
+        trained: The rows that a Learner was seen to get.
         lives: Each agent in each of `chunks` that knows it. `own_lives` is the same for `own`.
         own_settings: Those of each of `own`.
     """
@@ -169,7 +171,9 @@ class Evidence:
         truth: Sequence[ChunkView],
         views: Mapping[Any, ViewSet],
         given_views: Any,
+        trained: Sequence[Trained] = (),
     ) -> None:
+        self.trained = trained
         self.chunks, self.truth, self.own = chunks, truth, truth or chunks
         self.views, self.given_views = views, given_views
         self.lives = lives_by_agent(chunks)

@@ -75,7 +75,7 @@ def check_stops(stops: Iterable[Stop]) -> list[Finding]:
 
 def notes_on(record: EpisodeRecord) -> tuple[Any, ...]:
     """What each of `RUN_CHECKS` needs of an episode. Their `chunks` are the best record of it."""
-    episode = Evidence(tuple(map(ChunkView, record.truth)), (), {}, None)
+    episode = Evidence(tuple(map(ChunkView, record.truth)), (), {}, None, record.trained)
     return tuple(kind.note(episode) for kind in RUN_CHECKS)
 
 

@@ -1,0 +1,53 @@
+"""The rows that a Learner trained on, as a capture saw them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epviz.engine.errors import AgentID
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """Steps of one agent in one train batch, in order. Each array has an item for each row.
+
+    With advantages, the rows are consecutive steps of one chunk, over which the Learner ran GAE.
+    What the algorithm does not have, or the capture did not see, is None.
+
+    Attributes:
+        env_t: The env step of the row's observation in the true episode. It finds the agent step.
+        times: How many train batches held the row. It is above 1 only where replayed steps are
+            added up, and 0 where the batch was dropped, as for a module that is not trained.
+        weights_version: That of the Learner before the update.
+        advantage: Before standardising.
+        next_value: The value that the Learner gave the observation after the last row.
+        logp: The Learner's log-probability of the action, before the update.
+        same_observation: Whether the row's observation is the one that the model got in sampling.
+    """
+
+    agent_id: AgentID
+    module_id: Any
+    env_t: NDArray[np.int64]
+    times: NDArray[np.int64]
+    iteration: int | None = None
+    weights_version: int | None = None
+    gamma: float | None = None
+    lambda_: float | None = None
+    reward: Floats | None = None
+    terminated: Flags | None = None
+    truncated: Flags | None = None
+    loss_mask: Flags | None = None
+    value: Floats | None = None
+    advantage: Floats | None = None
+    value_target: Floats | None = None
+    next_value: float | None = None
+    logp: Floats | None = None
+    same_observation: Flags | None = None
+    same_action: Flags | None = None
