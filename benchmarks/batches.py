@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -16,11 +18,14 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 from ray.rllib.policy.view_requirement import ViewRequirement as RLlibView
+from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 import epviz
 from benchmarks.measure import Result, Side, compare, report
 from epviz import ViewRequirement, train_batch
+from epviz.engine.chunks import as_lists
 
+GAE = {"gamma": 0.99, "lambda_": 0.95}
 AGENTS = range(4)  # Small ints, because RLlib orders agents as a set does.
 ACTIONS = gym.spaces.Discrete(9)
 
@@ -93,12 +98,44 @@ def collector_case(steps: int = 10_000) -> Result:
     )
 
 
+def advantages_case(name: str, budget: float | None, count: int, steps: int, lists: bool) -> Result:
+    """RLlib gets its columns ready made. epviz reads them from new chunks in every round."""
+    space = gym.spaces.Box(0, 255, (16,), np.float32)
+    episodes = episodes_of(count, steps, space)
+    batch = train_batch(episodes)["p"]
+    columns = [
+        batch["obs"][:, 0] / 255,
+        batch["rewards"],
+        batch["terminateds"],
+        batch["truncateds"],
+    ]
+
+    def fresh() -> list[Any]:
+        return list(map(as_lists if lists else copy.copy, episodes))
+
+    def ours(chunks: list[Any]) -> Any:
+        each = (epviz.advantages(c, lambda obs: obs[:, 0] / 255, **GAE) for c in chunks)
+        return np.concatenate([found for agents in each for found in agents.values()])
+
+    peer = Side(lambda _: compute_value_targets(*columns, **GAE) - columns[0])
+    close = partial(np.testing.assert_allclose, atol=1e-4)
+    return compare(name, budget, peer, Side(ours, fresh), same=close)
+
+
+def advantages_results() -> Iterator[Result]:
+    name = "`advantages` of 64 chunks x 500 steps x 4 agents, against `compute_value_targets`"
+    yield advantages_case(name, 10, 64, 500, lists=False)
+    yield advantages_case("The same 128,000 rows in one chunk", 10, 1, 32_000, lists=False)
+    yield advantages_case("The 64 chunks as lists, before `to_numpy`", 10, 64, 500, lists=True)
+
+
 def results() -> Iterator[Result]:
     name = "`train_batch` of 64 episodes x 500 steps x 4 agents, against the learner pipeline"
     yield learner_case(name, 20, frames=0, new_obs=False)
     yield learner_case("The same with `new_obs` on both sides", None, frames=0, new_obs=True)
     yield learner_case("The same with 4 stacked frames", 12, frames=4, new_obs=False)
     yield collector_case()
+    yield from advantages_results()
 
 
 if __name__ == "__main__":

@@ -45,13 +45,14 @@ def compare(
     peer: Side,
     ours: Side,
     read: Callable[[Any], Any] = lambda result: result,
+    same: Callable[[Any, Any], None] = np.testing.assert_array_equal,
 ) -> Result:
     """CPU milliseconds in the round with the median ratio, after a warm-up with equal results.
 
     A shared machine's speed drifts, so each time is held against the one next to it.
     """
     results = [read(side.run(side.prepare())) for side in (peer, ours)]
-    tree.map_structure(np.testing.assert_array_equal, *results)
+    tree.map_structure(same, *results)
     times: list[list[float]] = [[], []]
     for _ in range(ROUNDS):
         for side, taken in zip((peer, ours), times, strict=True):

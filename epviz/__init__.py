@@ -23,6 +23,7 @@ from epviz.report.stills import episode_html as _episode_html
 from epviz.rllib.exchange import from_rllib, to_rllib
 from epviz.tables.tabling import table
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
+from epviz.views.advantages import advantages
 
 if TYPE_CHECKING:
     from epviz.debugger.widget import show
@@ -35,6 +36,7 @@ __all__ = [
     "MultiAgentEpisode",
     "SingleAgentEpisode",
     "ViewRequirement",
+    "advantages",
     "check",
     "concat",
     "diff",
