@@ -17,9 +17,10 @@ from epviz.engine.view import ChunkView
 from epviz.io.cache import Label, RunCache
 from epviz.io.catalog import Entry, Loaded, Stop, entries_in, stops_in, stored_with
 from epviz.io.errors import LoadError
+from epviz.io.formats.capture.placing import placed
 from epviz.io.loader import index_of, readable
 from epviz.io.run_map import RunMap
-from epviz.io.trained import Trained
+from epviz.io.trained import Span, Trained
 from epviz.wording import shorten
 
 __all__ = ["chunks_of"]
@@ -44,6 +45,7 @@ class EpisodeRecord(NamedTuple):
     is_captured: bool = False  # So an empty `handed_on` means that RLlib has handed on nothing.
     is_replay: bool = False  # `handed_on` is what RLlib made of it in `what_if`.
     trained: Sequence[Trained] = ()  # The Learner's rows of `truth`, the oldest batch first.
+    reached: Sequence[Span] = ()  # The chunks that a Learner was seen to get, with rows or none.
 
 
 class Episodes(Sequence[list[MultiAgentEpisode]]):
@@ -133,7 +135,8 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
 
 def sides(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
     """An episode's own chunks, and those that RLlib made of them. Alone, RLlib's are its own."""
-    own, rllibs = ([e for e in entries if e.handed_on is side] for side in (False, True))
+    chunks = [entry for entry in entries if not entry.is_fed]
+    own, rllibs = ([e for e in chunks if e.handed_on is side] for side in (False, True))
     return (own, rllibs) if own else (rllibs, [])
 
 
@@ -143,7 +146,10 @@ def record_of(entries: list[Entry]) -> EpisodeRecord:
     if any(entry.whole for entry in given) and not all(entry.is_truth for entry in given):
         return EpisodeRecord(own, own)  # The user has changed some of its chunks.
     is_edited = whole and {(e.start, e.stop) for e in whole} != {(e.start, e.stop) for e in given}
-    return EpisodeRecord(own, read(whole) if is_edited else own, read(handed_on), given[0].is_truth)
+    truth, chunks = read(whole) if is_edited else own, read(handed_on)
+    if given[0].is_truth and (fed := [entry.read() for entry in entries if entry.is_fed]):
+        return EpisodeRecord(own, truth, chunks, True, False, *placed(fed, truth, chunks))
+    return EpisodeRecord(own, truth, chunks, given[0].is_truth)
 
 
 def read(entries: list[Entry]) -> list[MultiAgentEpisode]:
@@ -220,7 +226,8 @@ class _Gathered(list[list[Entry]]):
     def _entries(self, source: Any) -> Iterator[Entry]:
         if is_path(source):
             index = readable(partial(index_of, repeats=True), source)
-            source = Loaded(index.chunks("NOT is_stray"), index.problems, [], index.stops)
+            listed, beside = index.chunks("NOT is_stray"), index.chunks("is_fed")
+            source = Loaded(listed, index.problems, beside, index.stops)
         if isinstance(source, Loaded):
             self.problems += source.problems
             self.stops += stops_in(source)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from epviz.checks import (
@@ -21,6 +21,7 @@ from epviz.engine.chunks import Chunks
 from epviz.engine.errors import AgentID
 from epviz.engine.view import ChunkView
 from epviz.io.catalog import Stop
+from epviz.io.trained import Trained
 from epviz.sources import EpisodeRecord
 from epviz.views.inputs import modules_in
 from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
@@ -82,9 +83,9 @@ def notes_on(record: EpisodeRecord) -> tuple[Any, ...]:
 def check_record(record: EpisodeRecord, views: Any = None) -> list[Finding]:
     """What happened to an episode, and then what else cutting or slicing it has caused."""
     if record.own is record.truth:
-        return check_episode(record.truth, record.handed_on, views)
+        return check_episode(record.truth, record.handed_on, views, trained=record.trained)
     charged: set[tuple[AgentID, int]] = set()
-    found = check_episode(record.truth, record.handed_on, views, charged)
+    found = check_episode(record.truth, record.handed_on, views, charged, record.trained)
     known = {(f.code, f.agent_id, env_t) for f in found for env_t in f.env_ts}
     caused = check_episode(record.own, (), views, charged)
     found += (f for f in caused if (f.code, f.agent_id, f.env_t) not in known)
@@ -96,6 +97,7 @@ def check_episode(
     handed_on: Chunks = (),
     views: Any = None,
     charged: set[tuple[AgentID, int]] | None = None,
+    trained: Sequence[Trained] = (),
 ) -> list[Finding]:
     """The findings of one episode, from its chunks in order.
 
@@ -104,7 +106,7 @@ def check_episode(
     chunks, truth = (handed_on, own) if handed_on else (own, ())
     seen, true = tuple(map(ChunkView, chunks)), tuple(map(ChunkView, truth))
     by_module = _views_by_module(views, own, chunks)
-    episode = Evidence(seen, true, by_module, views)
+    episode = Evidence(seen, true, by_module, views, trained)
     report = Report(own[0].id_, charged)
     for check in CHECKS:
         check.run(episode, report)

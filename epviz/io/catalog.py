@@ -25,13 +25,14 @@ class Entry:
     start: int
     stop: int
     paid: float | None  # The reward paid in its own steps; None if that has to be read.
-    read: Callable[[], Chunk]
+    read: Callable[[], Any]
     handed_on: bool = False  # One of RLlib's chunks in a capture.
     is_truth: bool = False  # A capture's true episode, of which RLlib made those chunks.
     source: str = ""  # What the user calls the file in which it begins.
     files: tuple[str, ...] = ()  # The paths that `read` opens.
     whole: tuple[Entry, ...] = ()  # For a copy or a part of a true episode: that as it is stored.
     is_stray: bool = False  # RLlib gave it another id than the true episode that has its steps.
+    is_fed: bool = False  # It is no chunk: `read` gives the rows that a Learner made of one.
 
     @staticmethod
     def of(chunk: Chunk, summed: bool = False) -> Entry:
@@ -71,9 +72,10 @@ class Stop(NamedTuple):
     def __str__(self) -> str:
         runner, time, reason, last, _, resumed = self
         kept = "before it had written any step" if last is None else f"after episode {last}"
-        missing = "Nothing that it sampled later was seen."
+        did = "trained on" if "-learner-" in runner else "sampled"
+        missing = f"Nothing that it {did} later was seen."
         if resumed is not None:
-            missing = f"What it sampled until {resumed} was not seen."
+            missing = f"What it {did} until {resumed} was not seen."
         return f"The capture of {runner} stopped at {time}, {kept}, as {reason}. {missing}"
 
 

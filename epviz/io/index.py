@@ -30,7 +30,7 @@ CREATE TABLE blocks (data);
 CREATE TABLE unfinished (key PRIMARY KEY, block, size);
 CREATE TABLE chunks (
     place, id, start, stop, paid, handed_on, is_truth, source, files, block, size, is_stray,
-    key, content, mark
+    is_fed, key, content, mark
 );
 CREATE INDEX chunks_by_id ON chunks (id);
 """
@@ -46,7 +46,9 @@ UPDATE chunks SET mark = coalesce(
 );
 CREATE INDEX chunks_by_file ON chunks (place >> {FILE_BITS});
 """
-_ENTRY = "SELECT id, start, stop, paid, handed_on, is_truth, source, files, block, size FROM chunks"
+_ENTRY = """
+SELECT id, start, stop, paid, handed_on, is_truth, source, files, block, size, is_fed FROM chunks
+"""
 
 
 class Index:
@@ -156,7 +158,7 @@ class Index:
         content = None
         if key == RUN_WIDE and not entry.files:
             content = fingerprint(hashlib.sha256(data).digest())
-        where = *self._put(data), entry.is_stray, key, content, None
+        where = *self._put(data), entry.is_stray, entry.is_fed, key, content, None
         row = place, as_bytes(entry.episode_id), *facts, *names, *where
         self._db.execute(f"INSERT INTO chunks VALUES ({'?, ' * (len(row) - 1)}?)", row)
 
@@ -205,11 +207,11 @@ class Index:
     def entries(self, where: str, *values: Any) -> list[Entry]:
         found = []
         for row in self._rows(f"{_ENTRY} WHERE {where}", *values):
-            id_, start, stop, paid, handed_on, is_truth, source, files, block, size = row
+            id_, start, stop, paid, handed_on, is_truth, source, files, block, size, is_fed = row
             read = StoredRead(self, block, size, as_text(source))
             paths = tuple(filter(None, as_text(files).split("\0")))
             facts = bool(handed_on), bool(is_truth), read.source, paths
-            found.append(Entry(as_text(id_), start, stop, paid, read, *facts))
+            found.append(Entry(as_text(id_), start, stop, paid, read, *facts, is_fed=bool(is_fed)))
         return found
 
     def data_at(self, block: int, size: int) -> bytes:

@@ -50,7 +50,7 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
     """
     index = readable(partial(index_of, progress=progress, repeats=True), path)
     if rllib_chunks:
-        return Loaded(index.chunks("NOT is_truth"), index.problems, [], index.stops)
+        return Loaded(index.chunks("NOT is_truth AND NOT is_fed"), index.problems, [], index.stops)
     beside = index.chunks("handed_on")
     return Loaded(index.chunks("NOT handed_on"), index.problems, beside, index.stops)
 

@@ -12,6 +12,8 @@ from epviz.engine.errors import AgentID
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+Span = tuple[int, int]
+"""The env steps at which a chunk starts and stops."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +21,7 @@ class Trained:
     """Steps of one agent in one train batch, in order. Each array has an item for each row.
 
     With advantages, the rows are consecutive steps of one chunk, over which the Learner ran GAE.
-    What the algorithm does not have, or the capture did not see, is None.
+    What the algorithm does not have, or the capture did not see, is None. Numbers were float32.
 
     Attributes:
         env_t: The env step of the row's observation in the true episode. It finds the agent step.
@@ -30,6 +32,8 @@ class Trained:
         next_value: The value that the Learner gave the observation after the last row.
         logp: The Learner's log-probability of the action, before the update.
         same_observation: Whether the row's observation is the one that the model got in sampling.
+        is_noisy: The model drew random numbers or changed its buffers while it gave `logp`, as
+            dropout and batch norm do. So `logp` may differ from the sampled one in a sound run.
     """
 
     agent_id: AgentID
@@ -51,3 +55,4 @@ class Trained:
     logp: Floats | None = None
     same_observation: Flags | None = None
     same_action: Flags | None = None
+    is_noisy: bool = False

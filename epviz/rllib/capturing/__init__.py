@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from epviz.rllib.capturing.attaching import attach_to_algorithm, attach_when_built
 from epviz.rllib.capturing.positions import Announcer
 from epviz.rllib.versions import require_ray_for
 
@@ -22,11 +23,13 @@ def capture(
     model_inputs: bool = False,
     max_bytes: int | None = 1 << 30,
     when_full: str = "stop",
+    learner: bool = True,
 ) -> Config:
     """Makes each env runner of an `AlgorithmConfig` write what it samples, and returns the config.
 
-    The runners record the env's own steps and the chunks that RLlib hands on. Their samples stay
-    the same, and a failure to write only warns. Call this after `config.callbacks(...)`.
+    The runners record the env's own steps and the chunks that RLlib hands on, and the Learners the
+    rows that they train on. Samples and weights stay the same, and a failure to write only warns.
+    Call this after `config.callbacks(...)`.
 
     Args:
         config: It is changed in place. A second call replaces the first.
@@ -36,6 +39,7 @@ def capture(
         max_bytes: The most that the folder's captures may take together. None for no limit.
         when_full: "stop" keeps the start of the run. "rotate" keeps its end, by deleting this
             run's oldest files, and never any others.
+        learner: Whether to record the Learner's rows.
 
     Raises:
         ImportError: The installed Ray is too old.
@@ -62,7 +66,10 @@ def capture(
         bool(model_inputs),
         None if max_bytes is None else _count("max_bytes", max_bytes),
         when_full,
+        bool(learner),
     )
+    if learner:
+        attach_when_built(_for_learners)
     hooks = {
         "on_environment_created": hook,
         "on_algorithm_init": _on_algorithm_init,
@@ -83,6 +90,7 @@ class Capture:
     model_inputs: bool
     max_bytes: int | None
     when_full: str = "stop"  # Older checkpoints lack it, and get this from the class.
+    learner: bool = False  # Likewise.
 
     def __call__(self, *, env_runner: Any, **kwargs: Any) -> None:
         from epviz.rllib.capturing.recorder import Recorder
@@ -101,7 +109,14 @@ def _on_sample_end(*, env_runner: Any, samples: list[Any], **kwargs: Any) -> Non
 
 
 def _on_algorithm_init(*, algorithm: Any, **kwargs: Any) -> None:
-    algorithm._epviz_announcer = Announcer(algorithm)
+    if (options := _for_learners(algorithm.config)) is not None:
+        attach_to_algorithm(options, algorithm)
+    algorithm._epviz_announcer = Announcer(algorithm, options is not None)
+
+
+def _for_learners(config: Any) -> Capture | None:
+    hooks = _listed(config.callbacks_on_environment_created)
+    return next((hook for hook in hooks if isinstance(hook, Capture) and hook.learner), None)
 
 
 def _on_env_runners_recreated(*, algorithm: Any, **kwargs: Any) -> None:

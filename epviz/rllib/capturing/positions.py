@@ -64,8 +64,9 @@ class Announcer:
     samples that were asked for earlier, and before those that are asked for later.
     """
 
-    def __init__(self, algorithm: Any) -> None:
+    def __init__(self, algorithm: Any, tells_learners: bool) -> None:
         self._algorithm, self._training = algorithm, False
+        self._tells_learners = tells_learners
         self._position = _start(algorithm)
         algorithm.step = partial(self._step, algorithm.step)
         algorithm.evaluate = partial(self._evaluate, algorithm.evaluate)
@@ -92,6 +93,8 @@ class Announcer:
         for name in ("env_runner_group", "eval_env_runner_group"):
             if (group := getattr(self._algorithm, name, None)) is not None:
                 group.foreach_env_runner(partial(_hear, self._position), timeout_seconds=0.0)
+        if self._tells_learners and (group := self._algorithm.learner_group) is not None:
+            group.foreach_learner(partial(_hear, self._position), timeout_seconds=0.0)
 
 
 def _hear(position: Position, runner: Any) -> None:

@@ -10,7 +10,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,9 @@ from epviz.rllib.capturing.env_shares import MultiAgentSteps, SingleAgentSteps
 from epviz.rllib.capturing.interrupts import Interrupts
 from epviz.rllib.capturing.logs import EpisodeLog
 from epviz.rllib.capturing.positions import position_of, scalar_settings
+from epviz.rllib.capturing.tracing import LEFT_OUT
 from epviz.rllib.capturing.tracker import Sent, Tracker
+from epviz.rllib.capturing.wrapping import Tap, replaced
 from epviz.rllib.connectors import pieces_of
 
 if TYPE_CHECKING:
@@ -83,12 +85,12 @@ class Recorder:
         self._sampling, self._by_episodes = True, kwargs.get("num_episodes") is not None
         self._due = time.monotonic() + writer.INTERVAL
         with contextlib.ExitStack() as stack:
-            pipeline = _Tap(runner._module_to_env, self._to_actions)
-            stack.enter_context(_replaced(runner, "_module_to_env", pipeline))
+            pipeline = Tap(runner._module_to_env, self._to_actions)
+            stack.enter_context(replaced(runner, "_module_to_env", pipeline))
             if self._options.model_inputs and runner.module is not None:
                 for name in ("forward_exploration", "forward_inference"):
                     forward = partial(self._forward, getattr(runner.module, name))
-                    stack.enter_context(_replaced(runner.module, name, forward))
+                    stack.enter_context(replaced(runner.module, name, forward))
             return self._guarded(sample, *args, **kwargs)
 
     def _reset(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -154,10 +156,11 @@ class Recorder:
 
     def _after_sample(self, samples: list[Any]) -> None:
         self._sampling = False
-        for log, chunk in (
-            self._safely(self._tracker.after_sample, samples, self._by_episodes) or ()
-        ):
+        pairs = self._safely(self._tracker.after_sample, samples, self._by_episodes) or ()
+        for log, chunk in pairs:
             self._safely(self._write, log, chunk)
+        if self._options.learner and self._options.every > 1:
+            self._safely(_mark_left_out, samples, {id(chunk) for _, chunk in pairs})
         self._write_steps(closing=True)
         self._safely(self._tracker.let_go)
 
@@ -222,34 +225,14 @@ class Recorder:
             "evaluation": bool(config.in_evaluation),
             "every": self._options.every,
             "model_inputs": self._options.model_inputs,
+            "learner": self._options.learner,
             "ray_version": sys.modules["ray"].__version__,
             "trial": position_of(runner).trial,
             "config": scalar_settings(config),
         }
 
 
-class _Tap:
-    """Stands in for a connector pipeline, and routes calls of it through `through`."""
-
-    def __init__(self, pipeline: Any, through: Callable[..., Any]) -> None:
-        self._pipeline, self._through = pipeline, through
-
-    def __call__(self, **kwargs: Any) -> Any:
-        return self._through(self._pipeline, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_pipeline"), name)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Only while sampling, so that checkpoints and copies never hold the replacement."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if attributes.get(name) is value:
-            del attributes[name]
-            attributes.update(before)
+def _mark_left_out(samples: list[Any], kept: set[int]) -> None:
+    for chunk in samples:
+        if id(chunk) not in kept:
+            chunk.custom_data[LEFT_OUT] = True

@@ -1,4 +1,4 @@
-"""How one runner's records reach the disk: whole files, within the limit, or one warning."""
+"""How a capture's records reach the disk: whole files, within the limit, or one warning."""
 
 from __future__ import annotations
 
@@ -176,6 +176,15 @@ class Sink:
             writer = Writer(file, Encoder())
             writer.add({"kind": STOP, **stop._asdict()}, None)
             writer.close()
+
+    def safely(self, work: Callable[..., Any], *args: Any) -> Any:
+        """For the work on a Learner's rows. It gives None in place of raising."""
+        try:
+            return work(*args)
+        except Exception as error:
+            text = f"left out some of the Learner's rows after {error!r:.300}. Training goes on."
+            self.warn("error", text)
+            return None
 
     def _unstorable(self, what: str) -> None:
         self.warn(what, f"cannot store {what}, and stores its repr instead.")

@@ -120,7 +120,7 @@ def _stated(state: dict[str, Any]) -> dict[str, Any]:
 # Reading
 
 
-def _fail(spot: Spot, error: Exception) -> NoReturn:
+def fail(spot: Spot, error: Exception) -> NoReturn:
     """Turns what reading a record has raised into a LoadError."""
     if is_rotated_away(packed.path_of(spot)):
         raise LoadError(packed.name_of(spot), ROTATED_AWAY) from None
@@ -135,14 +135,14 @@ def read_chunk(spot: Spot, pieces: Sequence[Piece]) -> Chunk:
         try:
             earlier[start] = packed.bytes_of(piece)
         except Exception as error:
-            _fail(piece, error)
+            fail(piece, error)
     try:
         line, columns = packed.read(spot)
         columns.earlier = earlier
         state = _read_agent(columns, *line) if len(line) == 3 else _read_agents(columns, *line)
         return building.handed_on_chunk(packed.common_of(spot), state)
     except Exception as error:
-        _fail(spot, error)
+        fail(spot, error)
 
 
 def _read_agents(columns: ColumnReader, rest: Any, parts: dict[str, Any]) -> dict[str, Any]:
@@ -182,7 +182,7 @@ def read_true(pieces: Sequence[Piece]) -> Chunk:
             parts.append({columns.decode(a): _read_log(columns, fields) for a, fields in agents})
             on_host &= not columns.devices
         except Exception as error:
-            _fail(spot, error)
+            fail(spot, error)
     start, stop, last = pieces[0][0], *pieces[-1][1:]
     try:
         logs, episode = joined(parts), None
@@ -193,7 +193,7 @@ def read_true(pieces: Sequence[Piece]) -> Chunk:
             episode = building.replayed(start, facts, steps)
         return building.true_episode(episode, facts, packed.common_of(last))
     except Exception as error:
-        _fail(last, error)
+        fail(last, error)
 
 
 def _read_log(columns: ColumnReader, fields: dict[str, Any]) -> AgentLog:

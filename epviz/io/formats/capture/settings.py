@@ -14,6 +14,10 @@ from epviz.engine.errors import AgentID
 RUN, STEPS, CHUNK = "capture-run", "capture-steps", "capture-chunk"
 CLOSED = "capture-closed"
 """A record with the `keys` of the episodes of which no later file has anything."""
+ROWS = "capture-rows"
+"""A record of what a Learner made of a chunk."""
+LEARNER = "learner"
+"""What a Learner's folder has in its name."""
 STOP = "capture-stop"
 """A record with the fields of a `Stop`, and no value."""
 NOTES = "epviz_capture"
@@ -70,6 +74,7 @@ class CaptureSettings:
     ray_version: str | None = None
     every: int = 1
     model_inputs: bool = False
+    learner: bool = False
     num_envs: int | None = None
     mishaps: Sequence[tuple[str, int, int]] = ()  # A `Mishap`, and from which env step to which.
     raised: str | None = None

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from epviz.io.catalog import Entry
 from epviz.io.formats.capture.folders import is_rotated_away
+from epviz.io.formats.capture.learner_rows import rows_entry
 from epviz.io.formats.capture.records import Piece, read_chunk, read_true
-from epviz.io.formats.capture.settings import CHUNK, CLOSED, STEPS
+from epviz.io.formats.capture.settings import CHUNK, CLOSED, ROWS, STEPS
 from epviz.io.formats.contract import Fragment, Joint, Placed, Unfinished
 from epviz.io.formats.epv.packed import PackedFile, Spot, name_of, path_of
 
@@ -34,16 +35,21 @@ class CaptureFile(Fragment):
     def __init__(self, file: PackedFile) -> None:
         self._tag = file.tag
         self._listed: list[tuple[str, _Listed]] = []
+        self._fed: list[Entry] = []
         closed: set[str] = set()
         for about in file.records:
             if about["kind"] == CLOSED:
                 closed.update(map(str, about["keys"]))
             elif about["kind"] in (STEPS, CHUNK):
                 self._listed.append((str(about["key"]), _listed(about, file)))
+            elif about["kind"] == ROWS:
+                span = _env_steps(about["start"], about["stop"])
+                self._fed.append(rows_entry(str(about["id"]), *span, file.tag, file.spot(about)))
         begun = {key for key, item in self._listed if item.needs is None and not item.start}
         self._whole = closed & begun  # No other file has anything of these.
 
     def join(self, joint: Joint) -> Iterator[Placed]:
+        yield from ((joint.next_place(), entry) for entry in self._fed)
         file = joint.unfinished(_File, self._tag)
         is_copy, file.is_listed = file.is_listed, True
         whole: dict[str, _Episode] = {}

@@ -1,0 +1,97 @@
+"""How often each step is drawn from a replay buffer and trained on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import numpy as np
+
+from epviz.io.formats.capture.learner_rows import AgentRows, row_type
+from epviz.rllib.capturing.tracing import LEFT_OUT, agents_of, module_of
+
+SOURCE = "epviz_source"
+"""The key in a drawn episode's `custom_data` for the id and step that it was drawn from."""
+WRITES_PER_STEP = 16
+"""For each env step that is sampled, so many counts may be written, however long training takes."""
+BURST = 200_000
+"""So many more may be written, which keeps the counts of a short run up to date."""
+RECORD_COST = 16
+"""A record takes about as many bytes as so many counts."""
+MAX_WAITING = 1 << 20
+
+Step = tuple[Any, Any, Any, int]  # The ids of the episode, agent and module, and the agent step.
+_ROW = row_type(("times", "agent_t"))
+
+
+def name_sources(buffer: Any, drawn: Any) -> None:
+    """RLlib's buffers count steps from the first that they hold, and one of them drops the id."""
+    if not isinstance(drawn, list) or not hasattr(buffer, "episode_id_to_index"):
+        return
+    evicted = buffer._num_episodes_evicted
+    for at, own in enumerate(drawn):
+        id_ = own.id_ if own.multi_agent_episode_id is None else own.multi_agent_episode_id
+        if (number := buffer.episode_id_to_index.get(id_)) is None:
+            leaf = buffer._last_sampled_indices[at]
+            number = buffer._indices[buffer._tree_idx_to_sample_idx[leaf]][0]
+        stored = buffer.episodes[number - evicted]
+        whole = getattr(stored, "agent_episodes", {}).get(own.agent_id, stored)
+        if LEFT_OUT in stored.custom_data:
+            own.custom_data[LEFT_OUT] = True
+        elif not own.extra_model_outputs["n_step"].lookback or not own.observations.lookback:
+            own.custom_data[SOURCE] = stored.id_, whole.t_started + own.t_started
+
+
+def steps_in(episodes: list[Any]) -> list[Step]:
+    steps: list[Step] = []
+    for chunk in episodes:
+        if LEFT_OUT not in (notes := chunk.custom_data):
+            for own in agents_of(chunk):
+                id_ = own.id_ if own.multi_agent_episode_id is None else own.multi_agent_episode_id
+                id_, first = notes.get(SOURCE, (id_, own.t_started))
+                agent, module = own.agent_id, module_of(own)
+                steps += [(id_, agent, module, t) for t in range(first, first + len(own))]
+    return steps
+
+
+class Counts:
+    """The counts that wait to be written. The longer they wait, the fewer bytes they take.
+
+    Attributes:
+        sampled: The env steps of the run so far.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: Counter[Step] = Counter()
+        self._spent = self.sampled = 0
+
+    def add(self, steps: list[Step], trained: Container[Any]) -> None:
+        kept = [step for step in steps if step[2] in trained]
+        self._waiting.update(kept)
+        if len(kept) < len(steps):
+            self._waiting.update({step: 0 for step in steps if step[2] not in trained})
+
+    @property
+    def may_be_written(self) -> bool:
+        allowed = BURST + WRITES_PER_STEP * self.sampled
+        return self._spent < allowed or len(self._waiting) > MAX_WAITING
+
+    def take(self) -> Iterator[tuple[str, list[AgentRows]]]:
+        waiting, self._waiting = self._waiting, Counter()
+        episodes: dict[Any, dict[tuple[Any, Any], list[tuple[int, int]]]] = {}
+        for (id_, agent, module, agent_t), times in waiting.items():
+            episodes.setdefault(id_, {}).setdefault((agent, module), []).append((times, agent_t))
+        self._spent += len(waiting) + RECORD_COST * len(episodes)
+        for id_, agents in episodes.items():
+            yield str(id_), [AgentRows(*ids, np.array(r, _ROW), {}) for ids, r in agents.items()]
+
+
+def listen_to_buffer(buffer: Any, safely: Callable[..., Any]) -> None:
+    sample = buffer.sample
+
+    def sample_and_name(*args: Any, **kwargs: Any) -> Any:
+        safely(name_sources, buffer, drawn := sample(*args, **kwargs))
+        return drawn
+
+    buffer.sample = sample_and_name
