@@ -71,9 +71,12 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
         entries = self.entries(index)
         return self._tied(read(sides(entries)[0]), entries)
 
-    def record(self, index: int) -> EpisodeRecord:
+    def record(self, index: int, rllib_chunks: bool = True) -> EpisodeRecord:
+        """Without `rllib_chunks`, `handed_on` is left empty, which halves the reading."""
         self._run.hold()
-        record = record_of(entries := self.entries(index))
+        entries = self.entries(index)
+        own = [*sides(entries)[0], *(entry for entry in entries if entry.is_fed)]
+        record = record_of(entries if rllib_chunks else own)
         self._tied(record.own, entries)
         return record
 

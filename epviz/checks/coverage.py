@@ -6,19 +6,26 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import compress
 
+from epviz.checks.fed_steps import merged
 from epviz.checks.fidelity import rewriting_pieces
 from epviz.engine.view import ChunkView, Provenance
 from epviz.io.formats.capture import settings_of
+from epviz.io.trained import Span
 from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
 ENV_STEPS, CHUNKS, INPUTS = "env steps", "RLlib's chunks", "model inputs"
-STAGES = ENV_STEPS, CHUNKS, INPUTS, "the Learner's batches"
+BATCHES = "the Learner's batches"
+STAGES = ENV_STEPS, CHUNKS, INPUTS, BATCHES
 """The places that a step passes on its way into training."""
 ENDINGS = "episode endings"
 
 _WAITING = "RLlib has handed on nothing of {}."
 _UNFINISHED = "RLlib has not handed on the last steps of {}."
+_UNFED = "No Learner was seen to get {}, which may still have been on the way."
+_PART_FED = "No Learner was seen to get some chunks of {}, which may still have been on the way."
+_COUNTED = "Of the replayed steps of {}, only how often each was trained on was seen."
+_EVALUATED = "evaluation"
 _PARTED = "RLlib put steps of {} into other episodes of its own, which were not compared."
 _MIDWAY = "The first steps of {} are not there."
 _REPLAYED = "The chunks of {} come from a replay, and not from a real run."
@@ -57,8 +64,9 @@ class Coverage:
     @property
     def seen(self) -> list[str]:
         """The stages that were recorded for every episode that has reached them."""
-        reached = {ENV_STEPS: self.episodes}
         due = self.episodes - self.facts[_WAITING]
+        fed = due - self.facts[_UNFED] - self.facts[_EVALUATED]
+        reached = {ENV_STEPS: self.episodes, BATCHES: fed}
         return [stage for stage in STAGES if self.facts[stage] >= max(reached.get(stage, due), 1)]
 
     @property
@@ -90,8 +98,13 @@ class Coverage:
         return bool(self.facts[CHUNKS]) or self.is_waiting or self.is_replay
 
     @property
+    def is_of_learner(self) -> bool:
+        """Whether a Learner was seen to get any steps. Only then may a verdict say "trained on"."""
+        return bool(self.facts[BATCHES])
+
+    @property
     def fate(self) -> str:
-        """The most that can be said of a reward whose transition is in a chunk."""
+        """What can be said of a reward that is in a chunk, and was not seen at a Learner."""
         if self.is_replay:
             return "handed on in the replay"
         return "handed on" if self.is_of_rllib else "kept"
@@ -102,6 +115,7 @@ class Coverage:
         texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
         kinds = _REPLAYED, _MIDWAY, _PARTED, _WAITING, _UNFINISHED, _PIECES, _REWRITTEN, _THINNED
         texts |= {kind: kind for kind in (_ROTATED, *kinds)}
+        texts |= {kind: kind for kind in (_UNFED, _PART_FED, _COUNTED) if self.is_of_learner}
         found = [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
         return found + [f"A rule was not tried in full. {text}" for text in self.absent]
 
@@ -139,7 +153,14 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
     replayed = record.is_replay or any(chunk.provenance.replayed for chunk in truth)
     parted = settings.parted_at is not None and not replayed
     reached = max((chunk.stop for chunk in handed_on), default=0)
+    is_fed = bool(record.trained or record.reached) and not replayed
+    is_due = bool(handed_on or parted) and not is_fed
     facts = {
+        BATCHES: is_fed,
+        _UNFED: is_due and settings.learner and not (settings.evaluation or replayed),
+        _EVALUATED: is_due and settings.evaluation,
+        _PART_FED: record.reached and _lacks_some(handed_on, merged(record.reached)),
+        _COUNTED: is_fed and not record.reached,
         ENV_STEPS: not second_hand,
         CHUNKS: (second_hand or handed_on or parted) and not replayed,
         INPUTS: handed_on and not replayed and any(chunk.has_inputs for chunk in truth),
@@ -149,9 +170,14 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
         _PARTED: parted,
         _WAITING: record.is_captured and not (handed_on or parted),
         _UNFINISHED: handed_on and reached < max(chunk.stop for chunk in truth) and not parted,
-        _PIECES: settings.learner_connector and not replayed,
+        _PIECES: settings.learner_connector
+        and not (replayed or record.reached or settings.evaluation),
         _REWRITTEN: handed_on and rewriting_pieces(settings) and not replayed,
         _THINNED: settings.every > 1 and not replayed,
         _ROTATED: settings.rotated and not replayed,
     }
     return Coverage(1, Counter(compress(facts, facts.values())))
+
+
+def _lacks_some(chunks: list[ChunkView], spans: list[Span]) -> bool:
+    return not all(any(a <= c.start and c.stop <= b for a, b in spans) for c in chunks if len(c))

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from epviz.checks.distributions import choices_of
+from epviz.checks.fed_steps import FedSteps
 from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
 from epviz.engine.chunks import Chunks
@@ -18,6 +20,7 @@ from epviz.engine.leaves import to_host
 from epviz.engine.values import NUMBERS, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, ChunkView, End, Values
 from epviz.io.formats.capture import settings_of
+from epviz.io.trained import Floats
 
 MAX_COMPONENTS = 8
 """Of an action that is a vector. Further ones are left out."""
@@ -38,6 +41,14 @@ class Stamp(NamedTuple):
     evaluation: bool | None = None
 
 
+class Learning(NamedTuple):
+    """Each is None where it was not seen."""
+
+    entropy: float | None = None  # The mean over the steps.
+    explained_variance: float | None = None  # Of the value targets by the values, from -1 to 1.
+    trained: float | None = None  # The share of the steps whose fate is known.
+
+
 class AgentDigest(NamedTuple):
     agent_id: AgentID
     module_id: Any
@@ -46,6 +57,7 @@ class AgentDigest(NamedTuple):
     ending: str
     scalars: dict[str, Any]  # By column: "info/x", "last_info/x", "outputs/x" and "action/x".
     actions: dict[str, int]  # How often it took each discrete action, such as "3" or "move=3".
+    learning: Learning = Learning()
 
 
 class Digest(NamedTuple):
@@ -53,6 +65,7 @@ class Digest(NamedTuple):
     total_reward: float
     ending: str
     agents: list[AgentDigest]
+    learning: Learning = Learning()
 
 
 def stamp_of(chunks: Chunks) -> Stamp:
@@ -61,14 +74,45 @@ def stamp_of(chunks: Chunks) -> Stamp:
     return Stamp(s.trial, s.iteration, s.weights_version, s.time, s.worker_index, evaluation)
 
 
-def digest_of(chunks: Chunks) -> Digest:
+def digest_of(chunks: Chunks, fed: FedSteps | None = None) -> Digest:
     """Steps that several of the chunks hold count once."""
     views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
-    agents = [_agent(lives) for lives in lives_by_agent(views).values()]
+    everyone = lives_by_agent(views).values()
+    parts = [[_learnt(*part, fed) for part in own_steps(lives)] for lives in everyone]
+    agents = list(map(_agent, everyone, map(_learning, parts)))
+    learning = agents[0].learning if len(agents) == 1 else _learning(list(chain(*parts)))
     length, reached = 0, views[0].start
     for view in views:
         length, reached = length + view.stop - max(view.start, reached), view.stop
-    return Digest(length, sum(a.total_reward for a in agents) + 0.0, _ending(views[-1]), agents)
+    total = sum(agent.total_reward for agent in agents) + 0.0
+    return Digest(length, total, _ending(views[-1]), agents, learning)
+
+
+def _learnt(life: AgentView, steps: range, fed: FedSteps | None) -> dict[str, Floats]:
+    found = {} if (choices := choices_of(life, steps)) is None else {"entropy": choices.entropy()}
+    if fed:
+        times = fed.times(life, steps)
+        value, target = (fed.numbers(name, life, steps) for name in ("value", "value_target"))
+        known = np.isfinite(value) & np.isfinite(target)
+        found |= {"trained": times[times >= 0] > 0, "value": value[known], "target": target[known]}
+    return found
+
+
+def _learning(parts: list[dict[str, Floats]]) -> Learning:
+    if not any(parts):
+        return Learning()
+
+    def pooled(name: str) -> Floats:
+        own = [part[name] for part in parts if name in part] or [np.zeros(0)]
+        return own[0] if len(own) == 1 else np.concatenate(own)
+
+    def mean(values: Floats) -> float | None:
+        return float(_sum(values, None, float)) / len(values) if len(values) else None
+
+    explained = None
+    if len(target := pooled("target")) and (spread := float(target.var())) > 1e-12:
+        explained = max(1 - float((target - pooled("value")).var()) / spread, -1.0)
+    return Learning(mean(pooled("entropy")), explained, mean(pooled("trained")))
 
 
 def own_steps(lives: Sequence[AgentView]) -> Iterator[tuple[AgentView, range]]:
@@ -125,7 +169,7 @@ def _ending(end: End | ChunkView | None) -> str:
     return "terminated" if end.terminated else "truncated"
 
 
-def _agent(lives: list[AgentView]) -> AgentDigest:
+def _agent(lives: list[AgentView], learning: Learning) -> AgentDigest:
     sums: dict[str, tuple[float, int]] = {}
     actions: dict[str, int] = {}
 
@@ -161,7 +205,7 @@ def _agent(lives: list[AgentView]) -> AgentDigest:
                     add(path, sum(numbers, 0.0), len(numbers))
         reached, end = chunk.stop, life.end or end
     means = {name: total / count for name, (total, count) in sums.items()}
-    facts = length, paid, _ending(end), means | last, actions
+    facts = length, paid, _ending(end), means | last, actions, learning
     return AgentDigest(lives[0].id, lives[-1].module_id, *facts)
 
 

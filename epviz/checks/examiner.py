@@ -8,6 +8,7 @@ from typing import Any
 
 from epviz.checks.coverage import coverage_of, rotated_away
 from epviz.checks.digest import digest_of, stamp_of
+from epviz.checks.fed_steps import FedSteps
 from epviz.checks.findings import worst_first
 from epviz.checks.rules import RuleError, Rules, broken_rules, names_sought
 from epviz.checks.suite import check_record, notes_on
@@ -71,6 +72,6 @@ class Examiner:
             misfit=None if misfit is None else str(misfit),
             error=misfit,
             stamp=stamp_of(own),
-            digest=digest_of(own) if self.digests else None,
+            digest=digest_of(own, FedSteps(record)) if self.digests else None,
             notes=notes_on(record),
         )

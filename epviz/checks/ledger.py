@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from epviz.checks.fed_steps import PASSED_OVER, FedSteps
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
 from epviz.engine.transitions import is_reward
@@ -25,14 +27,16 @@ _UNPAID = np.zeros(0, np.int64), np.zeros(0), np.zeros(0, np.int64)
 
 
 class Fate(IntEnum):
-    TRAINED = 0  # Handed on: a chunk has its transition among its steps. No Learner was seen.
+    HANDED_ON = 0  # A chunk has its transition among its steps. No Learner was seen to get it.
     HANGING = 1  # Its transition is still open, or lies beyond the chunks that are there.
     LOST = 2
     CHANGED = 3  # Its transition is handed on with another reward.
     ELSEWHERE = 4  # RLlib put it into another episode of its own.
+    TRAINED = 5  # A Learner was seen to train on its transition.
+    DROPPED = 6  # A Learner got it, and did not train its module on that batch.
 
 
-_TRAINED, _HANGING, _LOST, *_ = map(int, Fate)  # numpy is slow to take in an enum.
+_HANDED_ON, _HANGING, _LOST, *_ = map(int, Fate)  # numpy is slow to take in an enum.
 
 
 class Transitions(NamedTuple):
@@ -101,10 +105,12 @@ def last_seen(life: AgentView | None) -> int | None:
     return None if life is None or not (held := life.held) else life.env_t(held[-1])
 
 
-def account(agent: AgentID, chunks: Sequence[Any], truth: Sequence[Any] = ()) -> Account:
+def account(
+    agent: AgentID, chunks: Sequence[Any], truth: Sequence[Any] = (), fed: FedSteps | None = None
+) -> Account:
     """The payments come from the true episode if there is one, and their fate from `chunks`.
 
-    Both may be episodes or their views.
+    Both may be episodes or their views. With `fed`, a fate goes on to the Learner.
     """
     chunks, truth = (
         [c if isinstance(c, ChunkView) else ChunkView(c) for c in side] for side in (chunks, truth)
@@ -117,7 +123,39 @@ def account(agent: AgentID, chunks: Sequence[Any], truth: Sequence[Any] = ()) ->
     paid = settle(agent, truth, actions)
     changed = changed_rewards(agent, chunks, actions, paid)[0]
     paid.fate[np.isin(paid.action_t, actions.env_t[changed])] = Fate.CHANGED
+    if fed:
+        apply_learner(lives_of(agent, truth), actions, fed)
+        handed_on = paid.fate == _HANDED_ON
+        paid.fate[handed_on] = actions.fate[actions.env_t.searchsorted(paid.action_t[handed_on])]
     return paid
+
+
+def apply_learner(lives: list[AgentView], actions: Transitions, fed: FedSteps) -> None:
+    """Settles the actions that chunks hand on, by what a Learner was seen to do with them."""
+    for life in lives:
+        times, at = (
+            fed.outcomes(life, life.steps),
+            actions.env_t.searchsorted(life.observed_at(life.steps)),
+        )
+        is_open = actions.fate[at] == _HANDED_ON
+        fates = (times > 0, Fate.TRAINED), (times == 0, Fate.DROPPED), (times == PASSED_OVER, _LOST)
+        for chosen, fate in fates:
+            actions.fate[at[is_open & chosen]] = fate
+
+
+def fates(chunks: Sequence[ChunkView], truth: Sequence[ChunkView], fed: FedSteps) -> Counter[Fate]:
+    """How many of a captured episode's transitions met each fate. Open ones are left out."""
+    found: Counter[Fate] = Counter()
+    true, handed_on = Stretches(truth), Stretches(chunks)
+    for agent, span in true.spans.items():
+        near = true.around([span])
+        actions, lives = transitions(agent, handed_on.around([span]), near), lives_of(agent, near)
+        apply_mishaps(lives, actions)
+        apply_learner(lives, actions, fed)
+        complete = np.concatenate([life.observed_at(life.steps) for life in lives])
+        counted = actions.fate[(actions.fate != _HANGING) | np.isin(actions.env_t, complete)]
+        found.update({Fate(fate): n for fate, n in enumerate(np.bincount(counted).tolist()) if n})
+    return found
 
 
 def apply_mishaps(lives: list[AgentView], actions: Transitions) -> list[tuple[str, Ints]]:
@@ -203,9 +241,9 @@ def changed_rewards(
     """Which actions are handed on with another reward, what they earned, and what they have."""
     sums = []
     for side in (true, settle(agent, chunks, actions, {})):
-        trained = side.fate == _TRAINED
-        at = actions.env_t.searchsorted(side.action_t[trained])
-        sums.append(np.bincount(at, side.amount[trained], len(actions.env_t)))
+        handed_on = side.fate == _HANDED_ON
+        at = actions.env_t.searchsorted(side.action_t[handed_on])
+        sums.append(np.bincount(at, side.amount[handed_on], len(actions.env_t)))
     earned, got = sums
     wrong = (earned != got).nonzero()[0]
     if len(wrong):
@@ -236,9 +274,9 @@ def transitions(
     fate = np.full(len(env_t), _HANGING)
     for index, chunk in kept:
         if (life := chunk.agents.get(agent)) is not None and (steps := life.steps):
-            trained = env_t.searchsorted(life.observed_at(steps))
-            holder[trained], fate[trained] = index, _TRAINED
-    for at in (fate != _TRAINED).nonzero()[0].tolist():
+            owned = env_t.searchsorted(life.observed_at(steps))
+            holder[owned], fate[owned] = index, _HANDED_ON
+    for at in (fate != _HANDED_ON).nonzero()[0].tolist():
         first = bisect_right(kept, acted[at], key=lambda pair: pair[1].start) - 1
         if first >= 0 and acted[at] < kept[first][1].stop:
             holder[at], fate[at], cut[at] = _follow(agent, seen := int(env_t[at]), kept, first)

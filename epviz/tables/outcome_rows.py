@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from epviz.checks.digest import AgentDigest, Digest
+from epviz.checks.digest import AgentDigest, Digest, Learning
 from epviz.checks.findings import Finding
 from epviz.checks.summary import Outcome
 from epviz.tables.frames import FLAG, REAL, TEXT, TIME, WHOLE
@@ -30,6 +30,7 @@ _FACTS = {
     "time": TIME,
     "runner": WHOLE,
     "evaluation": FLAG,
+    **dict.fromkeys(Learning._fields, REAL),
 }
 EPISODE_COLUMNS = {"episode_id": TEXT, **_FACTS}
 AGENT_COLUMNS = {"episode_id": TEXT, "agent_id": TEXT, "module_id": TEXT, **_FACTS}
@@ -94,6 +95,7 @@ def _row(outcome: Outcome, digest: Digest | AgentDigest, findings: Sequence[Find
         "warnings": severities.count("warning"),
         "findings": " ".join(dict.fromkeys(finding.code for finding in findings)),
         "lost_reward": _lost(findings),
+        **digest.learning._asdict(),
     }
 
 

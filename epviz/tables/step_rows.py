@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -15,18 +16,27 @@ from epviz.checks.digest import (
     scalars_in,
     stamp_of,
 )
+from epviz.checks.distributions import choices_of
+from epviz.checks.fed_steps import FedSteps
 from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
-from epviz.engine.chunks import Chunks
 from epviz.engine.leaves import is_object, to_host
 from epviz.engine.sums import amounts
 from epviz.engine.values import map_leaves, path_text
 from epviz.engine.view import AgentView, ChunkView, Values
+from epviz.sources import EpisodeRecord
 from epviz.tables.frames import FLAG, REAL, TEXT, WHOLE, Cells, cells_of, joined
 from epviz.tables.outcome_rows import plain_id
 
 MAX_SPREAD = 64
 """An observation's leaf has a column for each number up to so many, and else one of arrays."""
+
+_STORED = {
+    "value": "outputs/vf_preds",
+    "advantage": "outputs/advantages",
+    "value_target": "outputs/value_targets",
+}
+"""Where no Learner was seen, the outputs under which RLlib stores the same."""
 
 STEP_COLUMNS = {
     "episode_id": TEXT,
@@ -59,10 +69,11 @@ class StepRows:
         self._wanted = () if isinstance(observations, bool) else observations
         self.leaves: dict[str, None] = {}
 
-    def __call__(self, chunks: Chunks) -> Cells:
+    def __call__(self, record: EpisodeRecord) -> Cells:
+        chunks, fed = record.own, FedSteps(record)
         views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
         lives = lives_by_agent(views).values()
-        cells = joined([self._cells(*part) for agent in lives for part in own_steps(agent)])
+        cells = joined([self._cells(*part, fed) for agent in lives for part in own_steps(agent)])
         order = np.argsort(cells.get("env_t", ()), kind="stable").tolist()
         stamp = stamp_of(chunks)
         same = {"episode_id": str(chunks[0].id_), "trial": stamp.trial}
@@ -75,7 +86,7 @@ class StepRows:
         """The paths that were asked for, and that no observation had."""
         return [path for path in self._wanted if not any(_under(x, path) for x in self.leaves)]
 
-    def _cells(self, life: AgentView, steps: range) -> Cells:
+    def _cells(self, life: AgentView, steps: range, fed: FedSteps) -> Cells:
         # An agent that ends while an action is waiting has not ended after the step before that.
         size, end = len(steps), life.end if steps.stop == life.acted.stop else None
         cells: Cells = {
@@ -96,6 +107,16 @@ class StepRows:
                     cells[path_text("outputs", key, *keys)] = values
         if "outputs/action_logp" in cells:
             cells["logp"] = cells.pop("outputs/action_logp")
+        if (choices := choices_of(life, steps)) is not None:
+            before, after = choices.steps.start - steps.start, steps.stop - choices.steps.stop
+            cells["entropy"] = [None] * before + choices.entropy().tolist() + [None] * after
+        cells |= {name: cells[output] for name, output in _STORED.items() if output in cells}
+        if fed:
+            times = fed.times(life, steps).tolist()
+            cells["trained"] = [None if math.isnan(n) else int(n) for n in times]
+            for name in _STORED:
+                if not np.isnan(numbers := fed.numbers(name, life, steps)).all():
+                    cells[name] = numbers.tolist()
         infos = life.infos.column(steps.start, steps.stop).rows()
         cells |= cells_of([dict(scalars_in("info", info)) if info else {} for info in infos])
         if self._all or self._wanted:

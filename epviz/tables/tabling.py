@@ -130,7 +130,7 @@ class TableRows:
         with Progress(0, total, progress, f"Reading {count(total, 'episode')}") as bar:
             for at in range(total):
                 try:
-                    yield self._steps(episodes[at])
+                    yield self._steps(episodes.record(at, rllib_chunks=False))
                 except LoadError as error:
                     self.problems.append(error)
                 bar.reach(at + 1)

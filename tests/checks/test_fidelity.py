@@ -312,7 +312,7 @@ def test_the_work_on_an_agent_does_not_grow_with_the_episode(monkeypatch):
             patch.setattr(ChunkView, "agents", property(lambda c: asked.append(1) or agents(c)))
             assert {f.code for f in check_episode([game], chunks)} <= {"time-map"}
             epviz.diff(game, chunks[:3] + chunks[4:])
-        assert ledger.account(steps - 4, chunks, [game]).total(ledger.Fate.TRAINED) == 3
+        assert ledger.account(steps - 4, chunks, [game]).total(ledger.Fate.HANDED_ON) == 3
         return len(asked)
 
     assert visits(200) < 4.5 * visits(50)

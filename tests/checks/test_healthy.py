@@ -53,7 +53,7 @@ def test_healthy_scripts_give_no_errors_and_the_totals_add_up(script, data):
                 assert events == {t: reward for t, reward in paid[agent].items() if reward}
                 assert sum(map(account.total, Fate)) == sum(paid[agent].values())
                 trained = sum(t.reward for t in Ledger(script).transitions(agent))
-                assert account.total(Fate.TRAINED) == trained
+                assert account.total(Fate.HANDED_ON) == trained
     assert errors(whole[cuts[0] if cuts else 0 :]) == []
 
 

@@ -63,7 +63,7 @@ def test_the_losers_reward_is_named_with_its_cut(tmp_path):
     episodes = episodes_of(tmp_path)
     index = episodes.ids.index(chunks[0].id_)
     account = ledger.account("o", episodes.record(index).handed_on, episodes[index])
-    assert (account.total(Fate.LOST), account.total(Fate.TRAINED)) == (-1, 0)
+    assert (account.total(Fate.LOST), account.total(Fate.HANDED_ON)) == (-1, 0)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_rllibs_concat_and_its_fixes():
 def test_overlapping_chunks_count_each_reward_once():
     nap = scenario("nap")
     for chunks in ([nap, nap], [nap[:3], nap], [nap, nap[1:3]], [nap[:4], nap.split([2])[1]]):
-        assert ledger.account("b", chunks).total(Fate.TRAINED) == 31
+        assert ledger.account("b", chunks).total(Fate.HANDED_ON) == 31
         assert {f.code for f in found(chunks)} == {"duplicate-chunk"}
 
 
@@ -219,4 +219,4 @@ def test_vector_rewards_count_as_their_sum():
     episode = epviz.SingleAgentEpisode()
     episode.add_env_reset(0)
     episode.add_env_step(1, 0, np.array([1.0, 2.0]))
-    assert ledger.account("agent", episodes_of(episode)[0]).total(Fate.TRAINED) == 3
+    assert ledger.account("agent", episodes_of(episode)[0]).total(Fate.HANDED_ON) == 3

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from epviz.checks import ledger
 from epviz.checks.coverage import Coverage, coverage_of
+from epviz.checks.fed_steps import FedSteps
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
@@ -21,7 +22,12 @@ from epviz.report import markup
 from epviz.wording import count
 
 MAX_AGENTS = 12
-_RARE = {Fate.CHANGED: "+ changed", Fate.ELSEWHERE: "+ in other episodes"}
+_RARE = {
+    Fate.HANDED_ON: "+ handed on",
+    Fate.DROPPED: "+ not trained",
+    Fate.CHANGED: "+ changed",
+    Fate.ELSEWHERE: "+ in other episodes",
+}
 
 
 class _Books(NamedTuple):
@@ -30,11 +36,12 @@ class _Books(NamedTuple):
     chunks: list[ChunkView]
     truth: list[ChunkView]
     coverage: Coverage
+    fed: FedSteps
     accounts: dict[Hashable, Account]
 
     def account(self, agent: Hashable) -> Account:
         if agent not in self.accounts:
-            self.accounts[agent] = ledger.account(agent, self.chunks, self.truth)
+            self.accounts[agent] = ledger.account(agent, self.chunks, self.truth, self.fed)
         return self.accounts[agent]
 
 
@@ -52,7 +59,7 @@ def _books(session: Session, other: bool) -> _Books:
     record = session.state.record(other)
     truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
     sides = (handed_on, truth) if record.is_captured or record.is_replay else (truth, [])
-    return _Books(*sides, coverage_of(record), {})
+    return _Books(*sides, coverage_of(record), FedSteps(record), {})
 
 
 def render(session: Session) -> Markup:
@@ -75,9 +82,11 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     first = agents.index(current) // MAX_AGENTS * MAX_AGENTS if current in agents else 0
     accounts = {agent: books.account(agent) for agent in agents[first : first + MAX_AGENTS]}
     waiting = "+ not handed on" if books.coverage.is_behind else "+ hanging"
-    heads = {Fate.TRAINED: f"= {books.coverage.fate}", Fate.HANGING: waiting}
+    heads = {Fate.HANDED_ON: f"= {books.coverage.fate}", Fate.HANGING: waiting}
+    if books.coverage.is_of_learner:
+        heads = {Fate.TRAINED: "= trained on", Fate.HANGING: waiting}
     for fate, head in _RARE.items():
-        if any(fate in account.fate for account in accounts.values()):
+        if fate not in heads and any(fate in account.fate for account in accounts.values()):
             heads[fate] = head
     heads[Fate.LOST] = "+ lost"
     sums = np.array([[one.total(), *map(one.total, heads)] for one in accounts.values()])
@@ -133,9 +142,12 @@ def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
     if fate is Fate.HANGING:
         unsent = books.coverage.is_behind
         return markup.tag("span", "epviz-hanging", "… not handed on" if unsent else "… hanging")
-    if not math.isfinite(amount):
-        return markup.bad(f"{books.coverage.fate}, but not finite")
-    return markup.good(f"✓ {books.coverage.fate}")
+    if fate is Fate.DROPPED:
+        return markup.muted("its module was not trained")
+    said = "trained on" if fate is Fate.TRAINED else books.coverage.fate
+    return (
+        markup.good(f"✓ {said}") if math.isfinite(amount) else markup.bad(f"{said}, but not finite")
+    )
 
 
 def _action(opener: opening.Opener, chunks: list[ChunkView], agent: Hashable, env_t: int) -> str:

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from epviz.checks import Finding, ledger
+from epviz.checks.fed_steps import FedSteps
 from epviz.checks.ledger import Fate
 from epviz.debugger.session.operations import Chunks, Concat, Operation, Rerun, Slice
 from epviz.drawing.briefs import number
-from epviz.engine.view import AgentView, ChunkView, Payments
+from epviz.engine.view import AgentView, ChunkView, Payments, agents_in
 from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
 _UNSETTLING = "discarded-steps", "missed-reset", "autoreset", "changed-reward", "rllib-exception"
+_WORDS = {
+    Fate.TRAINED: "trained on",
+    Fate.DROPPED: "of a module that was not trained",
+    Fate.HANDED_ON: "handed on",
+    Fate.HANGING: "not handed on",
+    Fate.ELSEWHERE: "in other episodes",
+    Fate.LOST: "lost",
+}
 _ByAgent = defaultdict[Hashable, float]
 
 
@@ -115,16 +125,34 @@ def with_losses(
     if codes and not losses:
         text = f"RLlib's chunks are not what the env did ({', '.join(codes)})"
         return Balance(label + text + edit, False)
+    if fed := FedSteps(record):
+        return _at_the_learner(balance, record, fed, edit)
     if not losses:
         return Balance(label + balance.text, balance.balanced)
-    lost = {
-        agent: ledger.account(agent, record.handed_on, record.truth).total(Fate.LOST)
-        for agent in dict.fromkeys(finding.agent_id for finding in losses)
-    }
-    parts = [f"{number(paid, signed=True)} of {agent}" for agent, paid in lost.items() if paid]
-    rewards = f" and reward {', '.join(parts[:3])}{', …' * bool(parts[3:])}" if parts else ""
+    lost = _lost_rewards(record, dict.fromkeys(finding.agent_id for finding in losses), None)
+    rewards = f" and reward {lost}" if lost else ""
     actions = count(sum(finding.count for finding in losses), "transition")
     return Balance(f"{label}RLlib lost {actions}{rewards}{edit}", False)
+
+
+def _at_the_learner(balance: Balance, record: EpisodeRecord, fed: FedSteps, edit: str) -> Balance:
+    """A step that no Learner was seen to get is no loss, and earns no tick."""
+    truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
+    fates = ledger.fates(handed_on, truth, fed)
+    parts = [f"{fates[fate]:,} {words}" for fate, words in _WORDS.items() if fates[fate]]
+    text = count(fates.total(), "transition") + f": {', '.join(parts)}" * bool(parts)
+    if fates[Fate.LOST]:
+        lost = _lost_rewards(record, agents_in(truth), fed)
+        return Balance(text + f" with reward {lost}" * bool(lost) + edit, False)
+    is_settled = fates.total() == fates[Fate.TRAINED] + fates[Fate.DROPPED]
+    return Balance(text + edit, balance.balanced is not False and (is_settled or None))
+
+
+def _lost_rewards(record: EpisodeRecord, agents: Iterable[Hashable], fed: FedSteps | None) -> str:
+    sides = record.handed_on, record.truth
+    lost = ((agent, ledger.account(agent, *sides, fed).total(Fate.LOST)) for agent in agents)
+    parts = list(islice((f"{number(paid, signed=True)} of {a}" for a, paid in lost if paid), 4))
+    return ", ".join(parts[:3]) + ", …" * bool(parts[3:])
 
 
 def _tally(chunks: Chunks) -> _Count:
