@@ -94,7 +94,8 @@ def _learnt(life: AgentView, steps: range, fed: FedSteps | None) -> dict[str, Fl
         times = fed.times(life, steps)
         value, target = (fed.numbers(name, life, steps) for name in ("value", "value_target"))
         known = np.isfinite(value) & np.isfinite(target)
-        found |= {"trained": times[times >= 0] > 0, "value": value[known], "target": target[known]}
+        found["trained"] = np.sign(times[times >= 0])
+        found |= {"value": value[known], "target": target[known]}
     return found
 
 

@@ -109,21 +109,22 @@ def said(folder, episode=0):
 
 @pytest.fixture(scope="module")
 def sliced(tmp_path_factory):
-    """Two batches of 9 env steps, each divided after the fifth as for two Learners."""
+    """Two batches of 9 env steps, each divided after the fourth as for two Learners."""
     train(capture(turns(), folder := tmp_path_factory.mktemp("sliced")), steps=9, shards=2)
     return folder
 
 
 def test_a_transition_that_falls_between_two_learners_is_lost(sliced):
     steps = epviz.table(sliced, "step")
-    assert steps["trained"].tolist() == [1, 1, 1, 1, 0, 1, 1, 1, 1] * 2
+    assert steps["trained"].tolist() == [1, 1, 1, 0, 1, 1, 1, 1, 1] * 2
     assert steps["advantage"].isna().tolist() == (steps["trained"] == 0).tolist()
     assert all(r.same_observation.all() and r.same_action.all() for r, *_ in each_life(sliced))
     balance, panel = said(sliced)
-    assert balance == ("9 transitions: 8 trained on, 1 lost with reward +5 of a", False)
-    assert "= trained on" in panel and panel.count("✓ trained on") == 4 and "✗ lost" in panel
+    assert balance == ("9 transitions: 8 trained on, 1 lost with reward +4 of b", False)
+    assert "= trained on + hanging + lost a 25 25 0 0 b 20 16 0 4 ✗" in panel
+    assert panel.count("✓ trained on") == 5
     assert epviz.table(sliced)["trained"].tolist() == pytest.approx([8 / 9] * 2)
-    assert epviz.table(sliced, "agent")["trained"].tolist() == [0.8, 1, 0.8, 1]
+    assert epviz.table(sliced, "agent")["trained"].tolist() == [1, 0.75, 1, 0.75]
 
 
 def test_tables_have_the_learners_numbers(sliced):
