@@ -166,7 +166,7 @@ def _require_field(reference: Reference) -> None:
 
 
 def _path_length(words: list[str]) -> int:
-    is_nested = words[0].removeprefix("next_") in ("obs", "observation", "info", "outputs")
+    is_nested = words[0].removeprefix("next_") in ("info", "obs", "observation", "outputs")
     # `action/move` is a column of the table of steps, and `action/2` is half the action.
     is_part = words[0] == "action" and words[1:] and not words[1][0].isdigit()
     return len(words) if is_nested or (is_part and words[1] not in FIELDS) else 1

@@ -73,8 +73,14 @@ def test_the_remote_runners_of_an_asynchronous_algorithm(cluster, tmp_path):  # 
     config.evaluation(evaluation_interval=2, evaluation_num_env_runners=1, evaluation_duration=1)
     algorithm = epviz.rllib.capture(config, tmp_path, when_full="rotate").build_algo()
     began = {}
+
+    def has_a_later_episode():
+        found = map(settings_of, epviz.load(tmp_path))
+        return any(s.iteration > 1 for s in found if not s.evaluation)
+
     try:
-        while len(began) < 3 or not list(tmp_path.glob("*/00000005.epv")):
+        while len(began) < 3 or not has_a_later_episode():
+            assert len(began) < 200
             now = time.time()
             began[algorithm.train()["training_iteration"]] = now
         (actor,) = algorithm.env_runner_group._worker_manager.actors().values()
