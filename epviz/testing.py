@@ -81,7 +81,8 @@ def assert_clean(
         views: As for `epviz.check`.
         rules: Likewise.
         ignore: Codes of findings that are accepted.
-        severity: The mildest severity that fails: "error", "warning" or "info".
+        severity: The mildest severity that fails: "error", "warning" or "info". Of the findings
+            across a run only errors do, since the others are guesses.
     """
     __tracebackhide__ = True
     examiner = Examiner(views, rules=rules_of(rules))
@@ -100,8 +101,8 @@ def assert_clean(
         verdict.summary.add_about_run(check_stops(episodes.stops))
         for outcome in outcomes(episodes, examiner):
             verdict.add(outcome)
-        about_run = verdict.summary.about_run(episodes)
-        verdict.summary.add_about_run(f for f in about_run if f.severity in verdict.failing)
+        about_run = verdict.summary.about_run(episodes)  # What is no error there is a guess.
+        verdict.summary.add_about_run(f for f in about_run if f.severity == "error")
     warn_of_absent(names_sought(examiner.rules.values()))
     verdict.conclude(f"The {'replay' if isinstance(source, Replay) else 'run'} is not clean")
 
@@ -161,7 +162,8 @@ class _Verdict:
         __tracebackhide__ = True
         episodes = count(self.summary.episodes, "episode")
         if self.summary.groups():
-            opening = f"{failure}: findings in {self.faulty:,} of {episodes}."
+            where = f"in {self.faulty:,} of" if self.faulty else "about the whole of its"
+            opening = f"{failure}: findings {where} {episodes}."
             raise AssertionError(_text([opening, *self.lines()]))
         if not self.summary.env_steps:
             raise AssertionError(f"Nothing was checked: there is no env step in {episodes}.")

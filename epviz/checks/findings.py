@@ -62,6 +62,8 @@ class Finding:
     # A finding about a run rests on so many episodes, the first of them from this iteration.
     _episodes: int = field(default=0, repr=False, compare=False)
     _since: int | None = field(default=None, repr=False, compare=False)
+    _position: int | None = field(default=None, repr=False, compare=False)  # Of its example.
+    _trial: str | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         times = f" ({self.count:,} times)" if self.count > 1 else ""

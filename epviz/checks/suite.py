@@ -6,13 +6,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from epviz.checks import (
+    carry_over,
     fidelity,
     masked_actions,
     model_inputs,
+    modules,
+    monotony,
     payloads,
+    repeats,
     rewards,
     runners,
     structure,
+    time_limits,
     violations,
 )
 from epviz.checks.across import RunCheck
@@ -42,7 +47,14 @@ CHECKS: list[Check] = [
     model_inputs.lookback,
     model_inputs.acting_and_training,
 ]
-RUN_CHECKS: list[type[RunCheck]] = []
+RUN_CHECKS: list[type[RunCheck]] = [
+    monotony.Monotony,
+    repeats.Repeats,
+    time_limits.TimeLimits,
+    modules.Modules,
+    carry_over.CarriedStates,
+    carry_over.CarriedAdvantages,
+]
 
 
 def known_codes() -> set[str]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from epviz.checks.across import Trials
+from epviz.checks.across import Trials, earliest
 from epviz.checks.coverage import Coverage
 from epviz.checks.digest import Digest, Stamp
 from epviz.checks.findings import SEVERITIES, Finding, amount
@@ -16,6 +16,7 @@ from epviz.checks.suite import RUN_CHECKS
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import ROTATED_AWAY
 from epviz.sources import Episodes
+from epviz.wording import count
 
 VERSION = 1
 """Of the JSON. It rises when a key goes or changes its meaning, and not when one is added."""
@@ -59,6 +60,12 @@ class Group:
     lost_penalties: float = 0.0
     first_position: int | None = None  # Of the first episode that has it, counted from 0.
     first_iteration: int | None = None
+    by_trial: dict[str | None, int] = field(default_factory=dict)  # Only if it is run-wide.
+
+    @property
+    def is_run_wide(self) -> bool:
+        """Whether no episode shows it alone. Then only its examples are known by name."""
+        return bool(self.by_trial)
 
     @property
     def first(self) -> Finding:
@@ -83,11 +90,21 @@ class Group:
             else:
                 self.more_agents = True
 
-    def seen_at(self, position: int, stamp: Stamp) -> None:
-        if self.first_position is None:
-            self.first_position = position
-        known = [i for i in (self.first_iteration, stamp.iteration) if i is not None]
-        self.first_iteration = min(known, default=None)
+    def add_about_run(self, finding: Finding) -> None:
+        """Findings of one trial may rest on the same episodes, so the greatest number counts."""
+        id_ = "" if finding.episode_id is None else str(finding.episode_id)
+        is_shown = finding._episodes and any(id_ == shown for shown, _ in self.examples)
+        self.last_episode = id_ if is_shown else None
+        self.add(id_, finding)
+        if finding._episodes:
+            trial = finding._trial
+            self.by_trial[trial] = max(self.by_trial.get(trial, 0), finding._episodes)
+        self.episodes = sum(self.by_trial.values())
+        self.seen_at(finding._position, finding._since)
+
+    def seen_at(self, position: int | None, iteration: int | None) -> None:
+        self.first_position = earliest(self.first_position, position)
+        self.first_iteration = earliest(self.first_iteration, iteration)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -95,6 +112,7 @@ class Group:
             "severity": self.first.severity,
             "message": self.first.message,
             "fix": self.first.fix,
+            "run_wide": self.is_run_wide,
             "episodes": self.episodes,
             "occurrences": self.occurrences,
             "lost_reward": {"positive": self.lost_gains, "negative": self.lost_penalties},
@@ -123,6 +141,13 @@ def lost_in_words(gains: float, penalties: float) -> str:
     return " and ".join(amount(lost) for lost in (gains, penalties) if lost)
 
 
+def run_wide_in_words(severities: Iterable[str]) -> str:
+    """What a count of episodes with errors leaves out, to follow it. It is empty for nothing."""
+    counts = Counter(severities)
+    parts = [count(counts[name], name) for name in ("error", "warning") if counts[name]]
+    return f" The run as a whole has {' and '.join(parts)}." * bool(parts)
+
+
 def misfit_text(outcome: Outcome) -> str:
     return (
         f"The views do not fit episode {outcome.episode_id}, so it and any like it were checked "
@@ -140,7 +165,7 @@ class RunSummary:
         self._problems: dict[str, str] = {}
         self._misfit: str | None = None
         self._affected: Counter[str] = Counter()
-        self._groups: dict[tuple[str, str], dict[tuple[str, str] | None, Group]] = {}
+        self._groups: dict[tuple[str, str, bool], dict[tuple[str, str] | None, Group]] = {}
 
     def add_problem(self, problem: LoadError) -> None:
         """Only a file's first problem is kept. One that was rotated away has none."""
@@ -156,7 +181,8 @@ class RunSummary:
             return
         if outcome.misfit is not None and self._misfit is None:
             self._misfit = misfit_text(outcome)
-        self._trials.add(self.episodes + self.skipped if position is None else position, outcome)
+        position = self.episodes + self.skipped if position is None else position
+        self._trials.add(position, outcome)
         self.episodes += 1
         self.chunks += outcome.chunks
         self.env_steps += outcome.env_steps
@@ -166,7 +192,7 @@ class RunSummary:
         for finding in findings:
             group = self._group_for(finding)
             group.add(outcome.episode_id, finding)
-            group.seen_at(self.episodes + self.skipped - 1, outcome.stamp)
+            group.seen_at(position, outcome.stamp.iteration)
 
     def about_run(self, run: Episodes) -> list[Finding]:
         """What the episodes so far show together."""
@@ -176,14 +202,10 @@ class RunSummary:
         """Such a finding names an episode as its example, and says how many it rests on."""
         for finding in findings:
             if finding.code not in self._ignored:
-                group = self._group_for(finding)
-                group.last_episode, episodes = None, max(group.episodes, finding._episodes)
-                group.add(str(finding.episode_id or ""), finding)
-                known = [i for i in (group.first_iteration, finding._since) if i is not None]
-                group.episodes, group.first_iteration = episodes, min(known, default=None)
+                self._group_for(finding).add_about_run(finding)
 
     def _group_for(self, finding: Finding) -> Group:
-        kinds = self._groups.setdefault((finding.code, finding.severity), {})
+        kinds = self._groups.setdefault((finding.code, finding.severity, finding._episodes > 0), {})
         kind = finding._topic, finding._cause
         return kinds.setdefault(kind if kind in kinds or len(kinds) < MAX_GROUPS else None, Group())
 
@@ -191,7 +213,7 @@ class RunSummary:
     def exit_status(self) -> int:
         if self._problems or self._misfit or not (self.episodes or self._groups):
             return 2
-        return int(any(severity == "error" for _, severity in self._groups))
+        return int(any(severity == "error" for _, severity, _ in self._groups))
 
     def groups(self) -> list[Group]:
         """The worst first, then those in the most episodes."""

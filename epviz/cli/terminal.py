@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from epviz.checks.summary import lost_in_words
+from epviz.checks.summary import lost_in_words, run_wide_in_words
 from epviz.wording import count, printable, shorten
 
 _WIDTH = 100  # It does not follow the screen.
@@ -38,8 +38,9 @@ def _finding(group: dict[str, Any], total: int) -> list[str]:
         messages = (_item(example["message"]) for example in examples)
         return [f"{name}: {often}", *messages, _item(f"Fix: {group['fix']}")]
     lost = lost_in_words(*group["lost_reward"].values())
+    often = "across" if group["run_wide"] else f"{often} in"
     lines = [
-        f"{name}: {often} in {group['episodes']:,} of {count(total, 'episode')}{_since(group)}",
+        f"{name}: {often} {group['episodes']:,} of {count(total, 'episode')}{_since(group)}",
         _item(group["message"]),
         *[_item(f"Reward lost in all: {lost}.")] * bool(lost and group["occurrences"] > 1),
         _item(f"Fix: {group['fix']}"),
@@ -50,8 +51,8 @@ def _finding(group: dict[str, Any], total: int) -> list[str]:
     for example in examples:
         agent = "" if example["agent_id"] is None else f", agent {_agent(example['agent_id'])}"
         where = f"episode {example['episode_id']}{agent}, env step {example['env_t']}"
-        lines.append(f"  - {printable(where)}")
-    if rest := group["episodes"] - len(examples):
+        lines.append(f"  - {'for example, ' * group['run_wide']}{printable(where)}")
+    if not group["run_wide"] and (rest := group["episodes"] - len(examples)):
         lines.append(f"  - and {rest:,} more")
     return lines
 
@@ -80,12 +81,13 @@ def _closing(report: dict[str, Any]) -> str:
     line = "No episode was checked."
     if report["episodes"]:
         errors, warnings = (report["episodes_with"][name] for name in ("error", "warning"))
-        verdict = f"{errors:,} with errors" if errors else "no errors"
+        run_wide = [group["severity"] for group in report["findings"] if group["run_wide"]]
+        verdict = f"{errors:,} with errors" if errors or "error" in run_wide else "no errors"
         verdict += f", {warnings:,} with warnings" if warnings else ""
         sizes = f"{count(report['chunks'], 'chunk')}, {count(report['env_steps'], 'env step')}"
         line = (
             f"Checked {count(report['episodes'], 'episode')} ({sizes}) in "
-            f"{count(report['files'], 'file')}: {verdict}."
+            f"{count(report['files'], 'file')}: {verdict}.{run_wide_in_words(run_wide)}"
         )
     if any(group["code"] == "capture-stopped" for group in report["findings"]):
         line += " The capture does not hold the whole run."

@@ -16,7 +16,7 @@ from epviz.checks.differences import Difference
 from epviz.checks.examiner import Examiner
 from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
-from epviz.checks.summary import misfit_text
+from epviz.checks.summary import misfit_text, run_wide_in_words
 from epviz.drawing.briefs import steps_of
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
@@ -163,6 +163,8 @@ def write_run(
     sections |= {section.title: section for section in also}
     with_errors = sum(bool(outcome.errors) for outcome in checked)
     sentence = f"{count(len(checked), 'episode')} checked, {with_errors:,} with errors."
+    groups = run.verdict(None).summary.groups()
+    sentence += run_wide_in_words(group.first.severity for group in groups if group.is_run_wide)
     if not run.is_complete:
         sentence += f" The other {len(episodes) - run.checked:,} had not been checked yet."
     if chosen != Filter():

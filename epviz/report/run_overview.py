@@ -92,7 +92,7 @@ def _group_row(group: Group, verdict: RunVerdict, live: bool, is_chosen: bool) -
     members, total = verdict.members[key], verdict.summary.episodes
     text = f"{group.episodes:,} ({share(group.episodes, total)})" if group.episodes else "the run"
     touched: Content = text
-    if live and group.episodes:
+    if live and group.episodes and not group.is_run_wide:
         touched = markup.link(text, "only", key, active=is_chosen, title="List only these")
     since = f"episode {members[0] + 1:,}" if len(members) else ""
     if group.first_iteration is not None:
@@ -102,6 +102,7 @@ def _group_row(group: Group, verdict: RunVerdict, live: bool, is_chosen: bool) -
     show = markup.link("show", "show_group", key, title="Go to the step") * bool(live and since)
     cells = touched, lost_in_words(group.lost_gains, group.lost_penalties), since, show
     example = muted(f"In {short_id(group.examples[0][0])}, for one: ") * (group.episodes > 1)
+    example = muted("Across the run: ") if group.is_run_wide else example
     is_open = not live or first.severity == "error"
     fix = markup.fold(f"fix {key}", "Fix", first.fix, opened=is_open)
     return join(

@@ -113,7 +113,9 @@ class RunFacts:
     def instances(self, key: GroupKey, trial: str | None) -> Iterator[tuple[str, Finding]]:
         """A group's example, with its episode's id, and then its other findings, the last first."""
         verdict = self.verdict(trial)
-        yield from (g.examples[0] for g in verdict.summary.groups() if key_of(g) == key)
+        for group in verdict.summary.groups():
+            if key_of(group) == key:
+                yield from group.examples if group.is_run_wide else group.examples[:1]
         members = (self.outcomes[at] for at in verdict.members.get(key, ())[::-1])
         for outcome in filter(None, members):
             yield from ((outcome.episode_id, f) for f in outcome.findings if _key(f) == key)
@@ -271,7 +273,7 @@ def _verdict(episodes: Episodes, outcomes: Iterable[tuple[int, Outcome]]) -> Run
                 members[id(group)].append(at)
     summary.add_about_run(summary.about_run(episodes))
     for group in summary.groups():
-        if group.first._episodes:  # Only its examples are known.
-            members[id(group)] = [episodes.ids.index(id_) for id_, _ in group.examples]
+        if group.is_run_wide:
+            members[id(group)] = sorted(episodes.ids.index(id_) for id_, _ in group.examples)
     by_key = {key_of(g): np.array(members[id(g)], np.intp) for g in summary.groups()}
     return RunVerdict(summary, by_key, problems)

@@ -118,6 +118,8 @@ def show_group(session: Session, key: list[str]) -> None:
         session.open_panel("Findings")
         if first_error is not None:
             session.notice = f"This is another episode with that finding. {first_error}"
+        elif finding._episodes:  # The panel has only what the episode shows by itself.
+            session.notice = f"This is an example of {finding.code}. {finding.message}"
         return
     if first_error is not None:
         raise first_error
