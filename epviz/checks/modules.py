@@ -16,6 +16,8 @@ from epviz.wording import count, named, sentence, shorten
 if TYPE_CHECKING:
     from epviz.checks.summary import Outcome
 
+MIN_CHANGED = 5
+"""So many of an agent's episodes must have another module than its usual one."""
 _MAX_AGENTS = 32
 _MAP_TO_IT = (
     "Have `policy_mapping_fn` return this module for the agents that it is meant for, or remove "
@@ -74,7 +76,8 @@ class Modules(RunCheck):
                 )
                 yield basis.finding("module-unused", "warning", message, _MAP_TO_IT, "unused", name)
         for agent, roles in self._roles.items():
-            if len(roles) > 1:
+            sizes = [role.episodes for role in roles.values()]
+            if sum(sizes) - max(sizes, default=0) >= MIN_CHANGED:
                 yield _changed(agent, roles)
 
 
