@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from epviz.checks.across import Basis, RunCheck, account_of
 from epviz.checks.findings import Evidence, Finding, amount
-from epviz.checks.sightings import actors, fingerprint, table_of
+from epviz.checks.sightings import actors, fingerprint, rewards_of, scalars_of, table_of
 from epviz.engine.columns import Rows
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, Values
@@ -191,8 +191,8 @@ def _edges(lives: list[AgentView]) -> tuple[Any, ...] | None:
     if head is None or tail is None:
         return None
     values, targets = tail
-    rewards = table_of(Values(last.rewards(steps.start, steps.stop), steps.start), steps).get(())
-    if rewards is None or not np.isfinite(surplus := targets - rewards.sum(1)).all():
+    rewards = rewards_of(last, steps)
+    if rewards is None or not np.isfinite(surplus := targets - rewards).all():
         return None
     tolerance = TOLERANCE * float(max(np.abs(values).max(), np.abs(targets).max()))
     following = np.stack([values, targets - values], 1)[1:]
@@ -211,10 +211,8 @@ def _estimates(life: AgentView, steps: range) -> tuple[Floats, Floats] | None:
     outputs = life.outputs
 
     def column(names: tuple[str, ...]) -> Floats | None:
-        held = (outputs[n] for n in names if n in outputs and steps.start in outputs[n].steps)
-        leaf = next((table_of(values, steps).get(()) for values in held), None)
-        is_scalar = leaf is not None and leaf.shape[1] == 1 and np.isfinite(leaf).all()
-        return leaf[:, 0].astype(float) if leaf is not None and is_scalar else None
+        found = next((scalars_of(outputs[name], steps) for name in names if name in outputs), None)
+        return found if found is not None and np.isfinite(found).all() else None
 
     values, targets = column(_VALUES), column(_TARGETS)
     values = np.zeros(len(steps)) if values is None else values

@@ -1,15 +1,16 @@
-"""Which modules play, and for which agents."""
+"""Which modules play, for which agents, and which are trained."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from epviz.checks.across import MAX_FOLLOWED, Basis, RunCheck, account_of
 from epviz.checks.findings import Evidence, Finding
 from epviz.engine.errors import AgentID
+from epviz.io.trained import Trained
 from epviz.sources import Episodes
 from epviz.wording import count, named, sentence, shorten
 
@@ -23,6 +24,10 @@ _MAP_TO_IT = (
     "Have `policy_mapping_fn` return this module for the agents that it is meant for, or remove "
     "it from `policies`. An opponent that is kept for later needs no change."
 )
+_TRAIN_IT = (
+    "Add the module to config.multi_agent(policies_to_train=...), or leave that setting out to "
+    "train all modules. A frozen opponent needs no change."
+)
 _MAP_BY_AGENT = (
     "Have `policy_mapping_fn` depend on the agent's id alone. Python's `hash` of a text differs "
     "from process to process, so do not use that. Self-play that swaps sides needs no change."
@@ -32,30 +37,37 @@ _MAP_BY_AGENT = (
 class Modules(RunCheck):
     """Evaluation may map agents in its own way, so it only counts as a use of a module."""
 
-    codes = "module-unused", "module-changed"
+    codes = "module-unused", "module-changed", "module-not-trained"
 
     def __init__(self) -> None:
         self._idle: dict[str, Basis] = {}  # The episodes in which a module could have played.
         self._used: set[str] = set()
         self._roles: dict[AgentID, dict[str, Basis]] = {}
+        self._dropped: dict[str, Basis] = {}  # The rows that reached a Learner, but not its loss.
+        self._trained: set[str] = set()
 
     @staticmethod
     def note(episode: Evidence) -> Any:
         known = tuple(islice(episode.settings.stateful, MAX_FOLLOWED))
         playing = [lives[-1] for lives in episode.lives.values() if lives[-1].module_id is not None]
         used = tuple(dict.fromkeys(str(life.module_id) for life in playing))[:MAX_FOLLOWED]
+        batches = _batches(episode.trained)
         if not used or len(known) == 1:
-            return None
+            return ((), (), (), batches) if batches else None
         roles = [
             (life.id, str(life.module_id), life) for life in playing[:_MAX_AGENTS] if life.held
         ]
         cast = tuple((agent, name, life.env_t(life.held.start)) for agent, name, life in roles)
-        return tuple(name for name in known if name not in used), used, cast
+        return tuple(name for name in known if name not in used), used, cast, batches
 
     def add(self, position: int, outcome: Outcome, note: Any) -> None:
-        idle, used, cast = note
+        idle, used, cast, batches = note
         if len(self._used) < 16 * MAX_FOLLOWED:
             self._used.update(used)
+            self._trained.update(name for name, dropped in batches if dropped is None)
+        for name, dropped in batches:
+            if dropped is not None:
+                account_of(self._dropped, name, Basis).add(position, outcome, *dropped)
         if outcome.stamp.evaluation:
             return
         for name in idle:
@@ -75,10 +87,32 @@ class Modules(RunCheck):
                     "a module that is held in reserve."
                 )
                 yield basis.finding("module-unused", "warning", message, _MAP_TO_IT, "unused", name)
+        frozen = {name: basis for name, basis in self._dropped.items() if name not in self._trained}
+        for name, basis in frozen.items():
+            message = (
+                f"{count(basis.steps, 'step')} of the module {name!r} reached the Learner, and "
+                "none was trained on. That is correct for a frozen opponent."
+            )
+            yield basis.finding("module-not-trained", "warning", message, _TRAIN_IT, "frozen", name)
         for agent, roles in self._roles.items():
-            sizes = [role.episodes for role in roles.values()]
+            # One learner that takes turns with frozen opponents is plain self-play.
+            sizes = [role.episodes for name, role in roles.items() if name not in frozen]
             if sum(sizes) - max(sizes, default=0) >= MIN_CHANGED:
                 yield _changed(agent, roles)
+
+
+def _batches(trained: Sequence[Trained]) -> tuple[tuple[str, Any], ...]:
+    """Each module with None if it was trained, or else with its first row and how many it has."""
+    by_module: dict[str, list[Trained]] = {}
+    for rows in trained:
+        by_module.setdefault(str(rows.module_id), []).append(rows)
+
+    def dropped(own: list[Trained]) -> tuple[AgentID, int, int] | None:
+        if any(rows.times.any() for rows in own):
+            return None
+        return own[0].agent_id, int(own[0].env_t[0]), sum(len(rows.times) for rows in own)
+
+    return tuple((name, dropped(own)) for name, own in by_module.items())
 
 
 def _changed(agent: AgentID, roles: dict[str, Basis]) -> Finding:

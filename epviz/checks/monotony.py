@@ -22,8 +22,8 @@ from epviz.wording import named, sentence, shorten
 if TYPE_CHECKING:
     from epviz.checks.summary import Outcome
 
-MIN_CONSTANT = 50
-"""Steps. Fewer equal observations say nothing."""
+MIN_CONSTANT, MIN_IN_ONE = 50, 1000
+"""Steps. It takes more in a single episode, in which an agent may just be stuck."""
 # An action scores 1 if it is the usual one, and -PENALTY if not. The score stops at MAX_SCORE, so
 # that a policy which has recovered is soon cleared.
 PENALTY, MIN_SCORE, MAX_SCORE = 50, 200, 1000
@@ -100,7 +100,8 @@ class Monotony(RunCheck):
 
     def findings(self, run: Episodes) -> Iterator[Finding]:
         for agent, account in self._sights.items():
-            if len(account.seen) == 1 and account.basis.steps >= MIN_CONSTANT:
+            enough = MIN_CONSTANT if account.basis.episodes > 1 else MIN_IN_ONE
+            if len(account.seen) == 1 and account.basis.steps >= enough:
                 message = (
                     f"{sentence(named(agent))} got the same observation at all "
                     f"{account.basis.steps:,} steps at which it acted, so its policy has nothing "

@@ -57,3 +57,14 @@ def actors(episode: Evidence, most: int = MAX_NOTED) -> Iterable[list[AgentView]
                 yield acting
 
     return islice(each(), most)
+
+
+def scalars_of(values: Values, steps: range) -> NDArray[np.float64] | None:
+    """None unless each of the steps has one number."""
+    is_held = values.steps.start <= steps.start and steps.stop <= values.steps.stop
+    leaf = table_of(values, steps).get(()) if is_held else None
+    return None if leaf is None or leaf.shape[1] != 1 else leaf[:, 0].astype(float)
+
+
+def rewards_of(life: AgentView, steps: range) -> NDArray[np.float64] | None:
+    return scalars_of(Values(life.rewards(steps.start, steps.stop), steps.start), steps)

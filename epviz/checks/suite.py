@@ -8,6 +8,7 @@ from typing import Any
 from epviz.checks import (
     carry_over,
     fidelity,
+    learning,
     masked_actions,
     model_inputs,
     modules,
@@ -18,6 +19,7 @@ from epviz.checks import (
     runners,
     structure,
     time_limits,
+    trained_steps,
     violations,
 )
 from epviz.checks.across import RunCheck
@@ -46,6 +48,7 @@ CHECKS: list[Check] = [
     payloads.values,
     model_inputs.lookback,
     model_inputs.acting_and_training,
+    trained_steps.as_sampled,
 ]
 RUN_CHECKS: list[type[RunCheck]] = [
     monotony.Monotony,
@@ -54,6 +57,8 @@ RUN_CHECKS: list[type[RunCheck]] = [
     modules.Modules,
     carry_over.CarriedStates,
     carry_over.CarriedAdvantages,
+    learning.LogProbabilities,
+    learning.ClippedValues,
 ]
 
 

@@ -116,8 +116,8 @@ def by_hand(observations, actions):
     ],
 )
 def test_observations_of_any_form(sight, expected):
-    episode = by_hand([sight(t) for t in range(61)], itertools.cycle([0, 1]))
-    assert [code for code in codes(episode) if code != "shape-drift"] == expected
+    episodes = [by_hand([sight(t) for t in range(41)], itertools.cycle([0, 1])) for _ in "ab"]
+    assert [code for code in codes(episodes) if code != "shape-drift"] == expected
 
 
 # One action
@@ -266,7 +266,7 @@ def test_a_module_that_never_plays(tmp_path):
 def test_an_agent_that_changes_its_module(tmp_path):
     turns = itertools.count()
     findings = mapped(
-        tmp_path, lambda agent, *_, **__: "pq"[agent == "player1" and next(turns) % 2], 60
+        tmp_path, lambda agent, *_, **__: "pq"[agent == "player1" and next(turns) % 2], 240
     )
     assert [(f.code, f.severity, f.agent_id) for f in findings] == [
         ("module-changed", "warning", "player1")
