@@ -13,7 +13,7 @@ from epviz.checks.across import Basis, RunCheck, account_of
 from epviz.checks.carry_over import RESET_THE_STATE
 from epviz.checks.fidelity import rewriting_pieces
 from epviz.checks.findings import Evidence, Finding
-from epviz.checks.trained_steps import SAME_INPUTS, Block, blocks_of
+from epviz.checks.trained_steps import SAME_INPUTS, PairedRows, blocks_of
 from epviz.engine.errors import AgentID
 from epviz.io.formats.capture import CaptureSettings
 from epviz.sources import Episodes
@@ -133,7 +133,7 @@ def _mismatch(module: Any, account: _Account) -> Finding:
     return basis.finding("logp-mismatch", "warning", message, _SAME_MODEL, "model", topic)
 
 
-def _gaps(block: Block, settings: CaptureSettings) -> _Tally | None:
+def _gaps(block: PairedRows, settings: CaptureSettings) -> _Tally | None:
     rows, life, steps, fresh = block
     if rows.logp is None or (sampled := block.sampled("action_logp")) is None:
         return None
@@ -203,7 +203,7 @@ class ClippedValues(_ByModule):
             )
 
 
-def _errors(block: Block, limit: float) -> _Tally | None:
+def _errors(block: PairedRows, limit: float) -> _Tally | None:
     rows, life, _, used = block
     if rows.value is None or rows.value_target is None:
         return None

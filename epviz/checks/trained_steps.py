@@ -30,7 +30,7 @@ SAME_INPUTS = (
 )
 
 
-class Block(NamedTuple):
+class PairedRows(NamedTuple):
     """Consecutive rows, beside the true steps that they stand for."""
 
     rows: Trained
@@ -46,7 +46,7 @@ class Block(NamedTuple):
         return f"{which.sum():,} of {count(int(self.used.sum()), 'row')} of one chunk"
 
 
-def blocks_of(episode: Evidence) -> Iterator[Block]:
+def blocks_of(episode: Evidence) -> Iterator[PairedRows]:
     """Those that were trained on, and of which the capture has more than that."""
     for rows in episode.trained:
         used = rows.times > 0 if rows.loss_mask is None else (rows.times > 0) & rows.loss_mask
@@ -55,7 +55,7 @@ def blocks_of(episode: Evidence) -> Iterator[Block]:
         for life in episode.own_lives.get(rows.agent_id, ()):
             first = life.step_at(int(rows.env_t[0]))
             if first is not None and first + len(used) in life.held:
-                yield Block(rows, life, range(first, first + len(used)), used)
+                yield PairedRows(rows, life, range(first, first + len(used)), used)
                 break
 
 
@@ -89,7 +89,7 @@ def _blame(settings: CaptureSettings, part: str) -> tuple[str, str, str]:
     return fix, "learner", "edited"
 
 
-def _rewards(block: Block, settings: CaptureSettings, report: Report) -> None:
+def _rewards(block: PairedRows, settings: CaptureSettings, report: Report) -> None:
     rows, life, steps, used = block
     paid = rewards_of(life, steps)
     if paid is None or rows.reward is None:
@@ -106,7 +106,7 @@ def _rewards(block: Block, settings: CaptureSettings, report: Report) -> None:
         report.add("changed-reward", "warning", *told)
 
 
-def _flags(block: Block, settings: CaptureSettings, report: Report) -> None:
+def _flags(block: PairedRows, settings: CaptureSettings, report: Report) -> None:
     """RLlib marks each cut as truncated, so only terminations can be compared."""
     rows, life, steps, used = block
     if rows.terminated is None:
@@ -132,7 +132,7 @@ def _flags(block: Block, settings: CaptureSettings, report: Report) -> None:
         report.add("changed-ending", "warning", *told)
 
 
-def _actions(block: Block, settings: CaptureSettings, report: Report) -> None:
+def _actions(block: PairedRows, settings: CaptureSettings, report: Report) -> None:
     rows, life, _, used = block
     if rows.same_action is not None and (wrong := used & ~rows.same_action).any():
         message = (
@@ -143,7 +143,7 @@ def _actions(block: Block, settings: CaptureSettings, report: Report) -> None:
         report.add("changed-action", "warning", *told)
 
 
-def _observations(block: Block, settings: CaptureSettings, report: Report) -> None:
+def _observations(block: PairedRows, settings: CaptureSettings, report: Report) -> None:
     rows, life, _, used = block
     if rows.same_observation is not None and (wrong := used & ~rows.same_observation).any():
         message = (
@@ -155,7 +155,7 @@ def _observations(block: Block, settings: CaptureSettings, report: Report) -> No
         report.add("changed-observation", "warning", *told)
 
 
-def _advantages(block: Block, settings: CaptureSettings, report: Report) -> None:
+def _advantages(block: PairedRows, settings: CaptureSettings, report: Report) -> None:
     """Only where the other rows are GAE's, since a Learner may have an estimator of its own."""
     rows, _, steps, used = block
     values, gamma, lambda_, after = rows.value, rows.gamma, rows.lambda_, rows.next_value
@@ -176,7 +176,7 @@ def _advantages(block: Block, settings: CaptureSettings, report: Report) -> None
 
 
 def _report_last(
-    block: Block, report: Report, given: float, right: float, tolerance: float
+    block: PairedRows, report: Report, given: float, right: float, tolerance: float
 ) -> None:
     rows, life, steps, _ = block
     is_last = life.end is not None and steps.stop == life.held[-1]

@@ -176,10 +176,9 @@ class Carrying(DefaultPPOTorchRLModule):
     latest = None
 
     def _forward(self, batch, **kwargs):
-        outputs = super()._forward(batch, **kwargs)
-        if not self.model_config["resets"]:
-            self.latest = tree.map_structure(lambda state: state[0], outputs["state_out"])
-        return outputs
+        if not self.model_config["resets"]:  # The runner also calls it on a last observation.
+            self.latest = tree.map_structure(lambda state: state[0], batch["state_in"])
+        return super()._forward(batch, **kwargs)
 
     def get_initial_state(self):
         return self.latest or super().get_initial_state()

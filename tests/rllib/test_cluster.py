@@ -12,6 +12,7 @@ import ray
 
 import epviz
 from epviz.rllib import cluster
+from tests.checks.test_across import trials
 from tests.checks.test_scanning import LOST, SAMPLES, broken, spread
 from tests.io.test_cache import uncached
 from tests.io.test_loading import write, zipped
@@ -61,6 +62,7 @@ def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
     write(run, {f"steps/{t}.json": lines(rows("x", 12)[t : t + 1]) for t in range(12)})
     write(run, {"cut.pkl": LOST.read_bytes()[:500]})
     epviz.save([broken(f"bad-{n}") for n in range(20)], run / "bad.epv")
+    epviz.save(trials(), run / "trials.epv")
     data = bytearray((run / "bad.epv").read_bytes())
     data[data.index(b"pages/1.safetensors") + 200] ^= 1
     write(run, {"bad.epv": data, "views": b""})
@@ -73,7 +75,7 @@ def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
     report = json.loads(there.stdout)
     assert (len(report["unreadable"]), report["episodes_skipped"]) == (3, 1)
     codes = {group["code"] for group in report["findings"]}
-    assert codes >= {"lost-transition", "non-finite", "short-lookback"}
+    assert codes >= {"lost-transition", "non-finite", "short-lookback", "time-limit-as-terminated"}
     assert check(*arguments).stdout_bytes == here.stdout_bytes  # From what the cluster found.
 
 
