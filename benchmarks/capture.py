@@ -2,12 +2,15 @@
 
 For time, two runners with one seed play RLlib's TicTacToe with the default PPO module, one with
 capture. They take turns to sample, writes included, and their samples must be equal. For bytes, the
-observations and rewards are random, so they do not compress. Name `time` or `bytes` to run only
-that. No cluster is started. It needs git's history.
+observations and rewards are random, so they do not compress. For the Learner, two with one seed
+take turns to update on the same chunks, and must end with the same weights. Name `time`, `bytes` or
+`learner` to run only that. No cluster is started. It needs git's history.
 """
 
 from __future__ import annotations
 
+import copy
+import gc
 import itertools
 import json
 import os
@@ -18,23 +21,27 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
+from ray.rllib.utils.replay_buffers.episode_replay_buffer import EpisodeReplayBuffer
 
 import epviz
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "c237436"
 PAIRS, UPDATES = 41, 3
-TIME_BUDGET = 0.1
+TIME_BUDGET, LEARNER_BUDGET = 0.1, 0.05
 TIMES: dict[str, tuple[int, int, dict[str, Any]]] = {
     "1 env, 200 steps": (1, 200, {}),
     "16 envs, 800 steps": (16, 800, {}),
@@ -139,6 +146,69 @@ def time_of(name: str) -> tuple[float, float, float]:
     return statistics.median(plain for plain, _ in pairs), min(updates), added
 
 
+def cart_pole(kind: Any = PPOConfig, **model: Any) -> Any:
+    config = kind().environment("CartPole-v1").env_runners(num_env_runners=0).debugging(seed=0)
+    return config.rl_module(model_config=model)
+
+
+# What makes the config, the env steps of a batch, and the pairs of updates.
+LEARNERS: dict[str, tuple[Any, int, int]] = {
+    "PPO, TicTacToe, 800 steps": (lambda: config_of(TicTacToe, 16), 800, 3),
+    "PPO, CartPole, 4,000 steps": (cart_pole, 4000, 2),
+    "The same with 1 epoch": (lambda: cart_pole().training(num_epochs=1), 4000, 5),
+    "PPO with an LSTM, 1,000 steps, 10 epochs": (
+        *(lambda: cart_pole(use_lstm=True).training(num_epochs=10), 1000, 2),
+    ),
+    "DQN, CartPole, 32 replayed steps": (lambda: cart_pole(DQNConfig), 2000, 200),
+}
+
+
+def learner_of(name: str) -> tuple[float, float]:
+    """Milliseconds of an update with no capture, and the share that the capture's own work adds.
+
+    All that work is done while the batch is made, so that part is compared. Between whole updates,
+    a machine's noise would drown it.
+    """
+    make, steps, pairs = LEARNERS[name]
+    config = make()
+    kind = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
+    runner = kind(config=config)
+    chunks = [chunk.to_numpy() for chunk in runner.sample(num_timesteps=steps)]
+    options = {"num_epochs": config.num_epochs, "minibatch_size": config.minibatch_size}
+    if replays := isinstance(config, DQNConfig):
+        (buffer := EpisodeReplayBuffer(steps)).add(chunks)
+    with tempfile.TemporaryDirectory() as folder:
+        configs = config, epviz.rllib.capture(make(), folder)
+        learners = [each.build_learner(spaces=runner.get_spaces()) for each in configs]
+        before, whole = [0.0, 0.0], [0.0, 0.0]
+        for side, learner in enumerate(learners):
+            learner._create_iterator_if_necessary = partial(
+                _timed, before, side, learner._create_iterator_if_necessary
+            )
+        for seed in range(pairs + 1):
+            if replays:
+                chunks = buffer.sample(32, batch_length_T=0, n_step=1, sample_episodes=True)
+            for side in (0, 1) if seed % 2 else (1, 0):
+                update = partial(learners[side].update, episodes=copy.deepcopy(chunks), **options)
+                gc.collect(0 if replays else 2)
+                np.random.seed(seed)  # noqa: NPY002
+                _timed(whole, side, update, timesteps={"num_env_steps_sampled_lifetime": steps})
+            if not seed:  # The warm-up.
+                before[:], whole[:] = [0.0, 0.0], [0.0, 0.0]
+        _timed(before, 1, learners[1]._epviz_recorder.settle, True)
+        if not any(Path(folder).rglob("*.epv")):
+            raise RuntimeError("The Learner has written nothing.")
+    np.testing.assert_equal(*(each.module.get_state() for each in learners))
+    return whole[0] / pairs * 1e3, (before[1] - before[0]) / whole[0]
+
+
+def _timed(sums: list[float], side: int, work: Any, *args: Any, **kwargs: Any) -> Any:
+    start = time.process_time()
+    result = work(*args, **kwargs)
+    sums[side] += time.process_time() - start
+    return result
+
+
 def bytes_of(name: str) -> tuple[float, float]:
     """The payload's bytes and the capture's, for each env step. An env is cut every 200 steps."""
     env_config, envs, _ = BYTES[name]
@@ -193,6 +263,11 @@ def bytes_row(name: str, theirs: list[float], ours: list[float]) -> str:
     return f"| {name} | {figures}{', missed' * (ratio > budget)} |"
 
 
+def learner_row(name: str, _: None, ours: list[float]) -> str:
+    update, added = ours
+    return f"| {name} | {update:,.0f} ms | {added:.1%}{', missed' * (added > LEARNER_BUDGET)} |"
+
+
 PARTS: dict[str, tuple[Any, ...]] = {
     "time": (
         *(TIMES, time_of, time_row),
@@ -202,6 +277,7 @@ PARTS: dict[str, tuple[Any, ...]] = {
         *(BYTES, bytes_of, bytes_row),
         "| Case | Payload, bytes a step | Release | epviz | Budget |",
     ),
+    "learner": (LEARNERS, learner_of, learner_row, "| Case | An update | epviz adds |"),
 }
 
 
@@ -217,7 +293,9 @@ def main() -> None:
         shutil.unpack_archive(archive, release)
         for part in sys.argv[1:] or PARTS:
             cases, _, row, heading = PARTS[part]
-            theirs, ours = (measured(tree, part) for tree in (Path(release), ROOT))
+            # The release does not see the Learner.
+            theirs = dict.fromkeys(cases) if part == "learner" else measured(Path(release), part)
+            ours = measured(ROOT, part)
             print(heading, "|---" + "|--:" * (heading.count("|") - 2) + "|", sep="\n")
             print(*(row(name, theirs[name], ours[name]) for name in cases), sep="\n", end="\n\n")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from epviz.rllib.capturing.learners import LearnerRecorder, listen_to_aggregator
-from epviz.rllib.capturing.replay_counts import listen_to_buffer
+from epviz.rllib.capturing.replay_counts import listening_to
 from epviz.rllib.capturing.writer import Sink
 
 if TYPE_CHECKING:
@@ -36,8 +36,6 @@ def attach_to_algorithm(options: Capture, algorithm: Any) -> None:
     safely(group.foreach_learner, partial(attach, options))
     if (actors := getattr(algorithm, "_aggregator_actor_manager", None)) is not None:
         safely(actors.foreach_actor, partial(listen_to_aggregator, options))
-    if replays := algorithm.local_replay_buffer is not None:
-        listen_to_buffer(algorithm.local_replay_buffer, safely)
     step, cleanup = algorithm.step, algorithm.cleanup
 
     def settle(is_last: bool) -> None:
@@ -47,7 +45,8 @@ def attach_to_algorithm(options: Capture, algorithm: Any) -> None:
 
     def step_and_settle() -> Any:
         try:
-            return step()
+            with listening_to(algorithm.local_replay_buffer, safely):
+                return step()
         finally:
             settle(False)
 
@@ -56,7 +55,7 @@ def attach_to_algorithm(options: Capture, algorithm: Any) -> None:
         cleanup()
 
     algorithm.cleanup = settle_and_clean_up
-    if replays:
+    if algorithm.local_replay_buffer is not None:
         algorithm.step = step_and_settle
 
 

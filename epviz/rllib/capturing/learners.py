@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 from epviz.io.formats.capture.learner_rows import AgentRows, write_rows
 from epviz.io.formats.capture.settings import LEARNER, ROWS
 from epviz.rllib.capturing import replay_counts, train_batches, writer
+from epviz.rllib.capturing.extra_pass import log_probabilities
 from epviz.rllib.capturing.interrupts import Interrupts
 from epviz.rllib.capturing.positions import position_of
 from epviz.rllib.capturing.tracing import TRACER, Carried, RowTracer, Trace
@@ -109,10 +110,10 @@ class LearnerRecorder:
             self._sink.safely(self._log, batch._epviz_seen, trained)
         return minibatches
 
-    def _before_update(self, before: Callable[..., Any], *, timesteps: Any) -> Any:
+    def _before_update(self, before: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._replays:
-            self._sink.safely(self._counts.hear, timesteps)
-        return before(timesteps=timesteps)
+            self._sink.safely(self._counts.hear, kwargs.get("timesteps") or {})
+        return before(*args, **kwargs)
 
     # Logging
 
@@ -160,7 +161,7 @@ class LearnerRecorder:
         }
         if module_id in trained and not self._is_async:
             module, own = learner.module[module_id].unwrapped(), trained[module_id]
-            found = self._sink.safely(train_batches.log_probabilities, module, own) or (None, False)
+            found = self._sink.safely(log_probabilities, module, own) or (None, False)
             if (logp := train_batches.scalars(found[0], numbers.shape)) is not None:
                 columns, facts["is_noisy"] = columns | {"logp": logp}, found[1] or None
         table = train_batches.by_number(columns, numbers, seen.trace.size)

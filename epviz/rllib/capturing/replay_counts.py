@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from epviz.io.formats.capture.learner_rows import AgentRows, row_type
 from epviz.rllib.capturing.tracing import LEFT_OUT, agents_of, module_of
+from epviz.rllib.capturing.wrapping import replaced
 
 SOURCE = "epviz_source"
 """The key in a drawn episode's `custom_data` for the id and step that it was drawn from."""
@@ -25,21 +27,23 @@ Step = tuple[Any, Any, Any, int]  # The ids of the episode, agent and module, an
 _ROW = row_type(("times", "agent_t"))
 
 
-def name_sources(buffer: Any, drawn: Any) -> None:
+def name_sources(buffer: Any, drawn: Any, in_sequences: bool) -> None:
     """RLlib's buffers count steps from the first that they hold, and one of them drops the id."""
     if not isinstance(drawn, list) or not hasattr(buffer, "episode_id_to_index"):
         return
     evicted = buffer._num_episodes_evicted
     for at, own in enumerate(drawn):
         id_ = own.id_ if own.multi_agent_episode_id is None else own.multi_agent_episode_id
-        if (number := buffer.episode_id_to_index.get(id_)) is None:
+        number = buffer.episode_id_to_index.get(id_)
+        is_slice = in_sequences and number is not None and own.agent_id is None  # It counts right.
+        if number is None:
             leaf = buffer._last_sampled_indices[at]
             number = buffer._indices[buffer._tree_idx_to_sample_idx[leaf]][0]
         stored = buffer.episodes[number - evicted]
         whole = getattr(stored, "agent_episodes", {}).get(own.agent_id, stored)
         if LEFT_OUT in stored.custom_data:
             own.custom_data[LEFT_OUT] = True
-        elif not own.extra_model_outputs["n_step"].lookback or not own.observations.lookback:
+        elif not is_slice:
             own.custom_data[SOURCE] = stored.id_, whole.t_started + own.t_started
 
 
@@ -87,11 +91,13 @@ class Counts:
             yield str(id_), [AgentRows(*ids, np.array(r, _ROW), {}) for ids, r in agents.items()]
 
 
-def listen_to_buffer(buffer: Any, safely: Callable[..., Any]) -> None:
+def listening_to(buffer: Any, safely: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Only within the block, so that the buffer can still be pickled."""
     sample = buffer.sample
 
     def sample_and_name(*args: Any, **kwargs: Any) -> Any:
-        safely(name_sources, buffer, drawn := sample(*args, **kwargs))
+        drawn = sample(*args, **kwargs)
+        safely(name_sources, buffer, drawn, bool(kwargs.get("batch_length_T")))
         return drawn
 
-    buffer.sample = sample_and_name
+    return replaced(buffer, "sample", sample_and_name)

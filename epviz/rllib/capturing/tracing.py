@@ -103,13 +103,14 @@ class RowTracer:
                 else:
                     raise LookupError("a learner piece has replaced or resized the episodes")
                 column[key].append(items.view(BatchedNdArray))
-        if all(column.values()):
-            batch[TRACER] = column
+        if not all(column.values()):
+            raise LookupError("the batch has rows that are of none of the episodes")
+        batch[TRACER] = column
 
     def take_from(self, batch: dict[Any, Any]) -> None:
         batch.pop(TRACER, None)
         found = {module: own.pop(TRACER) for module, own in batch.items() if _has_tracer(own)}
-        self.trace.numbers = {module: np.asarray(to_host(own)) for module, own in found.items()}
+        self.trace.numbers = {module: to_host(own).astype(int) for module, own in found.items()}
 
 
 def _has_tracer(columns: Any) -> bool:

@@ -1,10 +1,7 @@
-"""Reading the rows out of a train batch, without changing what is learnt from it."""
+"""Reading the rows out of a train batch."""
 
 from __future__ import annotations
 
-import contextlib
-import random
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -74,62 +71,3 @@ def by_number(columns: Columns, numbers: NDArray[np.int64], size: int) -> NDArra
             table[name] = np.nan
         table[name][at] = column
     return table
-
-
-def log_probabilities(module: Any, batch: Any) -> tuple[Any, bool]:
-    """Those of the batch's actions, and whether the model drew noise or changed its buffers."""
-    import torch
-
-    given = tree.map_structure(lambda leaf: leaf, dict(dict.items(batch)))
-    device = tree.flatten(given["actions"])[0].device
-    with torch.no_grad(), _undone(module, device) as changes:
-        inputs = module.forward_train(given).get("action_dist_inputs")
-        logp = None
-        if inputs is not None:
-            logp = module.get_train_action_dist_cls().from_logits(inputs).logp(given["actions"])
-    return logp, any(changes)
-
-
-@contextlib.contextmanager
-def _undone(module: Any, device: Any) -> Iterator[list[bool]]:
-    """Puts back the random generators, and the attributes and buffers of each layer.
-
-    Afterwards, the list that it gives says which generators and buffers had changed.
-    """
-    import torch
-
-    generators: list[Any] = [
-        (random.getstate, random.setstate),
-        (np.random.get_state, np.random.set_state),
-        (torch.get_rng_state, torch.set_rng_state),
-    ]
-    if device.type != "cpu":
-        kind = getattr(torch, device.type)
-        generators.append(
-            (lambda: kind.get_rng_state(device), lambda state: kind.set_rng_state(state, device))
-        )
-    states = [get() for get, _ in generators]
-    layers = [(layer, dict(vars(layer))) for layer in module.modules()]
-    changes: list[bool] = []
-    try:
-        for layer, before in layers:
-            copies = {k: v if v is None else v.clone() for k, v in before["_buffers"].items()}
-            vars(layer)["_buffers"] = copies
-        yield changes
-        changes += (_differ(get(), old) for (get, _), old in zip(generators, states, strict=True))
-        for layer, before in layers:
-            changes += (_differ(layer._buffers.get(k), v) for k, v in before["_buffers"].items())
-    finally:
-        for layer, before in layers:
-            vars(layer).clear()
-            vars(layer).update(before)
-        for (_, put), state in zip(generators, states, strict=True):
-            put(state)
-
-
-def _differ(one: Any, other: Any) -> bool:
-    if is_array(one) and is_array(other):
-        return one.shape != other.shape or bool((one != other).any())
-    if isinstance(one, tuple) and any(map(is_array, one[:2])):
-        return any(map(_differ, one, other))
-    return bool(one != other)

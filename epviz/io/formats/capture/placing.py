@@ -6,6 +6,7 @@ not. So an agent's rows are counted back from its last observation in the chunk.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -132,7 +133,8 @@ class _Sampled:
         if not self._pieces:
             return _on_host(life.observations, steps)
         if self._pieces <= _IN_PLACE_PIECES:
-            for chunk in map(ChunkView, self._handed_on):
+            at = bisect_left(self._handed_on, stop, key=lambda chunk: chunk.env_t)
+            for chunk in map(ChunkView, self._handed_on[at : at + 1]):
                 own = chunk.agents.get(life.id) if chunk.start < stop <= chunk.stop else None
                 if own is not None and (last := own.last_step_by(stop)) is not None:
                     return _on_host(own.observations, range(last - len(steps), last))
