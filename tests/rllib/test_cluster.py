@@ -57,7 +57,7 @@ def driver(*arguments, before="", cwd=None):
 def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
     run = tmp_path / "run"
     spread(run, 40)
-    for sample in SAMPLES:
+    for sample in [*SAMPLES, SAMPLES[0].parents[1] / "version-2-learner"]:
         (shutil.copytree if sample.is_dir() else shutil.copy)(sample, run / sample.name)
     write(run, {f"steps/{t}.json": lines(rows("x", 12)[t : t + 1]) for t in range(12)})
     write(run, {"cut.pkl": LOST.read_bytes()[:500]})
@@ -76,6 +76,7 @@ def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
     assert (len(report["unreadable"]), report["episodes_skipped"]) == (3, 1)
     codes = {group["code"] for group in report["findings"]}
     assert codes >= {"lost-transition", "non-finite", "short-lookback", "time-limit-as-terminated"}
+    assert any("the Learner's batches for only 2 of" in limit for limit in report["limits"])
     assert check(*arguments).stdout_bytes == here.stdout_bytes  # From what the cluster found.
 
 

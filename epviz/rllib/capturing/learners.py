@@ -60,6 +60,7 @@ class LearnerRecorder:
         self._counts = _Counted(self._sink)
         self._interrupts = Interrupts()
         self._made = threading.local()  # APPO and IMPALA train in a thread of their own.
+        self._announced: int | None = None  # The weights' version when an update last began.
         self._is_async = hasattr(learner, "_learner_thread")
         self._replays = bool(getattr(learner.config, "replay_buffer_config", None))
         if missing := [name for name in _WRAPPED if not hasattr(learner, name)]:
@@ -111,6 +112,7 @@ class LearnerRecorder:
         return minibatches
 
     def _before_update(self, before: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._announced = self._learner._weights_seq_no
         if self._replays:
             self._sink.safely(self._counts.hear, kwargs.get("timesteps") or {})
         return before(*args, **kwargs)
@@ -122,7 +124,7 @@ class LearnerRecorder:
         modules = getattr(batch, "policy_batches", {}).values()
         columns = [dict.pop(own, TRACER) for own in modules if TRACER in own]
         if traces := [trace for column in columns if (trace := getattr(column, "cargo", None))]:
-            return self._with_columns(_Seen(traces[0]), batch)
+            batch._epviz_seen = self._with_columns(_Seen(traces[0]), batch)
         return getattr(batch, "_epviz_seen", None)
 
     def _with_columns(self, seen: _Seen, batch: Any) -> _Seen | None:
@@ -156,7 +158,7 @@ class LearnerRecorder:
         numbers = seen.trace.numbers[module_id]
         facts = {
             "iteration": position_of(learner).iteration,
-            "weights_version": int(learner._weights_seq_no),
+            "weights_version": self._weights_version(),
             **self._discounts(module_id),
         }
         if module_id in trained and not self._is_async:
@@ -168,6 +170,11 @@ class LearnerRecorder:
         if module_id not in trained:
             table["times"] = 0
         return table, {name: fact for name, fact in facts.items() if fact is not None}
+
+    def _weights_version(self) -> int:
+        """Ray 2.54 announces and counts an update before making the batch, later ones after."""
+        version = int(self._learner._weights_seq_no)
+        return version - (self._announced == version - 1)
 
     def _discounts(self, module_id: Any) -> dict[str, float]:
         """Those of the piece that computes advantages, which ignores a module's own config."""
