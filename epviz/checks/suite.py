@@ -7,6 +7,7 @@ from typing import Any
 
 from epviz.checks import (
     carry_over,
+    causes,
     fidelity,
     learning,
     masked_actions,
@@ -59,6 +60,7 @@ RUN_CHECKS: list[type[RunCheck]] = [
     carry_over.CarriedAdvantages,
     learning.LogProbabilities,
     learning.ClippedValues,
+    causes.Causes,
 ]
 
 

@@ -1,0 +1,115 @@
+"""The patterns in a map that look like a bug: a strong effect in place of the agent's own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from epviz.checks.causes.effects import DELAYS, Actor, CauseMap, Effect
+from epviz.checks.findings import Finding
+from epviz.engine.errors import AgentID
+from epviz.wording import count, named, sentence
+
+STRONG_SCORE, STRONG_SHARE = 8.0, 0.05
+HINTED_SCORE = 3.0
+"""An effect of the agent's own with this score clears it, though it would not be on the map."""
+FADED = 0.4
+"""An effect that works through the env's state keeps more than this of its size a turn later."""
+
+FIXES = {
+    "swapped-reward": (
+        "In the env's step() and its wrappers, put each reward under the id of the agent that "
+        "earned it, and apply each action to the agent that chose it. Look for a list that is "
+        "zipped with the ids in another order."
+    ),
+    "late-reward": (
+        "Return each reward from the step() that gets its action: apply the action first, and then "
+        "work the reward out. Look for a wrapper that returns a stored reward. If the delay is "
+        "meant, ignore this code."
+    ),
+    "swapped-observation": (
+        "In the env's reset(), step() and wrappers, put each observation under the id of the agent "
+        "that it describes. Look for a list that is zipped with the ids in another order."
+    ),
+}
+
+
+class Suspect(NamedTuple):
+    """`other` is the agent whose reward `agent` moves, or whose observation its actions fit."""
+
+    code: str
+    agent: AgentID
+    other: AgentID
+    delay: int
+    effect: Effect
+
+
+def suspects_in(causes: CauseMap) -> list[Suspect]:
+    found = (rule(causes, a) for a in causes.actors for rule in (_reward, _late, _observation))
+    strongest = (max(some, key=lambda one: one.effect.score, default=None) for some in found)
+    return list(filter(None, strongest))
+
+
+def _is_strong(effect: Effect) -> bool:
+    return effect.score >= STRONG_SCORE and effect.share >= STRONG_SHARE
+
+
+def _none_of(effects: Iterable[Effect]) -> bool:
+    return all(effect.score < HINTED_SCORE for effect in effects)
+
+
+def _reward(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
+    """Helping or harming an agent that earns its own reward too is ordinary."""
+    moves = causes.actors[agent].moves
+    for other, effects in moves.items() if _none_of(moves[agent]) else ():
+        if other not in causes.actors or _none_of(causes.actors[other].moves[other]):
+            strong = ((at, effect) for at, effect in enumerate(effects) if _is_strong(effect))
+            yield from (Suspect("swapped-reward", agent, other, *one) for one in strong)
+
+
+def _late(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
+    """A reward that anybody moves at once is on time. An effect that lingers is the env's physics."""
+    own = causes.actors[agent].moves[agent]
+    if not any(actor.moves[agent][0].stands_out for actor in causes.actors.values()):
+        for delay in DELAYS[1:-1]:
+            fades = all(later.size < FADED * own[delay].size for later in own[delay + 1 :])
+            if _is_strong(own[delay]) and _none_of(own[:delay]) and fades:
+                yield Suspect("late-reward", agent, agent, delay, own[delay])
+
+
+def _observation(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
+    """One agent may well know what another needs, so the other must be in the same plight."""
+    for other in _fitted_instead(causes.actors[agent], agent):
+        if other in causes.actors and _fitted_instead(causes.actors[other], other):
+            yield Suspect("swapped-observation", agent, other, 0, causes.actors[agent].fits[other])
+
+
+def _fitted_instead(actor: Actor, agent: AgentID) -> list[AgentID]:
+    strong = [other for other, effect in actor.fits.items() if _is_strong(effect)]
+    return strong if _none_of([actor.fits[agent]]) else []
+
+
+def finding_of(suspect: Suspect, actor: Actor, since: int | None) -> Finding:
+    code, agent, other, delay, effect = suspect
+    whose, later = f"the actions of {named(agent)}", f"{count(delay, 'turn')} later"
+    share = f"{effect.share:.0%} of the unforeseen variance"
+    if code == "swapped-reward":
+        saw = f"{whose} move the reward of {named(other)}{f' {later}' * bool(delay)} ({share}), and "
+        saw += "no effect on its own reward shows"
+        doubt = "A game in which agents only decide each other's pay is correct, and looks the same."
+    elif code == "late-reward":
+        saw = f"{whose} move its reward {later} ({share}), and no earlier effect shows"
+        doubt = "A delayed reward can be correct, but it is harder to learn from."
+    else:
+        saw = f"which action pays {named(agent)} depends on what {named(other)} observes ({share}), "
+        saw += "and not visibly on what it observes itself"
+        doubt = "A game in which agents must tell each other that is correct, and looks the same."
+    data = f"{count(actor.steps, 'sampled action')} in {count(actor.episodes, 'episode')}"
+    message = (
+        f"{sentence(saw)}. This rests on {data}, and is {effect.score:.0f} standard deviations "
+        f"from chance. {doubt}"
+    )
+    where = actor.example[0], agent, actor.example[1]
+    return Finding(
+        code, "warning", *where, message, FIXES[code], _episodes=actor.episodes, _since=since
+    )
