@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import epviz
+from epviz.checks.causes import suspects
 from epviz.checks.suite import known_codes
 from epviz.envs.examples import TicTacToe
 from epviz.testing import assert_clean, assert_episodes_equal, assert_keeps_protocol
@@ -113,6 +114,7 @@ def test_every_code_is_listed_and_documented():
     files = [*package.glob("checks/*.py"), *package.glob("rllib/*.py")]
     before_severity = re.compile(r'"([a-z-]+)",\s+(?:"error"|"warning"|"info"|severity)')
     used = {code for file in files for code in before_severity.findall(file.read_text())}
+    used |= set(suspects.FIXES)  # These share one call.
     assert used - {"error", "warning", "info"} == known_codes()
     manual = "".join(page.read_text() for page in (package.parent / "docs").glob("*.md"))
     assert set(re.findall(r"### `(.+)`", manual)) == known_codes()

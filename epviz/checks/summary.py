@@ -6,9 +6,9 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from epviz.checks.across import Trials, earliest
+from epviz.checks.across import RunCheck, Trials, earliest
 from epviz.checks.coverage import Coverage
 from epviz.checks.digest import Digest, Stamp
 from epviz.checks.findings import SEVERITIES, Finding, amount
@@ -18,6 +18,7 @@ from epviz.io.formats.capture.folders import ROTATED_AWAY
 from epviz.sources import Episodes
 from epviz.wording import count
 
+C = TypeVar("C", bound=RunCheck)
 VERSION = 1
 """Of the JSON. It rises when a key goes or changes its meaning, and not when one is added."""
 MAX_EXAMPLES = 3
@@ -197,6 +198,10 @@ class RunSummary:
     def about_run(self, run: Episodes) -> list[Finding]:
         """What the episodes so far show together."""
         return self._trials.findings(run)
+
+    def run_checks(self, kind: type[C]) -> dict[str | None, C]:
+        """Each trial's check of one kind."""
+        return {t: c for t, cs in self._trials.checks.items() for c in cs if isinstance(c, kind)}
 
     def add_about_run(self, findings: Iterable[Finding]) -> None:
         """Such a finding names an episode as its example, and says how many it rests on."""

@@ -25,6 +25,7 @@ from epviz.drawing.run_charts import CHARTS
 from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
+from epviz.report.cause_map import cause_maps
 from epviz.report.markup import join, tag
 from epviz.report.run_overview import (
     RUN_CSS,
@@ -182,6 +183,7 @@ def write_run(
     if len(episodes) > 1:
         table = episode_table(run, np.array(worst, np.intp), _WORST_FIRST)
         overview += report_charts(run, charts, by, chosen.trial) + table
+    overview += cause_maps(run, chosen.trial)
     write(path, sections.values(), notes, overview)
     return Exported(sentence, problems, misfit)
 

@@ -66,6 +66,11 @@ def _paid(pay, good, actions):
             speed = 0.75 * speed + good[t - 1] - 0.4
             paid[t] = paid[t - 1] + speed
         return paid
+    if pay == "afterglow":  # It sets a state that fades.
+        paid = np.zeros_like(good)
+        for t in range(1, len(good)):
+            paid[t] = 0.7 * paid[t - 1] + good[t - 1]
+        return paid
     if pay == "dilemma":  # Giving costs 1, and brings each of the others 5.
         gives = (np.asarray(actions) == 0).astype(float)
         return 5 * (gives.sum(1, keepdims=True) - gives) - gives

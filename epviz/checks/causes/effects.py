@@ -82,7 +82,7 @@ class Actor(NamedTuple):
 
 
 class CauseMap(NamedTuple):
-    """Who moves whose reward. `gap` says why there are no `actors`, and `gaps` why one is missing."""
+    """Who moves whose reward. `gap` says why there are no `actors`, and `gaps` why one is not."""
 
     gap: Gap | None = None
     actors: Mapping[AgentID, Actor] = {}

@@ -75,7 +75,9 @@ class Player:
         if not self.moves:
             return None
         parts = self.moves[0].parts
-        start, stop, noise, probs, surprise = _joined(m[:-1] for m in self.moves if m.parts == parts)
+        start, stop, noise, probs, surprise = _joined(
+            m[:-1] for m in self.moves if m.parts == parts
+        )
         kept = np.isfinite(noise).all(1)
         return Moves(start[kept], stop[kept], noise[kept], probs[kept], surprise[kept], parts)
 
@@ -138,8 +140,9 @@ class Sample:
         mark, nats = [], 0.0
         for one in moves:
             is_gaussian = np.isnan(one.probs)
-            mark.append(np.where(is_gaussian, one.noise.round(2), one.noise > 0).tobytes())
-            nats += is_gaussian.sum() - np.log(one.probs[(one.noise > 0) & ~is_gaussian]).sum()
+            luck = np.where(is_gaussian, one.noise.round(2), one.noise > 0)
+            mark.append(luck.tobytes())
+            nats -= np.log(np.nan_to_num(one.probs, nan=0.1)[luck > 0]).sum()
         self._recent.appendleft((hash(tuple(mark)), nats))
         key: tuple[int, ...] = ()
         total = 0.0

@@ -11,6 +11,8 @@ from epviz.engine.errors import AgentID
 from epviz.wording import count, named, sentence
 
 STRONG_SCORE, STRONG_SHARE = 8.0, 0.05
+SWAPPED_SCORE = 10.0
+"""Higher, since in a social dilemma the small cost to the agent itself needs time to show."""
 HINTED_SCORE = 3.0
 """An effect of the agent's own with this score clears it, though it would not be on the map."""
 FADED = 0.4
@@ -59,16 +61,19 @@ def _none_of(effects: Iterable[Effect]) -> bool:
 
 
 def _reward(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
-    """Helping or harming an agent that earns its own reward too is ordinary."""
+    """It is ordinary to help or harm several agents, or one that earns its own reward too."""
     moves = causes.actors[agent].moves
-    for other, effects in moves.items() if _none_of(moves[agent]) else ():
+    moved = [other for other, effects in moves.items() if any(e.stands_out for e in effects)]
+    if len(moved) == 1 and _none_of(moves[agent]):
+        (other,) = moved
         if other not in causes.actors or _none_of(causes.actors[other].moves[other]):
-            strong = ((at, effect) for at, effect in enumerate(effects) if _is_strong(effect))
-            yield from (Suspect("swapped-reward", agent, other, *one) for one in strong)
+            for delay, effect in enumerate(moves[other]):
+                if _is_strong(effect) and effect.score >= SWAPPED_SCORE:
+                    yield Suspect("swapped-reward", agent, other, delay, effect)
 
 
 def _late(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
-    """A reward that anybody moves at once is on time. An effect that lingers is the env's physics."""
+    """A reward that anybody moves at once is on time. An effect that lingers is physics."""
     own = causes.actors[agent].moves[agent]
     if not any(actor.moves[agent][0].stands_out for actor in causes.actors.values()):
         for delay in DELAYS[1:-1]:
@@ -94,16 +99,20 @@ def finding_of(suspect: Suspect, actor: Actor, since: int | None) -> Finding:
     whose, later = f"the actions of {named(agent)}", f"{count(delay, 'turn')} later"
     share = f"{effect.share:.0%} of the unforeseen variance"
     if code == "swapped-reward":
-        saw = f"{whose} move the reward of {named(other)}{f' {later}' * bool(delay)} ({share}), and "
+        saw = (
+            f"{whose} move the reward of {named(other)}{f' {later}' * bool(delay)} ({share}), and "
+        )
         saw += "no effect on its own reward shows"
-        doubt = "A game in which agents only decide each other's pay is correct, and looks the same."
+        doubt = "A correct game looks the same if an action matters far more to another agent."
     elif code == "late-reward":
         saw = f"{whose} move its reward {later} ({share}), and no earlier effect shows"
         doubt = "A delayed reward can be correct, but it is harder to learn from."
     else:
-        saw = f"which action pays {named(agent)} depends on what {named(other)} observes ({share}), "
+        saw = (
+            f"which action pays {named(agent)} depends on what {named(other)} observes ({share}), "
+        )
         saw += "and not visibly on what it observes itself"
-        doubt = "A game in which agents must tell each other that is correct, and looks the same."
+        doubt = "A correct game looks the same if each agent sees what another needs to know."
     data = f"{count(actor.steps, 'sampled action')} in {count(actor.episodes, 'episode')}"
     message = (
         f"{sentence(saw)}. This rests on {data}, and is {effect.score:.0f} standard deviations "

@@ -14,6 +14,7 @@ from epviz.debugger.session.run_state import RunState
 from epviz.drawing.run_charts import RunPlot, chart_names, plots_of
 from epviz.drawing.run_series import axis_of
 from epviz.report import markup, run_overview
+from epviz.report.cause_map import cause_maps
 from epviz.report.markup import join, muted, tag
 from epviz.tables.episode_list import Filter
 from epviz.wording import count, shorten
@@ -147,10 +148,16 @@ def _sorts(run: RunState) -> Markup:
     return tag("div", "epviz-group epviz-right", buttons[:2], whose, buttons[2:])
 
 
+def _causes(session: Session) -> Shown:
+    facts, trial = session.whole.facts, session.whole.filter.trial
+    return Shown(facts.memo(("causes", trial), lambda: cause_maps(facts, trial)))
+
+
 SECTIONS: dict[str, Callable[[Session], Shown]] = {
     "The findings": _findings,
     "The charts": _charts,
     "The list of episodes": _episodes,
+    "The map of cause and effect": _causes,
 }
 
 
