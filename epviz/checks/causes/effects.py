@@ -69,6 +69,7 @@ class Actor(NamedTuple):
 
     Attributes:
         example: An episode's id and an env step at which it acted.
+        variance: Of its own reward.
         moves: The effect on each agent's reward, at each of `DELAYS`.
         fits: The part of the effect on its own reward, at once, that depends on an observation.
             It is by the agent that made the observation.
@@ -77,6 +78,7 @@ class Actor(NamedTuple):
     steps: int
     episodes: int
     example: tuple[Any, int]
+    variance: float
     moves: dict[AgentID, tuple[Effect, ...]]
     fits: dict[AgentID, Effect]
 
@@ -111,8 +113,8 @@ def map_of(sample: Sample) -> CauseMap:
         rewards = {paid: _earned(pay[paid], own) for paid in players}
         rewards_vary |= any(np.nan_to_num(earned).any() for earned in rewards.values())
         effects = _effects_of(agent, moves, views, rewards)
-        player = players[agent]
-        actors[agent] = Actor(len(own.start), player.episodes, player.example, *effects)
+        player, variance = players[agent], float(np.nan_to_num(rewards[agent]).var())
+        actors[agent] = Actor(len(own.start), player.episodes, player.example, variance, *effects)
     gap = None if actors else max(gaps.values(), key=list(Gap).index, default=Gap.TOO_FEW)
     counts = sample.env_steps, sample.episodes, sample.repeats
     return CauseMap(gap, actors, gaps, *counts, sample.has_more_agents, rewards_vary)
@@ -209,10 +211,15 @@ def _earned(pay: Pay, moves: Moves) -> Floats:
 
 
 def _unforeseen(earned: Floats, known: Floats, moves: Moves) -> Floats:
-    """For each delay, the reward less its fit on `known` and the last reward. NaN past the end."""
+    """For each delay, the reward less its fit on `known` and the last two. NaN past the end."""
     goes_on = moves.stop[:-1] == moves.start[1:]
-    last = np.nan_to_num(np.append(0, earned[:-1] * goes_on))
-    known = np.column_stack([known, last / (np.abs(last).max() or 1), np.append(0, goes_on)])
+    last, has_past = np.nan_to_num(earned), np.ones(len(earned), bool)
+    for _ in range(2):
+        last, has_past = (
+            np.append(0, last[:-1] * goes_on),
+            np.append(False, has_past[:-1] & goes_on),
+        )
+        known = np.column_stack([known, last / (np.abs(last).max() or 1), has_past])
     left = np.full((len(earned), len(DELAYS)), np.nan)
     for delay in DELAYS:
         is_there = ~np.isnan(earned)

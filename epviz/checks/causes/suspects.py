@@ -73,12 +73,17 @@ def _reward(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
 
 
 def _late(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
-    """A reward that anybody moves at once is on time. An effect that lingers is physics."""
-    own = causes.actors[agent].moves[agent]
+    """A reward that anybody moves at once is on time.
+
+    An action that pushes the env's state along has an effect that lingers, or that is small beside
+    all that the state does to the reward.
+    """
+    own, variance = causes.actors[agent].moves[agent], causes.actors[agent].variance
     if not any(actor.moves[agent][0].stands_out for actor in causes.actors.values()):
         for delay in DELAYS[1:-1]:
             fades = all(later.size < FADED * own[delay].size for later in own[delay + 1 :])
-            if _is_strong(own[delay]) and _none_of(own[:delay]) and fades:
+            is_large = own[delay].size ** 2 >= STRONG_SHARE * variance
+            if _is_strong(own[delay]) and is_large and fades and _none_of(own[:delay]):
                 yield Suspect("late-reward", agent, agent, delay, own[delay])
 
 
