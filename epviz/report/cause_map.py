@@ -5,7 +5,7 @@ from __future__ import annotations
 from markupsafe import Markup
 
 from epviz.checks.causes import Causes
-from epviz.checks.causes.effects import DELAYS, Actor, CauseMap, Effect
+from epviz.checks.causes.effects import DELAYS, CauseMap, Effect, Mover
 from epviz.checks.causes.suspects import Suspect, suspects_in
 from epviz.engine.errors import AgentID
 from epviz.report.markup import Content, bold, join, muted, paragraph, tag
@@ -57,7 +57,7 @@ def _section(causes: CauseMap, where: str) -> Markup:
     return join(head, _table(causes), paragraph(muted(" ".join([_LEGEND, *remarks]), copies)))
 
 
-def _has_effect(actor: Actor) -> bool:
+def _has_effect(actor: Mover) -> bool:
     effects = [*actor.fits.values(), *(one for some in actor.moves.values() for one in some)]
     return any(effect.stands_out for effect in effects)
 
@@ -100,7 +100,7 @@ def _cell(effect: Effect, delay: int, is_own: bool, is_suspect: bool) -> Markup:
     return tag("td", kind, text, title=hint, style=tint)
 
 
-def _fits(actor: Actor, suspects: list[Suspect]) -> Content:
+def _fits(actor: Mover, suspects: list[Suspect]) -> Content:
     agent, effect = max(actor.fits.items(), key=lambda fit: fit[1].score)
     if not effect.stands_out:
         return muted("·")

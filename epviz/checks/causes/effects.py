@@ -64,7 +64,7 @@ class Gap(Enum):
     GONE = "the episodes that it needs could not be read again"
 
 
-class Actor(NamedTuple):
+class Mover(NamedTuple):
     """What one agent's actions do.
 
     Attributes:
@@ -87,7 +87,7 @@ class CauseMap(NamedTuple):
     """Who moves whose reward. `gap` says why there are no `actors`, and `gaps` why one is not."""
 
     gap: Gap | None = None
-    actors: Mapping[AgentID, Actor] = {}
+    actors: Mapping[AgentID, Mover] = {}
     gaps: Mapping[AgentID, Gap] = {}
     env_steps: int = 0
     episodes: int = 0
@@ -114,7 +114,7 @@ def map_of(sample: Sample) -> CauseMap:
         rewards_vary |= any(np.nan_to_num(earned).any() for earned in rewards.values())
         effects = _effects_of(agent, moves, views, rewards)
         player, variance = players[agent], float(np.nan_to_num(rewards[agent]).var())
-        actors[agent] = Actor(len(own.start), player.episodes, player.example, variance, *effects)
+        actors[agent] = Mover(len(own.start), player.episodes, player.example, variance, *effects)
     gap = None if actors else max(gaps.values(), key=list(Gap).index, default=Gap.TOO_FEW)
     counts = sample.env_steps, sample.episodes, sample.repeats
     return CauseMap(gap, actors, gaps, *counts, sample.has_more_agents, rewards_vary)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from epviz.checks.causes.effects import DELAYS, Actor, CauseMap, Effect
+from epviz.checks.causes.effects import DELAYS, CauseMap, Effect, Mover
 from epviz.checks.findings import Finding
 from epviz.engine.errors import AgentID
 from epviz.wording import count, named, sentence
@@ -94,12 +94,12 @@ def _observation(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
             yield Suspect("swapped-observation", agent, other, 0, causes.actors[agent].fits[other])
 
 
-def _fitted_instead(actor: Actor, agent: AgentID) -> list[AgentID]:
+def _fitted_instead(actor: Mover, agent: AgentID) -> list[AgentID]:
     strong = [other for other, effect in actor.fits.items() if _is_strong(effect)]
     return strong if _none_of([actor.fits[agent]]) else []
 
 
-def finding_of(suspect: Suspect, actor: Actor, since: int | None) -> Finding:
+def finding_of(suspect: Suspect, actor: Mover, since: int | None) -> Finding:
     code, agent, other, delay, effect = suspect
     whose, later = f"the actions of {named(agent)}", f"{count(delay, 'turn')} later"
     share = f"{effect.share:.0%} of the unforeseen variance"
