@@ -84,7 +84,7 @@ def test_a_finding_says_what_it_saw_on_how_much_and_that_it_may_be_meant():
     (finding,) = (f for f in epviz.check(run) if f.code in BUGS)
     assert (finding.severity, finding.episode_id, finding.env_t) == ("warning", "0-0", 0)
     assert (finding._episodes, finding._since) == (12, 4)
-    for part in ("2 turns later", "300 sampled actions in 12 episodes", "can be correct"):
+    for part in ("2 turns later", "300 sampled actions", "12 of 12 episodes", "can be correct"):
         assert part in finding.message
 
 
@@ -207,7 +207,8 @@ def test_workers_and_the_cache_give_the_same_report_and_growth_reads_nothing(tmp
     with monkeypatch.context() as patch:
         patch.delattr(causes, "_read_map")
         assert scan([tmp_path]).to_dict() == report
-        assert scan([saved(tmp_path, run[14:])]).to_dict()["findings"] == report["findings"]
+        (grown,) = scan([saved(tmp_path, run[14:])]).to_dict()["findings"]
+        assert grown["message"] == report["findings"][0]["message"].replace("of 14", "of 16")
     assert scan([saved(tmp_path, play(400)[1:])]).to_dict()["findings"] == []
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 import epviz
-from epviz.checks import outcome_cache, suite
+from epviz.checks import causes, outcome_cache, suite
 from epviz.checks import scan as scanning
 from epviz.checks.examiner import Examiner
 from epviz.checks.scan import outcomes, scan
@@ -162,7 +162,8 @@ def test_only_what_is_new_is_read_and_all_callers_share_it(run, work, monkeypatc
     assert table.equals(uncached(epviz.table, run))
 
 
-def test_a_growing_capture_is_read_only_at_its_end(tmp_path, work):
+def test_a_growing_capture_is_read_only_at_its_end(tmp_path, work, monkeypatch):
+    monkeypatch.setattr(causes, "MAX_EPISODES", 3)  # That sample is read again until it is full.
     *early, last = sorted(NIM.iterdir())
     write(tmp_path, {path.name: path.read_bytes() for path in early})
     epviz.check(tmp_path)

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from epviz.checks.across import RunCheck
+from epviz.checks.across import RunCheck, earliest
 from epviz.checks.causes.effects import MIN_STEPS, CauseMap, Gap, map_of
 from epviz.checks.causes.sample import MAX_STEPS, Sample
 from epviz.checks.causes.suspects import FIXES, finding_of, suspects_in
@@ -39,7 +39,7 @@ class Causes(RunCheck):
 
     def __init__(self) -> None:
         self.map = CauseMap(Gap.NOT_RECORDED)
-        self._positions: list[int] = []
+        self._positions: dict[str, int] = {}  # By the episode's id.
         self._steps = 0
         self._since: int | None = None
 
@@ -55,18 +55,21 @@ class Causes(RunCheck):
         if outcome.stamp.evaluation:  # It tends to be greedy, and may have an env of its own.
             self.map = CauseMap(Gap.EVALUATION)
         elif self._steps < MAX_STEPS and len(self._positions) < MAX_EPISODES:
-            self._positions.append(position)
+            self._positions[outcome.episode_id] = position
             self._steps += note
-            known = [i for i in (self._since, outcome.stamp.iteration) if i is not None]
-            self._since = min(known, default=None)
+            self._since = earliest(self._since, outcome.stamp.iteration)
 
     def findings(self, run: Episodes) -> Iterable[Finding]:
         if self._steps >= MIN_STEPS:
-            self.map = _kept_map(run, self._positions)
+            self.map = _kept_map(run, list(self._positions.values()))
         elif self._positions:
             self.map = CauseMap(Gap.TOO_FEW)
-        actors = self.map.actors
-        return [finding_of(one, actors[one.agent], self._since) for one in suspects_in(self.map)]
+        found = []
+        for suspect in suspects_in(self.map):
+            actor = self.map.actors[suspect.agent]
+            position = self._positions[str(actor.example[0])]
+            found.append(finding_of(suspect, actor, position, self._since))
+        return found
 
 
 def _kept_map(run: Episodes, positions: list[int]) -> CauseMap:

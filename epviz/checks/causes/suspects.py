@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from epviz.checks.causes.effects import DELAYS, CauseMap, Effect, Mover
@@ -99,7 +100,7 @@ def _fitted_instead(actor: Mover, agent: AgentID) -> list[AgentID]:
     return strong if _none_of([actor.fits[agent]]) else []
 
 
-def finding_of(suspect: Suspect, actor: Mover, since: int | None) -> Finding:
+def finding_of(suspect: Suspect, actor: Mover, position: int, since: int | None) -> Finding:
     code, agent, other, delay, effect = suspect
     whose, later = f"the actions of {named(agent)}", f"{count(delay, 'turn')} later"
     share = f"{effect.share:.0%} of the unforeseen variance"
@@ -118,12 +119,11 @@ def finding_of(suspect: Suspect, actor: Mover, since: int | None) -> Finding:
         )
         saw += "and not visibly on what it observes itself"
         doubt = "A correct game looks the same if each agent sees what another needs to know."
-    data = f"{count(actor.steps, 'sampled action')} in {count(actor.episodes, 'episode')}"
     message = (
-        f"{sentence(saw)}. This rests on {data}, and is {effect.score:.0f} standard deviations "
-        f"from chance. {doubt}"
+        f"{sentence(saw)}. In {count(actor.steps, 'sampled action')}, that is {effect.score:.0f} "
+        f"standard deviations from chance. {doubt}"
     )
-    where = actor.example[0], agent, actor.example[1]
-    return Finding(
-        code, "warning", *where, message, FIXES[code], _episodes=actor.episodes, _since=since
+    finding = Finding(
+        code, "warning", actor.example[0], agent, actor.example[1], message, FIXES[code]
     )
+    return replace(finding, _episodes=actor.episodes, _since=since, _position=position)
