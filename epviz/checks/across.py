@@ -74,7 +74,8 @@ class Basis:
         if self.first is None:
             self.first, self.example = position, (outcome.episode_id, agent, env_t)
         self.episodes, self.last = self.episodes + (position != self.last), position
-        self.since = earliest(self.since, outcome.stamp.iteration)
+        if outcome.stamp.iteration != self.since:
+            self.since = earliest(self.since, outcome.stamp.iteration)
 
     def join(self, other: Basis) -> None:
         """Adds other episodes, none of which are among its own."""

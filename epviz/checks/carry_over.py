@@ -112,7 +112,9 @@ def _print_of(columns: Sequence[Values], agent_t: int) -> int | None:
         if not table:
             return None
         ordered = sorted(table, key=str)
-        found = fingerprint({keys: table[keys].astype(np.float32) for keys in ordered}, 0, found)
+        with np.errstate(all="ignore"):
+            state = {keys: table[keys].astype(np.float32) for keys in ordered}
+        found = fingerprint(state, 0, found)
     return found
 
 

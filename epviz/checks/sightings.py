@@ -19,13 +19,17 @@ Table = dict[tuple[Any, ...], NDArray[Any]]
 """For each leaf, by its keys, an array with a flat row for each step."""
 
 
-def table_of(values: Values, steps: range) -> Table:
+def table_of(values: Values, steps: range, with_text: bool = True) -> Table:
     """Text becomes a number. It is empty if a leaf holds anything else that is no number."""
     table = {}
-    for keys, leaf in host_leaves(values, steps):
+    try:
+        leaves = host_leaves(values, steps)
+    except ValueError:  # They have no values to read, as on torch's meta device.
+        return {}
+    for keys, leaf in leaves:
         if leaf.dtype.kind not in "biuf":
             items = leaf.ravel().tolist()
-            if not all(isinstance(item, str | bytes | None) for item in items):
+            if not (with_text and all(isinstance(item, str | bytes | None) for item in items)):
                 return {}
             leaf = np.array([zlib.crc32(ascii(item).encode()) for item in items], np.int64)
         if leaf.size:
@@ -62,7 +66,7 @@ def actors(episode: Evidence, most: int = MAX_NOTED) -> Iterable[list[AgentView]
 def scalars_of(values: Values, steps: range) -> NDArray[np.float64] | None:
     """None unless each of the steps has one number."""
     is_held = values.steps.start <= steps.start and steps.stop <= values.steps.stop
-    leaf = table_of(values, steps).get(()) if is_held else None
+    leaf = table_of(values, steps, with_text=False).get(()) if is_held else None
     return None if leaf is None or leaf.shape[1] != 1 else leaf[:, 0].astype(float)
 
 

@@ -108,7 +108,9 @@ def _records_in(seen: Table) -> bytes:
 
     A clock, a flag and the way to a goal are. So is a leaf's sum, as of a board that fills up.
     """
-    parts = [part for leaf in seen.values() for part in (leaf[:, :_NUMBERS], leaf.sum(1)[:, None])]
     with np.errstate(all="ignore"):
+        parts = [
+            part for leaf in seen.values() for part in (leaf[:, :_NUMBERS], leaf.sum(1)[:, None])
+        ]
         rows = np.concatenate(parts, 1, dtype=float)[:, : 2 * _NUMBERS]
         return np.packbits([rows[-1] > rows[:-1].max(0), rows[-1] < rows[:-1].min(0)]).tobytes()

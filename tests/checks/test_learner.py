@@ -120,6 +120,14 @@ def test_other_flags(run, flag, kind):
     assert kinds(findings) - {("advantage-leak", "error")} == {kind}  # No flag, no stop for GAE.
 
 
+def test_slices_for_two_learners_move_a_termination(run):
+    config = turns().training(vf_clip_param=float("inf"))
+    assert {("lost-bootstrap", "error"), ("changed-ending", "warning")} <= kinds(
+        run(config, 40, shards=2)
+    )
+    assert run(config, 40) == []
+
+
 def test_a_filter_in_the_learner_alone(run):
     findings = run(in_learner(scale_observations))
     assert kinds(findings) == {("changed-observation", "warning"), ("logp-mismatch", "error")}

@@ -5,6 +5,7 @@ import itertools
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from pettingzoo.classic import tictactoe_v3
 
@@ -373,3 +374,29 @@ def test_evaluation_neither_causes_a_finding_nor_hides_one(episodes):
     assert codes(stamped(episodes(), evaluation=True)) == []
     others = stamped(played(length=9), evaluation=True)
     assert codes(episodes() + others) == codes(episodes()) != []
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda t: torch.zeros(2, device="meta"),
+        lambda t: {"a": torch.zeros(2, device="meta")},
+        lambda t: torch.full((2,), t, dtype=torch.bfloat16),
+        lambda t: np.array([np.inf, -np.inf, np.nan, 1e308, 1e308]),
+        lambda t: {"a": 1} if t % 2 else [1.5, None],
+        lambda t: 10**400 + t,
+        lambda t: 1j * t,
+        lambda t: np.zeros((0, 3)),
+        lambda t: None,
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_odd_values_cost_no_episode_its_check(value):
+    episode = epviz.SingleAgentEpisode()
+    episode.add_env_reset(value(0))
+    for t in range(1, 9):
+        outputs = dict.fromkeys(("state_in", "state_out", "vf_preds", "advantages"), value(t))
+        episode.add_env_step(
+            value(t), value(t), 1.0, terminated=t == 8, extra_model_outputs=outputs
+        )
+    assert not any(finding._episodes for finding in epviz.check(episode))
