@@ -102,7 +102,7 @@ def notes_on(record: EpisodeRecord) -> tuple[Any, ...]:
 def check_record(record: EpisodeRecord, views: Any = None) -> list[Finding]:
     """What happened to an episode, and then what else cutting or slicing it has caused."""
     if record.own is record.truth:
-        return check_episode(record.truth, record.handed_on, views, trained=record.trained)
+        return check_episode(record.truth, record.handed_on, views, None, record.trained)
     charged: set[tuple[AgentID, int]] = set()
     found = check_episode(record.truth, record.handed_on, views, charged, record.trained)
     known = {(f.code, f.agent_id, env_t) for f in found for env_t in f.env_ts}
