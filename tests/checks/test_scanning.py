@@ -63,10 +63,10 @@ def same_as_loaded(monkeypatch):
         chunks = [[(snapshot(c), repr(c.violations)) for c in side] for side in (own, handed_on)]
         return repr(chunks), check_episode(own, handed_on)
 
-    def spy(own, handed_on, views):
+    def spy(own, handed_on, *rest):
         assert str(own[0].id_) not in seen
         seen[str(own[0].id_)] = described(own, handed_on)
-        return check_episode(own, handed_on, views)
+        return check_episode(own, handed_on, *rest)
 
     def run(path):
         with monkeypatch.context() as patch:
