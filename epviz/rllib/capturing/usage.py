@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 from epviz.io.formats.capture.folders import file_name, file_number, rotating_run
 
+NOTE_BYTES = 1024
+"""The room that is left for each writer's note that it has stopped."""
+
 
 class _Stored(NamedTuple):
     time: int
@@ -99,4 +102,4 @@ class Usage:
         self._folders = {path: self._folders.get(path) or _Folder(Path(path)) for path in paths}
         for folder in self._folders.values():
             folder.update()
-        return sum(folder.size for folder in self._folders.values())
+        return sum(folder.size + NOTE_BYTES for folder in self._folders.values() if folder.files)

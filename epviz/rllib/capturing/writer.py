@@ -19,15 +19,13 @@ from epviz.io.formats.capture.settings import CLOSED, STOP
 from epviz.io.formats.epv.codec import Encoder
 from epviz.io.formats.epv.container import Writer
 from epviz.io.formats.epv.packed import Fill, PackedWriter
-from epviz.rllib.capturing.usage import Usage
+from epviz.rllib.capturing.usage import NOTE_BYTES, Usage
 
 INTERVAL = 2.0
 """The seconds that a step may stay in memory, and between files once the burst is spent."""
 BURST = 200
 """How many files may follow each other at once. Tiny samples must not each make a file for ever."""
 FILE_BYTES = 32 << 20
-NOTE_BYTES = 1024
-"""The room that is left for the note that a runner has stopped."""
 
 
 class Sink:
@@ -125,7 +123,7 @@ class Sink:
             self._buffer = io.BytesIO()
 
     def _write(self, writer: PackedWriter) -> None:
-        size = writer.finish(self._common) + NOTE_BYTES
+        size = writer.finish(self._common) + NOTE_BYTES * (not self._files)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             has_room = self._find_room(size)
