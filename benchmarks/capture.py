@@ -153,11 +153,11 @@ def cart_pole(kind: Any = PPOConfig, **model: Any) -> Any:
 
 # What makes the config, the env steps of a batch, and the pairs of updates.
 LEARNERS: dict[str, tuple[Any, int, int]] = {
-    "PPO, TicTacToe, 800 steps": (lambda: config_of(TicTacToe, 16), 800, 3),
-    "PPO, CartPole, 4,000 steps": (cart_pole, 4000, 2),
-    "The same with 1 epoch": (lambda: cart_pole().training(num_epochs=1), 4000, 5),
-    "PPO with an LSTM, 1,000 steps, 10 epochs": (
-        *(lambda: cart_pole(use_lstm=True).training(num_epochs=10), 1000, 2),
+    "PPO, TicTacToe, 800 steps": (lambda: config_of(TicTacToe, 16), 800, 2),
+    "PPO, CartPole, 1,000 steps": (cart_pole, 1000, 2),
+    "The same with 1 epoch": (lambda: cart_pole().training(num_epochs=1), 1000, 15),
+    "PPO with an LSTM, 500 steps, 10 epochs": (
+        *(lambda: cart_pole(use_lstm=True, max_seq_len=20).training(num_epochs=10), 500, 2),
     ),
     "DQN, CartPole, 32 replayed steps": (lambda: cart_pole(DQNConfig), 2000, 200),
 }
