@@ -147,7 +147,8 @@ def still_of(session: Session) -> dict[str, str]:
         picture = still(state.lanes, view, caption, session.diagnosis.flags)
         return {"text/html": str(tag("div", "epviz-still", picture)), "text/plain": state.title}
 
-    return session.memo("still", session.diagnosis.flags, draw)  # It does not follow each move.
+    # It does not follow each move.
+    return session.memo("still", (session.diagnosis.flags, session.extras), draw)
 
 
 def _still_of_run(run: RunState) -> dict[str, str]:

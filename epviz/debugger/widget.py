@@ -6,6 +6,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ from epviz.debugger.session.commands import KEYS
 from epviz.debugger.session.models import Models
 from epviz.debugger.session.state import State
 from epviz.debugger.session.survey import Listener
+from epviz.drawing.action_names import ActionNames
+from epviz.drawing.signals import Extras, chosen_signals, signal_names
 from epviz.engine.chunks import as_given
 from epviz.expressions import ExpressionError
 from epviz.sources import is_path
@@ -156,6 +159,22 @@ class Debugger(Host):
     @agents.setter
     def agents(self, agents: Iterable[Hashable] | None) -> None:
         self._run(lambda state: state.filter(agents))
+
+    @property
+    def signals(self) -> list[str]:
+        """The rows under each lane. Set it to None for the Learner's, where they are known.
+
+        They are "value", "advantage", "trained", "entropy", "reward", and paths to numbers such as
+        "outputs/action_logp" and "info/lives".
+        """
+        return list(chosen_signals(self._state.lanes, self._session.extras))
+
+    @signals.setter
+    def signals(self, names: Iterable[str] | None) -> None:
+        def choose(_: State) -> None:
+            self._session.extras = replace(self._session.extras, signals=signal_names(names))
+
+        self._run(choose)
 
     @property
     def views(self) -> dict[str, ViewRequirement]:
@@ -335,6 +354,9 @@ def show(
     connectors: Any = None,
     rl_module: Any = None,
     follow: bool = False,
+    action_names: Any = None,
+    gamma: float | None = None,
+    lambda_: float | None = None,
 ) -> Debugger:
     """The debugger for an episode, a list of episodes or chunks, a replay buffer, or files.
 
@@ -354,7 +376,15 @@ def show(
             the panels can run piece by piece on copies.
         rl_module: The module that those pipelines are run with. By default a stateless stand-in.
         follow: Whether to keep up with files that training is still writing. There may be none yet.
+        action_names: What to call the actions: a list, a dict by action, or an Enum. They may be
+            nested as the action is, and be in a dict by agent or module id.
+        gamma: For the advantages that the debugger computes. By default it is the run's.
+        lambda_: Likewise.
     """
     models = Models(views, max_seq_len, connectors, rl_module)
+    extras = Extras(None, ActionNames(action_names), gamma, lambda_)
     with showing_progress(source):
-        return Debugger(open_session(source, models, compare, follow, rtol=rtol, atol=atol))
+        session = open_session(source, models, compare, follow, rtol=rtol, atol=atol)
+        session.extras = extras
+        session.catch_up()
+        return Debugger(session)

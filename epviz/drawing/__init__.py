@@ -7,9 +7,12 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from epviz.drawing.action_names import ActionNames
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Lanes
 from epviz.drawing.layout import View, lay_out
+from epviz.drawing.learning import Learning
+from epviz.drawing.signals import Extras, signal_names
 from epviz.sources import episodes_of
 
 if TYPE_CHECKING:
@@ -28,6 +31,10 @@ def timeline(
     agents: Iterable[Hashable] | None = None,
     width: int = 1100,
     dark: bool = False,
+    signals: Iterable[str] | None = None,
+    action_names: Any = None,
+    gamma: float | None = None,
+    lambda_: float | None = None,
 ) -> Figure:
     """The debugger's timeline as a plotly Figure. It needs no browser.
 
@@ -38,14 +45,21 @@ def timeline(
         agents: The agents to draw, in this order. By default all.
         width: In pixels.
         dark: Whether to use the colours of the dark theme.
+        signals: The rows under each lane, as for the debugger's `signals`.
+        action_names: As for `epviz.show`.
+        gamma: As for `epviz.show`.
+        lambda_: As for `epviz.show`.
     """
     import plotly.graph_objects as go
 
     episodes = episodes_of(source)
-    chunks = [chunk for episode in episodes for chunk in episode]
+    records = list(map(episodes.record, range(len(episodes))))
+    chunks = [chunk for record in records for chunk in record.own]
+    learnings = list(map(Learning.of, records))
     if not chunks:
         raise ValueError("Expected at least one episode to draw, got none.")
-    lanes = Lanes(chunks, Beneath(episodes.record(0).handed_on if len(episodes) == 1 else ()))
+    extras = Extras(signal_names(signals), ActionNames(action_names), gamma, lambda_)
+    lanes = Lanes(chunks, Beneath(records[0].handed_on if len(records) == 1 else ()), learnings)
     first = lanes.start if start is None else max(operator.index(start), lanes.start)
     last = lanes.stop if stop is None else min(operator.index(stop), lanes.stop)
     if first > last:
@@ -54,6 +68,7 @@ def timeline(
             f"got start={start} and stop={stop}."
         )
     view = View(first, last, page_size=_MAX_LANES, width=width, dark=dark, observations=True)
+    view = replace(view, extras=extras)
     if agents is not None:
         view = replace(view, agents=lanes.chosen(agents))
     layout = lay_out(lanes, view)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from epviz.drawing.labels import agent_names, in_order
+from epviz.drawing.learning import Learning
 from epviz.engine import Hanging, MultiAgentEpisode, Violation
 from epviz.engine.chunks import Chunks
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
@@ -29,6 +30,7 @@ class Lane:
     life: AgentView
     first: int
     last: int
+    signals: dict[str, Any] = field(default_factory=dict, repr=False)  # Those read so far.
 
     def has(self, env_t: int) -> bool:
         return self.first <= env_t <= self.last
@@ -95,6 +97,7 @@ class Beneath(NamedTuple):
     is_another: bool = False  # Another episode, rather than what RLlib made of this one.
     findings: Sequence[Any] | None = None  # Those of the replay that made these chunks.
     truth: Chunks = ()  # What RLlib was given. Verdicts cover it, whatever is cut or sliced.
+    learning: Learning | None = None  # That of the other episode.
 
 
 class Flag(NamedTuple):
@@ -110,10 +113,14 @@ class Flag(NamedTuple):
 class Lanes:
     """An index of chunks for drawing. Build a new one when the chunks change.
 
-    `chunks` has the `own` chunks first, and then those `beneath`.
+    `chunks` has the `own` chunks first, and then those `beneath`. `learnings` are of the episodes that
+    the own chunks were cut from. By default the chunks are all of one episode.
     """
 
-    def __init__(self, chunks: Chunks, beneath: Beneath | None = None) -> None:
+    def __init__(
+        self, chunks: Chunks, beneath: Beneath | None = None, learnings: Sequence[Learning] = ()
+    ) -> None:
+        self.learnings = learnings or [Learning(chunks)]
         self.own, self.beneath = list(chunks), beneath or Beneath()
         self.chunks = chunks = [*chunks, *self.beneath.chunks]
         self.views = list(map(ChunkView, chunks))
@@ -141,6 +148,12 @@ class Lanes:
 
     def is_own(self, lane: Lane) -> bool:
         return lane.chunk < len(self.own)
+
+    def learning_of(self, lane: Lane) -> Learning:
+        if not self.is_own(lane) and self.beneath.learning is not None:
+            return self.beneath.learning
+        own = (one for one in self.learnings if one.truth[0].episode.id_ == lane.episode.id_)
+        return next(own, self.learnings[0])
 
     @cached_property
     def modules(self) -> Counter[str]:

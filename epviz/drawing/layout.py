@@ -6,7 +6,7 @@ x is in env steps. y is in pixels, downwards from the top of the first chunk's t
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from epviz.drawing.labels import text_width
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.drawing.rows import ROW_KINDS
 from epviz.drawing.rows.kind import PILL_GAP_PX, Pill, Row, Slot
+from epviz.drawing.signals import Extras
 from epviz.drawing.theme import DARK, LIGHT, Palette
 
 LANES_PER_PAGE = 20
+MAX_ROWS = 42
 MAX_CELLS = 900
 MIN_STEP_PX = 4
 ROOMY_STEP_PX = 40  # Pills are shortened only if they squeeze the steps below this.
@@ -40,6 +42,7 @@ class View:
     observations: bool = False  # Whether hovers spell them out, for lack of a Step panel.
     search: str = ""  # Only lanes whose name or module contains it.
     grouped: bool = False  # Whether each chunk's lanes are sorted under a heading for each module.
+    extras: Extras = field(default_factory=Extras)
 
     @property
     def is_narrow(self) -> bool:
@@ -98,6 +101,11 @@ class Layout:
         return min(near, key=lambda row: abs(row.y - y), default=None)
 
 
+def lanes_per_page(extras: Extras) -> int:
+    """Fewer, the more signals each has."""
+    return min(LANES_PER_PAGE, MAX_ROWS // (1 + len(extras.signals or ())))
+
+
 def listed(lanes: Lanes, view: View) -> list[Lane]:
     """The lanes of all pages. If one page cannot hold them, chunks out of sight are left out."""
     groups = lanes.matching(view.agents, view.search, view.grouped)
@@ -117,10 +125,11 @@ def lay_out(lanes: Lanes, view: View) -> Layout:
     lane_px = 50 if len(shown) <= 9 else 38
     boxes, stack, height = _stack(lanes, shown, lane_px, view)
 
-    named = [row for row in stack if row.name]
+    named = [row for row in stack if row.name and not row.room]
     aside_px = 12 + max((row.indent + int(text_width(row.name, 13)) for row in named), default=0)
     asides = max((text_width(row.aside, 11) for row in named), default=0)
-    label_px = max(aside_px + int(asides) + 4, 80 if view.is_narrow else 150)
+    roomy = (row.indent + int(text_width(row.name, 11)) + row.room for row in stack if row.room)
+    label_px = max(aside_px + int(asides) + 4, 80 if view.is_narrow else 150, *roomy)
     plot_px = max(view.width - label_px - RIGHT_MARGIN_PX, 120)
 
     pills = [pill for row in stack for pill in row.pills]

@@ -87,10 +87,13 @@ def action_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[
 CHARTS: dict[str, Chart] = {
     "total_reward": partial(total_chart, "total_reward", title="return"),
     "length": partial(total_chart, "length", title="length in agent steps"),
+    "entropy": partial(column_chart, "entropy"),
+    "explained_variance": partial(column_chart, "explained_variance", title="explained variance"),
+    "trained": partial(column_chart, "trained", title="share of steps trained on"),
     "ending": partial(column_chart, "ending", title="endings"),
     "actions": action_chart,
 }
-"""Those that a run opens with."""
+"""Those that a run opens with, where it has their columns."""
 
 
 def chart_names(run: RunFacts) -> list[str]:

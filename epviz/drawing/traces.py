@@ -51,8 +51,8 @@ def marker(symbol: str, size: float, colour: str) -> Spec:
     return {"symbol": symbol, "size": size, "color": colour, "line": {"width": 0}}
 
 
-def lines(name: str, paths: Paths, colour: str, dash: str = "solid") -> Spec:
-    line = {"color": colour, "width": 2.2, "dash": dash}
+def lines(name: str, paths: Paths, colour: str, dash: str = "solid", width: float = 2.2) -> Spec:
+    line = {"color": colour, "width": width, "dash": dash}
     return _through(name, paths) | {"mode": "lines", "line": line}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,9 @@ from epviz.drawing.briefs import steps_of
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
 from epviz.drawing.layout import View, lay_out
+from epviz.drawing.learning import Learning
 from epviz.drawing.run_charts import CHARTS
+from epviz.drawing.signals import Extras
 from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
@@ -132,6 +135,7 @@ def write_run(
     by: str | None = None,
     most: int = WORST,
     also: Sequence[Section] = (),
+    extras: Extras = Extras(),  # noqa: B008
 ) -> Exported:
     """The overview, and then the worst of the `chosen` episodes and those that come `also`."""
     episodes, known = run.episodes, [outcome for outcome in run.outcomes if outcome is not None]
@@ -158,9 +162,10 @@ def write_run(
             problems += [] if is_rotation(error) else [error]
             continue
         worst.append(at)
-        lanes = Lanes(record.own, Beneath(record.handed_on))
+        lanes = Lanes(record.own, Beneath(record.handed_on), [Learning.of(record)])
         title = f"Episode {at + 1:,} of {len(episodes):,}: {episodes.ids[at]}"
-        sections[title] = Section(title, lanes, found, listed[at].coverage, flags_of(found))
+        view = View(lanes.start, lanes.stop, extras=extras)
+        sections[title] = Section(title, lanes, found, listed[at].coverage, flags_of(found), view)
     sections |= {section.title: section for section in also}
     with_errors = sum(bool(outcome.errors) for outcome in checked)
     sentence = f"{count(len(checked), 'episode')} checked, {with_errors:,} with errors."
@@ -267,7 +272,7 @@ def _figure(
     """The figure's HTML, and a function that says whether it shows an agent's single step."""
     lanes = section.lanes
     view = View(start, stop, agents, page_size=MAX_LANES, width=WIDTH, observations=True)
-    layout = lay_out(lanes, view)
+    layout = lay_out(lanes, replace(view, extras=(section.view or view).extras))
     figure = json.dumps(figure_of(lanes, layout, section.flags), separators=(",", ":"))
     html = Markup('<div class="figure" data-figure="{}"></div>').format(figure)
     if len(layout.rows) < len(lanes.every):

@@ -93,7 +93,9 @@ class _Plot:
         if "lines" in trace["mode"]:
             line = trace["line"]
             dash = {} if line["dash"] == "solid" else {"stroke_dasharray": "4 3"}
-            yield element("path", d=_path(points), stroke=line["color"], stroke_width=2, **dash)
+            yield element(
+                "path", d=_path(points), stroke=line["color"], stroke_width=line["width"], **dash
+            )
         yield from self.marks(trace, [point for point in points if point])
 
     def marks(self, trace: Spec, points: list[tuple[int, int]]) -> Iterator[Markup]:
@@ -109,7 +111,7 @@ class _Plot:
         if "text" in trace["mode"]:
             font, text = trace["textfont"], trace["text"]
             drop = round(font["size"] * 0.36) + (12 if "textposition" in trace else 0)
-            labels = repeat(text) if isinstance(text, str) else text
+            labels = repeat(text) if isinstance(text, str) else map(html.unescape, text)
             yield _texts(font, zip(points, labels, strict=False), drop)
 
     def heatmap(self, trace: Spec) -> Iterator[Markup]:

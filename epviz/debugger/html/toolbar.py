@@ -11,6 +11,7 @@ from epviz.checks.suite import check_stops
 from epviz.debugger.html.picker import picker
 from epviz.debugger.session import Session
 from epviz.drawing import overview
+from epviz.drawing.signals import chosen_signals, offered_signals
 from epviz.report import markup
 from epviz.report.markup import join, muted, tag
 from epviz.report.run_overview import size_in_words
@@ -113,6 +114,7 @@ def _browsing(session: Session) -> Markup:
         _switch(session),
         picker(session),
         _agents(session),
+        _signals(session),
         _find_box(session),
         _right(
             _button(found, "List the findings", "tab", "Findings", kind=kind) * bool(findings),
@@ -135,6 +137,44 @@ def _agents(session: Session) -> Markup:
     everyone = _button("Show all", "Show every agent", "show_all_agents")
     hint = muted("Ctrl or Shift picks several.")
     return _group(toggle, tag("div", "epviz-popover", menu, hint, everyone))
+
+
+def _signals(session: Session) -> Markup:
+    lanes, extras, is_open = session.state.lanes, session.extras, session.popup == "signals"
+    hint = "Choose the rows under each lane"
+    toggle = _button("signals ▾", hint, "toggle", "signals", active=is_open)
+    if not is_open:
+        return _group(toggle)
+    chosen, on_page = chosen_signals(lanes, extras), [row.lane for row in session.layout.rows]
+    offered = session.memo("signals", on_page, lambda: offered_signals(lanes, on_page))
+    options = (
+        tag(
+            "button",
+            "epviz-option",
+            shorten(name, 40),
+            muted(" not in this episode") * (name not in offered),
+            do=("toggle_signal", name),
+            role="checkbox",
+            aria_checked=str(name in chosen).lower(),
+        )
+        for name in dict.fromkeys([*offered, *chosen])
+    )
+    known = lanes.learnings[0].discount((None, None))
+    fields = (
+        markup.field(
+            name,
+            size=5,
+            value="" if asked is None else asked,
+            placeholder=f"{usual:.6g}" + "?" * (name in known.assumed),
+            change=("set_discount", name == "lambda"),
+        )
+        for name, asked, usual in zip(("gamma", "lambda"), extras.asked, known, strict=False)
+    )
+    ending = muted("For values and advantages, capture the Learner or record the output vf_preds.")
+    if "advantage" in offered:
+        ending = join(muted("For computed advantages:"), _group(fields))
+    menu = tag("div", "epviz-options", options)
+    return _group(toggle, tag("div", "epviz-popover epviz-signals", menu, ending))
 
 
 def _find_box(session: Session) -> Markup:

@@ -23,6 +23,7 @@ from epviz.debugger.session.survey import episodes_so_far, name_of
 from epviz.drawing.layout import Layout, View, lay_out
 from epviz.drawing.overlay import Lit
 from epviz.drawing.overview import Overview
+from epviz.drawing.signals import Extras
 from epviz.drawing.theme import DARK, LIGHT, Palette
 from epviz.io.errors import LoadError
 from epviz.report import page
@@ -90,11 +91,12 @@ class Session:
     ) -> None:
         self.models, self.diagnosis, self._other = models, diagnosis, other
         self.width, self.dark = View.width, View.dark
+        self.extras = Extras()
         self._state: State | None = None
         self._begin(source, follow)
         self.panels, self.panel = panels, panels[0]
         self.playing, self.search = False, Search()
-        self.popup: str | None = None  # "agents" or "help"
+        self.popup: str | None = None  # "agents", "signals" or "help"
         self.notice: str | Exception | None = None
         self.progress: Callable[[str], object] = _ignore
         self._commands = commands
@@ -179,6 +181,8 @@ class Session:
             state.keep_up(whole.episodes)
         if (state.view.width, state.view.dark) != (self.width, self.dark):
             state.view = replace(state.view, width=self.width, dark=self.dark)
+        if state.view.extras != self.extras:
+            state.decorate(self.extras)
         state.order = whole.order
         self.has_opened |= not self.on_run
         self.diagnosis.update(state)
@@ -263,7 +267,8 @@ class Session:
         page.require_report_path(target)
         if self.on_run:
             whole, opened = self.whole, [self._section()] if self.has_episode else []
-            page.write_run(target, whole.facts, whole.filter, whole.charts, whole.by, also=opened)
+            chosen = whole.filter, whole.charts, whole.by
+            page.write_run(target, whole.facts, *chosen, also=opened, extras=self.extras)
             return target
         state, section, error = self.state, self._section(), self.diagnosis.error
         notes = [f"Source: {state.episodes.name}.", self.balance.text]

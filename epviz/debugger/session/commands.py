@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -9,6 +10,7 @@ from epviz.debugger.session import Command, CommandSets, Session, jumps
 from epviz.debugger.session.run_commands import RUN_COMMANDS
 from epviz.debugger.session.search import PATIENCE_SECONDS
 from epviz.debugger.session.state import State
+from epviz.drawing.signals import chosen_signals, signal_names
 
 _CELLS_AFTER_ZOOM = 30
 
@@ -187,6 +189,22 @@ def show_all_agents(session: Session) -> None:
     dismiss(session)
 
 
+def toggle_signal(session: Session, name: str) -> None:
+    shown = chosen_signals(session.state.lanes, session.extras)
+    names = [other for other in shown if other != name] + [name] * (name not in shown)
+    session.extras = replace(session.extras, signals=signal_names(names))
+
+
+def set_discount(session: Session, is_lambda: bool, text: str) -> None:
+    """An empty field goes back to what was recorded."""
+    name = "lambda_" if is_lambda else "gamma"
+    try:
+        number: Any = float(text) if text.strip() else None
+    except ValueError:
+        raise ValueError(f"Expected a {name} from 0 to 1, got {text!r}.") from None
+    session.extras = replace(session.extras, **{name: number})
+
+
 def resize(session: Session, width: float, dark: bool) -> None:
     session.width, session.dark = max(int(width), 240), dark
 
@@ -230,6 +248,7 @@ _OF_STATE: tuple[Command, ...] = (
 )
 _OF_SESSION: tuple[Command, ...] = (
     *(click, drag, seek, to_finding, play, tick, show_all_agents, find, type_rule),
+    *(toggle_signal, set_discount),
 )
 _SHARED: tuple[Command, ...] = (
     *(toggle, dismiss, escape, resize, tab, show_run, show_episode),

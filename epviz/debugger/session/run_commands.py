@@ -12,7 +12,7 @@ from epviz.expressions import ExpressionError
 from epviz.io.errors import LoadError
 from epviz.tables.episode_list import NUMBER, ODDNESS, RECENCY, Sort, telling_return
 
-MAX_CHARTS = 8
+MAX_CHARTS = 11
 _DRAGGED = re.compile(rf"\s*-?\d+ <= (?:iteration|{NUMBER}) <= -?\d+\s*(?:and (.*))?", re.DOTALL)
 
 

@@ -14,6 +14,7 @@ from epviz.debugger.session.operations import Chunks, Concat, Cut, Operation, Re
 from epviz.debugger.session.scripts import script_for
 from epviz.debugger.session.viewport import Cursor, Viewport
 from epviz.drawing.lanes import Beneath, Lanes
+from epviz.drawing.learning import Learning
 from epviz.engine import MultiAgentEpisode
 from epviz.io.errors import LoadError
 from epviz.sources import EpisodeRecord, Episodes, episodes_of
@@ -251,7 +252,9 @@ class State(Viewport):
     def _do(self, operation: Operation) -> None:
         refit = self.shows_all() or isinstance(operation, Slice)
         operations = [operation]
-        self.lanes, self.balance = _applied(operations, self.chunks, self.lanes.beneath)
+        self.lanes, self.balance = _applied(
+            operations, self.chunks, self.lanes.beneath, self.lanes.learnings
+        )
         self.history.done += operations
         self.history.undone = []
         self._settle(refit)
@@ -260,10 +263,12 @@ class State(Viewport):
         record, other = records
         beneath = Beneath(record.handed_on)
         if other is not None:
-            beneath = Beneath(other.own, "b", "a", is_another=True)
+            beneath = Beneath(other.own, "b", "a", is_another=True, learning=Learning.of(other))
         if coverage_of(record).is_of_rllib:
             beneath = beneath._replace(truth=record.truth)
-        self.lanes, self.balance = _applied(operations, record.own, beneath)
+        is_same = records is getattr(self, "_records", None)
+        learnings = self.lanes.learnings if is_same else [Learning.of(record)]
+        self.lanes, self.balance = _applied(operations, record.own, beneath, learnings)
         self._records = records
 
 
@@ -292,7 +297,7 @@ def _records_of(episodes: Episodes, others: Episodes | None, episode: int) -> _R
 
 
 def _applied(
-    operations: list[Operation], chunks: Chunks, beneath: Beneath
+    operations: list[Operation], chunks: Chunks, beneath: Beneath, learnings: Sequence[Learning]
 ) -> tuple[Lanes, Balance]:
     """Only the last replay is run through RLlib, as only its chunks are shown.
 
@@ -306,7 +311,7 @@ def _applied(
             beneath = _beneath_after(operation, chunks, beneath)
         before, chunks = chunks, operation.apply(chunks)
     line = account(before, chunks, operations[-1]) if operations else describe(chunks)
-    return Lanes(chunks, beneath), line
+    return Lanes(chunks, beneath, learnings), line
 
 
 def _beneath_after(operation: Operation, before: Chunks, beneath: Beneath) -> Beneath:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from epviz.drawing.lanes import Lane, Lanes
-from epviz.drawing.layout import View, listed
+from epviz.drawing.layout import View, lanes_per_page, listed
+from epviz.drawing.signals import Extras
 
 MIN_SPAN = 4
 JUMP_SPAN = 30
@@ -213,6 +214,10 @@ class Viewport:
     def group(self) -> None:
         """Sort the lanes by module, or stop doing so."""
         self.view = replace(self.view, grouped=not self.view.grouped)
+        self._turn_to_cursor()
+
+    def decorate(self, extras: Extras) -> None:
+        self.view = replace(self.view, extras=extras, page_size=lanes_per_page(extras))
         self._turn_to_cursor()
 
     def turn_page(self, by: int) -> None:

@@ -53,6 +53,7 @@ class Row(NamedTuple):
     aside: str = ""  # A second column of the label.
     pills: Sequence[Pill] = ()
     content: Any = None  # For the kind's own use.
+    room: int = 0  # Pixels after the label, which the kind fills itself.
 
     @property
     def indent(self) -> int:

@@ -45,6 +45,7 @@ class LaneRow(RowKind):
             traces.lines("hanging", hanging, colours.amber, dash="4px,3px"),
             _skips(layout, marks.points["skip"]),
             *_observations(layout, marks),
+            _actions(layout, marks.points["action"]),
             *_rewards(layout, marks),
             *_ends(layout, marks),
         ]
@@ -53,7 +54,7 @@ class LaneRow(RowKind):
 
 def _pills(slot: Slot, name: str) -> Iterator[Pill]:
     """The lane's hanging values, where their cells are in view."""
-    lane = slot.lane
+    lane, names = slot.lane, slot.view.extras.action_names
     begin = None if lane.unseen_at_start else lane.hanging_begin
     for hanging, x, side, title, edge in (
         (begin, lane.first, -1, "hanging begin", "left"),
@@ -63,7 +64,8 @@ def _pills(slot: Slot, name: str) -> Iterator[Pill]:
             continue
         action, reward = hanging.action, hanging.reward
         short, long = (
-            "no action" if action is None else f"action {brief(action, n)}" for n in (24, 60)
+            "no action" if action is None else f"action {names.text(lane.life, action, n)}"
+            for n in (24, 60)
         )
         values = f"{short}, reward {brief(reward)}"
         hover = [f"{name} waits at the chunk's {edge} edge. Until then:", long]
@@ -128,6 +130,19 @@ def _observations(layout: Layout, marks: Marks) -> Iterator[Spec]:
         yield trace
 
 
+def _actions(layout: Layout, points: list[Point]) -> Spec:
+    return {
+        "type": "scatter",
+        "name": "action",
+        "mode": "text",
+        "x": [point.x + 0.5 for point in points],
+        "y": [point.y - 8 for point in points],
+        "text": [traces.for_plotly(point.label) for point in points],
+        "textfont": {"size": 10, "color": layout.colours.muted},
+        "hoverinfo": "skip",
+    }
+
+
 def _rewards(layout: Layout, marks: Marks) -> Iterator[Spec]:
     """A signed amount above its cell, or a bare triangle where amounts would run together."""
     kinds = (
@@ -179,7 +194,10 @@ def _legend(lanes: Lanes, layout: Layout, marks: Marks) -> Iterator[LegendEntry]
         yield rewards, "reward in the bin"
     else:
         yield [("●", colours.blue)], "observation (agent step)"
-        yield [("━", colours.blue)], "transition"
+        yield (
+            [("━", colours.blue)],
+            "transition" + ", with its action" * bool(marks.points["action"]),
+        )
         yield [("S", colours.muted)], "skipped (SKIP_ENV_TS_TAG)"
         yield rewards, "reward" if all(v.inferred for v in lanes.views) else "reward, when paid"
     yield [("╍╍", colours.amber)], "hanging"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from epviz.drawing.briefs import brief, number
+from epviz.drawing.labels import text_width
 from epviz.drawing.rows.kind import Row
 from epviz.drawing.traces import Point
 
@@ -47,6 +48,7 @@ class Marks:
         steps = range(max(within.start - 1, held.start), within.stop)
         times = life.observed_at(range(steps.start, steps.stop + 1)).tolist()
         actions, observations = life.actions, life.observations
+        names = self.layout.view.extras.action_names
         sees = self.layout.view.observations and not life.pruned
         since = "waiting" if held.start else "not observed yet"
         self._skips(row, range(start, times[0] if steps else stop + 1), since)
@@ -54,7 +56,9 @@ class Marks:
             if env_t >= start:
                 if agent_t in acted:
                     ending = "hanging" if until is None else f"until {until}"
-                    then = f"action {brief(actions[agent_t])}, {ending}"
+                    then = f"action {names.text(life, action := actions[agent_t])}, {ending}"
+                    if env_t < stop:
+                        self._action(row, env_t, action)
                 elif life.end is None:
                     then = "no action yet"
                 else:
@@ -76,6 +80,14 @@ class Marks:
             else:
                 self._line("hanging", row, env_t, edge)
                 self._line("transition", row, max(env_t, edge), until)
+
+    def _action(self, row: Row, env_t: int, action: Any) -> None:
+        """Between its observation and the next cell, if it fits there."""
+        room = self.layout.step_px - 2 * self.layout.radius
+        if room >= 12:
+            text = self.layout.view.extras.action_names.text(row.lane.life, action, 60, digits=2)
+            if text_width(text, 10) <= room:
+                self.points["action"].append(Point(env_t, row.y, text, ()))
 
     def _skips(self, row: Row, env_ts: range, since: str) -> None:
         self.points["skip"] += [Point(env_t, row.y, "S", (row.name, since)) for env_t in env_ts]

@@ -1,0 +1,73 @@
+"""What the user calls the actions: `show(..., action_names=)`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import EnumMeta
+from typing import Any
+
+import numpy as np
+
+from epviz.drawing.briefs import brief, host_array
+from epviz.engine.values import Keys, named_parts
+from epviz.engine.view import AgentView
+from epviz.wording import shorten
+
+
+class ActionNames:
+    """Names in a list, a dict or an Enum, nested as the action is, and maybe by agent or module."""
+
+    def __init__(self, names: Any = None) -> None:
+        self._names = None if names is None else _as_dicts(names)
+
+    def option(self, life: AgentView, path: Keys, index: int) -> str | None:
+        """Of an option of the part of the action at `path`, or of one number of a Box."""
+        names = self._names or {}
+        own = (names.get(key) for key in (life.id, life.module_id))
+        # An agent may be called 0, as the first part of a nested action is.
+        is_nested = bool(path) and _lookup(names, (*path, index)) is not None
+        if not is_nested:
+            names = next((one for one in own if isinstance(one, dict)), names)
+        return _lookup(names, (*path, index))
+
+    def text(self, life: AgentView, action: Any, limit: int = 24, digits: int = 4) -> str:
+        """A whole action in one line."""
+        if self._names is None and digits == 4:
+            return brief(action, limit)
+        return shorten(self._text(life, (), action, digits), limit)
+
+    def _text(self, life: AgentView, path: Keys, action: Any, digits: int) -> str:
+        parts: Any = named_parts(action)
+        if parts is None and (array := host_array(action)) is not None and 0 < array.size <= 6:
+            if array.size > 1:
+                parts = enumerate(array.ravel().tolist())
+            elif array.dtype.kind == "f":
+                number = array.item()
+                return f"{number:.{digits}g}" if abs(number) < 100 else brief(number)
+            elif array.dtype.kind in "iu":
+                name = self.option(life, (*path, *(0,) * array.ndim), array.item())
+                return name or str(array.item())
+        if parts is None:
+            return brief(action)
+        return ", ".join(self._text(life, (*path, key), part, digits) for key, part in parts)
+
+
+def _lookup(names: Any, keys: Keys) -> str | None:
+    for key in keys:
+        names = names.get(key) if isinstance(names, dict) else None
+    return names if isinstance(names, str) else None
+
+
+def _as_dicts(names: Any) -> dict[Any, Any]:
+    if isinstance(names, EnumMeta):
+        return {member.value: member.name for member in list[Any](names)}
+    if isinstance(names, str) or not isinstance(names, Mapping | Sequence | np.ndarray):
+        raise TypeError(
+            "Expected action_names such as ['left', 'right'], {0: 'left'}, or a dict of those by "
+            f"agent or module id, got {shorten(repr(names), 60)}."
+        )
+    pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+    return {key: str(name) if isinstance(name, str) else _as_dicts(name) for key, name in pairs}
+
+
+NO_NAMES = ActionNames()

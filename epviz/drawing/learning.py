@@ -1,0 +1,256 @@
+"""What an episode's steps taught: the Learner's numbers, and those that other cuts would give."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epviz.engine.chunks import Chunks
+from epviz.engine.sums import amounts
+from epviz.engine.view import AgentView, ChunkView, Ints, Values, lives_of
+from epviz.io.formats.capture import settings_of
+from epviz.io.trained import Flags, Floats, Trained
+from epviz.sources import EpisodeRecord
+from epviz.views.advantages import gae
+
+VALUE_OUTPUTS = "vf_preds", "value", "values"
+"""The extra model outputs that are taken for the value of an observation."""
+_PPO_DEFAULTS = 0.99, 1.0
+
+Asked = tuple[float | None, float | None]
+"""The gamma and the lambda that the user has chosen, if any."""
+
+
+class Discount(NamedTuple):
+    gamma: float
+    lambda_: float
+    assumed: tuple[str, ...]  # The names of those that were neither recorded nor chosen.
+
+    def __str__(self) -> str:
+        pairs = ("gamma", self.gamma), ("lambda", self.lambda_)
+        return ", ".join(f"{n} {x:.6g}" + " (assumed)" * (n in self.assumed) for n, x in pairs)
+
+
+class Learning:
+    """Of one episode, however it is cut on the screen. An agent is read when it is asked for.
+
+    Attributes:
+        reached: The env steps of the chunks that a Learner was seen to get.
+    """
+
+    def __init__(
+        self,
+        truth: Chunks,
+        trained: Sequence[Trained] = (),
+        reached: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        self.truth, self.trained, self.reached = list(map(ChunkView, truth)), trained, reached
+        self.spans = {(chunk.start, chunk.stop) for chunk in self.truth}
+        self.config = settings_of(truth[0]).config if truth else {}
+        self._agents: dict[Hashable, Taught] = {}
+
+    @staticmethod
+    def of(record: EpisodeRecord) -> Learning:
+        return Learning(record.truth, record.trained, record.reached)
+
+    @cached_property
+    def has_values(self) -> bool:
+        lives = (life for chunk in self.truth for life in chunk.agents.values())
+        return any(rows.value is not None for rows in self.trained) or any(map(_value_key, lives))
+
+    def __getitem__(self, agent: Hashable) -> Taught:
+        if agent not in self._agents:
+            self._agents[agent] = Taught(self, agent)
+        return self._agents[agent]
+
+    def discount(self, asked: Asked, rows: Sequence[Trained] | None = None) -> Discount:
+        """That of the user, else that of the Learner's `rows`, else that of the run's config."""
+        numbers, assumed = [], []
+        for name, chosen, default in zip(("gamma", "lambda_"), asked, _PPO_DEFAULTS, strict=True):
+            seen = (getattr(one, name) for one in reversed(self.trained if rows is None else rows))
+            known = [x for x in (chosen, *seen, self.config.get(name)) if x is not None]
+            numbers.append(float(known[0] if known else default))
+            assumed += [] if known else [name.rstrip("_")]
+        return Discount(numbers[0], numbers[1], tuple(assumed))
+
+
+class Taught:
+    """One agent's complete transitions, in order. Each array has an item for each; NaN is unknown.
+
+    Attributes:
+        env_t: The env step at which a transition starts, and `until` that at which it ends.
+        batch: The position in `batches` of the latest rows that hold it, or -1.
+        times: How many train batches held it with a loss mask that is on.
+        value: The Learner's if it has any, and else the model's output in sampling.
+        next_value: That of the observation after it.
+        reward: The env's. If `has_other_rewards`, it is the Learner's wherever that has a row.
+    """
+
+    def __init__(self, learning: Learning, agent: Hashable) -> None:
+        self._learning = learning
+        self.batches = [rows for rows in learning.trained if rows.agent_id == agent]
+        self.has_learners_values = any(rows.value is not None for rows in self.batches)
+        lives = [life for life in lives_of(agent, learning.truth) if life.steps]
+        parts = [_transitions(life) for life in lives] or [[np.zeros(0, np.int64)] * 6]
+        columns = list(map(np.concatenate, zip(*parts, strict=True)))
+        if len(parts) > 1:  # A chunk may be there twice.
+            once = np.unique(columns[0], return_index=True)[1]
+            columns = [column[once] for column in columns]
+        self.env_t, self.until = columns[:2]
+        self.reward, self.value, self.next_value, self.version = (
+            column.astype(float, copy=False) for column in columns[2:]
+        )
+        self.is_terminated = bool(lives and lives[-1].end and lives[-1].end.terminated)
+        self.batch = np.full(len(self.env_t), -1, np.int32)
+        self.times = np.zeros(len(self.env_t), np.int32)
+        self.has_other_rewards = False
+        if self.batches:
+            self._take_rows()
+        self._follows = self.until[:-1] == self.env_t[1:]
+        known = self._follows & ~np.isnan(self.value[1:])
+        self.next_value[:-1][known] = self.value[1:][known]
+        self._uncut: tuple[Discount, Floats] | None = None
+
+    def _take_rows(self) -> None:
+        for at, rows in enumerate(self.batches):
+            where, held = self._places(rows)
+            counted = rows.times if rows.loss_mask is None else rows.times * rows.loss_mask
+            self.batch[where] = at
+            self.times[where] += counted[held]
+        if self.has_learners_values:
+            self.value, self.next_value = self.seen("value"), np.full(len(self.env_t), np.nan)
+            self.version = self.seen("weights_version")
+            for rows in self.batches:
+                last = self.at(int(rows.env_t[-1])) if len(rows.env_t) else None
+                if last is not None and rows.next_value is not None:
+                    self.next_value[last] = rows.next_value
+            # A step that no batch held was still valued, as the end of the rows before it.
+            lost = np.isnan(self.value[1:]) & (self.until[:-1] == self.env_t[1:])
+            self.value[1:][lost] = self.next_value[:-1][lost]
+        # A reward that changes only at a cut is part of what the cut costs.
+        theirs = self.seen("reward")
+        inside = ~np.isnan(theirs) & (self._span_of(self.env_t + 1) == self._span_of(self.until))
+        if not np.allclose(theirs[inside], self.reward[inside], 1e-4, 1e-6):
+            self.has_other_rewards = True
+            self.reward = np.where(np.isnan(theirs), self.reward, theirs)
+
+    def _places(self, rows: Trained) -> tuple[NDArray[np.intp], Flags]:
+        held = np.isin(rows.env_t, self.env_t[self.between(rows.env_t.min(), rows.env_t.max())])
+        return self.env_t.searchsorted(rows.env_t[held]), held
+
+    def _span_of(self, env_t: Ints) -> NDArray[np.intp]:
+        """Which of the chunks that reached a Learner has the step that led to each, or -1."""
+        starts, stops = np.array([(-2, -2), *sorted(self._learning.reached)]).T
+        at = starts.searchsorted(env_t) - 1
+        return np.where(env_t <= np.maximum.accumulate(stops)[at], at, -1)
+
+    def between(self, start: int, stop: int) -> slice:
+        """The transitions that start from one env step to another, both counted."""
+        return slice(*self.env_t.searchsorted([start, stop + 1]).tolist())
+
+    def at(self, env_t: int) -> int | None:
+        found = self.between(env_t, env_t)
+        return found.start if found.start < found.stop else None
+
+    def seen(self, name: str) -> Floats:
+        """A field of `Trained`, from the latest batch that held each transition."""
+        found = np.full(len(self.env_t), np.nan)
+        for rows in self.batches:
+            if (column := getattr(rows, name)) is not None:
+                where, held = self._places(rows)
+                found[where] = column[held] if np.ndim(column) else column
+        return found
+
+    @cached_property
+    def not_trained(self) -> Flags:
+        """Where that was seen: the Learner got the chunk, and did not train on the step."""
+        return np.asarray(
+            (self.times == 0) & ((self.batch >= 0) | (self._span_of(self.until) >= 0))
+        )
+
+    def discount(self, asked: Asked) -> Discount:
+        return self._learning.discount(asked, self.batches)
+
+    def is_as_trained(self, life: AgentView) -> bool:
+        """Whether a chunk is shown with the Learner's advantages. One that was cut here is not."""
+        chunk = life.chunk
+        return self.has_learners_values and (chunk.start, chunk.stop) in self._learning.spans
+
+    def is_whole(self, life: AgentView) -> bool:
+        """Whether a chunk is all that there is of the episode."""
+        return self._learning.spans == {(life.chunk.start, life.chunk.stop)}
+
+    def own(self, life: AgentView) -> slice:
+        """The transitions that a chunk owns."""
+        steps = life.steps
+        return self.between(life.env_t(steps[0]), life.env_t(steps[-1])) if steps else slice(0, 0)
+
+    def uncut(self, asked: Asked) -> Floats:
+        """The advantages of the episode in one piece."""
+        discount = self.discount(asked)
+        if self._uncut is None or self._uncut[0] != discount:
+            self._uncut = discount, self.computed(slice(0, len(self.env_t)), asked)
+        return self._uncut[1]
+
+    def computed(self, part: slice, asked: Asked) -> Floats:
+        """The advantages of some transitions as a chunk of their own.
+
+        They are unknown up to the last value or transition that is missing. If only the value at
+        the very end is, the last transition is left out, and its own value ends the others.
+        """
+        found, stop = np.full(part.stop - part.start, np.nan), self.horizon(part)
+        if stop <= part.start:
+            return found
+        is_last = self.is_terminated and stop == len(self.env_t)
+        breaks = np.isnan(self.value[part.start : stop])
+        breaks[:-1] |= ~self._follows[part.start : stop - 1]
+        start = part.start + int(np.flatnonzero(breaks).max(initial=-1)) + 1
+        values = np.append(self.value[start:stop], [] if is_last else self.next_value[stop - 1])
+        gamma, lambda_, _ = self.discount(asked)
+        with np.errstate(all="ignore"):
+            advantages = gae(self.reward[start:stop], values, gamma, lambda_)
+        found[start - part.start : stop - part.start] = advantages
+        return found
+
+    def horizon(self, part: slice) -> int:
+        """The transition before which `computed` stops."""
+        is_last = self.is_terminated and part.stop == len(self.env_t)
+        lacks_end = part.stop > part.start and not is_last and np.isnan(self.next_value[part][-1])
+        return int(part.stop - lacks_end)
+
+    def versions(self, part: slice) -> int:
+        """How many different weights gave these values, as far as that is known."""
+        known = self.version[part]
+        return len(np.unique(known[~np.isnan(known)]))
+
+
+def numbers_of(values: Values, steps: range) -> Floats:
+    """A column that has one number for each step. It is NaN wherever it has none."""
+    found = np.full(len(steps), np.nan)
+    start, stop = max(steps.start, values.steps.start), min(steps.stop, values.steps.stop)
+    if start < stop:
+        batch = values.on_host(start, stop)
+        is_numeric = isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf"
+        if is_numeric and batch.size == stop - start:
+            found[start - steps.start : stop - steps.start] = batch.reshape(-1)
+    return found
+
+
+def _value_key(life: AgentView) -> str | None:
+    return next((key for key in VALUE_OUTPUTS if key in life.output_names), None)
+
+
+def _transitions(life: AgentView) -> list[NDArray[np.generic]]:
+    steps = life.steps
+    observed, outputs = range(steps.start, steps.stop + 1), life.outputs
+    times = life.observed_at(observed)
+    values, versions = (
+        numbers_of(outputs[key], observed) if key in outputs else np.full(len(observed), np.nan)
+        for key in (_value_key(life) or "", "weights_seq_no")
+    )
+    rewards = amounts(life.rewards(steps.start, steps.stop), range(len(steps)))
+    return [times[:-1], times[1:], rewards, values[:-1], values[1:], versions[:-1]]

@@ -1,0 +1,263 @@
+"""The numbers that can be drawn under a lane: which there are, and their values by env step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epviz.checks.distributions import DIST_INPUTS, choices_of
+from epviz.drawing.action_names import NO_NAMES, ActionNames
+from epviz.drawing.briefs import host_array
+from epviz.drawing.lanes import Lane, Lanes
+from epviz.drawing.learning import Asked, Taught, numbers_of
+from epviz.engine.values import descend, leaves_with_paths, path_text
+from epviz.engine.view import AgentView, Ints
+from epviz.io.trained import Floats
+
+MAX_SIGNALS = 6
+MAX_AGENTS_UNASKED = 8
+BUILT_IN = "value", "advantage", "trained", "entropy", "reward"
+OUTPUTS, INFO = "outputs/", "info/"
+_BLOCK = 64
+_STEPS_AT_ONCE = 50_000
+_LANES_SAMPLED, _INFOS_SAMPLED, _MAX_LEAVES = 40, 64, 100
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the user wants on and under the lanes. No `signals` means those of the Learner."""
+
+    signals: tuple[str, ...] | None = None
+    action_names: ActionNames = NO_NAMES
+    gamma: float | None = None
+    lambda_: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, number in zip(("gamma", "lambda_"), self.asked, strict=True):
+            if number is not None and not 0 <= number <= 1:
+                raise ValueError(f"Expected a {name} from 0 to 1, got {number!r}.")
+
+    @property
+    def asked(self) -> Asked:
+        return self.gamma, self.lambda_
+
+
+def signal_names(names: Iterable[str] | str | None) -> tuple[str, ...] | None:
+    """What a user gave, checked. An episode that lacks one of them just has no row for it."""
+    if names is None:
+        return None
+    chosen = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
+    for name in chosen:
+        if name not in BUILT_IN and not (
+            isinstance(name, str) and name.startswith((OUTPUTS, INFO))
+        ):
+            raise ValueError(
+                f"Expected one of the signals {', '.join(BUILT_IN)}, or a path such as "
+                f"'outputs/action_logp' or 'info/lives', got {name!r}."
+            )
+    if len(chosen) > MAX_SIGNALS:
+        raise ValueError(f"There is room for {MAX_SIGNALS} signals, got {len(chosen)}.")
+    return chosen
+
+
+class Points(NamedTuple):
+    """A curve in a window. If it is binned, `y` are means, between `low` and `high`."""
+
+    x: Floats
+    y: Floats
+    low: Floats
+    high: Floats
+    is_binned: bool
+
+
+class Curve:
+    """The finite ones of some numbers, by env step."""
+
+    def __init__(self, env_t: Ints, numbers: Floats) -> None:
+        known = np.isfinite(numbers)
+        self.env_t, self.y = (env_t, numbers) if known.all() else (env_t[known], numbers[known])
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @cached_property
+    def _blocks(self) -> list[Floats]:
+        """The sum and extremes of each block, so that a long window does not cost its steps."""
+        starts = np.arange(0, len(self), _BLOCK)
+        return [f.reduceat(self.y, starts) for f in (np.add, np.minimum, np.maximum)]
+
+    def within(self, start: int, stop: int, most: int) -> Points:
+        """From one env step to another, in at most so many points."""
+        first, end = self.env_t.searchsorted([start, stop + 1]).tolist()
+        if end - first <= most:
+            y = self.y[first:end]
+            return Points(self.env_t[first:end].astype(float), y, y, y, False)
+        size = -(-(stop - start + 1) // most)
+        cuts = self.env_t.searchsorted(np.arange(start // size + 1, stop // size + 1) * size)
+        head, tail = -(-first // _BLOCK), end // _BLOCK
+        if end - first < 8 * _BLOCK * most:
+            places, parts = np.arange(first, end), [self.y[first:end]] * 3
+        else:  # Whole blocks, with the single steps before and after them.
+            before, after = slice(first, head * _BLOCK), slice(tail * _BLOCK, end)
+            places = np.r_[before, np.arange(head, tail) * _BLOCK, after]
+            parts = [np.r_[self.y[before], b[head:tail], self.y[after]] for b in self._blocks]
+        starts = np.unique(np.r_[0, places.searchsorted(cuts)])
+        starts = starts[starts < len(places)]
+        edges = np.r_[places[starts], end]
+        functions = np.add, np.minimum, np.maximum
+        sums, low, high = (f.reduceat(p, starts) for f, p in zip(functions, parts, strict=True))
+        middles = (self.env_t[edges[:-1]] + self.env_t[edges[1:] - 1]) // 2
+        return Points(middles.astype(float), sums / np.diff(edges), low, high, True)
+
+
+class Signal(NamedTuple):
+    """One row's numbers. `meaning` and `beside_means` say where they come from."""
+
+    curve: Curve
+    meaning: str = ""
+    as_bars: bool = False
+    beside: Curve | None = None  # For comparison.
+    beside_means: str = ""
+    marked: Ints = np.zeros(0, np.int64)  # Env steps at which `mark` is said instead.
+    mark: str = "not finite"
+
+
+def chosen_signals(lanes: Lanes, extras: Extras) -> tuple[str, ...]:
+    """Unasked, an advantage that rests on a guess is shown only to compare chunks."""
+    learning = lanes.learnings[0]
+    if extras.signals is not None or len(lanes.names) > MAX_AGENTS_UNASKED:
+        return extras.signals or ()
+    if not learning.has_values:
+        return ("trained",) if learning.trained or learning.reached else ()
+    is_guess = learning.discount(extras.asked).assumed and len(lanes.own) == 1
+    return ("value",) if is_guess else ("value", "advantage")
+
+
+def offered_signals(lanes: Lanes, first: Sequence[Lane]) -> list[str]:
+    """Those that the episode has. Of a large one it looks at a sample, with the `first` lanes."""
+    learning = lanes.learnings[0]
+    lives = [lane.life for lane in islice(dict.fromkeys([*first, *lanes.every]), _LANES_SAMPLED)]
+    names = ["value", "advantage"] * learning.has_values
+    names += ["trained"] * bool(learning.trained or learning.reached)
+    names += ["entropy"] * any(DIST_INPUTS in life.output_names for life in lives)
+    return [*names, "reward", *sorted({name for life in lives for name in _scalars(life)})]
+
+
+def _scalars(life: AgentView) -> Iterator[str]:
+    held = life.held
+    infos = [
+        life.infos[t] for t in (*held[:: len(held) // _INFOS_SAMPLED + 1], *held[1:2], *held[-1:])
+    ]
+    outputs = [life.outputs_at(t) for t in life.acted[-1:]]
+    for prefix, values in (OUTPUTS, outputs), (INFO, infos):
+        for value in values:
+            if isinstance(value, Mapping):
+                for path, leaf in islice(leaves_with_paths(value), _MAX_LEAVES):
+                    if _scalar(leaf) is not None:
+                        yield prefix + path_text(*path)
+
+
+def _scalar(value: Any) -> float | None:
+    array = host_array(value)
+    if array is None or array.size != 1 or array.dtype.kind not in "biuf":
+        return None
+    return float(array.item())
+
+
+def signal_of(lanes: Lanes, lane: Lane, name: str, asked: Asked) -> Signal | None:
+    """None if the lane has none of it. It is kept with the lane, so a redraw reads no steps."""
+    if name not in lane.signals or (name == "advantage" and lane.signals[name][0] != asked):
+        found = _read(lanes, lane, name, asked)
+        is_empty = found is None or not (found.curve or found.beside or len(found.marked))
+        lane.signals[name] = asked, None if is_empty else found
+    signal: Signal | None = lane.signals[name][1]
+    return signal
+
+
+def _read(lanes: Lanes, lane: Lane, name: str, asked: Asked) -> Signal | None:
+    life, learning = lane.life, lanes.learning_of(lane)
+    if name in ("value", "advantage"):
+        if not learning.has_values:
+            return None
+        taught = learning[lane.agent]
+        return _value(taught, life) if name == "value" else _advantage(taught, life, asked)
+    if name == "trained":
+        return (
+            _trained(learning[lane.agent], life) if learning.trained or learning.reached else None
+        )
+    if name == "reward":
+        paid = life.payments.between(lane.first - 1, None)
+        return _plain(paid.env_t, paid.amounts)._replace(as_bars=True)
+    if name == "entropy":
+        return _entropy(life)
+    return _recorded(life, name)
+
+
+def _plain(env_t: Ints, numbers: Floats) -> Signal:
+    return Signal(Curve(env_t, numbers), marked=env_t[~np.isfinite(numbers)])
+
+
+def _value(taught: Taught, life: AgentView) -> Signal:
+    own = taught.own(life)
+    whose = "the Learner's, before its update" if taught.has_learners_values else "as sampled"
+    return Signal(Curve(taught.env_t[own], taught.value[own]), whose)
+
+
+def _advantage(taught: Taught, life: AgentView, asked: Asked) -> Signal:
+    own = taught.own(life)
+    env_t, uncut = taught.env_t[own], taught.uncut(asked)[own]
+    beside = Curve(env_t, uncut)
+    means = f"computed for the uncut episode, with {taught.discount(asked)}"
+    if taught.is_as_trained(life):
+        lost = taught.not_trained[own]
+        seen = Curve(env_t, np.where(lost, np.nan, taught.seen("advantage")[own]))
+        meaning = "the Learner's, before standardising"
+        return Signal(seen, meaning, True, beside, means, env_t[lost], "not trained")
+    if taught.is_whole(life):
+        return Signal(beside, f"computed, with {taught.discount(asked)}", True)
+    cut = Curve(env_t, taught.computed(own, asked))
+    return Signal(cut, "computed for the chunks as shown", True, beside, means)
+
+
+def _trained(taught: Taught, life: AgentView) -> Signal:
+    own = taught.own(life)
+    env_t, times, lost = taught.env_t[own], taught.times[own], taught.not_trained[own]
+    curve = Curve(env_t, np.where(times > 0, times, np.nan))
+    meaning = "how many train batches held the step"
+    return Signal(curve, meaning, True, marked=env_t[lost], mark="not trained")
+
+
+def _entropy(life: AgentView) -> Signal | None:
+    acted, times, numbers = life.acted, [], []
+    for start in acted[::_STEPS_AT_ONCE]:
+        if choices := choices_of(life, range(start, min(start + _STEPS_AT_ONCE, acted.stop))):
+            times.append(life.observed_at(choices.steps))
+            numbers.append(choices.entropy())
+    return _plain(np.concatenate(times), np.concatenate(numbers)) if times else None
+
+
+def _recorded(life: AgentView, name: str) -> Signal | None:
+    """An output or an info."""
+    path = name.split("/")[1:]
+    values, path = descend(life.outputs, path) if name.startswith(OUTPUTS) else (life.infos, path)
+    if isinstance(values, dict):
+        return None
+    steps = values.steps
+    if not path and steps and _scalar(values[steps.start]) is not None:
+        return _plain(life.observed_at(steps), numbers_of(values, steps))
+    if not path:
+        return None
+    found = {}
+    for at, row in enumerate(values.column(steps.start, steps.stop).rows()):
+        leaf, rest = (
+            (row[path[0]], path[1:]) if type(row) is dict and path[0] in row else (row, path)
+        )
+        leaf, rest = descend(leaf, rest) if rest else (leaf, rest)
+        if not rest and (number := leaf if type(leaf) is float else _scalar(leaf)) is not None:
+            found[at] = number
+    return _plain(life.observed_at(steps)[list(found)], np.array(list(found.values()), float))
