@@ -6,6 +6,7 @@ from epviz.debugger.panels import (
     diff_panel,
     findings_panel,
     input_panel,
+    policy_panel,
     rewards_panel,
     step_panel,
     what_if_panel,
@@ -13,6 +14,7 @@ from epviz.debugger.panels import (
 
 PANELS = (
     step_panel.PANEL,
+    policy_panel.PANEL,
     input_panel.PANEL,
     batch_panel.PANEL,
     rewards_panel.PANEL,

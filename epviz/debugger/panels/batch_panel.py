@@ -1,4 +1,4 @@
-"""The Train batch panel: each module's batch after each stage."""
+"""The Train batch panel: the rows that a Learner got, or each module's batch after each stage."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from epviz.debugger.panels import batch_tables, opening, pager
+from epviz.debugger.panels import batch_tables, opening, pager, recorded_rows
 from epviz.debugger.panels.batch_tables import BatchLine, Stage
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.models import Models
@@ -36,6 +36,7 @@ LOOKBACK = 512
 
 @dataclass(frozen=True)
 class _BatchChoices:
+    rebuilt: bool = False  # Even though there are recorded rows.
     rllib: int = 0  # 1 for the user's own pipeline.
     stage: int | None = None  # None follows the last stage.
     module: tuple[Cursor | None, Any] | None = None  # It holds until the cursor moves.
@@ -51,7 +52,9 @@ class _Built(NamedTuple):
 
 def _choose(session: Session, name: str, value: int) -> None:
     if name == "module":
-        session.choose(_BatchChoices, module=(session.state.cursor, _built(session).modules[value]))
+        session.choose(_BatchChoices, module=(session.state.cursor, _on_offer(session)[value]))
+    elif name == "rebuilt":
+        session.choose(_BatchChoices, rebuilt=bool(value), module=None)
     elif name == "rllib":
         session.choose(_BatchChoices, rllib=value, stage=None, module=None)
     else:
@@ -73,12 +76,17 @@ def _go(session: Session, line: int) -> None:
 
 
 def render(session: Session) -> Markup:
-    built, chosen = _built(session), session.choices(_BatchChoices)
-    if not built.modules:
-        return markup.aside("No agent has a complete transition here to train on.")
-    module_id, lines = _module(session), _lines(session)
-    names, at = list(map(str, built.modules)), built.modules.index(module_id)
-    controls = [markup.muted("module"), markup.choice("module", names, at, "choose", "module")]
+    chosen, modules, switch = session.choices(_BatchChoices), _on_offer(session), _switch(session)
+    if not modules:
+        return switch + markup.aside("No agent has a complete transition here to train on.")
+    module_id = _module(session)
+    choice = markup.choice(
+        "module", list(map(str, modules)), modules.index(module_id), "choose", "module"
+    )
+    controls = [switch, markup.muted("module"), choice]
+    if _shows_recorded(session):
+        return markup.bar(controls) + recorded_rows.render(session, module_id)
+    built, lines = _built(session), _lines(session)
     if session.models.learner is not None:
         sources = ["epviz.train_batch", "your RLlib pipeline"]
         controls.append(markup.choice("pipeline", sources, chosen.rllib, "choose", "rllib"))
@@ -103,6 +111,27 @@ def render(session: Session) -> Markup:
     )
 
 
+def _shows_recorded(session: Session) -> bool:
+    return bool(recorded_rows.recorded(session)) and not session.choices(_BatchChoices).rebuilt
+
+
+def _on_offer(session: Session) -> list[Any]:
+    if _shows_recorded(session):
+        return list(dict.fromkeys(rows.module_id for rows in recorded_rows.recorded(session)))
+    return _built(session).modules
+
+
+def _switch(session: Session) -> Markup:
+    if not recorded_rows.recorded(session):
+        return Markup()
+    rebuilt = session.choices(_BatchChoices).rebuilt
+    buttons = (
+        markup.button(text, "choose", "rebuilt", at, active=at == rebuilt)
+        for at, text in enumerate(["recorded", "rebuilt"])
+    )
+    return markup.tag("div", "epviz-joined", buttons)
+
+
 def _caveat(session: Session) -> Markup | None:
     state, acting = session.state, session.models.env_to_module
     if state.handed_on() or acting is None or not may_rewrite(acting):
@@ -117,7 +146,7 @@ def _caveat(session: Session) -> Markup | None:
 
 def _module(session: Session) -> Any:
     """The module to show. It follows a cursor that moves."""
-    chosen, modules = session.choices(_BatchChoices).module, _built(session).modules
+    chosen, modules = session.choices(_BatchChoices).module, _on_offer(session)
     module_id = (
         chosen[1] if chosen and chosen[0] == session.state.cursor else session.state.module_id
     )
@@ -258,5 +287,12 @@ def _within(chunk: MultiAgentEpisode, start: int, stop: int) -> MultiAgentEpisod
 PANEL = Panel(
     "Train batch",
     render,
-    {"choose": _choose, "length": _length, "go": _go, "page": pager.turn, **opening.COMMANDS},
+    {
+        "choose": _choose,
+        "length": _length,
+        "go": _go,
+        "go_to_row": recorded_rows.go_to_row,
+        "page": pager.turn,
+        **opening.COMMANDS,
+    },
 )

@@ -1,0 +1,152 @@
+"""What one step taught: the Learner's numbers, beside those computed for other cuts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from markupsafe import Markup
+
+from epviz.checks.distributions import LOGP
+from epviz.debugger.session import Session
+from epviz.drawing.briefs import number
+from epviz.drawing.lanes import Lane
+from epviz.drawing.learning import Asked, Taught, numbers_of
+from epviz.io.trained import Trained
+from epviz.report import markup
+from epviz.report.markup import aside, bad, heading, join, muted, paragraph, tag
+from epviz.wording import count
+
+_TITLE = "What this step taught"
+_SEEN = "trained on", "recorded"
+_AS_SHOWN = "in this chunk", "computed"
+_UNCUT = "uncut", "computed"
+_LINES = "reward", "value", "value target", "advantage"
+
+Columns = dict[tuple[str, str], list[float]]
+
+
+def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
+    lanes, asked = session.state.lanes, session.extras.asked
+    learning = lanes.learning_of(lane)
+    if not (learning.has_values or learning.trained or learning.reached):
+        return heading(_TITLE) + aside(
+            "Not known: no Learner was seen with this episode, and the model left no value. "
+            "epviz.rllib.capture records the Learner. An extra model output called vf_preds or "
+            "value lets the debugger compute advantages."
+        )
+    taught = learning[lane.agent]
+    if (at := taught.at(lane.life.env_t(agent_t))) is None:
+        return heading(_TITLE) + aside("Nothing yet: the transition is not complete.")
+    rows = taught.batches[taught.batch[at]] if taught.batch[at] >= 0 else None
+    row = 0 if rows is None else int(np.flatnonzero(rows.env_t == taught.env_t[at])[0])
+    columns: Columns = {}
+    if rows is not None and rows.value is not None and taught.times[at]:
+        fields = rows.reward, rows.value, rows.value_target, rows.advantage
+        columns[_SEEN] = [math.nan if field is None else field[row] for field in fields]
+    own, life = taught.own(lane.life), lane.life
+    is_cut = lanes.is_own(lane) and not (taught.is_as_trained(life) or taught.is_whole(life))
+    if is_cut and own.start <= at < own.stop:
+        cut = session.memo("cut", (lane, asked), lambda: taught.computed(own, asked))
+        columns |= _computed(_AS_SHOWN, taught, at, cut[at - own.start])
+    columns |= _computed(_UNCUT, taught, at, taught.uncut(asked)[at])
+    ends = {_AS_SHOWN: taught.horizon(own)}
+    if rows is not None:
+        ends[_SEEN] = taught.between(0, int(rows.env_t[-1])).stop
+    return join(
+        heading(_TITLE),
+        _fate(taught, at, rows, bool(learning.trained or learning.reached)),
+        _table(columns) if columns else None,
+        (
+            _cost(taught, at, columns, key, ends[key])
+            for key in (_AS_SHOWN, _SEEN)
+            if key in columns
+        ),
+        None if rows is None else _gaps(lane, agent_t, rows, row),
+        aside(" ".join(_caveats(taught, at, columns, asked))) if learning.has_values else None,
+    )
+
+
+def _computed(key: tuple[str, str], taught: Taught, at: int, advantage: float) -> Columns:
+    value = taught.value[at]
+    numbers = [taught.reward[at], value, value + advantage, advantage]
+    return {} if math.isnan(advantage) else {key: numbers}
+
+
+def _fate(taught: Taught, at: int, rows: Trained | None, has_learner: bool) -> Markup | None:
+    if taught.not_trained[at]:
+        why = "The Learner got the chunk in which this step ends, but no row for it."
+        if rows is not None:
+            why = "The Learner had a row for it, but dropped or masked that."
+        return paragraph(bad(markup.bold("Not trained on. "), why))
+    if rows is None:
+        return aside("No train batch was seen to hold this step.") if has_learner else None
+    times = int(taught.times[at])
+    text = "One train batch held it" if times == 1 else f"{times:,} train batches held it"
+    if rows.iteration is not None:
+        text += f", {'the last ' * (times > 1)}in iteration {rows.iteration:,}"
+    return paragraph(text + ".")
+
+
+def _table(columns: Columns) -> Markup:
+    heads = ["", *(join(name, " ", muted(source)) for name, source in columns)]
+    rows = []
+    for line, numbers in zip(_LINES, zip(*columns.values(), strict=True), strict=True):
+        cells = ["" if math.isnan(x) else f"{x + 0.0:.4g}" for x in numbers]
+        if line == "advantage":
+            cells = [(markup.good if x > 0 else bad)(number(x, True)) for x in numbers]
+        rows.append(markup.row([line, *cells]))
+    return tag("div", "epviz-taught", markup.table(heads, rows))
+
+
+def _cost(taught: Taught, at: int, columns: Columns, key: tuple[str, str], end: int) -> Markup:
+    """`end` is the first transition after the step's own chunk."""
+    if _UNCUT not in columns or end >= len(taught.env_t):
+        return Markup()
+    cut, uncut = columns[key][-1], columns[_UNCUT][-1]
+    if math.isclose(cut, uncut, rel_tol=1e-3, abs_tol=1e-5):
+        return Markup()
+    who = "The Learner's advantage" if key == _SEEN else "In this chunk, the advantage"
+    text = (
+        f"{who} {'has the other sign' if cut * uncut < 0 else 'differs'}. It stops at env step "
+        f"{taught.until[end - 1]:,}, where a value stands in for the "
+        f"{count(len(taught.env_t) - end, 'step')} and the reward of "
+        f"{number(float(taught.reward[end:].sum()), True)} that followed."
+    )
+    return paragraph(bad(text) if cut * uncut < 0 else text)
+
+
+def _gaps(lane: Lane, agent_t: int, rows: Trained, row: int) -> Iterator[Markup]:
+    """Between what was sampled and what the Learner had."""
+    for what, same in ("observation", rows.same_observation), ("action", rows.same_action):
+        if same is not None and not same[row]:
+            yield paragraph(bad(f"The Learner's row has another {what} than was sampled."))
+    if rows.logp is not None and LOGP in lane.life.output_names:
+        (sampled,) = numbers_of(lane.life.outputs[LOGP], range(agent_t, agent_t + 1))
+        yield paragraph(
+            f"The action's log-probability was {sampled:.4g} in sampling, and "
+            f"{rows.logp[row]:.4g} in the Learner before its update."
+        )
+
+
+def _caveats(taught: Taught, at: int, columns: Columns, asked: Asked) -> Iterator[str]:
+    everything = len(taught.env_t)
+    if _UNCUT not in columns:
+        yield "The uncut advantage is not known, since a value from here on is missing."
+    if columns.keys() - {_SEEN}:
+        whose = "Learner's values" if taught.has_learners_values else "values from sampling"
+        yield f"Computed by GAE from the {whose}, with {taught.discount(asked)}."
+        if taught.has_other_rewards:
+            yield "It takes the Learner's rewards, which differ from the env's."
+    if _UNCUT in columns:
+        if (versions := taught.versions(slice(at, everything))) > 1:
+            yield (
+                f"The values from here on come from {versions:,} versions of the weights, so "
+                "training also accounts for some of any difference."
+            )
+        if not taught.is_terminated:
+            last = taught.until[taught.horizon(slice(0, everything)) - 1]
+            yield f"The uncut episode stops with the value at env step {last:,}."
+    if columns:
+        yield "Advantages are before standardising, which can change their sign."
