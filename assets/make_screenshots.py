@@ -46,6 +46,14 @@ d.views = {
     "pos_stack": epviz.ViewRequirement("obs/pos", shift="-3:0"),
     "prev_rewards": epviz.ViewRequirement("rewards", shift=-1),
 }"""
+POLICY = """\
+import epviz
+
+d = epviz.show("runs/capture", action_names=["take 1", "take 2"])
+d.where = "errors > 0 and length >= 6"
+d.episode = int(d.table.index[0])
+d.cursor = (d.findings[0].agent_id, 1)
+d"""
 
 
 def shoot(view: DebuggerView, name: str) -> None:
@@ -106,11 +114,22 @@ def shoot_run(lab: Lab) -> None:
     notebook.close()
 
 
+def shoot_policy(lab: Lab) -> None:
+    notebook = lab.open(POLICY, width=1400, height=1400, scale=1.5)
+    view = notebook.debugger()
+    view.tab("Policy")
+    expect(view.panel).to_contain_text("What this step taught")
+    view.page.mouse.move(0, 0)
+    shoot(view, "policy")
+    notebook.close()
+
+
 def main() -> None:
     draw_concepts()
     with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab:
         train(lab.folder / "runs" / "capture")
         shoot_run(lab)
+        shoot_policy(lab)
         notebook = lab.open(CELL, width=1400, height=1300, scale=1.5)
         view = notebook.debugger()
         notebook.run(CUT)

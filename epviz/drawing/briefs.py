@@ -32,6 +32,14 @@ def host_array(value: Any) -> np.ndarray | None:
     return None
 
 
+def scalar(value: Any) -> float | None:
+    """The number in a value that holds just one."""
+    array = host_array(value)
+    if array is None or array.size != 1 or array.dtype.kind not in "biuf":
+        return None
+    return float(array.item())
+
+
 def brief(value: Any, limit: int = 24) -> str:
     """One short line for an action, a reward or any other value."""
     return shorten(_brief(value), limit)

@@ -113,8 +113,8 @@ class Flag(NamedTuple):
 class Lanes:
     """An index of chunks for drawing. Build a new one when the chunks change.
 
-    `chunks` has the `own` chunks first, and then those `beneath`. `learnings` are of the episodes that
-    the own chunks were cut from. By default the chunks are all of one episode.
+    `chunks` has the `own` chunks first, and then those `beneath`. `learnings` are of the episodes
+    that the own chunks were cut from. By default the chunks are all of one episode.
     """
 
     def __init__(

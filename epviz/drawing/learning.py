@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from epviz.drawing.briefs import scalar
 from epviz.engine.chunks import Chunks
 from epviz.engine.sums import amounts
 from epviz.engine.view import AgentView, ChunkView, Ints, Values, lives_of
@@ -234,9 +235,9 @@ def numbers_of(values: Values, steps: range) -> Floats:
     start, stop = max(steps.start, values.steps.start), min(steps.stop, values.steps.stop)
     if start < stop:
         batch = values.on_host(start, stop)
-        is_numeric = isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf"
-        if is_numeric and batch.size == stop - start:
-            found[start - steps.start : stop - steps.start] = batch.reshape(-1)
+        if isinstance(batch, np.ndarray) and batch.size == stop - start:
+            numbers = list(map(scalar, batch)) if batch.dtype.hasobject else batch.reshape(-1)
+            found[start - steps.start : stop - steps.start] = numbers
     return found
 
 

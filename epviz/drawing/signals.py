@@ -12,7 +12,7 @@ import numpy as np
 
 from epviz.checks.distributions import DIST_INPUTS, choices_of
 from epviz.drawing.action_names import NO_NAMES, ActionNames
-from epviz.drawing.briefs import host_array
+from epviz.drawing.briefs import scalar
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.drawing.learning import Asked, Taught, numbers_of
 from epviz.engine.values import descend, leaves_with_paths, path_text
@@ -158,15 +158,8 @@ def _scalars(life: AgentView) -> Iterator[str]:
         for value in values:
             if isinstance(value, Mapping):
                 for path, leaf in islice(leaves_with_paths(value), _MAX_LEAVES):
-                    if _scalar(leaf) is not None:
+                    if scalar(leaf) is not None:
                         yield prefix + path_text(*path)
-
-
-def _scalar(value: Any) -> float | None:
-    array = host_array(value)
-    if array is None or array.size != 1 or array.dtype.kind not in "biuf":
-        return None
-    return float(array.item())
 
 
 def signal_of(lanes: Lanes, lane: Lane, name: str, asked: Asked) -> Signal | None:
@@ -248,7 +241,7 @@ def _recorded(life: AgentView, name: str) -> Signal | None:
     if isinstance(values, dict):
         return None
     steps = values.steps
-    if not path and steps and _scalar(values[steps.start]) is not None:
+    if not path and steps and scalar(values[steps.start]) is not None:
         return _plain(life.observed_at(steps), numbers_of(values, steps))
     if not path:
         return None
@@ -258,6 +251,6 @@ def _recorded(life: AgentView, name: str) -> Signal | None:
             (row[path[0]], path[1:]) if type(row) is dict and path[0] in row else (row, path)
         )
         leaf, rest = descend(leaf, rest) if rest else (leaf, rest)
-        if not rest and (number := leaf if type(leaf) is float else _scalar(leaf)) is not None:
+        if not rest and (number := leaf if type(leaf) is float else scalar(leaf)) is not None:
             found[at] = number
     return _plain(life.observed_at(steps)[list(found)], np.array(list(found.values()), float))

@@ -82,7 +82,7 @@ def _policy(session: Session, lane: Lane, agent_t: int) -> Iterator[Markup]:
         for at in range(part.mean.shape[1] if isinstance(part, Draw) else 1)
     ]
     shown, controls = pages.window("parts", len(parts), MAX_PARTS, "parts")
-    mask, drawn, notes = _mask(life, agent_t), [], {}
+    mask, drawn, notes = _mask(life, agent_t), [], dict[str, None]()
     for part, at in parts[shown.start : shown.stop]:
         if isinstance(part, Pick):
             drawn.append(_options(session, life, part, row, _mask_at(life, mask, part.path)))

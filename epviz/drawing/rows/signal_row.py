@@ -183,9 +183,9 @@ class _Plotter:
     def _curve(self, style: str, title: str, data: dict[str, list[Any]]) -> Spec:
         """Bars are drawn already, so theirs only carries the hover."""
         colour = self.colours.violet if style == "beside" else self.colours.text
-        trace = traces.lines(for_plotly(title), [], colour, width=1.2) | data
+        dash = "4px,3px" if style == "beside" else "solid"
+        trace: Spec = {**traces.lines(for_plotly(title), [], colour, dash, 1.2), **data}
         trace |= {"meta": trace["name"], "hoverinfo": "all", "hovertemplate": _HOVER}
-        trace["line"]["dash"] = "4px,3px" if style == "beside" else "solid"
         is_dotted = style == "line" and len(data["x"]) <= MAX_BARS
         trace["mode"] = "none" if style == "bars" else "lines" + "+markers" * is_dotted
         return trace | {"marker": traces.marker("circle", 4, colour)}
