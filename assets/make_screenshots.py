@@ -10,7 +10,6 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
 import epviz.rllib
 from epviz.drawing.figure import figure_of
@@ -22,6 +21,7 @@ from epviz.rllib.capturing.positions import Position
 from notebooks.make_capture import Nim
 from tests.browser.lab import DebuggerView, Lab, jupyterlab
 from tests.engine.support import scenario
+from tests.rllib.training import built, sync
 
 CELL = """\
 import epviz
@@ -86,15 +86,14 @@ def train(folder: Path) -> None:
         .rl_module(model_config={"fcnet_hiddens": [32, 32]})
         .debugging(seed=0)
     )
-    runner = MultiAgentEnvRunner(epviz.rllib.capture(config, folder))
-    learners = config.build_learner_group(spaces=runner.get_spaces())
+    runner, learner = built(epviz.rllib.capture(config, folder))
     for iteration in range(1, 41):
         # An algorithm tells its runners this.
         runner._epviz_position = Position(iteration=iteration)
         chunks = [chunk for _ in range(10) for chunk in runner.sample(num_timesteps=20)]
         clock = {"num_env_steps_sampled_lifetime": 200 * iteration}
-        learners.update(episodes=chunks, timesteps=clock, num_epochs=3, minibatch_size=64)
-        runner.module.set_state(learners.get_weights())
+        learner.update(episodes=chunks, timesteps=clock, num_epochs=3, minibatch_size=64)
+        sync(runner, learner)
     runner.stop()
 
 

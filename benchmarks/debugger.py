@@ -33,12 +33,18 @@ BUDGET = 3
 BUDGET_KB = 100
 SIZES = {"8 x 1,000": (8, 1000), "8 x 1,000,000": (8, 10**6), "1,000 x 1,000": (1000, 1000)}
 RUNS = 21, 10_000, 100_000
+SIGNALS = "value", "advantage", "entropy", "reward", "outputs/vf_preds", "outputs/noise"
 WINDOWS = 24
 ROUNDS = 3
 
 
 def crowd(
-    agents: int, steps: int, shape: tuple[int, ...] = (16,), dtype: str = "f4", seed: int = 0
+    agents: int,
+    steps: int,
+    shape: tuple[int, ...] = (16,),
+    dtype: str = "f4",
+    seed: int = 0,
+    outputs: bool = False,
 ) -> Any:
     """Agents of 4 modules that observe in 3 of 4 steps. A third of the actions are paid."""
     rng = np.random.default_rng(seed)
@@ -47,11 +53,17 @@ def crowd(
         for i in range(agents)
     }
     frames = rng.integers(0, 256, (steps + 1, *shape), np.uint8).astype(dtype)
+    widths = {"vf_preds": (), "noise": (), "action_dist_inputs": (4,)} if outputs else {}
+    extras = {
+        a: {key: rng.random((len(t) - 1, *width), np.float32) for key, width in widths.items()}
+        for a, t in env_t.items()
+    }
     return epviz.MultiAgentEpisode.from_arrays(
         {a: frames[: len(t)] for a, t in env_t.items()},
         {a: rng.integers(0, 4, len(t) - 1) for a, t in env_t.items()},
         {a: rng.choice([0.0, 0, 0, 0, 1, -1], len(t) - 1) for a, t in env_t.items()},
         env_t=env_t,
+        extra_model_outputs=extras,
         terminateds=True,
         agent_module_ids={a: f"team_{i % 4}" for i, a in enumerate(env_t)},
     )
@@ -133,13 +145,7 @@ def report_redraws(where: str, costs: dict[str, list[list[tuple[float, float]]]]
         row(name, *cells, f"{sizes.max():.0f} KB{' MISSED' * bool(sizes.max() > BUDGET_KB)}")
 
 
-def redraws_in_kernel() -> None:
-    debuggers, opening = {}, {}
-    epviz.show(plain())  # The imports.
-    for name, size in SIZES.items():
-        episode, start = crowd(*size), time.process_time()
-        debuggers[name] = shown(episode)
-        opening[name] = (time.process_time() - start) * 1e3
+def window_costs(debuggers: dict[str, Any]) -> dict[str, Any]:
     costs: dict[str, Any] = {name: [[] for _ in range(ROUNDS)] for name in SIZES}
     gc.collect()
     for turn in range(ROUNDS):
@@ -147,7 +153,17 @@ def redraws_in_kernel() -> None:
             for name, (_, steps) in SIZES.items():
                 work = partial(look, debuggers[name], *windows(steps)[index])
                 costs[name][turn].append(cost(work))
-    report_redraws("kernel", costs)
+    return costs
+
+
+def redraws_in_kernel() -> None:
+    debuggers, opening = {}, {}
+    epviz.show(plain())  # The imports.
+    for name, size in SIZES.items():
+        episode, start = crowd(*size), time.process_time()
+        debuggers[name] = shown(episode)
+        opening[name] = (time.process_time() - start) * 1e3
+    report_redraws("kernel", window_costs(debuggers))
     table("Agents x steps, kernel", "Open", "Next lanes", "Next reward", "Next gap", "Cut", "Undo")
     for name, debugger in debuggers.items():
         do(debugger, "fit")
@@ -155,6 +171,20 @@ def redraws_in_kernel() -> None:
         turn_page = partial(do, debugger, "turn_page", 1)
         works = [turn_page, *(partial(press, debugger, key) for key in "wgcu")]
         row(name, f"{opening[name]:.0f} ms", *(f"{cost(work)[0]:.0f} ms" for work in works))
+
+
+def redraws_with_signals() -> None:
+    """Six signals, which is the most, from values and logits that each action has."""
+    debuggers, choosing = {}, {}
+    for name, size in SIZES.items():
+        debuggers[name] = shown(crowd(*size, outputs=True))
+        choosing[name] = cost(partial(setattr, debuggers[name], "signals", SIGNALS))[0]
+    report_redraws("signals", window_costs(debuggers))
+    table("Agents x steps, signals", "Choose them", "Next lanes", "Cut")
+    for name, debugger in debuggers.items():
+        debugger.cursor = ("agent_0", SIZES[name][1] // 2)
+        works = partial(do, debugger, "turn_page", 1), partial(press, debugger, "c")
+        row(name, f"{choosing[name]:.0f} ms", *(f"{cost(work)[0]:.0f} ms" for work in works))
 
 
 def press(debugger: Any, key: str) -> None:
@@ -324,6 +354,7 @@ if __name__ == "__main__":
     if "--run-screen" in sys.argv:
         sys.exit()
     redraws_in_kernel()
+    redraws_with_signals()
     sources_in_kernel()
     history()
     if "--kernel-only" not in sys.argv:

@@ -58,6 +58,9 @@ class AgentDigest(NamedTuple):
     scalars: dict[str, Any]  # By column: "info/x", "last_info/x", "outputs/x" and "action/x".
     actions: dict[str, int]  # How often it took each discrete action, such as "3" or "move=3".
     learning: Learning = Learning()
+    # To pool explained variance: the count, then the sum and the sum of squares of the value
+    # targets, and those of their errors.
+    fit: tuple[float, ...] = ()
 
 
 class Digest(NamedTuple):
@@ -79,7 +82,7 @@ def digest_of(chunks: Chunks, fed: FedSteps | None = None) -> Digest:
     views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
     everyone = lives_by_agent(views).values()
     parts = [[_learnt(*part, fed) for part in own_steps(lives)] for lives in everyone]
-    agents = list(map(_agent, everyone, map(_learning, parts)))
+    agents = list(map(_agent, everyone, map(_learning, parts), map(_fit, parts)))
     learning = agents[0].learning if len(agents) == 1 else _learning(list(chain(*parts)))
     length, reached = 0, views[0].start
     for view in views:
@@ -114,6 +117,12 @@ def _learning(parts: list[dict[str, Floats]]) -> Learning:
     if len(target := pooled("target")) and (spread := float(target.var())) > 1e-12:
         explained = max(1 - float((target - pooled("value")).var()) / spread, -1.0)
     return Learning(mean(pooled("entropy")), explained, mean(pooled("trained")))
+
+
+def _fit(parts: list[dict[str, Floats]]) -> tuple[float, ...]:
+    pairs = [(p["target"], p["target"] - p["value"]) for p in parts if "target" in p]
+    sums = [(len(t), t.sum(), t @ t, e.sum(), e @ e) for t, e in pairs if len(t)]
+    return tuple(float(sum(column)) for column in zip(*sums, strict=True))
 
 
 def own_steps(lives: Sequence[AgentView]) -> Iterator[tuple[AgentView, range]]:
@@ -170,7 +179,7 @@ def _ending(end: End | ChunkView | None) -> str:
     return "terminated" if end.terminated else "truncated"
 
 
-def _agent(lives: list[AgentView], learning: Learning) -> AgentDigest:
+def _agent(lives: list[AgentView], learning: Learning, fit: tuple[float, ...]) -> AgentDigest:
     sums: dict[str, tuple[float, int]] = {}
     actions: dict[str, int] = {}
 
@@ -206,7 +215,7 @@ def _agent(lives: list[AgentView], learning: Learning) -> AgentDigest:
                     add(path, sum(numbers, 0.0), len(numbers))
         reached, end = chunk.stop, life.end or end
     means = {name: total / count for name, (total, count) in sums.items()}
-    facts = length, paid, _ending(end), means | last, actions, learning
+    facts = length, paid, _ending(end), means | last, actions, learning, fit
     return AgentDigest(lives[0].id, lives[-1].module_id, *facts)
 
 

@@ -11,7 +11,7 @@ from epviz.drawing.action_names import ActionNames
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Lanes
 from epviz.drawing.layout import View, lay_out
-from epviz.drawing.learning import Learning
+from epviz.drawing.learning import Learnt
 from epviz.drawing.signals import Extras, signal_names
 from epviz.sources import episodes_of
 
@@ -55,7 +55,7 @@ def timeline(
     episodes = episodes_of(source)
     records = list(map(episodes.record, range(len(episodes))))
     chunks = [chunk for record in records for chunk in record.own]
-    learnings = list(map(Learning.of, records))
+    learnings = list(map(Learnt, records))
     if not chunks:
         raise ValueError("Expected at least one episode to draw, got none.")
     extras = Extras(signal_names(signals), ActionNames(action_names), gamma, lambda_)

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.drawing.labels import agent_names, in_order
-from epviz.drawing.learning import Learning
+from epviz.drawing.learning import Learnt
 from epviz.engine import Hanging, MultiAgentEpisode, Violation
 from epviz.engine.chunks import Chunks
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.view import AgentView, ChunkView, agents_in
+from epviz.sources import EpisodeRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,7 @@ class Beneath(NamedTuple):
     is_another: bool = False  # Another episode, rather than what RLlib made of this one.
     findings: Sequence[Any] | None = None  # Those of the replay that made these chunks.
     truth: Chunks = ()  # What RLlib was given. Verdicts cover it, whatever is cut or sliced.
-    learning: Learning | None = None  # That of the other episode.
+    learning: Learnt | None = None  # That of the other episode.
 
 
 class Flag(NamedTuple):
@@ -118,9 +119,9 @@ class Lanes:
     """
 
     def __init__(
-        self, chunks: Chunks, beneath: Beneath | None = None, learnings: Sequence[Learning] = ()
+        self, chunks: Chunks, beneath: Beneath | None = None, learnings: Sequence[Learnt] = ()
     ) -> None:
-        self.learnings = learnings or [Learning(chunks)]
+        self.learnings = learnings or [Learnt(EpisodeRecord(list(chunks), list(chunks)))]
         self.own, self.beneath = list(chunks), beneath or Beneath()
         self.chunks = chunks = [*chunks, *self.beneath.chunks]
         self.views = list(map(ChunkView, chunks))
@@ -149,7 +150,7 @@ class Lanes:
     def is_own(self, lane: Lane) -> bool:
         return lane.chunk < len(self.own)
 
-    def learning_of(self, lane: Lane) -> Learning:
+    def learning_of(self, lane: Lane) -> Learnt:
         if not self.is_own(lane) and self.beneath.learning is not None:
             return self.beneath.learning
         own = (one for one in self.learnings if one.truth[0].episode.id_ == lane.episode.id_)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from epviz.checks.fed_steps import NOT_SEEN, FedSteps
 from epviz.drawing.briefs import scalar
-from epviz.engine.chunks import Chunks
 from epviz.engine.sums import amounts
-from epviz.engine.view import AgentView, ChunkView, Ints, Values, lives_of
+from epviz.engine.view import AgentView, ChunkView, Values, lives_of
 from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Flags, Floats, Trained
 from epviz.sources import EpisodeRecord
@@ -36,27 +36,20 @@ class Discount(NamedTuple):
         return ", ".join(f"{n} {x:.6g}" + " (assumed)" * (n in self.assumed) for n, x in pairs)
 
 
-class Learning:
+class Learnt:
     """Of one episode, however it is cut on the screen. An agent is read when it is asked for.
 
     Attributes:
-        reached: The env steps of the chunks that a Learner was seen to get.
+        fed: False if no Learner was seen to get anything of it.
+        cuts: The env steps at which the chunks that reached a Learner end.
     """
 
-    def __init__(
-        self,
-        truth: Chunks,
-        trained: Sequence[Trained] = (),
-        reached: Sequence[tuple[int, int]] = (),
-    ) -> None:
-        self.truth, self.trained, self.reached = list(map(ChunkView, truth)), trained, reached
+    def __init__(self, record: EpisodeRecord) -> None:
+        self.truth, self.trained = list(map(ChunkView, record.truth)), record.trained
+        self.fed, self.cuts = FedSteps(record), sorted(stop for _, stop in record.reached)
         self.spans = {(chunk.start, chunk.stop) for chunk in self.truth}
-        self.config = settings_of(truth[0]).config if truth else {}
+        self.config = settings_of(record.truth[0]).config
         self._agents: dict[Hashable, Taught] = {}
-
-    @staticmethod
-    def of(record: EpisodeRecord) -> Learning:
-        return Learning(record.truth, record.trained, record.reached)
 
     @cached_property
     def has_values(self) -> bool:
@@ -85,29 +78,32 @@ class Taught:
     Attributes:
         env_t: The env step at which a transition starts, and `until` that at which it ends.
         batch: The position in `batches` of the latest rows that hold it, or -1.
-        times: How many train batches held it with a loss mask that is on.
+        times: How many train batches held it.
+        not_trained: A Learner was seen to get its steps, and did not train on it.
         value: The Learner's if it has any, and else the model's output in sampling.
         next_value: That of the observation after it.
         reward: The env's. If `has_other_rewards`, it is the Learner's wherever that has a row.
     """
 
-    def __init__(self, learning: Learning, agent: Hashable) -> None:
+    def __init__(self, learning: Learnt, agent: Hashable) -> None:
         self._learning = learning
         self.batches = [rows for rows in learning.trained if rows.agent_id == agent]
         self.has_learners_values = any(rows.value is not None for rows in self.batches)
         lives = [life for life in lives_of(agent, learning.truth) if life.steps]
-        parts = [_transitions(life) for life in lives] or [[np.zeros(0, np.int64)] * 6]
+        parts = [_transitions(life, learning.fed) for life in lives] or [
+            [np.zeros(0, np.int64)] * 7
+        ]
         columns = list(map(np.concatenate, zip(*parts, strict=True)))
         if len(parts) > 1:  # A chunk may be there twice.
             once = np.unique(columns[0], return_index=True)[1]
             columns = [column[once] for column in columns]
-        self.env_t, self.until = columns[:2]
+        self.env_t, self.until, outcomes = columns[:3]
+        self.times, self.not_trained = outcomes.clip(0), (outcomes <= 0) & (outcomes != NOT_SEEN)
         self.reward, self.value, self.next_value, self.version = (
-            column.astype(float, copy=False) for column in columns[2:]
+            column.astype(float, copy=False) for column in columns[3:]
         )
         self.is_terminated = bool(lives and lives[-1].end and lives[-1].end.terminated)
         self.batch = np.full(len(self.env_t), -1, np.int32)
-        self.times = np.zeros(len(self.env_t), np.int32)
         self.has_other_rewards = False
         if self.batches:
             self._take_rows()
@@ -118,10 +114,7 @@ class Taught:
 
     def _take_rows(self) -> None:
         for at, rows in enumerate(self.batches):
-            where, held = self._places(rows)
-            counted = rows.times if rows.loss_mask is None else rows.times * rows.loss_mask
-            self.batch[where] = at
-            self.times[where] += counted[held]
+            self.batch[self._places(rows)[0]] = at
         if self.has_learners_values:
             self.value, self.next_value = self.seen("value"), np.full(len(self.env_t), np.nan)
             self.version = self.seen("weights_version")
@@ -134,7 +127,10 @@ class Taught:
             self.value[1:][lost] = self.next_value[:-1][lost]
         # A reward that changes only at a cut is part of what the cut costs.
         theirs = self.seen("reward")
-        inside = ~np.isnan(theirs) & (self._span_of(self.env_t + 1) == self._span_of(self.until))
+        before, after = (
+            np.searchsorted(self._learning.cuts, t) for t in (self.env_t + 1, self.until)
+        )
+        inside = ~np.isnan(theirs) & (before == after)
         if not np.allclose(theirs[inside], self.reward[inside], 1e-4, 1e-6):
             self.has_other_rewards = True
             self.reward = np.where(np.isnan(theirs), self.reward, theirs)
@@ -142,12 +138,6 @@ class Taught:
     def _places(self, rows: Trained) -> tuple[NDArray[np.intp], Flags]:
         held = np.isin(rows.env_t, self.env_t[self.between(rows.env_t.min(), rows.env_t.max())])
         return self.env_t.searchsorted(rows.env_t[held]), held
-
-    def _span_of(self, env_t: Ints) -> NDArray[np.intp]:
-        """Which of the chunks that reached a Learner has the step that led to each, or -1."""
-        starts, stops = np.array([(-2, -2), *sorted(self._learning.reached)]).T
-        at = starts.searchsorted(env_t) - 1
-        return np.where(env_t <= np.maximum.accumulate(stops)[at], at, -1)
 
     def between(self, start: int, stop: int) -> slice:
         """The transitions that start from one env step to another, both counted."""
@@ -165,13 +155,6 @@ class Taught:
                 where, held = self._places(rows)
                 found[where] = column[held] if np.ndim(column) else column
         return found
-
-    @cached_property
-    def not_trained(self) -> Flags:
-        """Where that was seen: the Learner got the chunk, and did not train on the step."""
-        return np.asarray(
-            (self.times == 0) & ((self.batch >= 0) | (self._span_of(self.until) >= 0))
-        )
 
     def discount(self, asked: Asked) -> Discount:
         return self._learning.discount(asked, self.batches)
@@ -245,7 +228,7 @@ def _value_key(life: AgentView) -> str | None:
     return next((key for key in VALUE_OUTPUTS if key in life.output_names), None)
 
 
-def _transitions(life: AgentView) -> list[NDArray[np.generic]]:
+def _transitions(life: AgentView, fed: FedSteps) -> list[NDArray[np.generic]]:
     steps = life.steps
     observed, outputs = range(steps.start, steps.stop + 1), life.outputs
     times = life.observed_at(observed)
@@ -254,4 +237,5 @@ def _transitions(life: AgentView) -> list[NDArray[np.generic]]:
         for key in (_value_key(life) or "", "weights_seq_no")
     )
     rewards = amounts(life.rewards(steps.start, steps.stop), range(len(steps)))
-    return [times[:-1], times[1:], rewards, values[:-1], values[1:], versions[:-1]]
+    outcomes = fed.outcomes(life, steps) if fed else np.full(len(steps), NOT_SEEN, np.int8)
+    return [times[:-1], times[1:], outcomes, rewards, values[:-1], values[1:], versions[:-1]]

@@ -68,6 +68,54 @@ def total_chart(
         yield plot._replace(remark=" · ".join(filter(None, [remark, plot.remark])))
 
 
+def variance_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[RunPlot]:
+    """Over all the steps of a bin. Within one episode the targets may hardly vary."""
+    if not run.fits.any():
+        return
+    with np.errstate(all="ignore"):
+        steps, *sums = (binning.sums(binning.cells, column) for column in run.fits.T)
+        target, squares, error, errors = (total / steps for total in sums)
+        spread = squares - target**2
+        explained = np.maximum(1 - (errors - error**2) / spread, -1)
+    explained[~(spread > 1e-12 * (1 + squares))] = np.nan
+    hint = "How much of the variance of the Learner's value targets its values explain, at least -1"
+    yield from _pooled("explained variance", hint, explained, steps, run, binning, palette)
+
+
+def trained_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[RunPlot]:
+    """An episode counts by its length."""
+    shares = run.numbers("trained", True)
+    lengths = np.where(np.isnan(shares), 0, run.numbers("length", True))
+    steps = binning.sums(binning.cells, lengths)
+    with np.errstate(all="ignore"):
+        pooled = binning.sums(binning.cells, np.nan_to_num(shares) * lengths) / steps
+    hint = "The share of the steps that a train batch held, among those whose fate was seen"
+    for plot in _pooled("steps trained on", hint, pooled, steps, run, binning, palette, "trained"):
+        plot.figure["layout"]["yaxis"] |= {"range": [0, 1.04], "tickvals": [0, 0.5, 1]}
+        plot.figure["layout"]["yaxis"] |= {"tickformat": ".0%"}
+        yield plot
+
+
+def _pooled(
+    title: str,
+    hint: str,
+    values: NDArray[np.float64],
+    steps: NDArray[np.float64],
+    run: RunFacts,
+    binning: Binning,
+    palette: Palette,
+    column: str = "explained_variance",
+) -> Iterator[RunPlot]:
+    """A figure for each bin, as `Binning.sums` has them. A click goes by each agent's `column`."""
+    if np.isfinite(values).any():
+        known, own = np.where(np.isfinite(values), steps, 0).astype(int), run.numbers(column, True)
+        figure = {
+            "data": _curves(values, known, binning, palette),
+            "layout": _layout(binning, palette),
+        }
+        yield RunPlot(title, hint, figure, partial(_misses, own, binning))
+
+
 def action_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[RunPlot]:
     """How often each discrete action was taken, and the mean of each continuous one."""
     rows, codes, counts, names = run.actions
@@ -88,8 +136,8 @@ CHARTS: dict[str, Chart] = {
     "total_reward": partial(total_chart, "total_reward", title="return"),
     "length": partial(total_chart, "length", title="length in agent steps"),
     "entropy": partial(column_chart, "entropy"),
-    "explained_variance": partial(column_chart, "explained_variance", title="explained variance"),
-    "trained": partial(column_chart, "trained", title="share of steps trained on"),
+    "explained_variance": variance_chart,
+    "trained": trained_chart,
     "ending": partial(column_chart, "ending", title="endings"),
     "actions": action_chart,
 }
@@ -149,7 +197,7 @@ def _means(
         shift = binning.sums(cells, centred) / sizes
         spread = np.sqrt(np.maximum(binning.sums(cells, centred * centred) / sizes - shift**2, 0))
     means, bounds = shift + kept[0], (kept.min(), kept.max())
-    bands, curves = [], []
+    bands = []
     for at, line in enumerate(binning.lines):
         colour, mean = palette.series[at], means[at, 0]
         if np.any(spread[at, 0] > 0):
@@ -157,6 +205,21 @@ def _means(
             low, high = (np.clip(mean + by * spread[at, 0], *bounds) for by in (-1, 1))
             fill = {"fill": "tonexty", "fillcolor": _faint(colour, len(binning.lines))}
             bands += [edge | {"y": _rounded(low)}, edge | fill | {"y": _rounded(high)}]
+    hint = "The mean for an agent in an episode, with a band of one standard deviation"
+    figure = {
+        "data": bands + _curves(means, sizes, binning, palette),
+        "layout": _layout(binning, palette),
+    }
+    remark = f"{count(int(lacking), 'agent')} left out: no finite value" * bool(lacking)
+    yield RunPlot(title, hint, figure, partial(_misses, values, binning), remark=remark)
+
+
+def _curves(
+    means: NDArray[np.float64], sizes: NDArray[Any], binning: Binning, palette: Palette
+) -> list[Spec]:
+    curves = []
+    for at, line in enumerate(binning.lines):
+        colour = palette.series[at]
         for is_evaluation in np.flatnonzero(sizes[at].any(axis=1)).tolist():
             name = for_plotly(line.name) + ", evaluation" * is_evaluation
             is_sparse = bool(np.count_nonzero(sizes[at, 0]) < 12)
@@ -173,16 +236,15 @@ def _means(
             if is_evaluation:
                 curve["marker"] = {"color": colour, "size": 7, "symbol": "diamond-open"}
             curves.append(_along(binning) | curve)
+    return curves
 
-    def misses(at: int, y: float) -> tuple[Positions, NDArray[np.float64]]:
-        is_drawn = known & (binning.cells < binning.size)
-        rows = np.flatnonzero(is_drawn & (binning.cells % binning.bins == at))
-        return rows, np.abs(values[rows] - y)
 
-    hint = "The mean for an agent in an episode, with a band of one standard deviation"
-    figure = {"data": bands + curves, "layout": _layout(binning, palette)}
-    remark = f"{count(int(lacking), 'agent')} left out: no finite value" * bool(lacking)
-    yield RunPlot(title, hint, figure, misses, remark=remark)
+def _misses(
+    values: NDArray[np.float64], binning: Binning, at: int, y: float
+) -> tuple[Positions, NDArray[np.float64]]:
+    is_drawn = np.isfinite(values) & (binning.cells < binning.size)
+    rows = np.flatnonzero(is_drawn & (binning.cells % binning.bins == at))
+    return rows, np.abs(values[rows] - y)
 
 
 def _shares(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -92,11 +92,12 @@ class Curve:
         return [f.reduceat(self.y, starts) for f in (np.add, np.minimum, np.maximum)]
 
     def within(self, start: int, stop: int, most: int) -> Points:
-        """From one env step to another, in at most so many points."""
+        """From one env step to another, in at most so many points, or in half as many bins."""
         first, end = self.env_t.searchsorted([start, stop + 1]).tolist()
         if end - first <= most:
             y = self.y[first:end]
             return Points(self.env_t[first:end].astype(float), y, y, y, False)
+        most //= 2
         size = -(-(stop - start + 1) // most)
         cuts = self.env_t.searchsorted(np.arange(start // size + 1, stop // size + 1) * size)
         head, tail = -(-first // _BLOCK), end // _BLOCK
@@ -133,7 +134,7 @@ def chosen_signals(lanes: Lanes, extras: Extras) -> tuple[str, ...]:
     if extras.signals is not None or len(lanes.names) > MAX_AGENTS_UNASKED:
         return extras.signals or ()
     if not learning.has_values:
-        return ("trained",) if learning.trained or learning.reached else ()
+        return ("trained",) if learning.fed else ()
     is_guess = learning.discount(extras.asked).assumed and len(lanes.own) == 1
     return ("value",) if is_guess else ("value", "advantage")
 
@@ -143,7 +144,7 @@ def offered_signals(lanes: Lanes, first: Sequence[Lane]) -> list[str]:
     learning = lanes.learnings[0]
     lives = [lane.life for lane in islice(dict.fromkeys([*first, *lanes.every]), _LANES_SAMPLED)]
     names = ["value", "advantage"] * learning.has_values
-    names += ["trained"] * bool(learning.trained or learning.reached)
+    names += ["trained"] * bool(learning.fed)
     names += ["entropy"] * any(DIST_INPUTS in life.output_names for life in lives)
     return [*names, "reward", *sorted({name for life in lives for name in _scalars(life)})]
 
@@ -180,9 +181,7 @@ def _read(lanes: Lanes, lane: Lane, name: str, asked: Asked) -> Signal | None:
         taught = learning[lane.agent]
         return _value(taught, life) if name == "value" else _advantage(taught, life, asked)
     if name == "trained":
-        return (
-            _trained(learning[lane.agent], life) if learning.trained or learning.reached else None
-        )
+        return _trained(learning[lane.agent], life) if learning.fed else None
     if name == "reward":
         paid = life.payments.between(lane.first - 1, None)
         return _plain(paid.env_t, paid.amounts)._replace(as_bars=True)

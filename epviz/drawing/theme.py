@@ -29,6 +29,7 @@ class Palette(NamedTuple):
     hatch: str
     selection: str
     band: str
+    strip: str
     series: tuple[str, ...]  # For the lines of a run's charts.
     kinds: tuple[str, ...]  # For the parts of their bars. They begin unlike the lines.
 
@@ -54,6 +55,7 @@ LIGHT = Palette(
     hatch="#d3c8f0",
     selection="rgba(31,111,208,0.13)",
     band="rgba(31,111,208,0.2)",
+    strip="rgba(100,107,117,0.08)",
     series=("#1f6fd0", "#e07b00", "#12805c", "#b8399a", "#6b4fc0", "#0f9bb0", "#8a6d1a", "#646b75"),
     kinds=(
         *("#86c4a5", "#a99bdb", "#e6d47a", "#d99ac5", "#7fcbd6"),
@@ -82,6 +84,7 @@ DARK = Palette(
     hatch="#473c6e",
     selection="rgba(90,162,245,0.18)",
     band="rgba(90,162,245,0.28)",
+    strip="rgba(160,167,177,0.09)",
     series=("#5aa2f5", "#f0a030", "#4cc79a", "#ee85d2", "#b7a3f5", "#4fd0e3", "#d9c566", "#a0a7b1"),
     kinds=(
         *("#468f6e", "#7767b3", "#ab9a40", "#a85f92", "#3f96a3"),

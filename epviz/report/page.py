@@ -22,7 +22,7 @@ from epviz.drawing.briefs import steps_of
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
 from epviz.drawing.layout import View, lay_out
-from epviz.drawing.learning import Learning
+from epviz.drawing.learning import Learnt
 from epviz.drawing.run_charts import CHARTS
 from epviz.drawing.signals import Extras
 from epviz.io.disk import atomic
@@ -162,7 +162,7 @@ def write_run(
             problems += [] if is_rotation(error) else [error]
             continue
         worst.append(at)
-        lanes = Lanes(record.own, Beneath(record.handed_on), [Learning.of(record)])
+        lanes = Lanes(record.own, Beneath(record.handed_on), [Learnt(record)])
         title = f"Episode {at + 1:,} of {len(episodes):,}: {episodes.ids[at]}"
         view = View(lanes.start, lanes.stop, extras=extras)
         sections[title] = Section(title, lanes, found, listed[at].coverage, flags_of(found), view)

@@ -37,6 +37,7 @@ Positions = NDArray[np.intp]
 GroupKey = tuple[str, ...]
 _Packed = tuple[tuple[str, ...], tuple[Any, ...]]
 """A dict as its keys, which many share, and its values."""
+_NO_FIT = (0.0,) * 5
 _OF_THE_EPISODE = "episode_id", "trial", "iteration", "time", "evaluation"
 
 
@@ -82,6 +83,7 @@ class RunFacts:
         outcomes: They have no digests. None stands for an episode that has not been checked.
         table: That of `epviz.table`. An episode that has not been checked has its id, and nulls.
         agents: A row for each agent of a checked episode. `owners` has its episode's position.
+        fits: The `fit` of each of `agents`, or zeros.
         verdicts: By trial, and under None for the whole run.
     """
 
@@ -91,6 +93,7 @@ class RunFacts:
     agents: pd.DataFrame
     owners: Positions
     actions: ActionCounts
+    fits: NDArray[np.float64]
     verdicts: dict[str | None, RunVerdict]
     _memos: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -182,6 +185,7 @@ class _Tallied(NamedTuple):
     row: _Packed
     agents: tuple[_Packed, ...]
     actions: tuple[_Packed, ...]
+    fits: tuple[tuple[float, ...], ...]
 
 
 class Tally:
@@ -202,7 +206,7 @@ class Tally:
         agents = agent_rows(outcome)
         for row, name in itertools.product(agents, _OF_THE_EPISODE):
             del row[name]
-        actions = [agent.actions for agent in outcome.digest.agents] if outcome.digest else []
+        digests = outcome.digest.agents if outcome.digest else []
         seen = outcome.coverage
         seen = self._coverages.setdefault((*seen.facts.items(), *seen.names.items()), seen)
         self._kept[outcome.episode_id] = _Tallied(
@@ -210,7 +214,8 @@ class Tally:
             outcome._replace(digest=None, error=None, coverage=seen),
             self._packed(episode_row(outcome)),
             tuple(map(self._packed, agents)),
-            tuple(map(self._packed, actions)),
+            tuple(self._packed(agent.actions) for agent in digests),
+            tuple(agent.fit or _NO_FIT for agent in digests),
         )
 
     def _packed(self, row: Mapping[str, Any]) -> _Packed:
@@ -238,6 +243,9 @@ class Tally:
             _frame((row for _, one in found for row in one.agents), of_agents),
             np.array([at for at, one in found for _ in one.agents], np.intp),
             _action_counts([taken for _, one in found for taken in one.actions]),
+            np.array([fit for _, one in found for fit in one.fits], float).reshape(
+                -1, len(_NO_FIT)
+            ),
             verdicts,
         )
 

@@ -6,12 +6,15 @@ import json
 import numpy as np
 import pytest
 import torch
+from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
+from ray.rllib.utils.torch_utils import explained_variance
 
 import epviz
+from epviz.rllib.capturing.positions import Position
 from notebooks.make_capture import Nim
 from tests.debugger.support import Page, click, do, screen
-from tests.rllib.training import built, ppo
+from tests.rllib.training import built, ppo, sync
 
 GAE = {"gamma": 0.9, "lambda_": 0.8}
 
@@ -95,7 +98,10 @@ def test_the_learners_advantage_stands_beside_the_uncut_one(pole):
     assert page.rows()[-5] == ["", "trained on recorded", "uncut computed"]
     assert numbers(page, "value target") == near([targets[1], values[1] + uncut[1]])
     assert numbers(page, "advantage") == near([advantages[1], uncut[1]])
-    assert "stops at env step 3, where a value stands in for the 4 steps" in page.text
+    assert (
+        "stops at env step 3, where a value stands in for the rest: 4 steps that paid +4"
+        in page.text
+    )
     assert "gamma 0.9, lambda 0.8." in page.text
 
 
@@ -149,7 +155,7 @@ def test_a_step_that_a_cut_lost_is_not_trained(tmp_path):
     (episode,) = d.chunks
     data = json.loads(screen(d).figure)["data"]
     marks = next(trace for trace in data if trace["name"] == "not trained")
-    assert marks["x"] == [len(episode) - 2]
+    assert marks["customdata"] == [[len(episode) - 2]]
     d.cursor = lost.agent_id, len(episode) - 2
     page = Page(d, "Policy")
     assert "Not trained on." in page.text
@@ -209,3 +215,23 @@ def test_a_missing_chunk_is_not_bridged():
     first, _, last = valued(terminated=True).split([1, 2])
     d = epviz.show([first, last], gamma=1, lambda_=1)
     assert curves(d)["advantage, uncut"] == [12, 8]
+
+
+def test_the_run_screen_charts_what_rllib_computes(tmp_path):
+    runner, learner = built(epviz.rllib.capture(ppo().training(**GAE), tmp_path))
+    expected = {"entropy": [], "explained_variance": [], "trained": [1, 1]}
+    for iteration in 1, 2:
+        runner._epviz_position = Position(iteration=iteration)
+        chunks = runner.sample(num_episodes=3)
+        values, targets, _ = torch.tensor(rows_of(learner, chunks)["default_policy"])
+        expected["explained_variance"].append(explained_variance(targets, values).item())
+        inputs = (torch.tensor(c.get_extra_model_outputs("action_dist_inputs")) for c in chunks)
+        entropies = [TorchCategorical.from_logits(logits).entropy().mean() for logits in inputs]
+        expected["entropy"].append(np.mean(entropies))
+        learner.update(episodes=chunks, timesteps={"num_env_steps_sampled_lifetime": 0})
+        sync(runner, learner)
+    runner.stop()
+    d = epviz.show(tmp_path)
+    assert len(d.table) == 6
+    for name, points in expected.items():
+        assert json.loads(screen(d).charts[f"0 {name}"])["data"][-1]["y"] == near(points)

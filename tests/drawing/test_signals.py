@@ -54,7 +54,7 @@ def test_the_menu_offers_each_scalar_and_draws_it_at_its_env_steps():
     assert points(drawn["entropy"]) == dict.fromkeys(range(4), 0.6931)
     assert points(drawn["reward"]) == {1: 0, 2: 0.5, 3: 1, 4: 1.5}
     assert points(drawn["stats/lives"]) == {1: 9, 2: 8, 4: 6}
-    assert (points(drawn["odd"]), drawn["not finite"]["x"]) == ({0: 0, 2: 2, 3: 3}, [1])
+    assert (points(drawn["odd"]), drawn["not finite"]["customdata"]) == ({0: 0, 2: 2, 3: 3}, [[1]])
     assert HOSTILE not in screen(d).figure
     click(d, "reward")
     assert "reward" not in d.signals

@@ -47,7 +47,8 @@ def render(session: Session) -> Markup:
     )
     policy = guarded("The policy", lambda: join(_policy(session, lane, agent_t)))
     taught = guarded("What it taught", lambda: what_it_taught(session, lane, agent_t))
-    return head + markup.columns(policy, taught, wide=1)
+    has_parts = isinstance(life.action_space, spaces.Dict | spaces.Tuple | spaces.MultiDiscrete)
+    return head + markup.columns(policy, taught, wide=0 if has_parts else 1)
 
 
 def _policy(session: Session, lane: Lane, agent_t: int) -> Iterator[Markup]:

@@ -10,9 +10,9 @@ from markupsafe import Markup
 
 from epviz.checks.distributions import LOGP
 from epviz.debugger.session import Session
-from epviz.drawing.briefs import number
+from epviz.drawing.briefs import number, scalar
 from epviz.drawing.lanes import Lane
-from epviz.drawing.learning import Asked, Taught, numbers_of
+from epviz.drawing.learning import Asked, Taught
 from epviz.io.trained import Trained
 from epviz.report import markup
 from epviz.report.markup import aside, bad, heading, join, muted, paragraph, tag
@@ -30,7 +30,7 @@ Columns = dict[tuple[str, str], list[float]]
 def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
     lanes, asked = session.state.lanes, session.extras.asked
     learning = lanes.learning_of(lane)
-    if not (learning.has_values or learning.trained or learning.reached):
+    if not (learning.has_values or learning.fed):
         return heading(_TITLE) + aside(
             "Not known: no Learner was seen with this episode, and the model left no value. "
             "epviz.rllib.capture records the Learner. An extra model output called vf_preds or "
@@ -56,7 +56,7 @@ def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
         ends[_SEEN] = taught.between(0, int(rows.env_t[-1])).stop
     return join(
         heading(_TITLE),
-        _fate(taught, at, rows, bool(learning.trained or learning.reached)),
+        _fate(taught, at, rows, bool(learning.fed)),
         _table(columns) if columns else None,
         (
             _cost(taught, at, columns, key, ends[key])
@@ -76,9 +76,9 @@ def _computed(key: tuple[str, str], taught: Taught, at: int, advantage: float) -
 
 def _fate(taught: Taught, at: int, rows: Trained | None, has_learner: bool) -> Markup | None:
     if taught.not_trained[at]:
-        why = "The Learner got the chunk in which this step ends, but no row for it."
+        why = "The Learner got the chunks with these steps, but no row for it."
         if rows is not None:
-            why = "The Learner had a row for it, but dropped or masked that."
+            why = "The Learner had a row for it, but did not train its module."
         return paragraph(bad(markup.bold("Not trained on. "), why))
     if rows is None:
         return aside("No train batch was seen to hold this step.") if has_learner else None
@@ -111,8 +111,8 @@ def _cost(taught: Taught, at: int, columns: Columns, key: tuple[str, str], end: 
     text = (
         f"{who} {'has the other sign' if cut * uncut < 0 else 'differs'}. It stops at env step "
         f"{taught.until[end - 1]:,}, where a value stands in for the "
-        f"{count(len(taught.env_t) - end, 'step')} and the reward of "
-        f"{number(float(taught.reward[end:].sum()), True)} that followed."
+        f"rest: {count(len(taught.env_t) - end, 'step')} that paid "
+        f"{number(float(taught.reward[end:].sum()), True)}."
     )
     return paragraph(bad(text) if cut * uncut < 0 else text)
 
@@ -122,11 +122,16 @@ def _gaps(lane: Lane, agent_t: int, rows: Trained, row: int) -> Iterator[Markup]
     for what, same in ("observation", rows.same_observation), ("action", rows.same_action):
         if same is not None and not same[row]:
             yield paragraph(bad(f"The Learner's row has another {what} than was sampled."))
-    if rows.logp is not None and LOGP in lane.life.output_names:
-        (sampled,) = numbers_of(lane.life.outputs[LOGP], range(agent_t, agent_t + 1))
+    if rows.logp is not None:
+        outputs = lane.life.outputs_at(agent_t)
+        sampled, version = (scalar(outputs.get(key)) for key in (LOGP, "weights_seq_no"))
+        if sampled is None or math.isclose(sampled, rows.logp[row], rel_tol=1e-4, abs_tol=1e-4):
+            return
+        is_later = None not in (version, rows.weights_version) and version != rows.weights_version
         yield paragraph(
             f"The action's log-probability was {sampled:.4g} in sampling, and "
-            f"{rows.logp[row]:.4g} in the Learner before its update."
+            f"{rows.logp[row]:.4g} in the Learner before its update.",
+            " The two had different weights." * is_later,
         )
 
 

@@ -14,7 +14,7 @@ from epviz.debugger.session.operations import Chunks, Concat, Cut, Operation, Re
 from epviz.debugger.session.scripts import script_for
 from epviz.debugger.session.viewport import Cursor, Viewport
 from epviz.drawing.lanes import Beneath, Lanes
-from epviz.drawing.learning import Learning
+from epviz.drawing.learning import Learnt
 from epviz.engine import MultiAgentEpisode
 from epviz.io.errors import LoadError
 from epviz.sources import EpisodeRecord, Episodes, episodes_of
@@ -263,11 +263,11 @@ class State(Viewport):
         record, other = records
         beneath = Beneath(record.handed_on)
         if other is not None:
-            beneath = Beneath(other.own, "b", "a", is_another=True, learning=Learning.of(other))
+            beneath = Beneath(other.own, "b", "a", is_another=True, learning=Learnt(other))
         if coverage_of(record).is_of_rllib:
             beneath = beneath._replace(truth=record.truth)
         is_same = records is getattr(self, "_records", None)
-        learnings = self.lanes.learnings if is_same else [Learning.of(record)]
+        learnings = self.lanes.learnings if is_same else [Learnt(record)]
         self.lanes, self.balance = _applied(operations, record.own, beneath, learnings)
         self._records = records
 
@@ -297,7 +297,7 @@ def _records_of(episodes: Episodes, others: Episodes | None, episode: int) -> _R
 
 
 def _applied(
-    operations: list[Operation], chunks: Chunks, beneath: Beneath, learnings: Sequence[Learning]
+    operations: list[Operation], chunks: Chunks, beneath: Beneath, learnings: Sequence[Learnt]
 ) -> tuple[Lanes, Balance]:
     """Only the last replay is run through RLlib, as only its chunks are shown.
 

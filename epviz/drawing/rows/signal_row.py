@@ -19,8 +19,8 @@ from epviz.wording import shorten
 if TYPE_CHECKING:
     from epviz.drawing.layout import Layout
 
-MAX_POINTS = 720
-"""Of all the curves on a page."""
+MAX_POINTS = 1200
+"""Of all the curves on a page. A bin counts as two."""
 MAX_BARS = 240
 _SCALE_PX = 44
 _HOVER = "<b>%{meta}</b> at env step %{x:,}<br>%{customdata}<extra></extra>"
@@ -33,7 +33,7 @@ class SignalRow(RowKind):
             return
         for name in chosen_signals(lanes, extras):
             if (signal := signal_of(lanes, lane, name, extras.asked)) is not None:
-                height = 46 if name == "advantage" and slot.lane_px > 40 else 34
+                height = 52 if name == "advantage" and slot.lane_px > 40 else 36
                 label = shorten(name.removeprefix(OUTPUTS).removeprefix(INFO), 16)
                 content = name, signal
                 yield Row(self, lane, height, height // 2, label, content=content, room=_SCALE_PX)
@@ -43,7 +43,7 @@ class SignalRow(RowKind):
             return Drawn()
         view, plot = layout.view, _Plotter(layout)
         curves = sum(1 + bool(row.content[1].beside) for row in rows)
-        most = max(min(MAX_POINTS // curves, view.width // 4), 8)
+        most = max(min(MAX_POINTS // curves, view.width // 3), 16)
         shown: list[list[Points]] = []
         scales: dict[tuple[Hashable, str], list[float]] = defaultdict(list)
         for row in rows:
@@ -78,7 +78,7 @@ class _Plotter:
         self, row: Row, pair: list[Points], low: float, high: float, has_room: bool, most: int
     ) -> None:
         name, signal = row.content
-        layout, reach = self.layout, row.height / 2 - 4
+        layout, reach = self.layout, row.height / 2 - 6
         middle, half = low / 2 + high / 2, high / 2 - low / 2
 
         def height(numbers: Any) -> Any:
@@ -86,8 +86,11 @@ class _Plotter:
 
         start, stop = max(layout.view.start, row.lane.first), min(layout.view.stop, row.lane.last)
         zero = height(np.float64(0)) if low <= 0 <= high else None
-        if zero is not None and start <= stop:
-            self.paths["zero"].append([(start, zero), (stop, zero)])
+        if start <= stop:
+            x0, x1 = (round(t + px / layout.step_px, 2) for t, px in ((start, -13), (stop, 13)))
+            y0, y1 = row.y - reach - 4, row.y + reach + 4
+            self.paths["ground"].append([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
+            self.paths["zero"] += [] if zero is None else [[(x0, zero), (x1, zero)]]
         gaps = [np.diff(points.x).min(initial=8) for points in pair]
         bar_px = min(10, (min(gaps) * layout.step_px - 3) / len(pair) - 1)
         is_binned = any(points.is_binned for points in pair)
@@ -106,15 +109,20 @@ class _Plotter:
                         x + x[::-1], height(np.r_[points.high, points.low[::-1]]), strict=True
                     )
                     self.paths["range"].append([(at, round(level)) for at, level in edge])
-            style = "bars" if as_bars else "beside" if is_beside else "line"
+            is_dotted = has_room and (min(gaps) * layout.step_px >= 10 or len(x) == 1)
+            style = (
+                "bars" if as_bars else "beside" if is_beside else "dots" if is_dotted else "line"
+            )
             title = row.name + ", uncut" * is_beside
             curve = self.curves.setdefault((style, title), {"x": [], "y": [], "customdata": []})
             for key, column in ("x", x), ("y", y), ("customdata", texts):
                 curve[key] += [*column, None] if x else []
-        self._mark(row, signal, start, stop, most, zero if as_bars else None)
+        self._mark(row, signal, start, stop, most, as_bars)
         self._explain(name, signal, as_bars, is_binned)
         if any(len(points.x) for points in pair):
-            ticks = "<br>".join(dict.fromkeys(f"{end + 0.0:.3g}" for end in (high, low)))
+            ticks = ("<br>" * (1 + (row.height > 40))).join(
+                dict.fromkeys(f"{end + 0.0:.3g}" for end in (high, low))
+            )
             scale = traces.label(ticks, layout, layout.label_px - 2, row.y, self.colours.muted, 9)
             self.notes.append(scale | {"xanchor": "right", "align": "right"})
 
@@ -130,7 +138,7 @@ class _Plotter:
                 self.paths[kind].append([(x0, zero), (x0, top), (x1, top), (x1, zero)])
 
     def _mark(
-        self, row: Row, signal: Signal, start: int, stop: int, most: int, zero: float | None
+        self, row: Row, signal: Signal, start: int, stop: int, most: int, as_bars: bool
     ) -> None:
         """In a crowded window, the first of each stretch stands for the others."""
         first, end = signal.marked.searchsorted([start, stop + 1]).tolist()
@@ -139,8 +147,9 @@ class _Plotter:
             firsts = marked.searchsorted(np.linspace(start, stop, most, endpoint=False))
             marked = marked[np.unique(firsts[firsts < len(marked)])]
         room = np.diff(marked).min(initial=10**9) * self.layout.step_px
-        self.are_marks_close |= bool(room < text_width(signal.mark, 11) + 30) or zero is None
-        self.marks[signal.mark] += [Point(env_t, row.y, "", ()) for env_t in marked.tolist()]
+        is_tight = min(room, self.layout.step_px * 1.5) < text_width(signal.mark, 11) + 30
+        self.are_marks_close |= bool(len(marked) and (is_tight or not as_bars))
+        self.marks[signal.mark] += [Point(env_t, row.y, "", (env_t,)) for env_t in marked.tolist()]
 
     def _explain(self, name: str, signal: Signal, as_bars: bool, is_binned: bool) -> None:
         colours, line = self.colours, [("─", self.colours.text)]
@@ -156,6 +165,7 @@ class _Plotter:
     def drawn(self) -> Drawn:
         colours, paths = self.colours, self.paths
         drawn = [
+            traces.areas("signal ground", paths["ground"], colours.strip),
             traces.areas("signal range", paths["range"], colours.band),
             traces.lines("signal zero", paths["zero"], colours.outline, width=0.6),
             traces.areas("signal above zero", paths["up"], colours.green),
@@ -167,14 +177,14 @@ class _Plotter:
         for text, marks in self.marks.items():
             if not marks:
                 continue
-            step_px, hover = self.layout.step_px, text + " at env step %{x:,.0f}"
-            cross = traces.points(text, marks, hover)
+            step_px, hover = self.layout.step_px, text + " at env step %{customdata[0]:,}"
+            cross = traces.points(text, marks, hover, -5 / step_px)
             drawn.append(cross | {"marker": traces.marker("x", 8, colours.red)})
             left = self.layout.x_range[0] + (text_width(text, 11) + 10) / step_px
             if self.are_marks_close or min(mark.x for mark in marks) < left:
                 legend.append(([("✕", colours.red)], text))
             else:
-                words = traces.points(text, marks, "", -(text_width(text, 11) / 2 + 8) / step_px)
+                words = traces.points(text, marks, "", -(text_width(text, 11) / 2 + 12) / step_px)
                 font = {"size": 11, "color": colours.red}
                 drawn.append(words | {"mode": "text", "text": text, "textfont": font})
                 drawn[-1] |= {"hoverinfo": "skip", "hovertemplate": None}
@@ -186,6 +196,5 @@ class _Plotter:
         dash = "4px,3px" if style == "beside" else "solid"
         trace: Spec = {**traces.lines(for_plotly(title), [], colour, dash, 1.2), **data}
         trace |= {"meta": trace["name"], "hoverinfo": "all", "hovertemplate": _HOVER}
-        is_dotted = style == "line" and len(data["x"]) <= MAX_BARS
-        trace["mode"] = "none" if style == "bars" else "lines" + "+markers" * is_dotted
+        trace["mode"] = {"bars": "none", "dots": "lines+markers"}.get(style, "lines")
         return trace | {"marker": traces.marker("circle", 4, colour)}
