@@ -18,7 +18,7 @@ from epviz.drawing.signals import Extras
 from epviz.drawing.theme import DARK, LIGHT, Palette
 
 LANES_PER_PAGE = 20
-MAX_ROWS = 42
+MAX_ROWS = 30
 MAX_CELLS = 900
 MIN_STEP_PX = 4
 ROOMY_STEP_PX = 40  # Pills are shortened only if they squeeze the steps below this.

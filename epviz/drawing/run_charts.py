@@ -198,7 +198,7 @@ def _means(
         spread = np.sqrt(np.maximum(binning.sums(cells, centred * centred) / sizes - shift**2, 0))
     means, bounds = shift + kept[0], (kept.min(), kept.max())
     bands = []
-    for at, line in enumerate(binning.lines):
+    for at in range(len(binning.lines)):
         colour, mean = palette.series[at], means[at, 0]
         if np.any(spread[at, 0] > 0):
             edge = {**_along(binning), "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}

@@ -19,8 +19,9 @@ from epviz.wording import shorten
 if TYPE_CHECKING:
     from epviz.drawing.layout import Layout
 
-MAX_POINTS = 1200
+MAX_POINTS = 1100
 """Of all the curves on a page. A bin counts as two."""
+_POINTS_A_ROW = 16  # What a row's label and scale weigh in a message.
 MAX_BARS = 240
 _SCALE_PX = 44
 _HOVER = "<b>%{meta}</b> at env step %{x:,}<br>%{customdata}<extra></extra>"
@@ -43,7 +44,8 @@ class SignalRow(RowKind):
             return Drawn()
         view, plot = layout.view, _Plotter(layout)
         curves = sum(1 + bool(row.content[1].beside) for row in rows)
-        most = max(min(MAX_POINTS // curves, view.width // 3), 16)
+        budget = MAX_POINTS - _POINTS_A_ROW * len(rows)
+        most = max(min(budget // curves, view.width // 3), 16)
         shown: list[list[Points]] = []
         scales: dict[tuple[Hashable, str], list[float]] = defaultdict(list)
         for row in rows:
