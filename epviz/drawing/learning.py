@@ -209,7 +209,8 @@ class Taught:
     def versions(self, part: slice) -> int:
         """How many different weights gave these values, as far as that is known."""
         known = self.version[part]
-        return len(np.unique(known[~np.isnan(known)]))
+        known = known[~np.isnan(known)]
+        return len(np.unique(known[np.diff(known, prepend=np.nan) != 0]))
 
 
 def numbers_of(values: Values, steps: range) -> Floats:

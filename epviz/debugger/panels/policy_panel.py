@@ -192,7 +192,7 @@ def _number(name: str, bell: Bell) -> Markup:
     if bell.is_squashed:
         facts = f"median {bell.action(bell.mean):.3g}, squashed by tanh"
     if bell.outside >= 0.005:
-        facts += f", {bell.outside:.0%} beyond the bounds"
+        facts += f", {bell.outside:.0%} outside"
     return markup.paragraph(name and bold(shorten(name, 30), " "), muted(facts)) + density(bell)
 
 

@@ -12,7 +12,7 @@ from epviz.expressions import ExpressionError
 from epviz.io.errors import LoadError
 from epviz.tables.episode_list import NUMBER, ODDNESS, RECENCY, Sort, telling_return
 
-MAX_CHARTS = 11
+MAX_CHARTS = 10
 _DRAGGED = re.compile(rf"\s*-?\d+ <= (?:iteration|{NUMBER}) <= -?\d+\s*(?:and (.*))?", re.DOTALL)
 
 
@@ -153,7 +153,8 @@ def chart_by(session: Session, side: str) -> None:
 
 def add_chart(session: Session, number: int) -> None:
     run = session.whole
-    if len(run.charts) >= MAX_CHARTS:
+    drawn = (plots_of(name, run.facts, run.binning, session.palette) for name in run.charts)
+    if sum(map(bool, drawn)) >= MAX_CHARTS:
         raise ValueError(f"There is room for {MAX_CHARTS} charts. Close one first.")
     run.charts = list(dict.fromkeys([*run.charts, chart_names(run.facts)[number]]))
 

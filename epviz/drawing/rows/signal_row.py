@@ -89,8 +89,7 @@ class _Plotter:
         start, stop = max(layout.view.start, row.lane.first), min(layout.view.stop, row.lane.last)
         zero = height(np.float64(0)) if low <= 0 <= high else None
         if start <= stop:
-            x0, x1 = (round(t + px / layout.step_px, 2) for t, px in ((start, -13), (stop, 13)))
-            y0, y1 = row.y - reach - 4, row.y + reach + 4
+            x0, x1, y0, y1 = start, stop, row.y - reach - 4, row.y + reach + 4
             self.paths["ground"].append([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
             self.paths["zero"] += [] if zero is None else [[(x0, zero), (x1, zero)]]
         gaps = [np.diff(points.x).min(initial=8) for points in pair]
@@ -122,7 +121,7 @@ class _Plotter:
         self._mark(row, signal, start, stop, most, as_bars)
         self._explain(name, signal, as_bars, is_binned)
         if any(len(points.x) for points in pair):
-            ticks = ("<br>" * (1 + (row.height > 40))).join(
+            ticks = ("<br>" * (2 + (row.height > 40))).join(
                 dict.fromkeys(f"{end + 0.0:.3g}" for end in (high, low))
             )
             scale = traces.label(ticks, layout, layout.label_px - 2, row.y, self.colours.muted, 9)
