@@ -11,7 +11,7 @@ from epviz.drawing.action_names import ActionNames
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Lanes
 from epviz.drawing.layout import View, lay_out
-from epviz.drawing.learning import Learnt
+from epviz.drawing.learnt import Learnt
 from epviz.drawing.signals import Extras, signal_names
 from epviz.sources import episodes_of
 

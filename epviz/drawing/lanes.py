@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.drawing.labels import agent_names, in_order
-from epviz.drawing.learning import Learnt
+from epviz.drawing.learnt import Learnt
 from epviz.engine import Hanging, MultiAgentEpisode, Violation
 from epviz.engine.chunks import Chunks
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID

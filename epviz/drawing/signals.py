@@ -14,7 +14,7 @@ from epviz.checks.distributions import DIST_INPUTS, choices_of
 from epviz.drawing.action_names import NO_NAMES, ActionNames
 from epviz.drawing.briefs import scalar
 from epviz.drawing.lanes import Lane, Lanes
-from epviz.drawing.learning import Asked, Taught, numbers_of
+from epviz.drawing.learnt import Asked, Taught, numbers_of
 from epviz.engine.values import descend, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, Ints
 from epviz.io.trained import Floats

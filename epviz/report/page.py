@@ -22,7 +22,7 @@ from epviz.drawing.briefs import steps_of
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Beneath, Flag, Lanes
 from epviz.drawing.layout import View, lay_out
-from epviz.drawing.learning import Learnt
+from epviz.drawing.learnt import Learnt
 from epviz.drawing.run_charts import CHARTS
 from epviz.drawing.signals import Extras
 from epviz.io.disk import atomic

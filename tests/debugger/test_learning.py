@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 from ray.rllib.utils.torch_utils import explained_variance
@@ -235,3 +236,18 @@ def test_the_run_screen_charts_what_rllib_computes(tmp_path):
     assert len(d.table) == 6
     for name, points in expected.items():
         assert json.loads(screen(d).charts[f"0 {name}"])["data"][-1]["y"] == near(points)
+
+
+def test_rewards_that_a_connector_changed_are_no_cost_of_a_cut(tmp_path):
+    class Halving(ConnectorV2):
+        def __call__(self, *, batch, episodes, **_):
+            for episode in episodes:
+                episode.set_rewards(new_data=np.array(episode.get_rewards()) / 2)
+            return batch
+
+    config = ppo(env_config={"max_episode_steps": 7})
+    own, *_ = play(config.learners(learner_connector=lambda *_: Halving()), tmp_path, [7])
+    d = shown(tmp_path, own[0].id_)
+    assert curves(d)["advantage, uncut"] == near(curves(d)["advantage"])
+    assert numbers(page := Page(d, "Policy"), "reward") == [0.5, 0.5]
+    assert "the Learner's rewards, which differ from the env's" in page.text

@@ -12,7 +12,7 @@ from epviz.checks.distributions import LOGP
 from epviz.debugger.session import Session
 from epviz.drawing.briefs import number, scalar
 from epviz.drawing.lanes import Lane
-from epviz.drawing.learning import Asked, Taught
+from epviz.drawing.learnt import Asked, Taught
 from epviz.io.trained import Trained
 from epviz.report import markup
 from epviz.report.markup import aside, bad, heading, join, muted, paragraph, tag

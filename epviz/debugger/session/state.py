@@ -14,7 +14,7 @@ from epviz.debugger.session.operations import Chunks, Concat, Cut, Operation, Re
 from epviz.debugger.session.scripts import script_for
 from epviz.debugger.session.viewport import Cursor, Viewport
 from epviz.drawing.lanes import Beneath, Lanes
-from epviz.drawing.learning import Learnt
+from epviz.drawing.learnt import Learnt
 from epviz.engine import MultiAgentEpisode
 from epviz.io.errors import LoadError
 from epviz.sources import EpisodeRecord, Episodes, episodes_of
