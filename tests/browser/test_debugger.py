@@ -157,6 +157,20 @@ def test_images_folds_and_a_leaf_over_time(show):
     expect(view.panel).to_contain_text("[1, 0] = 200, 3, 50")
 
 
+def test_the_signals_menu_adds_a_row(notebook, show):
+    view = show("mission()")
+    view.button("signals ▾").click()
+    view.root.get_by_role("checkbox", name="reward").click()
+    notebook.wait_for("d.signals", ["reward"])
+    expect(view.root.get_by_role("checkbox", name="reward")).to_be_checked()
+    expect(
+        view.plot.locator(".annotation-text").get_by_text("reward", exact=True)
+    ).not_to_have_count(0)
+    view.page.keyboard.press("Escape")
+    expect(view.root.get_by_role("checkbox")).to_have_count(0)
+    notebook.run("d.signals = None")
+
+
 def test_a_long_episode_is_binned_and_zooms(notebook, show):
     view = show("turns(2, 1_000_000)")
     expect(view.plot).to_contain_text("in bins of")
