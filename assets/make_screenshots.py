@@ -99,7 +99,7 @@ def train(folder: Path) -> None:
 
 def shoot_run(lab: Lab) -> None:
     cell = 'import epviz\n\nd = epviz.show("runs/capture")\nd'
-    notebook = lab.open(cell, width=1400, height=1300, scale=1.5)
+    notebook = lab.open(cell, width=1400, height=1800, scale=1.5)
     view = notebook.run_screen()
     view.button("worst").click()
     expect(view.root).to_contain_text("the lowest return")
