@@ -259,7 +259,8 @@ def test_a_capture_that_stopped_does_not_pass(stopped, tmp_path):
     assert_clean(stopped, ignore=["capture-stopped"])
     assert command("check", stopped, "--ignore", "capture-stopped,time-map").exit_code == 0
     roomy = captured(tmp_path / "roomy", "turns", fragment=5, steps=200, max_bytes=None)
-    assert epviz.check(roomy) == epviz.check(stopped, ignore="capture-stopped")
+    assert epviz.check(stopped, ignore="capture-stopped") == []
+    assert [f.code for f in epviz.check(roomy)] == ["module-unused"]  # It has enough episodes.
 
 
 def test_steps_that_could_not_be_written_are_named_once_writing_works_again(tmp_path):
