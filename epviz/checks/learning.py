@@ -29,6 +29,10 @@ MIN_OFF, MIN_OFF_SHARE = 3, 0.01
 MIN_CLIPPED_ROWS, NEARLY_ALL, FAR = 100, 0.95, 10
 
 _NO_NOISE = "Take dropout and batch norm out of the policy. Layer norm is safe."
+_MORE_LOOKBACK = (
+    "Keep as much lookback as your pieces read, with "
+    "config.env_runners(episode_lookback_horizon=...). A stack of n frames needs n - 1 steps."
+)
 _SAME_MODEL = (
     "Check that `_forward_train` computes what `_forward_exploration` does, that no learner piece "
     "edits actions or states, and that the runners get the Learner's weights."
@@ -122,6 +126,13 @@ def _mismatch(module: Any, account: _Account) -> Finding:
             " The model draws noise or keeps statistics, which may be all that there is to it."
         )
         return basis.finding("logp-mismatch", "warning", message, _NO_NOISE, "noise", topic)
+    is_at_cuts = n["off"] == n["off after cut"] and n["rows"] - n["after cut"] >= MIN_OFF
+    if is_at_cuts and (n["changed"] or n["one side"]):
+        message += (
+            " Each comes right after a cut, so the Learner's chunk seems to lack history that the "
+            "model had in sampling."
+        )
+        return basis.finding("logp-mismatch", "error", message, _MORE_LOOKBACK, "cuts", topic)
     if n["changed"] or n["one side"]:
         seen = f"The two sides got different observations in {count(n['changed'], 'row')}."
         guess = "The run has connector pieces of its own, so look for one that only one side has."
@@ -152,9 +163,12 @@ def _gaps(block: PairedRows, settings: CaptureSettings) -> _Tally | None:
     starts_off = is_start and gaps[0] > FIRST_GAP
     same = rows.same_observation
     has_pieces = settings.learner_connector or bool(rewriting_pieces(settings))
+    after_cut = slice(max(settings.num_frames - 1, 1) if steps.start else 0)
     counts = {
         "rows": fresh.sum(),
         "off": off.sum(),
+        "after cut": fresh[after_cut].sum(),
+        "off after cut": off[after_cut].sum(),
         "noisy": rows.is_noisy,
         "changed": 0 if same is None else (off & ~same).sum(),
         "one side": same is None and has_pieces and off.any(),

@@ -273,3 +273,23 @@ def test_swapping_sides_with_a_frozen_opponent_is_no_change_of_module(run):
     config = turns().multi_agent(policy_mapping_fn=either, policies_to_train=["a"])
     config.training(vf_clip_param=float("inf"))
     assert kinds(run(config, steps=54)) == {("module-not-trained", "warning")}
+
+
+def test_history_that_a_cut_drops_is_not_blamed_on_a_filter(run):
+    def summing(piece, episode, batch):
+        """Both sides give the model the sum of its last three observations."""
+        is_learner = episode.is_numpy
+        for t in range(len(episode)) if is_learner else [len(episode)]:
+            frames = episode.get_observations(
+                slice(t - 2, t + 1), neg_index_as_lookback=True, fill=0.0
+            )
+            piece.add_batch_item(batch, "obs", 9 * np.sum(frames, 0), episode)
+
+    def config(lookback):
+        config = in_learner(summing, in_runner(summing, drift({"length": 99, "death": 0})))
+        return config.env_runners(episode_lookback_horizon=lookback)
+
+    (finding,) = run(config(1), steps=5, iterations=8)
+    assert (finding.code, finding.severity) == ("logp-mismatch", "error")
+    assert "right after a cut" in finding.message and "episode_lookback_horizon" in finding.fix
+    assert run(config(2), steps=5, iterations=8) == []
