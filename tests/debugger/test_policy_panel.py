@@ -135,3 +135,12 @@ def test_it_says_no_more_than_the_outputs_do(outputs, text):
     assert "no Learner was seen" in page.text
     d.cursor = "agent", 1
     assert "takes no action" in page.text
+
+
+@pytest.mark.parametrize(("logit", "most"), [(-1e30, "0.693 with this mask"), (0.0, "1.1 ")])
+def test_the_most_entropy_is_that_of_the_actions_that_the_policy_can_take(logit, most):
+    episode = epviz.SingleAgentEpisode(action_space=spaces.Discrete(3))
+    episode.add_env_reset(0, {"action_mask": np.array([1, 0, 1])})
+    outputs = {"action_dist_inputs": np.array([0, logit, 0], np.float32)}
+    episode.add_env_step(1, 0, 0.0, extra_model_outputs=outputs)
+    assert f"of at most {most}" in Page(epviz.show(episode), "Policy").text

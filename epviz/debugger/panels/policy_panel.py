@@ -20,6 +20,7 @@ from epviz.engine.values import Keys, path_text
 from epviz.engine.view import AgentView
 from epviz.envs.masks import fit_mask, mask_in
 from epviz.io.formats.capture import MODEL_ACTIONS, settings_of
+from epviz.io.trained import Flags, Floats
 from epviz.report import markup
 from epviz.report.markup import bad, bold, guarded, heading, join, muted, tag
 from epviz.wording import shorten
@@ -68,9 +69,9 @@ def _policy(session: Session, lane: Lane, agent_t: int) -> Iterator[Markup]:
         return
     row, pages = agent_t - choices.steps.start, opening.pages_of(session)
     picks = [part for part in choices.parts if isinstance(part, Pick)]
-    entropy = f"entropy {choices.entropy()[row]:.3g}"
+    entropy, mask = f"entropy {choices.entropy()[row]:.3g}", _mask(life, agent_t)
     if len(picks) == len(choices.parts):
-        entropy += f" of at most {sum(math.log(pick.log_probs.shape[1]) for pick in picks):.3g}"
+        entropy += _most_entropy(life, picks, row, mask)
     elif any(isinstance(part, Draw) and part.is_squashed for part in choices.parts):
         entropy += ", before squashing"
     else:
@@ -83,7 +84,7 @@ def _policy(session: Session, lane: Lane, agent_t: int) -> Iterator[Markup]:
         for at in range(part.mean.shape[1] if isinstance(part, Draw) else 1)
     ]
     shown, controls = pages.window("parts", len(parts), MAX_PARTS, "parts")
-    mask, drawn, notes = _mask(life, agent_t), [], dict[str, None]()
+    drawn, notes = [], dict[str, None]()
     for part, at in parts[shown.start : shown.stop]:
         if isinstance(part, Pick):
             drawn.append(_options(session, life, part, row, _mask_at(life, mask, part.path)))
@@ -100,6 +101,21 @@ def _policy(session: Session, lane: Lane, agent_t: int) -> Iterator[Markup]:
             f"No {LOGP} confirms this reading. Without exploration, as in an evaluation, the "
             "action is not drawn from these."
         )
+
+
+def _most_entropy(life: AgentView, picks: list[Pick], row: int, mask: Any) -> str:
+    """A policy that keeps to its mask can spread over the allowed actions only."""
+    most, is_masked = 0.0, False
+    for pick in picks:
+        probs = pick.probs[row]
+        masked = _masked(probs, _mask_at(life, mask, pick.path))
+        barred = int(masked.sum()) if probs[masked].sum() < 1e-6 else 0
+        most, is_masked = most + math.log(len(probs) - barred), is_masked or bool(barred)
+    return f" of at most {most:.3g}" + " with this mask" * is_masked
+
+
+def _masked(probs: Floats, mask: Any) -> Flags:
+    return np.zeros(len(probs), bool) if np.shape(mask) != probs.shape else np.equal(mask, 0)
 
 
 def _mask(life: AgentView, agent_t: int) -> Any:
@@ -130,8 +146,7 @@ def _mask_at(life: AgentView, mask: Any, path: Keys) -> Any:
 def _options(session: Session, life: AgentView, pick: Pick, row: int, mask: Any) -> Markup:
     """If there are more than a page holds, the one that was played and the likeliest come first."""
     probs, chosen, title = pick.probs[row], int(pick.chosen[row]), path_text(*pick.path)
-    masked = np.zeros(len(probs), bool) if np.shape(mask) != probs.shape else np.equal(mask, 0)
-    order = list(range(len(probs)))
+    masked, order = _masked(probs, mask), list(range(len(probs)))
     if len(order) > MAX_OPTIONS:
         order.sort(key=lambda option: (option != chosen, -probs[option]))
     pages = opening.pages_of(session)
