@@ -61,6 +61,8 @@ class AgentDigest(NamedTuple):
     # To pool explained variance: the count, then the sum and the sum of squares of the value
     # targets, and those of their errors.
     fit: tuple[float, ...] = ()
+    # How many of its steps a train batch held, and of how many the fate was not seen.
+    fates: tuple[int, int] = (0, 0)
 
 
 class Digest(NamedTuple):
@@ -82,7 +84,7 @@ def digest_of(chunks: Chunks, fed: FedSteps | None = None) -> Digest:
     views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
     everyone = lives_by_agent(views).values()
     parts = [[_learnt(*part, fed) for part in own_steps(lives)] for lives in everyone]
-    agents = list(map(_agent, everyone, map(_learning, parts), map(_fit, parts)))
+    agents = list(map(_agent, everyone, parts))
     learning = agents[0].learning if len(agents) == 1 else _learning(list(chain(*parts)))
     length, reached = 0, views[0].start
     for view in views:
@@ -179,7 +181,7 @@ def _ending(end: End | ChunkView | None) -> str:
     return "terminated" if end.terminated else "truncated"
 
 
-def _agent(lives: list[AgentView], learning: Learning, fit: tuple[float, ...]) -> AgentDigest:
+def _agent(lives: list[AgentView], parts: list[dict[str, Floats]]) -> AgentDigest:
     sums: dict[str, tuple[float, int]] = {}
     actions: dict[str, int] = {}
 
@@ -215,7 +217,9 @@ def _agent(lives: list[AgentView], learning: Learning, fit: tuple[float, ...]) -
                     add(path, sum(numbers, 0.0), len(numbers))
         reached, end = chunk.stop, life.end or end
     means = {name: total / count for name, (total, count) in sums.items()}
-    facts = length, paid, _ending(end), means | last, actions, learning, fit
+    known = [part["trained"] for part in parts if "trained" in part]
+    fates = int(sum(map(np.count_nonzero, known))), length - sum(map(len, known))
+    facts = length, paid, _ending(end), means | last, actions, _learning(parts), _fit(parts), fates
     return AgentDigest(lives[0].id, lives[-1].module_id, *facts)
 
 

@@ -48,7 +48,7 @@ class Learnt:
         self.truth, self.trained = list(map(ChunkView, record.truth)), record.trained
         self.fed, self.cuts = FedSteps(record), sorted(stop for _, stop in record.reached)
         self.spans = {(chunk.start, chunk.stop) for chunk in self.truth}
-        self.config = settings_of(record.truth[0]).config
+        self.settings = settings_of(record.truth[0])
         self._agents: dict[Hashable, Taught] = {}
 
     @cached_property
@@ -66,7 +66,7 @@ class Learnt:
         numbers, assumed = [], []
         for name, chosen, default in zip(("gamma", "lambda_"), asked, _PPO_DEFAULTS, strict=True):
             seen = (getattr(one, name) for one in reversed(self.trained if rows is None else rows))
-            known = [x for x in (chosen, *seen, self.config.get(name)) if x is not None]
+            known = [x for x in (chosen, *seen, self.settings.config.get(name)) if x is not None]
             numbers.append(float(known[0] if known else default))
             assumed += [] if known else [name.rstrip("_")]
         return Discount(numbers[0], numbers[1], tuple(assumed))

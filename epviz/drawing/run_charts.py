@@ -83,17 +83,24 @@ def variance_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterato
 
 
 def trained_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[RunPlot]:
-    """An episode counts by its length."""
-    shares = run.numbers("trained", True)
-    lengths = np.where(np.isnan(shares), 0, run.numbers("length", True))
-    steps = binning.sums(binning.cells, lengths)
+    """Of all the steps. Those of unknown fate are just the ones that a buffer skips or drops."""
+    is_known = ~np.isnan(run.numbers("trained", True))
+    steps, held, unseen, known = (
+        binning.sums(binning.cells, column)
+        for column in (run.numbers("length", True), *run.fates.T, is_known.astype(float))
+    )
+    watched = {line.trial for line, own in zip(binning.lines, known, strict=True) if own.any()}
+    is_drawn = np.zeros(steps.shape, bool)  # No evaluation, and no trial without its Learner.
+    is_drawn[[line.trial in watched for line in binning.lines], 0] = True
     with np.errstate(all="ignore"):
-        pooled = binning.sums(binning.cells, np.nan_to_num(shares) * lengths) / steps
-    hint = "The share of the steps that a train batch held, among those whose fate was seen"
+        pooled = np.where(is_drawn, held / steps, np.nan)
+    hint = "The share of all the steps that a train batch was seen to hold"
+    lacking = int(unseen[is_drawn].sum())
+    remark = f"at least: no Learner was seen to get {count(lacking, 'step')}" * bool(lacking)
     for plot in _pooled("steps trained on", hint, pooled, steps, run, binning, palette, "trained"):
         plot.figure["layout"]["yaxis"] |= {"range": [0, 1.04], "tickvals": [0, 0.5, 1]}
         plot.figure["layout"]["yaxis"] |= {"tickformat": ".0%"}
-        yield plot
+        yield plot._replace(remark=remark)
 
 
 def _pooled(

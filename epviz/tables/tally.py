@@ -84,6 +84,7 @@ class RunFacts:
         table: That of `epviz.table`. An episode that has not been checked has its id, and nulls.
         agents: A row for each agent of a checked episode. `owners` has its episode's position.
         fits: The `fit` of each of `agents`, or zeros.
+        fates: The `fates` of each of `agents`.
         verdicts: By trial, and under None for the whole run.
     """
 
@@ -94,6 +95,7 @@ class RunFacts:
     owners: Positions
     actions: ActionCounts
     fits: NDArray[np.float64]
+    fates: NDArray[np.float64]
     verdicts: dict[str | None, RunVerdict]
     _memos: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -186,6 +188,7 @@ class _Tallied(NamedTuple):
     agents: tuple[_Packed, ...]
     actions: tuple[_Packed, ...]
     fits: tuple[tuple[float, ...], ...]
+    fates: tuple[tuple[int, int], ...]
 
 
 class Tally:
@@ -216,6 +219,7 @@ class Tally:
             tuple(map(self._packed, agents)),
             tuple(self._packed(agent.actions) for agent in digests),
             tuple(agent.fit or _NO_FIT for agent in digests),
+            tuple(agent.fates for agent in digests),
         )
 
     def _packed(self, row: Mapping[str, Any]) -> _Packed:
@@ -246,6 +250,7 @@ class Tally:
             np.array([fit for _, one in found for fit in one.fits], float).reshape(
                 -1, len(_NO_FIT)
             ),
+            np.array([pair for _, one in found for pair in one.fates], float).reshape(-1, 2),
             verdicts,
         )
 

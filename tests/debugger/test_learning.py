@@ -251,3 +251,33 @@ def test_rewards_that_a_connector_changed_are_no_cost_of_a_cut(tmp_path):
     assert curves(d)["advantage, uncut"] == near(curves(d)["advantage"])
     assert numbers(page := Page(d, "Policy"), "reward") == [0.5, 0.5]
     assert "the Learner's rewards, which differ from the env's" in page.text
+
+
+def test_another_discount_is_not_blamed_on_the_cut(pole):
+    folder, episode, *_ = pole
+    for options, is_other in ({}, False), ({"gamma": 0.5}, True):
+        d = shown(folder, episode.id_, **options)
+        for step in 1, 5:
+            d.cursor = "agent", step
+            text = Page(d, "Policy").text
+            assert ("not that of GAE with gamma" in text) == is_other
+            assert ("a value stands in" in text) == (step == 1 and not is_other)
+
+
+def test_steps_that_no_batch_held_count_in_the_share_trained_on(tmp_path):
+    """A replay buffer never draws some episodes, and APPO drops some batches."""
+    runner, learner = built(epviz.rllib.capture(ppo(env_config={"max_episode_steps": 4}), tmp_path))
+    for iteration, used in (1, 4), (2, 1), (3, 0):
+        runner._epviz_position = Position(iteration=iteration)
+        chunks = runner.sample(num_episodes=4)
+        skipped = chunks[-1].id_
+        if used:
+            learner.update(episodes=chunks[:used], timesteps={"num_env_steps_sampled_lifetime": 0})
+    runner.stop()
+    d = epviz.show(tmp_path)
+    assert len(d.table) == 12
+    assert json.loads(screen(d).charts["0 trained"])["data"][-1]["y"] == [1, 0.25, 0]
+    assert "no Learner was seen to get 28 steps" in screen(d).sections
+    d.episode = skipped
+    text = Page(d, "Policy").text
+    assert "No train batch was seen to hold this step" in text and "rllib.capture" not in text

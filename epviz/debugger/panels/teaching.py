@@ -16,12 +16,14 @@ from epviz.drawing.learnt import Asked, Taught
 from epviz.io.trained import Trained
 from epviz.report import markup
 from epviz.report.markup import aside, bad, heading, join, muted, paragraph, tag
+from epviz.views.advantages import gae
 from epviz.wording import count
 
 _TITLE = "What this step taught"
 _SEEN = "trained on", "recorded"
 _AS_SHOWN = "in this chunk", "computed"
 _UNCUT = "uncut", "computed"
+_NOT_HELD = "No train batch was seen to hold this step."
 _LINES = "reward", "value", "value target", "advantage"
 
 Columns = dict[tuple[str, str], list[float]]
@@ -31,6 +33,10 @@ def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
     lanes, asked = session.state.lanes, session.extras.asked
     learning = lanes.learning_of(lane)
     if not (learning.has_values or learning.fed):
+        if learning.settings.evaluation:
+            return heading(_TITLE) + aside("Nothing: an evaluation episode is never trained on.")
+        if learning.settings.learner:
+            return heading(_TITLE) + aside(_NOT_HELD)
         return heading(_TITLE) + aside(
             "Not known: no Learner was seen with this episode, and the model left no value. "
             "epviz.rllib.capture records the Learner. An extra model output called vf_preds or "
@@ -52,20 +58,35 @@ def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
         columns |= _computed(_AS_SHOWN, taught, at, cut[at - own.start])
     columns |= _computed(_UNCUT, taught, at, taught.uncut(asked)[at])
     ends = {_AS_SHOWN: taught.horizon(own)}
-    if rows is not None:
+    is_other = rows is not None and _SEEN in columns and _is_other(rows, row, taught, asked)
+    if rows is not None and not is_other:
         ends[_SEEN] = taught.between(0, int(rows.env_t[-1])).stop
     return join(
         heading(_TITLE),
         _fate(taught, at, rows, bool(learning.fed)),
         _table(columns) if columns else None,
-        (
-            _cost(taught, at, columns, key, ends[key])
-            for key in (_AS_SHOWN, _SEEN)
-            if key in columns
-        ),
+        (_cost(taught, at, columns, key, end) for key, end in ends.items() if key in columns),
+        paragraph(
+            f"The Learner's advantage is not that of GAE with {taught.discount(asked)}, even in "
+            "its own chunk. So a difference between the columns is not just the cost of a cut."
+        )
+        * is_other,
         None if rows is None else _gaps(lane, agent_t, rows, row),
         aside(" ".join(_caveats(taught, at, columns, asked))) if learning.has_values else None,
     )
+
+
+def _is_other(rows: Trained, row: int, taught: Taught, asked: Asked) -> bool:
+    """Whether the Learner had another estimator or discount than the computed columns."""
+    if rows.value is None or rows.reward is None or rows.advantage is None:
+        return False
+    is_last = rows.terminated is not None and rows.terminated[-1]
+    after = [] if is_last else [math.nan if rows.next_value is None else rows.next_value]
+    values, (gamma, lambda_, _) = np.append(rows.value[row:], after), taught.discount(asked)
+    with np.errstate(all="ignore"):
+        advantages = gae(rows.reward[row:], values, gamma, lambda_)
+        size = max(np.abs(advantages).max(), np.abs(values).max())
+        return bool(abs(advantages[0] - rows.advantage[row]) > 1e-3 * size + 1e-5)
 
 
 def _computed(key: tuple[str, str], taught: Taught, at: int, advantage: float) -> Columns:
@@ -81,7 +102,7 @@ def _fate(taught: Taught, at: int, rows: Trained | None, has_learner: bool) -> M
             why = "The Learner had a row for it, but did not train its module."
         return paragraph(bad(markup.bold("Not trained on. "), why))
     if rows is None:
-        return aside("No train batch was seen to hold this step.") if has_learner else None
+        return aside(_NOT_HELD) if has_learner else None
     times = int(taught.times[at])
     text = "One train batch held it" if times == 1 else f"{times:,} train batches held it"
     if rows.iteration is not None:
@@ -148,7 +169,7 @@ def _caveats(taught: Taught, at: int, columns: Columns, asked: Asked) -> Iterato
         if (versions := taught.versions(slice(at, everything))) > 1:
             yield (
                 f"The values from here on come from {versions:,} versions of the weights, so "
-                "training also accounts for some of any difference."
+                "training may account for some of any difference."
             )
         if not taught.is_terminated:
             last = taught.until[taught.horizon(slice(0, everything)) - 1]
