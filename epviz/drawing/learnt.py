@@ -14,7 +14,7 @@ from epviz.drawing.briefs import scalar
 from epviz.engine.sums import amounts
 from epviz.engine.view import AgentView, ChunkView, Values, lives_of
 from epviz.io.formats.capture import settings_of
-from epviz.io.trained import Flags, Floats, Trained
+from epviz.io.trained import Flags, Floats, Trained, folded
 from epviz.sources import EpisodeRecord
 from epviz.views.advantages import gae
 
@@ -45,7 +45,7 @@ class Learnt:
     """
 
     def __init__(self, record: EpisodeRecord) -> None:
-        self.truth, self.trained = list(map(ChunkView, record.truth)), record.trained
+        self.truth, self.trained = list(map(ChunkView, record.truth)), folded(record.trained)
         self.fed, self.cuts = FedSteps(record), sorted(stop for _, stop in record.reached)
         self.spans = {(chunk.start, chunk.stop) for chunk in self.truth}
         self.settings = settings_of(record.truth[0])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,3 +57,23 @@ class Trained:
     same_observation: Flags | None = None
     same_action: Flags | None = None
     is_noisy: bool = False
+
+
+def folded(trained: Sequence[Trained]) -> list[Trained]:
+    """Adds the counts of replayed steps to the rows that they repeat. Other counts stay."""
+    found = list(trained)
+    for at, counts in enumerate(trained):
+        if counts.reward is not None:
+            continue
+        left = np.ones(len(counts.env_t), bool)
+        for other, rows in enumerate(found):
+            if rows.reward is not None and rows.agent_id == counts.agent_id:
+                hit = left & np.isin(counts.env_t, rows.env_t)
+                times = rows.times.copy()
+                times[rows.env_t.searchsorted(counts.env_t[hit])] += counts.times[hit]
+                found[other], left = replace(rows, times=times), left & ~hit
+        if not left.all():
+            found[at] = Trained(
+                counts.agent_id, counts.module_id, counts.env_t[left], counts.times[left]
+            )
+    return [rows for rows in found if len(rows.env_t)]

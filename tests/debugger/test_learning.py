@@ -12,6 +12,7 @@ from ray.rllib.utils.postprocessing.value_predictions import compute_value_targe
 from ray.rllib.utils.torch_utils import explained_variance
 
 import epviz
+from epviz.io.trained import Trained, folded
 from epviz.rllib.capturing.positions import Position
 from notebooks.make_capture import Nim
 from tests.debugger.support import Page, click, do, screen
@@ -281,3 +282,18 @@ def test_steps_that_no_batch_held_count_in_the_share_trained_on(tmp_path):
     d.episode = skipped
     text = Page(d, "Policy").text
     assert "No train batch was seen to hold this step" in text and "rllib.capture" not in text
+
+
+def test_rows_that_were_trained_on_again_stand_once_with_their_count():
+    def block(env_t, times, iteration=None, **columns):
+        return Trained("agent", "p", np.array(env_t), np.array(times), iteration, **columns)
+
+    def lines(*blocks):
+        return [(b.env_t.tolist(), b.times.tolist(), b.iteration) for b in folded(blocks)]
+
+    first = block([0, 1], [1, 1], 1, reward=np.ones(2), same_action=np.array([True, False]))
+    again = block([0, 1, 5], [1, 3, 1])
+    assert lines(first, again) == [([0, 1], [2, 4], 1), ([5], [1], None)]
+    assert lines(first, block([1], [1])) == [([0, 1], [1, 2], 1)]
+    assert folded([first, again])[0].same_action.tolist() == [True, False]
+    assert lines(again) == [([0, 1, 5], [1, 3, 1], None)]

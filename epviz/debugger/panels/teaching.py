@@ -106,7 +106,7 @@ def _fate(taught: Taught, at: int, rows: Trained | None, has_learner: bool) -> M
     times = int(taught.times[at])
     text = "One train batch held it" if times == 1 else f"{times:,} train batches held it"
     if rows.iteration is not None:
-        text += f", {'the last ' * (times > 1)}in iteration {rows.iteration:,}"
+        text += f", {'one of them ' * (times > 1)}in iteration {rows.iteration:,}"
     return paragraph(text + ".")
 
 
