@@ -39,9 +39,9 @@ def pendulum(wrapper: Callable[[gym.Env], gym.Env] = gym.Wrapper) -> AlgorithmCo
     return unclipped(ppo(lambda: wrapper(games.pendulum())))
 
 
-def angle_alone(env: gym.Env) -> gym.Env:
-    """A CartPole that needs a frame stack."""
-    return gym.wrappers.TransformObservation(env, lambda seen: seen[2:3], gym.spaces.Box(-1, 1))
+def as_image() -> gym.Env:
+    """RLlib stacks only images."""
+    return gym.wrappers.ReshapeObservation(games.cartpole(), (2, 2, 1))
 
 
 def in_cartpole(name: str, codes: str, wrapper: type, **sizes: int) -> None:
@@ -235,7 +235,7 @@ seed(
     "short-lookback",
     "Four frames are stacked, with the default lookback of 1",
     lambda: (
-        cartpole(angle_alone)
+        ppo(as_image, conv_filters=[[8, 2, 1]])
         .env_runners(env_to_module_connector=piece(FrameStackingEnvToModule, num_frames=4))
         .learners(learner_connector=piece(FrameStackingLearner, num_frames=4))
     ),
