@@ -106,7 +106,8 @@ def play(
         targets = rng.integers(TARGETS, size=(size + 1, agents))
         shown = np.roll(targets, 1, 1) if bug == "swapped-observation" else targets
         taken, inputs = _sampled(rng, actions, shown[:-1], skill, policy)
-        good = _goodness(actions, taken, targets[:-1])
+        applied = np.roll(taken, 1, 1) if bug == "swapped-action" else taken
+        good = _goodness(actions, applied, targets[:-1])
         if pay == "blind":  # Whatever it does, the reward follows what it was shown.
             paid = targets[:-1].astype(float)
         else:

@@ -11,7 +11,8 @@ from gymnasium import spaces
 import epviz
 from epviz.checks import causes
 from epviz.checks.causes import Causes, sample
-from epviz.checks.causes.effects import Gap
+from epviz.checks.causes.effects import Effect, Gap
+from epviz.checks.causes.suspects import suspects_in
 from epviz.checks.examiner import Examiner
 from epviz.checks.scan import outcomes, scan
 from epviz.checks.summary import RunSummary
@@ -77,6 +78,20 @@ def test_each_bug_is_named_for_both_agents_and_nothing_else(bug, game):
 def test_delays_count_the_actors_turns(bug, expected):
     map_, found = look(play(300, bug, turns=True))
     assert (arrows(map_), found) == (expected, [(bug, "p0"), (bug, "p1")] * bool(bug))
+
+
+@pytest.mark.parametrize("actions", ["discrete", "continuous"])
+def test_actions_that_are_applied_to_the_other_agent(actions):
+    map_, found = look(play(600, "swapped-action", actions=actions))
+    assert arrows(map_) == {("p0", "p1", 0), ("p1", "p0", 0)}
+    assert found == [("swapped-reward", "p0"), ("swapped-reward", "p1")]
+
+
+@pytest.mark.parametrize(("share", "named"), [(0.01, ["p0", "p1"]), (0.2, [])])
+def test_a_slight_use_of_the_own_observation_hides_no_swap(share, named):
+    map_, _ = look(play(300, "swapped-observation"))
+    map_.actors["p0"].fits["p0"] = Effect(score=5.0, share=share)
+    assert [suspect.agent for suspect in suspects_in(map_)] == named
 
 
 def test_a_finding_says_what_it_saw_on_how_much_and_that_it_may_be_meant():

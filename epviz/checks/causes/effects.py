@@ -134,12 +134,15 @@ def _effects_of(
     known = np.hstack([ones, seen[:, :most], np.hstack([ones[:, :0], *others])[:, :most]])
     left = np.hstack([_unforeseen(earned, known, own) for earned in rewards.values()])
     plain, depending = _measure(own, ones, left), _measure(own, seen, left)
-    both = list(map(_together, plain, depending))
-    starts = dict(zip(rewards, range(0, len(both), len(DELAYS)), strict=True))
-    at_once, fits = left[:, starts[agent], None], {agent: depending[starts[agent]]}
+    starts = dict(zip(rewards, range(0, len(plain), len(DELAYS)), strict=True))
+    fits = {agent: depending[starts[agent]]}
     for other, sights in views.items():
         if other != agent:
-            (fits[other],) = _measure(own, _latest(sights, own.start), at_once)
+            # An action that is applied to another agent pays by what that agent observed.
+            at_once = left[:, [starts[agent], at := starts[other]]]
+            fits[other], theirs = _measure(own, _latest(sights, own.start), at_once)
+            depending[at] = max(depending[at], theirs, key=lambda effect: effect.score)
+    both = list(map(_together, plain, depending))
     return {paid: tuple(both[at : at + len(DELAYS)]) for paid, at in starts.items()}, fits
 
 

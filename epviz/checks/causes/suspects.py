@@ -16,6 +16,8 @@ SWAPPED_SCORE = 10.0
 """Higher, since in a social dilemma the small cost to the agent itself needs time to show."""
 HINTED_SCORE = 3.0
 """An effect of the agent's own with this score clears it, though it would not be on the map."""
+DWARFED = 0.1
+"""Beside another agent's observation, the own one needs this share of the effect to count."""
 FADED = 0.4
 """An effect that works through the env's state keeps more than this of its size a turn later."""
 
@@ -96,8 +98,13 @@ def _observation(causes: CauseMap, agent: AgentID) -> Iterator[Suspect]:
 
 
 def _fitted_instead(actor: Mover, agent: AgentID) -> list[AgentID]:
-    strong = [other for other, effect in actor.fits.items() if _is_strong(effect)]
-    return strong if _none_of([actor.fits[agent]]) else []
+    """A policy that learns makes a little depend on what it sees, which shows in a long run."""
+    own = actor.fits[agent]
+    return [
+        other
+        for other, effect in actor.fits.items()
+        if _is_strong(effect) and (_none_of([own]) or own.share < DWARFED * effect.share)
+    ]
 
 
 def finding_of(suspect: Suspect, actor: Mover, position: int, since: int | None) -> Finding:
@@ -117,7 +124,7 @@ def finding_of(suspect: Suspect, actor: Mover, position: int, since: int | None)
         saw = (
             f"which action pays {named(agent)} depends on what {named(other)} observes ({share}), "
         )
-        saw += "and not visibly on what it observes itself"
+        saw += "and little or not at all on what it observes itself"
         doubt = "A correct game looks the same if each agent sees what another needs to know."
     message = (
         f"{sentence(saw)}. In {count(actor.steps, 'sampled action')}, that is {effect.score:.0f} "
