@@ -199,7 +199,7 @@ def _edges(lives: list[AgentView]) -> tuple[Any, ...] | None:
     tolerance = TOLERANCE * float(max(np.abs(values).max(), np.abs(targets).max()))
     following = np.stack([values, targets - values], 1)[1:]
     # A cut may lie among the steps, so the last few are tried alone too.
-    fits = (_weights(following[-n:], surplus[:-1][-n:], tolerance) for n in (len(steps), 4))
+    fits = (gae_weights(following[-n:], surplus[:-1][-n:], tolerance) for n in (len(steps), 4))
     start = (float(head[0][0]), float(head[1][0] - head[0][0])) if first.steps.start == 0 else None
     end = None
     if last.end is not None and (last.end.terminated or last.end.truncated):
@@ -223,7 +223,7 @@ def _estimates(life: AgentView, steps: range) -> tuple[Floats, Floats] | None:
     return None if targets is None else (values, targets)
 
 
-def _weights(following: Floats, surplus: Floats, tolerance: float) -> tuple[float, float] | None:
+def gae_weights(following: Floats, surplus: Floats, tolerance: float) -> tuple[float, float] | None:
     """Gamma, and gamma times lambda, if more steps bear them out than it takes to find them."""
     if len(surplus) < 2:
         return None

@@ -134,7 +134,7 @@ def _mismatch(module: Any, account: _Account) -> Finding:
         )
         return basis.finding("logp-mismatch", "error", message, _MORE_LOOKBACK, "cuts", topic)
     if n["changed"] or n["one side"]:
-        seen = f"The two sides got different observations in {count(n['changed'], 'row')}."
+        seen = f"The two sides got different observations in {n['changed']:,} of those rows."
         guess = "The run has connector pieces of its own, so look for one that only one side has."
         message += f" {seen if n['changed'] else guess}"
         return basis.finding("logp-mismatch", "error", message, SAME_INPUTS, "inputs", topic)

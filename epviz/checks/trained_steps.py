@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from epviz.checks.carry_over import STOP_AT_ENDS, TOLERANCE
+from epviz.checks.carry_over import STOP_AT_ENDS, TOLERANCE, gae_weights
 from epviz.checks.findings import (
     ONE_LEARNER,
     Evidence,
@@ -28,6 +27,8 @@ SAME_INPUTS = (
     "it write into the episode with `set_observations`, as MeanStdFilter does. Then the Learner "
     "needs none."
 )
+MIN_FITTED = 6
+"""It takes so many rows to bear out a gamma and a lambda that are not the config's."""
 
 
 class PairedRows(NamedTuple):
@@ -167,12 +168,30 @@ def _advantages(block: PairedRows, settings: CaptureSettings, report: Report) ->
     errors = rows.reward + goes_on * np.append(values[1:], after) - values
     targets = None if rows.value_target is None else rows.value_target - values
     for given in (column for column in (rows.advantage, targets) if column is not None):
-        excess: NDArray[np.float64] = given - errors
-        excess[:-1] -= lambda_ * goes_on[:-1] * given[1:]
         tolerance = TOLERANCE * max(np.abs(given).max(), np.abs(values).max(), abs(after))
-        if np.abs(excess[:-1]).max() <= tolerance / 10 and abs(excess[-1]) > 10 * tolerance:
+        if not abs(given[-1] - errors[-1]) > 10 * tolerance:
+            continue
+        excess = given[:-1] - errors[:-1] - lambda_ * goes_on[:-1] * given[1:]
+        if np.abs(excess).max() <= tolerance / 10 or _is_own_gae(rows, given, tolerance):
             _report_last(block, report, float(given[-1]), float(errors[-1]), tolerance)
             return
+
+
+def _is_own_gae(rows: Trained, advantages: Floats, tolerance: float) -> bool:
+    """Whether all rows but the last are GAE's by other weights, which give the same last one.
+
+    Lambda plays no part in a last row, and after a termination neither does gamma.
+    """
+    if rows.value is None or rows.reward is None or rows.terminated is None or rows.gamma is None:
+        return False
+    surplus = advantages + rows.value - rows.reward
+    if len(surplus) < MIN_FITTED or not np.isfinite(surplus).all():
+        return False
+    weights = gae_weights(np.stack([rows.value, advantages], 1)[1:], surplus[:-1], tolerance)
+    # With no weight on the next advantage there is no recursion that could run on.
+    if weights is None or weights[1] < 0.01:
+        return False
+    return bool(rows.terminated[-1]) or abs(weights[0] - rows.gamma) < 1e-4
 
 
 def _report_last(

@@ -132,7 +132,8 @@ def test_a_filter_in_the_learner_alone(run):
     findings = run(in_learner(scale_observations))
     assert kinds(findings) == {("changed-observation", "warning"), ("logp-mismatch", "error")}
     assert "of 60 actions" in findings[-1].message
-    assert "got different observations" in findings[-1].message
+    assert "got different observations in" in findings[-1].message
+    assert " of those rows. " in findings[-1].message
     done = check(run.folder)
     assert done.exit_code == 1 and "no errors" not in done.stdout
     assert words(done.stdout).endswith("The run as a whole has 1 error.")
@@ -234,6 +235,23 @@ def test_advantages_that_run_across_ends(run, monkeypatch):
     assert kinds(run(drift({"death": 0}))) == {("lost-bootstrap", "error")}
     monkeypatch.setattr(estimation, "compute_value_targets", lambda rewards, **_: rewards * 2)
     assert run(drift({"death": 0})) == []  # Another estimator is the user's own affair.
+
+
+@pytest.mark.parametrize(
+    ("own", "terminates"), [({"lambda_": 0.9}, False), ({"lambda_": 0.9, "gamma": 0.9}, True)]
+)
+def test_a_gae_with_weights_of_its_own(run, monkeypatch, own, terminates):
+    def sound(**columns):
+        return right(**columns | own)
+
+    def leaky(terminateds, truncateds, **columns):
+        return sound(terminateds=terminateds & False, truncateds=truncateds & False, **columns)
+
+    right, env = estimation.compute_value_targets, {"death": 0, "terminates": terminates}
+    monkeypatch.setattr(estimation, "compute_value_targets", leaky)
+    assert kinds(run(drift(env), iterations=1)) == {("advantage-leak", "error")}
+    monkeypatch.setattr(estimation, "compute_value_targets", sound)
+    assert run(drift(env), iterations=1) == []
 
 
 class Paying(Drift):
