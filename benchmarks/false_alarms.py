@@ -70,6 +70,11 @@ def rare_sights(rng: Rng) -> Run:
         yield episode((rng.random(11) < 0.1).astype(int), rng.integers(2, size=10))
 
 
+def rare_changes(rng: Rng) -> Run:
+    for _ in range(log_uniform(rng, 10, 20)):
+        yield episode(rng.random() + (rng.random(6) < 0.1), rng.integers(2, size=5))
+
+
 def natural_ends(rng: Rng) -> Run:
     """Each of a few attempts takes one step or two, so lengths have a highest value."""
     attempts, slow = rng.integers(3, 9), rng.uniform(0.3, 0.8)
@@ -124,6 +129,11 @@ def right_advantages(rng: Rng) -> Run:
 
 CASES: dict[str, tuple[str, type[RunCheck], Callable[[Rng], Run]]] = {
     "A flag that is set at 1 step in 10": ("constant-observation", monotony.Monotony, rare_sights),
+    "A number that is drawn at each reset, and that flag": (
+        "constant-observation",
+        monotony.Monotony,
+        rare_changes,
+    ),
     "One action has 80% to 95%": ("policy-collapsed", monotony.Monotony, favourite_action),
     "Binomial or geometric lengths": (
         "time-limit-as-terminated",

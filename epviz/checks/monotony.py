@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 MIN_CONSTANT, MIN_IN_ONE = 50, 1000
 """Steps. It takes more in a single episode, in which an agent may just be stuck."""
+MIN_STALE_EPISODES, MIN_STALE_STEPS = 10, 3
+"""It takes so many episodes of so many steps to say that `step` never changes an observation."""
 # An action scores 1 if it is the usual one, and -PENALTY if not. The score stops at MAX_SCORE, so
 # that a policy which has recovered is soon cleared.
 PENALTY, MIN_SCORE, MAX_SCORE = 50, 200, 1000
@@ -32,6 +34,10 @@ _GLANCE = 4
 _SHOW_THE_STATE = (
     "Have `reset` and `step` build a new observation from the env's present state, and check "
     "that no wrapper or cast flattens it. A game that has no state needs no change."
+)
+_RENEW = (
+    "Have `step` build a new observation from the env's present state, and check that no wrapper "
+    "returns a stored one. A game whose state is set once, at the reset, needs no change."
 )
 _EXPLORE = (
     "Keep the policy exploring: sample its actions instead of taking the best, raise "
@@ -65,6 +71,7 @@ class Monotony(RunCheck):
 
     def __init__(self) -> None:
         self._sights: dict[AgentID, _Sights] = {}
+        self._stale: dict[AgentID, Basis] | None = {}  # None once any agent has seen a change.
         self._streaks: dict[tuple[AgentID, Any], dict[int | None, _Streak]] = {}
 
     @staticmethod
@@ -79,6 +86,10 @@ class Monotony(RunCheck):
             if len(account.seen) < 2:
                 account.see(sights)
                 account.basis.add(position, outcome, agent, env_t, steps)
+            if len(sights) > 1:
+                self._stale = None
+            elif self._stale is not None and steps >= MIN_STALE_STEPS:
+                account_of(self._stale, agent, Basis).add(position, outcome, agent, env_t, steps)
             if not choices:
                 continue
             streaks = account_of(self._streaks, (agent, module), dict)
@@ -110,6 +121,15 @@ class Monotony(RunCheck):
                 yield account.basis.finding(
                     "constant-observation", "warning", message, _SHOW_THE_STATE, "constant"
                 )
+        for agent, basis in (self._stale or {}).items():
+            is_enough = basis.episodes >= MIN_STALE_EPISODES and basis.steps >= MIN_CONSTANT
+            if is_enough and len(self._sights.get(agent, _Sights()).seen) > 1:
+                message = (
+                    f"{sentence(named(agent))} got a new observation only when an episode began. "
+                    f"It acted on that first one at all {basis.steps:,} steps, so its policy "
+                    "cannot see what happens. That is correct only if an episode has one state."
+                )
+                yield basis.finding("constant-observation", "warning", message, _RENEW, "stale")
         for (agent, _), by_runner in self._streaks.items():
             yield from _collapse(agent, list(by_runner.values()))
 

@@ -89,9 +89,33 @@ def test_constant_observations():
     assert codes(played()) == codes(episodes[:9]) == []
 
 
+def test_observations_that_change_only_at_a_reset():
+    def stale(count, steps=5):
+        return [by_hand([at] * (steps + 1), itertools.cycle([0, 1])) for at in range(count)]
+
+    (finding,) = epviz.check(stale(10))
+    assert (finding.code, finding.severity) == ("constant-observation", "warning")
+    assert "only when an episode began" in finding.message and "all 50 steps" in finding.message
+    assert codes(stale(9, steps=9)) == codes(stale(60, steps=2)) == []
+    assert codes([*stale(10), by_hand([0, 1, 1], [0, 1])]) == []
+
+
+def test_a_speaker_who_only_sees_the_goal_is_no_stale_observation():
+    def game(goal, pace):
+        episode = epviz.MultiAgentEpisode()
+        episode.add_env_reset(observations={"speaker": goal, "listener": goal})
+        for t in range(1, 6):
+            seen = {"speaker": goal, "listener": goal + pace * t}
+            episode.add_env_step(seen, dict.fromkeys(seen, t % 2), dict.fromkeys(seen, 0.0))
+        return episode
+
+    assert codes([game(goal, 1) for goal in range(10)]) == []
+    assert codes([game(goal, 0) for goal in range(10)]) == ["constant-observation"] * 2
+
+
 def test_one_other_sight_anywhere_is_enough():
     assert codes(played(length=30, sight=lambda seen, t: [0, 0, t == 17])) == []
-    assert codes([*played(sight=blind), *played(episodes=1, sight=lambda *_: [1, 1, 1])]) == []
+    assert codes([*played(sight=blind), *played(episodes=1, sight=lambda _, t: [t] * 3)]) == []
 
 
 def by_hand(observations, actions):
