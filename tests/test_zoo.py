@@ -33,7 +33,7 @@ def test_every_case_makes_a_valid_config():
 
 
 def test_the_page_has_a_row_for_each_case():
-    page = (Path(__file__).parents[1] / "docs" / "zoo.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "zoo.md").read_text().split("## Seeded bugs")[1]
     assert re.findall(r"^\| ([a-z][a-z-]*) \|", page, re.M) == list(CASES)
 
 
