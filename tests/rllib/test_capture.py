@@ -143,7 +143,7 @@ def true_episodes(folder):
 
 
 def chunks(folder):
-    return [entry.read() for entry in entries(folder) if entry.handed_on]
+    return [entry.read() for entry in entries(folder) if entry.handed_on and not entry.is_fed]
 
 
 def content(episode):
