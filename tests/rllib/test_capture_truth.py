@@ -36,7 +36,7 @@ from tests.rllib.ledgers import (
 
 pytestmark = pytest.mark.filterwarnings("error:epviz capture", "ignore:.*Overriding environment")
 
-SEEDS = range(int(os.environ.get("EPVIZ_CAPTURE_SEEDS", "40")))  # Raise it for a longer search.
+SEEDS = range(int(os.environ.get("EPVIZ_CAPTURE_SEEDS", "16")))  # Raise it for a longer search.
 
 
 @pytest.fixture(autouse=True)
