@@ -19,8 +19,6 @@ os.environ.update(
     RAY_ENABLE_AUTO_CONNECT="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    # torch: the tests' models are tiny, and its idle threads would spin beside the other workers.
-    OMP_NUM_THREADS="1",
     # pygame, which PettingZoo's games import: no window, no sound, no greeting.
     SDL_VIDEODRIVER="dummy",
     SDL_AUDIODRIVER="dummy",
@@ -35,12 +33,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("epviz")
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    """One more than there are cores, since tests often wait for a browser or for Ray."""
-    return (os.cpu_count() or 1) + 1
 
 
 @pytest.fixture(autouse=True)
