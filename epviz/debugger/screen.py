@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from epviz.debugger.html import toolbar
+from epviz.debugger.html.frame_pane import frame_pane
 from epviz.debugger.html.run_sections import band_of, run_screen
 from epviz.debugger.panels import PANELS
 from epviz.debugger.session import Session, Sheet
@@ -37,6 +38,7 @@ class Screen(NamedTuple):
 
     toolbar: str = ""
     navigation: str = ""
+    controls: str = ""  # Those of a live env.
     notice: str = ""
     sections: str = ""  # The Run screen. The parts from `overview` on are the Episode screen.
     charts: dict[str, str] | None = None  # Its figures, as JSON.
@@ -45,6 +47,7 @@ class Screen(NamedTuple):
     window: list[int] | None = None  # On the overview strip, which is hidden without one.
     figure: str = ""  # As JSON.
     overlay: list[dict[str, Any]] | None = None  # The cursor and the selection.
+    frame: str = ""
     tabs: str = ""
     panel: str = ""
     playing: bool = False
@@ -68,7 +71,7 @@ def open_session(
 def screen_of(session: Session) -> Screen:
     if session.on_run:
         html, figures = run_screen(session)
-        head = toolbar.toolbar(session), "", _notice(session)
+        head = toolbar.toolbar(session), "", "", _notice(session)
         return Screen(*head, html, dict(figures), band_of(session.whole))
     sheet = session.memo("sheet", session.panel_inputs, lambda: _sheet(session))
     notice = _notice(session)
@@ -79,6 +82,7 @@ def screen_of(session: Session) -> Screen:
     return screen._replace(
         toolbar=toolbar.toolbar(session),
         notice=notice,
+        frame=frame_pane(session),
         tabs=_tabs(session),
         panel=tag("div", "epviz-panel", sheet.html, role="tabpanel", data_key=session.panel.title),
         playing=session.playing,

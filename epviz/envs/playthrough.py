@@ -184,7 +184,7 @@ class _Playthrough:
         module_id = self.episode.module_for(agent) if history is None else history.module_id
         module_id = DEFAULT_MODULE_ID if module_id is None else module_id
         latest = self._latest.get(agent, (None, None))
-        situation = Situation(agent, module_id, history, *latest, self._driver.env)
+        situation = Situation(agent, module_id, history, *latest, self._driver.env, self.episode)
         choice = self._chooser.choose(situation)
         return choice, freeze(choice)
 

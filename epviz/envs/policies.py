@@ -27,10 +27,11 @@ _PREDICT = {"state", "episode_start"}
 
 
 class Choice(NamedTuple):
-    """An action for the env, and what else the policy put out."""
+    """An action for the env, what else the policy put out, and what it was given."""
 
     action: Any
     outputs: Mapping[str, Any] | None = None
+    inputs: Any = None
 
 
 class Situation(NamedTuple):
@@ -42,6 +43,7 @@ class Situation(NamedTuple):
     observation: Any
     info: Any
     env: Any
+    episode: Any
 
 
 class Actor:

@@ -96,6 +96,7 @@ class Session:
         self._begin(source, follow)
         self.panels, self.panel = panels, panels[0]
         self.playing, self.search = False, Search()
+        self.no_frames: str | None = None  # Why a live env gives none.
         self.popup: str | None = None  # "agents", "signals" or "help"
         self.notice: str | Exception | None = None
         self.progress: Callable[[str], object] = _ignore

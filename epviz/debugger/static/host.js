@@ -87,13 +87,13 @@ function mount(root, model, link, hasStopped, signal) {
     return holder;
   };
 
-  const [toolbar] = ["toolbar", "navigation", "notice"].map(sheet);
+  const [toolbar] = ["toolbar", "navigation", "controls", "notice"].map(sheet);
   const strip = element(root, "epviz-overview");
   const status = element(element(root, "epviz-status"), "");
   const redrawCharts = mountCharts(sheet("sections"), model, link, signal);
   ["sections", "charts", "band"].forEach((part) => on(part, redrawCharts));
   const timeline = element(root, "epviz-timeline");
-  ["tabs", "panel"].forEach(sheet);
+  ["frame", "tabs", "panel"].forEach(sheet);
 
   const overview = mountOverview(strip, model, link, () => timeline.focus({ preventScroll: true }));
   on("overview", overview.showMarks);
