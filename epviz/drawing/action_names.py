@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import EnumMeta
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from epviz.drawing.briefs import brief, host_array
 from epviz.engine.values import Keys, named_parts
-from epviz.engine.view import AgentView
 from epviz.wording import shorten
+
+
+class Whose(Protocol):
+    """The agent whose action is named."""
+
+    @property
+    def id(self) -> Any: ...
+
+    @property
+    def module_id(self) -> Any: ...
 
 
 class ActionNames:
@@ -20,23 +29,23 @@ class ActionNames:
     def __init__(self, names: Any = None) -> None:
         self._names = None if names is None else _as_dicts(names)
 
-    def option(self, life: AgentView, path: Keys, index: int) -> str | None:
+    def option(self, who: Whose, path: Keys, index: int) -> str | None:
         """Of an option of the part of the action at `path`, or of one number of a Box."""
         names = self._names or {}
-        own = (names.get(key) for key in (life.id, life.module_id))
+        own = (names.get(key) for key in (who.id, who.module_id))
         # An agent may be called 0, as the first part of a nested action is.
         is_nested = bool(path) and _lookup(names, (*path, index)) is not None
         if not is_nested:
             names = next((one for one in own if isinstance(one, dict)), names)
         return _lookup(names, (*path, index))
 
-    def text(self, life: AgentView, action: Any, limit: int = 24, digits: int = 4) -> str:
+    def text(self, who: Whose, action: Any, limit: int = 24, digits: int = 4) -> str:
         """A whole action in one line."""
         if self._names is None and digits == 4:
             return brief(action, limit)
-        return shorten(self._text(life, (), action, digits), limit)
+        return shorten(self._text(who, (), action, digits), limit)
 
-    def _text(self, life: AgentView, path: Keys, action: Any, digits: int) -> str:
+    def _text(self, who: Whose, path: Keys, action: Any, digits: int) -> str:
         parts: Any = named_parts(action)
         if parts is None and (array := host_array(action)) is not None and 0 < array.size <= 6:
             if array.size > 1:
@@ -45,11 +54,11 @@ class ActionNames:
                 number = array.item()
                 return f"{number:.{digits}g}" if abs(number) < 100 else brief(number)
             elif array.dtype.kind in "iu":
-                name = self.option(life, (*path, *(0,) * array.ndim), array.item())
+                name = self.option(who, (*path, *(0,) * array.ndim), array.item())
                 return name or str(array.item())
         if parts is None:
             return brief(action)
-        return ", ".join(self._text(life, (*path, key), part, digits) for key, part in parts)
+        return ", ".join(self._text(who, (*path, key), part, digits) for key, part in parts)
 
 
 def _lookup(names: Any, keys: Keys) -> str | None:

@@ -76,16 +76,18 @@ class Actor:
             known["more"] = self._for_predict(situation)
         batched = self._views is not None
         converts = batched or self._device is not None
-        if converts:
-            result = self._on_inputs(situation, space, rng, known)
-        else:
-            result = self._call(observation=situation.observation, **known)
+        inputs = self._converted(situation) if converts else situation.observation
+        with self._torch.no_grad() if self._torch else nullcontext():
+            if converts and hasattr(self._policy, "forward_exploration"):
+                result = _unsquashed(self._explore(inputs, rng), space)
+            else:
+                result = self._call(observation=inputs, **known)
         if _has_state(result, space, predicts):
             result, self._state = result
             # A Discrete action comes as an array, which many envs cannot look up.
             result = result[()] if isinstance(result, np.ndarray) else result
         self._has_acted = True
-        action, outputs = _split(result, space)
+        action, outputs, _ = _split(result, space)
         if converts or device_in(action) is not None:
             env_device = device_in(situation.observation)
             action = map_with_space(
@@ -93,7 +95,7 @@ class Actor:
             )
         if batched and outputs:
             outputs = {key: map_leaves(_first, value) for key, value in outputs.items()}
-        return Choice(action, outputs)
+        return Choice(action, outputs, inputs)
 
     def _for_predict(self, situation: Situation) -> dict[str, Any]:
         """What Stable-Baselines3's own loops pass to recurrent and to maskable models."""
@@ -106,16 +108,10 @@ class Actor:
             more["action_masks"] = map_leaves(leaves.to_host, mask)
         return more
 
-    def _on_inputs(
-        self, situation: Situation, space: Any, rng: np.random.Generator, known: dict[str, Any]
-    ) -> Any:
-        """Calls the policy with its input dict, or with the observation on its device."""
+    def _converted(self, situation: Situation) -> Any:
+        """The policy's input dict, or the observation, on its device."""
         device = device_in(situation.observation) if self._device is None else self._device
-        inputs = map_leaves(lambda leaf: _on(leaf, device), self._inputs(situation))
-        with self._torch.no_grad() if self._torch else nullcontext():
-            if hasattr(self._policy, "forward_exploration"):
-                return _unsquashed(self._explore(inputs, rng), space)
-            return self._call(observation=inputs, **known)
+        return map_leaves(lambda leaf: _on(leaf, device), self._inputs(situation))
 
     def _part_for(self, situation: Situation) -> "Actor":
         module_id, name = situation.module_id, named(situation.agent_id)
@@ -136,7 +132,7 @@ class Actor:
         return build(agent, self._views, agent.held[-1], trusting=True)
 
     def _explore(self, inputs: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        """Runs an RLModule as RLlib's runners do: with a time axis if it has a state."""
+        """Runs an RLModule as RLlib's runners do. If it has a state, `inputs` get a time axis."""
         module = self._policy
         timed = [key for key in inputs if key not in ("state_in", "seq_lens")]
         for key in timed if "state_in" in inputs else ():
