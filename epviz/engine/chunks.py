@@ -6,9 +6,11 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import TypeVar
 
 from epviz.engine.construction import settle
 from epviz.engine.errors import AgentID, Violation
+from epviz.engine.film import Film, Frame
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.values import copied
@@ -16,6 +18,7 @@ from epviz.engine.window import Provenance
 from epviz.wording import LONE_AGENT
 
 Chunk = MultiAgentEpisode | SingleAgentEpisode
+ChunkT = TypeVar("ChunkT", MultiAgentEpisode, SingleAgentEpisode)
 Chunks = Sequence[MultiAgentEpisode]
 """In order. A single-agent episode comes through `as_multi_agent`."""
 
@@ -78,6 +81,27 @@ def set_provenance(chunk: Chunk, provenance: Provenance) -> None:
 def set_origin(chunk: Chunk, run: object) -> None:
     """Lets what else is known of a run follow one of its chunks, for as long as both live."""
     chunk._window.origin = run
+
+
+def add_frame(chunk: Chunk, env_t: int, frame: Frame | None) -> None:
+    """Keeps what the env drew at an env step that the chunk holds. None is no frame."""
+    if frame is not None:
+        add_frames(chunk, [(env_t, frame)])
+
+
+def add_frames(chunk: Chunk, shots: Iterable[tuple[int, Frame]]) -> None:
+    """The same for several, in order. Those of env steps that the chunk lacks are left out."""
+    window = chunk._window
+    held = range(window.start - window.lookback, window.stop + 1)
+    window.film = (window.film or Film()).plus(shot for shot in shots if shot[0] in held) or None
+
+
+def without_frames(chunk: ChunkT) -> ChunkT:
+    """The chunk itself if it has no frames, or else a copy that has none."""
+    if chunk._window.film:
+        chunk = chunk.__copy__()
+        chunk._window.film = None
+    return chunk
 
 
 def as_arrays(chunk: Chunk) -> Chunk:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import copy
+import operator
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -121,6 +122,20 @@ class Episode(ABC):
     ) -> None:
         """Overwrites an extra output. With no indices, a single-agent episode adds a new one."""
         self._set(EXTRAS, key, new_data, at_indices, neg_index_as_lookback)
+
+    def get_frame(self, env_t: int = -1) -> Any:
+        """What the env drew at an env step: an array of bytes, or text. None if it was not kept.
+
+        `env_t` counts from the episode's reset, as the timeline does, also in a later chunk. A
+        negative one counts back from the chunk's end.
+        """
+        window = self._readable()
+        first, at = window.start - window.lookback, operator.index(env_t)
+        at += window.stop + 1 if at < 0 else 0
+        if not first <= at <= window.stop:
+            raise IndexError(f"Expected an env step from {first} to {window.stop}, got {env_t}.")
+        frame = window.film.at(at) if window.film else None
+        return None if frame is None else frame.value()
 
     def validate(self) -> None:
         """Raises EpisodeError if the columns do not fit each other."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from epviz.engine import leaves
 from epviz.engine.errors import AgentID, EpisodeError
+from epviz.engine.film import Film
 from epviz.engine.savepoints import restore, savepoint
 from epviz.engine.track import End, Hanging, Track
 from epviz.engine.values import copied, on_host, same
@@ -56,6 +57,9 @@ def _append_window(left: Window, right: Window, inferred: bool) -> None:
     left.violations.extend(
         [v for v in right.violations if v.env_t > edge or v not in left.violations]
     )
+    if right.film:
+        first = edge + 1 if left.film and left.film.at(edge) else edge
+        left.film = (left.film or Film()).plus(right.film.between(first, right.stop))
     left.stop, left.inferred = right.stop, inferred
     left.is_reset |= right.is_reset
     left.terminated |= right.terminated

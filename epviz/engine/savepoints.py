@@ -16,7 +16,7 @@ from epviz.engine.window import Window
 
 Savepoint: TypeAlias = tuple[Any, ...]
 
-_WINDOW = ("stop", "is_reset", "terminated", "truncated", "inferred", "device")
+_WINDOW = ("stop", "is_reset", "terminated", "truncated", "inferred", "device", "film")
 _TRACK = tuple(field.name for field in fields(Track))
 _of_window, _of_track = attrgetter(*_WINDOW), attrgetter(*_TRACK)
 

@@ -13,6 +13,7 @@ from epviz.engine import construction, states
 from epviz.engine.buffer import InfiniteLookbackBuffer
 from epviz.engine.episode import Episode, return_text
 from epviz.engine.errors import AgentID, EpisodeError, Violation
+from epviz.engine.film import Film
 from epviz.engine.leaves import move
 from epviz.engine.lookups import Indices
 from epviz.engine.rllib_layout import exporter, importer
@@ -123,6 +124,9 @@ class SingleAgentEpisode(Episode):
         )
         window.packed, window.device = self._window.packed, self._window.device
         window.provenance = self._window.provenance
+        if film := self._window.film:
+            steps = enumerate(source.obs_t[source.back :], source.t0 + source.back)
+            window.film = Film((t, frame) for t, env_t in steps if (frame := film.at(env_t)))
         return window
 
     def _writable(self, operation: str) -> Window:
@@ -379,7 +383,7 @@ class SingleAgentEpisode(Episode):
     def get_state(self) -> dict[str, Any]:
         """Plain data in RLlib's layout, which the `from_state` of either library reads."""
         state = {**self._identity(), **exporter.single_agent_state(self)}
-        if self.violations and not self._is_view:
+        if (self.violations or self._window.film) and not self._is_view:
             state["window"] = states.window_state(self._window)
         return state
 

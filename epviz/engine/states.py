@@ -10,6 +10,7 @@ from epviz.engine.census import Departed, Departure
 from epviz.engine.columns import Column, column_of
 from epviz.engine.construction import infos_column, settle
 from epviz.engine.errors import UnsupportedError, Violation
+from epviz.engine.film import Film, Frame
 from epviz.engine.leaves import Device
 from epviz.engine.track import End, Track
 from epviz.engine.values import copied, freeze, thaw
@@ -52,7 +53,14 @@ def window_state(window: Window) -> dict[str, Any]:
             (v.code, v.agent_id, v.env_t, v.message, thaw(v.data)) for v in window.violations
         ],
         **_departed_state(window),
+        **_film_state(window.film),
     }
+
+
+def _film_state(film: Film | None) -> dict[str, Any]:
+    if not film:
+        return {}
+    return {"frames": [(t, frame.width, frame.height, frame.packed()) for t, frame in film]}
 
 
 def _departed_state(window: Window) -> dict[str, Any]:
@@ -81,6 +89,11 @@ def window_from_state(state: Mapping[str, Any]) -> Window:
         latest, count, terminated = state["departed"]
         window.departed = Departed(map(Departure._make, latest), int(count), bool(terminated))
         window.indices = dict(zip(window.tracks, map(int, state["indices"]), strict=True))
+    if "frames" in state:
+        window.film = Film(
+            (int(env_t), Frame(int(width), int(height), memoryview(data).tobytes()))
+            for env_t, width, height, data in state["frames"]
+        )
     settle(window, state["packed"], devices)
     window.validate()
     return window

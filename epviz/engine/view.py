@@ -22,6 +22,7 @@ from numpy.typing import ArrayLike, NDArray
 from epviz.engine import joins, stamps
 from epviz.engine.columns import Column, Packed, Rows
 from epviz.engine.errors import AgentID, Violation
+from epviz.engine.film import Film, Frame
 from epviz.engine.leaves import Device
 from epviz.engine.mappings import Thawed
 from epviz.engine.multi_agent import MultiAgentEpisode
@@ -46,6 +47,7 @@ __all__ = [
 ]
 
 Ints = NDArray[np.int64]
+_NO_FILM = Film()
 
 
 def _field(path: str) -> Any:
@@ -100,6 +102,14 @@ class ChunkView:
     def has_inputs(self) -> bool:
         """Whether a capture saw the model's inputs for any agent."""
         return any(track.inputs for track in self._window.tracks.values())
+
+    @property
+    def film(self) -> Film:
+        """What the env drew, from the lookback to `stop`. Listing the frames reads none."""
+        return self._window.film or _NO_FILM
+
+    def frame_at(self, env_t: int) -> Frame | None:
+        return self.film.at(env_t)
 
     def newcomer(self, agent: AgentID) -> AgentView | None:
         """One agent, at a cost that grows only with the number of those that joined after it."""

@@ -14,6 +14,7 @@ from epviz.engine import stamps
 from epviz.engine.census import FEW, Census, Departed, Departure
 from epviz.engine.columns import Column, Rows
 from epviz.engine.errors import AgentID, EpisodeError, Violation
+from epviz.engine.film import Film
 from epviz.engine.leaves import Device
 from epviz.engine.sums import total
 from epviz.engine.track import Hanging, Track
@@ -70,11 +71,12 @@ class Window:
     origin: Any = None  # The run that it was read from. Copies and slices keep it; states do not.
     departed: Departed | None = None
     indices: dict[AgentID, int] | None = None  # With `departed`: see `index_of`. It never changes.
+    film: Film | None = None  # What the env drew, lookback included.
     counted: Census | None = field(default=None, init=False)  # Dropped when the past is edited.
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A pickle of an episode's `extra_model_outputs` holds the window itself."""
-        newer = dict.fromkeys(("origin", "departed", "indices"))
+        newer = dict.fromkeys(("origin", "departed", "indices", "film"))
         for name, value in {**newer, **state[1], "counted": None}.items():
             setattr(self, name, value)
         if "provenance" not in state[1]:
@@ -255,6 +257,7 @@ class Window:
             self.origin,
             departed,
             indices and {agent: indices[agent] for agent in tracks},
+            self.film and self.film.between(start - reach, stop),
         )
 
     def _cast(
@@ -279,6 +282,7 @@ class Window:
             )
         successor = self.slice(self.stop, self.stop, lookback, keep_crossing=True)
         successor.violations, successor.provenance = [], Provenance.CUT
+        successor.film = successor.film and Film(successor.film)
         for track in successor.tracks.values():
             track.map_columns(lambda column: column.compact())
         return successor
