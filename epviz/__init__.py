@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from epviz import envs as envs
 from epviz import testing as testing
 from epviz.checks import Finding, check, diff
 from epviz.drawing import timeline
@@ -14,11 +15,11 @@ from epviz.engine import (
     concat,
 )
 from epviz.engine.episode import Episode as _Episode
-from epviz.envs import record
 from epviz.io import former_names as _former_names  # noqa: F401
 from epviz.io.errors import LoadError
 from epviz.io.formats.epv.epv_files import save
 from epviz.io.loader import load
+from epviz.live.recording import record
 from epviz.report.stills import episode_html as _episode_html
 from epviz.rllib.exchange import from_rllib, to_rllib
 from epviz.tables.tabling import table
@@ -54,6 +55,7 @@ __all__ = [
 ]
 
 _Episode._draw = _episode_html
+vars(envs)["record"] = record  # It is offered there too, but builds on later layers.
 
 
 def __getattr__(name: str) -> Any:

@@ -15,8 +15,8 @@ from epviz.checks.scan import outcomes
 from epviz.checks.suite import check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
 from epviz.engine.view import ChunkView
-from epviz.envs import record
 from epviz.io.errors import LoadError
+from epviz.live.recording import record
 from epviz.rllib.replaying import Replay
 from epviz.sources import Episodes, episodes_of
 from epviz.wording import count, printable, shorten

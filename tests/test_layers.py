@@ -17,6 +17,7 @@ LAYERS = [
     "io",
     "sources",
     "checks",
+    "live",
     "tables",
     "rllib",
     "testing",
@@ -92,10 +93,11 @@ def test_a_run_is_read_and_checked_in_one_way():
     assert users("executescript", "executemany") == {
         f"io/{name}.py" for name in ("file_list", "index", "tracer", "run_map", "cache")
     }
-    # Beside the loop, two places check one episode that they have made themselves.
+    # Beside the loop, three places check one episode that they have made themselves.
     assert importers("epviz.checks.suite.check_episode", "epviz.checks.suite.check_record") == {
         "checks/examiner.py",
         "debugger/session/diagnosis.py",
+        "live/breakpoints.py",
         "rllib/replaying.py",
     }
 

@@ -11,9 +11,9 @@ from epviz.checks import check
 from epviz.course.lessons import CAPTURE, course_folder
 from epviz.course.script import parse, play
 from epviz.engine import MultiAgentEpisode
-from epviz.envs import record
 from epviz.envs.examples import Rescue
 from epviz.io.loader import load
+from epviz.live.recording import record
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 
 # The lessons print these rows in their questions.

@@ -1,6 +1,3 @@
-"""Recording Gymnasium, PettingZoo and RLlib-style envs."""
+"""Stepping Gymnasium, PettingZoo and RLlib-style envs."""
 
 from epviz.envs import examples as examples
-from epviz.envs.playthrough import record
-
-__all__ = ["record"]

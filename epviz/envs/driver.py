@@ -111,7 +111,7 @@ class Driver(ABC):
         """Call the env's `reset`, with the seed if there is one and `reset` takes it."""
         if seed is None:
             return self.env.reset()
-        if _takes_seed(self.env.reset):
+        if takes_seed(self.env.reset):
             return self.env.reset(seed=seed)
         self.report(
             "no-seed",
@@ -122,7 +122,7 @@ class Driver(ABC):
         return self.env.reset()
 
 
-def _takes_seed(reset: Any) -> bool:
+def takes_seed(reset: Any) -> bool:
     try:
         inspect.signature(reset).bind_partial(seed=0)
     except TypeError:

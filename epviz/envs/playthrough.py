@@ -1,12 +1,12 @@
-"""`record`: run an env, and keep what happened as episodes."""
+"""Playing an env one step at a time, and keeping what happened as an episode."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import gymnasium
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
-from epviz.engine.chunks import drop_later_violations, note_violations
+from epviz.engine.chunks import add_frame, drop_later_violations, note_violations
 from epviz.engine.errors import require_int
 from epviz.engine.leaves import resolve_device
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
@@ -15,9 +15,10 @@ from epviz.engine.view import AgentView, ChunkView
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
 from epviz.envs.buffer_watch import BufferWatch
-from epviz.envs.driver import Driver, EnvResult, describe, env_attribute
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, env_attribute
 from epviz.envs.infos import without_large_objects
 from epviz.envs.policies import Choice, Situation
+from epviz.envs.rendering import take_frame
 from epviz.envs.step_drivers import (
     GymnasiumDriver,
     ParallelDriver,
@@ -28,96 +29,58 @@ from epviz.envs.step_drivers import (
 from epviz.envs.vec_envs import OnlyEnv, is_vec_env
 from epviz.wording import named
 
-_ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
+ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
 
 MAX_SILENCE = 100_000
 """With no `max_steps`, an episode stops after this many env steps in a row with no observation."""
 
 
-def record(
-    env: Any,
-    policy: Policies = None,
-    *,
-    episodes: int = 1,
-    max_steps: int | None = None,
-    seed: int | None = None,
-    agent_to_module_mapping_fn: _ModuleMapping | None = None,
-    views: Any = None,
-    device: Any = None,
-) -> list[Any]:
-    """Play episodes in a Gymnasium, PettingZoo (AEC or parallel) or RLlib-style multi-agent env.
-
-    An env that breaks its protocol is still recorded: see `episode.violations`. If the env or the
-    policy raises, the exception carries what was recorded until then as `epviz_episodes`.
-
-    Args:
-        env: The env. It is reset for each episode, unless it has just begun another game by
-            itself, and it is not closed.
-        policy: A function from an observation to an action. It also gets the agent's id and info
-            if it has parameters named `agent_id` (or `agent`) and `info`. A dict gives each agent
-            id or module id its own policy. None plays at random, within the `"action_mask"` of the
-            observation or the info. To store extra model outputs, return `(action, outputs)`, or a
-            dict of outputs with the action under `"actions"`. A Stable-Baselines3 model, or its
-            `predict` method, is a policy too.
-        episodes: How many episodes to play.
-        max_steps: The most env steps of each episode. One that reaches it is left unfinished: it
-            is neither terminated nor truncated.
-        seed: Episode `i` seeds the env's reset and the random actions with `seed + i`.
-        agent_to_module_mapping_fn: `(agent_id, episode) -> module_id`, as in RLlib.
-        views: View requirements, or a dict of them by module id. The policy then gets an input
-            dict in place of the observation, and its results may have a batch axis of 1. A policy
-            with `view_requirements` or `get_initial_state` always gets one.
-        device: Gives the policy tensors there. By default a torch module gets them on its own.
-
-    Returns:
-        A `MultiAgentEpisode` for each episode, or a `SingleAgentEpisode` for a Gymnasium env.
-
-    Example:
-        >>> from epviz.envs.examples import TicTacToe
-        >>> first_free = lambda observation: observation["action_mask"].argmax()
-        >>> record(TicTacToe(), first_free)[0].get_actions(agent_ids="o", env_steps=False)
-        {'o': [np.int64(1), np.int64(3), np.int64(5)]}
-    """
-    if is_vec_env(env) and env.num_envs == 1:
-        env = OnlyEnv(env)
-    driver_class = _driver_class(env)
-    require_int("episodes", episodes, least=1)
-    if max_steps is not None:
-        require_int("max_steps", max_steps, least=0)
-    if seed is not None:
-        require_int("seed", seed, least=0)
-    if agent_to_module_mapping_fn is not None and not driver_class.multi_agent:
-        raise ValueError(
-            f"agent_to_module_mapping_fn needs a multi-agent env, but {type(env).__name__} was "
-            "recognised as a single-agent one. Leave it out, or give the env possible_agents."
-        )
-
-    device = None if device is None else resolve_device(device)
-    runs: list[_Playthrough] = []
-    try:
-        for index in range(episodes):
-            episode_seed = None if seed is None else int(seed) + index
-            driver = driver_class(env)
-            chooser = Chooser(policy, views, device, driver, episode_seed)
-            resumes = bool(runs) and runs[-1].restarted
-            runs.append(_Playthrough(driver, chooser, episode_seed, agent_to_module_mapping_fn))
-            runs[-1].play(max_steps, resumes)
-    except (Exception, KeyboardInterrupt) as error:
-        if runs:  # Otherwise an argument is wrong, and the env has not been touched.
-            doing = f"{runs[-1].doing} in episode {len(runs) - 1}"
-            _explain(error, doing, [run.salvage() for run in runs if run.started])
-        raise
-    return [run.episode for run in runs]
-
-
-class _Playthrough:
-    """The playing of one episode."""
+class Stage:
+    """An env, and how it is to be played. Bad arguments are refused before the env is touched."""
 
     def __init__(
-        self, driver: Driver, chooser: Chooser, seed: int | None, mapping: _ModuleMapping | None
+        self,
+        env: Any,
+        policy: Policies,
+        seed: int | None,
+        mapping: ModuleMapping | None,
+        views: Any,
+        device: Any,
     ) -> None:
-        self._driver, self._chooser, self._seed = driver, chooser, seed
-        self._latest: dict[Hashable, tuple[Any, Any]] = {}  # each agent's observation and info
+        self.env = OnlyEnv(env) if is_vec_env(env) and env.num_envs == 1 else env
+        self._driver_class = _driver_class(self.env)
+        if seed is not None:
+            require_int("seed", seed, least=0)
+        if mapping is not None and not self._driver_class.multi_agent:
+            raise ValueError(
+                f"agent_to_module_mapping_fn needs a multi-agent env, but {type(env).__name__} was "
+                "recognised as a single-agent one. Leave it out, or give the env possible_agents."
+            )
+        self._policy, self._seed, self._mapping, self._views = policy, seed, mapping, views
+        self._device = None if device is None else resolve_device(device)
+
+    def playthrough(self, number: int) -> "Playthrough":
+        """Episode `number`, before its reset."""
+        seed = None if self._seed is None else int(self._seed) + number
+        driver = self._driver_class(self.env)
+        chooser = Chooser(self._policy, self._views, self._device, driver, seed)
+        return Playthrough(driver, chooser, seed, self._mapping)
+
+
+class Playthrough:
+    """The playing of one episode. A lone agent's id is None.
+
+    Attributes:
+        latest: What the last reset or step gave, and who is to act next.
+        doing: For the message, should the env or the policy raise.
+    """
+
+    def __init__(
+        self, driver: Driver, chooser: Chooser, seed: int | None, mapping: ModuleMapping | None
+    ) -> None:
+        self.driver, self._chooser, self.seed = driver, chooser, seed
+        self.latest = EnvResult()
+        self._observed: dict[Hashable, tuple[Any, Any]] = {}  # each agent's observation and info
         self._agents: dict[Hashable, AgentView | None] = {}
         self._buffers = BufferWatch()
         self._observed_at = 0  # the latest env step at which any agent observed
@@ -135,68 +98,90 @@ class _Playthrough:
             )
 
     @property
-    def restarted(self) -> bool:
-        return self._driver.restarted
+    def running(self) -> bool:
+        return self.started and self.driver.running
 
     def salvage(self) -> Any:
         """The episode, with nothing of a step that an exception has cut short."""
+        self._keep_violations()
         drop_later_violations(self.episode)
         return self.episode
 
-    def play(self, max_steps: int | None, resumes: bool) -> None:
-        """Reset, and step until the episode ends, the env breaks, or `max_steps` have passed."""
-        driver = self._driver
-        try:
-            step = driver.resume(self._seed) if resumes else driver.reset(self._seed)
-            self._add_reset(step or EnvResult())
-            self.started = True
-            while step is not None and driver.running and driver.env_t != max_steps:
-                choices = {agent: self._choose(agent) for agent in step.actors}
-                actions = {agent: choice.action for agent, (choice, _) in choices.items()}
-                driver.env_t += 1
-                self.doing = f"taking env step {driver.env_t}"
-                step = driver.step(actions)
-                self._keep_violations()
-                if step is not None:
-                    self._add_step(step, {a: kept for a, (_, kept) in choices.items()})
-                if driver.running and self.episode.is_done:
-                    driver.give_up(
-                        "ended-early",
-                        None,
-                        "Every agent that has observed so far is done, which ends an episode, but "
-                        "the env wants to go on. Keep one agent alive, or end the env's episode.",
-                    )
-                elif driver.running and max_steps is None:
-                    self._stop_if_stalled()
-        finally:
-            self._keep_violations()
+    def reset(self, resumes: bool = False) -> None:
+        """It `resumes` on an env that has begun another game by itself."""
+        driver = self.driver
+        step = driver.resume(self.seed) if resumes else driver.reset(self.seed)
+        self._add_reset(step or EnvResult())
+        self.latest, self.started = step or EnvResult(), True
+        self._keep_violations()
 
-    def _stop_if_stalled(self) -> None:
-        if self._driver.env_t - self._observed_at >= MAX_SILENCE:
-            message = f"No agent has observed for {MAX_SILENCE:,} env steps."
-            self._driver.give_up("no-progress", None, message)
+    def life(self, agent: Hashable) -> AgentView | None:
+        """None if the episode has never heard of the agent."""
+        if (life := self._agents.get(agent)) is None:
+            life = self._agents[agent] = ChunkView(self.episode).newcomer(agent)
+        return life
 
-    def _choose(self, agent: Hashable) -> tuple[Choice, Choice]:
-        """The choice, and a copy of it, since policies and envs reuse their buffers."""
-        self.doing = f"choosing the action of {named(agent)} at env step {self._driver.env_t}"
-        if (history := self._agents.get(agent)) is None:
-            history = self._agents[agent] = ChunkView(self.episode).newcomer(agent)
+    def situation(self, agent: Hashable) -> Situation:
+        history = self.life(agent)
         module_id = self.episode.module_for(agent) if history is None else history.module_id
         module_id = DEFAULT_MODULE_ID if module_id is None else module_id
-        latest = self._latest.get(agent, (None, None))
-        situation = Situation(agent, module_id, history, *latest, self._driver.env, self.episode)
-        choice = self._chooser.choose(situation)
-        return choice, freeze(choice)
+        latest = self._observed.get(agent, (None, None))
+        return Situation(agent, module_id, history, *latest, self.driver.env, self.episode)
+
+    def note_choosing(self, agent: Hashable) -> None:
+        self.doing = f"choosing the action of {named(agent)} at env step {self.driver.env_t}"
+
+    def choose(self, agent: Hashable) -> tuple[Choice, Choice]:
+        """The choice, and a copy to keep, since policies and envs reuse their buffers."""
+        self.note_choosing(agent)
+        choice = self._chooser.choose(self.situation(agent))
+        return choice, Choice(freeze(choice.action), freeze(choice.outputs))
+
+    def step(self, actions: ByAgent, kept: Mapping[Hashable, Choice]) -> None:
+        """Gives the env `actions`, and records `kept`. The env may break its protocol."""
+        driver = self.driver
+        driver.env_t += 1
+        self.doing = f"taking env step {driver.env_t}"
+        step = driver.step(actions)
+        self._keep_violations()
+        self.latest = step or EnvResult()
+        if step is not None:
+            self._add_step(step, kept)
+        if driver.running and self.episode.is_done:
+            driver.give_up(
+                "ended-early",
+                None,
+                "Every agent that has observed so far is done, which ends an episode, but "
+                "the env wants to go on. Keep one agent alive, or end the env's episode.",
+            )
+            self._keep_violations()
+
+    def step_as_chosen(self) -> None:
+        choices = {agent: self.choose(agent) for agent in self.latest.actors}
+        actions = {agent: choice.action for agent, (choice, _) in choices.items()}
+        self.step(actions, {agent: kept for agent, (_, kept) in choices.items()})
+
+    def keep_frame(self) -> None:
+        """An env that has begun another game no longer shows this one."""
+        self.doing = f"rendering env step {self.driver.env_t}"
+        if not self.driver.restarted and (frame := take_frame(self.driver.env)) is not None:
+            add_frame(self.episode, len(self.episode), frame)
+
+    def stop_if_stalled(self) -> None:
+        if self.driver.running and self.driver.env_t - self._observed_at >= MAX_SILENCE:
+            message = f"No agent has observed for {MAX_SILENCE:,} env steps."
+            self.driver.give_up("no-progress", None, message)
+            self._keep_violations()
 
     def _add_reset(self, step: EnvResult) -> None:
         self._meet(step)
-        if self._driver.multi_agent:
+        if self.driver.multi_agent:
             self.episode.add_env_reset(observations=step.observations, infos=step.infos)
         else:
             self.episode.add_env_reset(step.observations[None], step.infos[None])
         self._watch_buffers(step)
 
-    def _add_step(self, step: EnvResult, choices: dict[Hashable, Choice]) -> None:
+    def _add_step(self, step: EnvResult, choices: Mapping[Hashable, Choice]) -> None:
         self._meet(step)
         actions = {agent: choice.action for agent, choice in choices.items()}
         outputs = {agent: choice.outputs for agent, choice in choices.items()}
@@ -212,23 +197,23 @@ class _Playthrough:
 
     def _meet(self, step: EnvResult) -> None:
         """Ask for spaces as agents appear, since some envs make up their agents as they go."""
-        if self._driver.multi_agent:
+        if self.driver.multi_agent:
             for agent in {**step.observations, **step.rewards}:
-                if agent not in self._latest:
+                if agent not in self._observed:
                     self._set_spaces(agent)
         for agent, observation in step.observations.items():
-            self._latest[agent] = (observation, step.infos.get(agent))
-            self._observed_at = self._driver.env_t
+            self._observed[agent] = (observation, step.infos.get(agent))
+            self._observed_at = self.driver.env_t
         step.infos = {agent: without_large_objects(info) for agent, info in step.infos.items()}
 
     def _set_spaces(self, agent: Hashable) -> None:
         for kind in ("observation", "action"):
-            space = self._driver.space(kind, agent)
+            space = self.driver.space(kind, agent)
             if space is not None:
                 getattr(self.episode, f"{kind}_space")[agent] = space
 
     def _keep_violations(self) -> None:
-        found, self._driver.violations = self._driver.violations, []
+        found, self.driver.violations = self.driver.violations, []
         note_violations(self.episode, found)
 
 
@@ -260,11 +245,3 @@ def _driver_class(env: Any) -> type[Driver]:
     if isinstance(env, gymnasium.Env) or not (action_space is None or hasattr(env, "agents")):
         return GymnasiumDriver
     return RllibDriver
-
-
-def _explain(error: BaseException, doing: str, episodes: list[Any]) -> None:
-    """Say where the recording was, and hand over what it had."""
-    error.add_note(f"epviz.record was {doing}.")
-    vars(error)["epviz_episodes"] = episodes
-    if episodes:
-        error.add_note("To see what led up to this: epviz.show(sys.last_value.epviz_episodes)")

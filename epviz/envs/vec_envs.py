@@ -21,18 +21,24 @@ class OnlyEnv(gymnasium.Env[Any, Any]):
     def __init__(self, envs: Any) -> None:
         self._envs = envs
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
+        self.render_mode, self._has_restarted = getattr(envs, "render_mode", None), False
         if hasattr(envs, "has_attr") and envs.has_attr("action_masks"):
             self.action_masks = lambda: envs.env_method("action_masks")[0]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        self._has_restarted = False
         if seed is not None:
             self._envs.seed(seed)
         return _first(self._envs.reset()), self._envs.unwrapped.reset_infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         observations, rewards, (done,), (info,) = self._envs.step(np.asarray([action]))
-        info = dict(info)
+        info, self._has_restarted = dict(info), bool(done)
         # At an end it has reset already, and returns the next episode's first observation.
         observation = info.pop("terminal_observation") if done else _first(observations)
         truncated = bool(info.pop("TimeLimit.truncated", False))
         return observation, rewards[0], bool(done) and not truncated, truncated, info
+
+    def render(self) -> Any:
+        """The end of an episode has no picture, since the env shows the next one by then."""
+        return None if self._has_restarted else self._envs.render()

@@ -1,0 +1,1 @@
+"""Playing an env until a breakpoint, one step at a time, and again from an earlier step."""

@@ -1,0 +1,265 @@
+"""A line of play, written as a pytest test."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from epviz.engine import leaves
+from epviz.engine.values import same
+from epviz.engine.view import ChunkView
+from epviz.envs.driver import is_a
+from epviz.live.line import Line
+
+_HEAD = '''"""Plays an episode from epviz's live debugger again."""
+
+{imports}
+
+# {key}
+ACTIONS = {actions}
+
+
+def make_env():
+{body}
+
+
+def replay():
+{replay}
+    return epviz.record(make_env(), policy, seed={seed}, max_steps={steps})[0]
+
+
+def test_the_episode_plays_as_it_did():
+    episode = replay()
+{claims}
+
+
+def test_the_episode_has_no_errors():
+    epviz.testing.assert_clean(replay())
+'''
+_LONE = """    actions = iter(ACTIONS)
+
+    def policy(observation):
+        return next(actions)
+"""
+_BY_AGENT = """    actions = {{agent: iter(its) for agent, its in ACTIONS.items()}}
+
+    def policy(observation, agent_id):
+        return next(actions[{key}])
+"""
+
+
+class UnwritableError(ValueError):
+    """A value that no literal can stand for."""
+
+
+def script_of(env: Any, line: Line, env_source: str | None = None) -> str:
+    """The test passes if the env gives the same again. If that raised, it fails until mended."""
+    play, writer = line.play, _Writer()
+    by_agent: dict[Any, list[str]] = {}
+    for move in line.moves:
+        for agent, choice in move.items():
+            by_agent.setdefault(agent, []).append(writer.literal(choice.action))
+    agents = ChunkView(play.episode).agents
+    is_plain = all(type(agent) in (str, int) for agent in (*by_agent, *agents))
+    key = repr if is_plain else lambda agent: repr(str(agent))
+    if play.driver.multi_agent:
+        entries = (f"{key(agent)}: {_listed(its, '    ')}" for agent, its in by_agent.items())
+        actions = "".join(["{\n", *(f"    {entry},\n" for entry in entries), "}"])
+        replay = _BY_AGENT.format(key="agent_id" if is_plain else "str(agent_id)")
+    else:
+        actions, replay = _listed(by_agent.get(None, []), ""), _LONE
+    body, claims = writer.env(env, env_source), list(writer.claims(line, key, is_plain))
+    text = _HEAD if line.moves else _HEAD[: _HEAD.index("\n\ndef test_the_episode_has")]
+    return text.format(
+        imports="\n".join(sorted(writer.imports, key=lambda line: (line[0] == "f", line))),
+        key="Each agent's actions, in order." if play.driver.multi_agent else "In order.",
+        actions=actions,
+        body=_indented(body),
+        replay=replay,
+        seed=play.seed,
+        steps=len(line.moves),
+        claims=_indented(claims),
+    )
+
+
+class _Writer:
+    """Writes values and envs as Python, and collects the imports that these need."""
+
+    def __init__(self) -> None:
+        self.imports = {"import epviz"}
+
+    def literal(self, value: Any) -> str:
+        """It never uses the repr of a class of the user's, which could be any text."""
+        if leaves.is_tensor(value):
+            self.imports.add("import torch")
+            device = "" if value.device.type == "cpu" else f", device={str(value.device)!r}"
+            return f"torch.tensor({self.literal(value.tolist())}, dtype={value.dtype}{device})"
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            self.imports.add("import numpy as np")
+            return f"np.array({self.literal(value.tolist())}, {value.dtype.name!r})"
+        if isinstance(value, np.floating):  # As a Python float it would round another way.
+            self.imports.add("import numpy as np")
+            return f"np.{value.dtype.name}({self.literal(float(value))})"
+        if isinstance(value, np.bool_ | np.integer | np.str_):
+            return self.literal(value.item())
+        if isinstance(value, Mapping):
+            pairs = (f"{self.literal(key)}: {self.literal(part)}" for key, part in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.literal, value))}]"
+        if isinstance(value, tuple):
+            return f"({', '.join(map(self.literal, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, float):
+            return repr(float(value)) if math.isfinite(value) else f"float('{float(value)}')"
+        if value is None or isinstance(value, bool):
+            return repr(value)
+        for kind in (int, str, bytes):
+            if isinstance(value, kind):
+                return kind.__repr__(value)
+        raise UnwritableError(
+            f"A value of type {type(value).__name__} cannot be written as Python."
+        )
+
+    def claims(self, line: Line, key: Any, is_plain: bool) -> Iterator[str]:
+        episode = line.play.episode
+        if len(line.moves) > len(episode):
+            yield "# The env failed in the last step. This passes once it no longer does."
+        yield f"assert len(episode) == {len(line.moves)}"
+        if len(line.moves) > len(episode):
+            return
+        self.imports.add("import pytest")
+        yield f"assert episode.is_terminated is {bool(episode.is_terminated)}"
+        yield f"assert episode.is_truncated is {bool(episode.is_truncated)}"
+        multi = line.play.driver.multi_agent
+        total = episode.get_return(include_hanging_rewards=True) if multi else episode.get_return()
+        call = f"episode.get_return({'include_hanging_rewards=True' * multi})"
+        yield f"assert {call} == {self._approx(total)}"
+        if multi:
+            name = "agent" if is_plain else "str(agent)"
+            yield "agents = episode.agent_episodes.items()"
+            yield f"returns = {{{name}: its.get_return() for agent, its in agents}}"
+            for agent, its in episode.agent_episodes.items():
+                yield f"assert returns[{key(agent)}] == {self._approx(its.get_return())}"
+
+    def _approx(self, value: Any) -> str:
+        plain = np.asarray(leaves.to_host(value)).tolist()
+        return (
+            f"pytest.approx({self.literal(plain)}{', nan_ok=True' * bool(np.isnan(plain).any())})"
+        )
+
+    def env(self, env: Any, source: str | None) -> list[str]:
+        """The body of `make_env`. An env does not always tell how it was made."""
+        for way in (self._registered, self._of_pettingzoo, self._constructed):
+            before = set(self.imports)
+            try:
+                if lines := way(env):
+                    return ["# Written from what the env tells of itself. Check it.", *lines]
+            except UnwritableError:
+                self.imports = before
+        if source is not None:
+            return ["# Outside the notebook, build the env here.", f"return {source}"]
+        return [f"raise NotImplementedError({f'Build your {type(env).__name__} here.'!r})"]
+
+    def _registered(self, env: Any) -> list[str]:
+        spec = getattr(env, "spec", None)
+        if not isinstance(spec, gymnasium.envs.registration.EnvSpec):
+            return []
+        self.imports.add("import gymnasium")
+        usual = gymnasium.registry.get(spec.id, spec)
+        arguments = {**spec.kwargs}
+        if spec.max_episode_steps != usual.max_episode_steps:
+            arguments["max_episode_steps"] = spec.max_episode_steps or -1
+        if not (module := type(env.unwrapped).__module__).startswith(("gymnasium.", "__")):
+            self.imports.add(f"import {_dotted(module)}")  # That may be what registers it.
+        lines = [f"env = gymnasium.make({', '.join([repr(spec.id), *self._keywords(arguments)])})"]
+        for wrapper in spec.additional_wrappers:
+            if wrapper.kwargs is None:
+                raise UnwritableError(wrapper.name)
+            name = self._imported(*wrapper.entry_point.split(":"))
+            lines.append(f"env = {name}({', '.join(['env', *self._keywords(wrapper.kwargs)])})")
+        return [*lines, "return env"]
+
+    def _of_pettingzoo(self, env: Any) -> list[str]:
+        """A game's module has `env` and `parallel_env`, which add PettingZoo's usual wrappers."""
+        raw, layer = getattr(env, "unwrapped", env), env
+        if layer is raw or not (is_a(raw, "pettingzoo", "AECEnv") or hasattr(raw, "agents")):
+            return []
+        while layer is not raw:
+            if type(layer).__name__ not in _USUAL_WRAPPERS:
+                raise UnwritableError(type(layer).__name__)
+            layer = vars(layer).get("aec_env") or layer.env
+        module, factory = type(raw).__module__, "env" if hasattr(env, "last") else "parallel_env"
+        if not callable(getattr(sys.modules.get(module), factory, None)):
+            return []
+        return [f"return {self._imported(module, factory)}({self._arguments(raw)})"]
+
+    def _constructed(self, env: Any) -> list[str]:
+        kind = type(env)
+        return [
+            f"return {self._imported(kind.__module__, kind.__qualname__)}({self._arguments(env)})"
+        ]
+
+    def _arguments(self, env: Any) -> str:
+        """Those that it has kept for pickling, or else its attributes of the parameters' names."""
+        signature, own = inspect.signature(type(env)), getattr(env, "__dict__", {})
+        parameters = signature.parameters
+        if "_ezpickle_kwargs" in own:
+            given = dict(zip(parameters, own["_ezpickle_args"], strict=False))
+            given |= own["_ezpickle_kwargs"]
+        else:
+            given = {name: own[name] for name in parameters if name in own}
+        try:
+            signature.bind(**given)
+        except TypeError as error:
+            raise UnwritableError(str(error)) from None
+        usual = {name: parameter.default for name, parameter in parameters.items()}
+        chosen = {k: v for k, v in given.items() if k not in usual or not same(v, usual[k])}
+        return ", ".join(self._keywords(chosen))
+
+    def _keywords(self, arguments: Mapping[str, Any]) -> list[str]:
+        shown = (name for name in arguments if name != "render_mode")
+        return [f"{_dotted(name)}={self.literal(arguments[name])}" for name in shown]
+
+    def _imported(self, module: str, name: str) -> str:
+        if module == "__main__" or not name.isidentifier():
+            raise UnwritableError(name)
+        self.imports.add(f"from {_dotted(module)} import {name}")
+        return name
+
+
+_USUAL_WRAPPERS = {
+    "AssertOutOfBoundsWrapper",
+    "ClipOutOfBoundsWrapper",
+    "OrderEnforcingWrapper",
+    "TerminateIllegalWrapper",
+    "aec_to_parallel_wrapper",
+    "parallel_to_aec_wrapper",
+}
+
+
+def _dotted(name: str) -> str:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UnwritableError(name)
+    return name
+
+
+def _listed(items: list[str], indent: str) -> str:
+    """A list whose lines are filled to about 90 columns."""
+    if len(whole := ", ".join(items)) <= 70:
+        return f"[{whole}]"
+    rows = [""]
+    for item in items:
+        if rows[-1] and len(rows[-1]) + len(item) > 85:
+            rows.append("")
+        rows[-1] += f" {item},"
+    return "".join(["[\n", *(f"{indent}   {row}\n" for row in rows), f"{indent}]"])
+
+
+def _indented(lines: list[str]) -> str:
+    return "\n".join(f"    {line}" for line in lines)
