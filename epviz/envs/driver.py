@@ -123,6 +123,7 @@ class Driver(ABC):
 
 
 def takes_seed(reset: Any) -> bool:
+    """Whether it is a function that can be called with `seed=`."""
     try:
         inspect.signature(reset).bind_partial(seed=0)
     except TypeError:

@@ -35,7 +35,7 @@ MAX_SILENCE = 100_000
 """With no `max_steps`, an episode stops after this many env steps in a row with no observation."""
 
 
-class Stage:
+class Arena:
     """An env, and how it is to be played. Bad arguments are refused before the env is touched."""
 
     def __init__(

@@ -192,7 +192,7 @@ class OnRule(Breakpoint):
         kind = AgentStep if play.driver.multi_agent else _LoneStep
 
         def look(_: bool) -> Halt | None:
-            fresh = []
+            fresh: list[AgentStep] = []
             for agent, life in _touched(play):
                 fresh += (kind(life, t) for t in range(tested.get(agent, 0), life.steps.stop))
                 tested[agent] = life.steps.stop

@@ -14,14 +14,14 @@ from epviz.engine.errors import require_int
 from epviz.envs.actions import Policies
 from epviz.envs.driver import takes_seed
 from epviz.envs.masks import fit_mask, mask_in
-from epviz.envs.playthrough import ModuleMapping, Stage
+from epviz.envs.playthrough import ModuleMapping, Arena
 from epviz.envs.policies import Choice
 from epviz.envs.rendering import why_no_frames
 from epviz.live.breakpoints import MAX_EPISODES, Halt, breakpoints_of, none_hit, shown_id
-from epviz.live.line import Line
+from epviz.live.line import LineOfPlay
 from epviz.live.replay_script import script_of
 from epviz.live.takeover import action_in
-from epviz.wording import named, shorten
+from epviz.wording import named, sentence, shorten
 
 MAX_KEPT = 100
 """So many earlier episodes are kept, and so many old lines of the running one."""
@@ -61,14 +61,12 @@ class Game:
         render: bool | None = None,
     ) -> None:
         """With no seed it draws one, since an episode cannot be played again without."""
-        if seed is None and (
-            not callable(reset := getattr(env, "reset", None)) or takes_seed(reset)
-        ):
+        if seed is None and takes_seed(getattr(env, "reset", None)):
             seed = secrets.randbelow(10**6)
         self._env = env
-        self._stage = Stage(env, policy, seed, agent_to_module_mapping_fn, views, device)
+        self._arena = Arena(env, policy, seed, agent_to_module_mapping_fn, views, device)
         self.breakpoints = breakpoints_of(break_when)
-        self.no_frames = None if render is False else why_no_frames(self._stage.env)
+        self.no_frames = None if render is False else why_no_frames(self._arena.env)
         if render and self.no_frames:
             raise ValueError(self.no_frames)
         self._renders = render is not False and self.no_frames is None
@@ -141,7 +139,7 @@ class Game:
             if self.can_step:
                 self._step({})
                 taken += 1
-            elif self.breakpoints and self._fruitless + 1 >= MAX_EPISODES and max_steps is None:
+            elif self.breakpoints and self._fruitless >= MAX_EPISODES and max_steps is None:
                 self._stop(Halt(none_hit(self.breakpoints, MAX_EPISODES), None, self.env_t))
             else:
                 self.next_episode()
@@ -163,7 +161,7 @@ class Game:
             words = f"Resetting the env for the next episode raised {_named(error)}"
             return self._stop(Halt(words, None, self.env_t, error))
         self.earlier = [*self.earlier, last.play.episode][-MAX_KEPT:]
-        self.number, self._fruitless, self.old_lines = self.number + 1, self._fruitless + 1, []
+        self.number, self.old_lines = self.number + 1, []
         return self._arrive()
 
     def rewind(self, env_t: int) -> None:
@@ -171,7 +169,7 @@ class Game:
         require_int("env_t", env_t, least=0)
         if env_t > self.env_t:
             raise ValueError(f"Expected an env step from 0 to {self.env_t}, got {env_t}.")
-        old, new = self._line, Line(self._stage.playthrough(self.number))
+        old, new = self._line, LineOfPlay(self._arena.playthrough(self.number))
         old.abandon()
         new.replay(old, int(env_t))
         if env_t < self.env_t:
@@ -182,8 +180,8 @@ class Game:
         """A pytest test that plays this line again. `env_source` is an expression for the env."""
         return script_of(self._env, self._line, env_source)
 
-    def _begin(self, number: int) -> Line:
-        line = Line(self._stage.playthrough(number))
+    def _begin(self, number: int) -> LineOfPlay:
+        line = LineOfPlay(self._arena.playthrough(number))
         line.lookout.watch(self.breakpoints)
         line.play.reset()
         return line
@@ -204,6 +202,7 @@ class Game:
     def _arrive(self) -> None:
         """What follows each reset and step."""
         line = self._line
+        self._fruitless += not self.can_step
         if self._renders:
             try:
                 line.play.keep_frame()
@@ -218,8 +217,7 @@ class Game:
         try:
             yield
         except Exception as error:
-            doing = self._line.play.doing
-            words = f"{doing[0].upper()}{doing[1:]} raised {_named(error)}"
+            words = f"{sentence(self._line.play.doing)} raised {_named(error)}"
             self._stop(
                 Halt(
                     str(error) if isinstance(error, RuleError) else words, agent, self.env_t, error

@@ -27,7 +27,7 @@ _SEED_ADVICE = (
 )
 
 
-class Line:
+class LineOfPlay:
     """A playthrough that keeps its moves.
 
     Attributes:
@@ -60,7 +60,7 @@ class Line:
         """The env is no longer where this line has left it."""
         self.play.driver.running = False
 
-    def replay(self, old: Line, env_t: int) -> None:
+    def replay(self, old: LineOfPlay, env_t: int) -> None:
         """Plays the first steps of `old`. Raises ValueError if the env does not give the same."""
         play, failure = self.play, None
         try:
@@ -71,7 +71,7 @@ class Line:
                 for agent in play.latest.actors:
                     with suppress(Exception):  # It is asked only to bring its state up to date.
                         self._ask(agent)
-                self._make({agent: copied(kept.action) for agent, kept in move.items()}, move)
+                self._make(copied({agent: kept.action for agent, kept in move.items()}), move)
         except Exception as error:
             failure = error
         self._require_same(old, env_t, failure)
@@ -114,7 +114,7 @@ class Line:
             self.play.salvage()
             raise
 
-    def _require_same(self, old: Line, env_t: int, failure: Exception | None) -> None:
+    def _require_same(self, old: LineOfPlay, env_t: int, failure: Exception | None) -> None:
         play = self.play
         reached = len(play.episode) if play.started else -1
         found = diff(old.play.episode[:reached], play.episode[:]) if play.started else []

@@ -6,7 +6,7 @@ from typing import Any
 
 from epviz.engine.errors import require_int
 from epviz.envs.actions import Policies
-from epviz.envs.playthrough import ModuleMapping, Playthrough, Stage
+from epviz.envs.playthrough import ModuleMapping, Playthrough, Arena
 from epviz.envs.rendering import why_no_frames
 from epviz.live.breakpoints import MAX_EPISODES, Breakpoint, Lookout, breakpoints_of, none_hit
 
@@ -62,21 +62,21 @@ def record(
         >>> record(TicTacToe(), first_free)[0].get_actions(agent_ids="o", env_steps=False)
         {'o': [np.int64(1), np.int64(3), np.int64(5)]}
     """
-    stage = Stage(env, policy, seed, agent_to_module_mapping_fn, views, device)
+    arena = Arena(env, policy, seed, agent_to_module_mapping_fn, views, device)
     breakpoints = breakpoints_of(until)
     if episodes is None:
         episodes = MAX_EPISODES if breakpoints else 1
     require_int("episodes", episodes, least=1)
     if max_steps is not None:
         require_int("max_steps", max_steps, least=0)
-    if render and (problem := why_no_frames(stage.env)):
+    if render and (problem := why_no_frames(arena.env)):
         raise ValueError(problem)
 
     plays: list[Playthrough] = []
     try:
         for number in range(episodes):
             resumes = bool(plays) and plays[-1].driver.restarted
-            plays.append(stage.playthrough(number))
+            plays.append(arena.playthrough(number))
             if _play(plays[-1], resumes, max_steps, render, breakpoints):
                 return [play.episode for play in plays]
     except (Exception, KeyboardInterrupt) as error:

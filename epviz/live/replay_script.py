@@ -15,7 +15,7 @@ from epviz.engine import leaves
 from epviz.engine.values import same
 from epviz.engine.view import ChunkView
 from epviz.envs.driver import is_a
-from epviz.live.line import Line
+from epviz.live.line import LineOfPlay
 
 _HEAD = '''"""Plays an episode from epviz's live debugger again."""
 
@@ -58,7 +58,7 @@ class UnwritableError(ValueError):
     """A value that no literal can stand for."""
 
 
-def script_of(env: Any, line: Line, env_source: str | None = None) -> str:
+def script_of(env: Any, line: LineOfPlay, env_source: str | None = None) -> str:
     """The test passes if the env gives the same again. If that raised, it fails until mended."""
     play, writer = line.play, _Writer()
     by_agent: dict[Any, list[str]] = {}
@@ -126,7 +126,7 @@ class _Writer:
             f"A value of type {type(value).__name__} cannot be written as Python."
         )
 
-    def claims(self, line: Line, key: Any, is_plain: bool) -> Iterator[str]:
+    def claims(self, line: LineOfPlay, key: Any, is_plain: bool) -> Iterator[str]:
         episode = line.play.episode
         if len(line.moves) > len(episode):
             yield "# The env failed in the last step. This passes once it no longer does."
