@@ -14,7 +14,7 @@ from epviz.engine.errors import require_int
 from epviz.envs.actions import Policies
 from epviz.envs.driver import takes_seed
 from epviz.envs.masks import fit_mask, mask_in
-from epviz.envs.playthrough import ModuleMapping, Arena
+from epviz.envs.playthrough import Arena, ModuleMapping
 from epviz.envs.policies import Choice
 from epviz.envs.rendering import why_no_frames
 from epviz.live.breakpoints import MAX_EPISODES, Halt, breakpoints_of, none_hit, shown_id

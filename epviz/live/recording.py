@@ -6,7 +6,7 @@ from typing import Any
 
 from epviz.engine.errors import require_int
 from epviz.envs.actions import Policies
-from epviz.envs.playthrough import ModuleMapping, Playthrough, Arena
+from epviz.envs.playthrough import Arena, ModuleMapping, Playthrough
 from epviz.envs.rendering import why_no_frames
 from epviz.live.breakpoints import MAX_EPISODES, Breakpoint, Lookout, breakpoints_of, none_hit
 
