@@ -6,11 +6,10 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import TypeVar
 
 from epviz.engine.construction import settle
 from epviz.engine.errors import AgentID, Violation
-from epviz.engine.film import Film, Frame
+from epviz.engine.film import Film, Frame, Shot
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID, MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.values import copied
@@ -18,7 +17,6 @@ from epviz.engine.window import Provenance
 from epviz.wording import LONE_AGENT
 
 Chunk = MultiAgentEpisode | SingleAgentEpisode
-ChunkT = TypeVar("ChunkT", MultiAgentEpisode, SingleAgentEpisode)
 Chunks = Sequence[MultiAgentEpisode]
 """In order. A single-agent episode comes through `as_multi_agent`."""
 
@@ -89,14 +87,14 @@ def add_frame(chunk: Chunk, env_t: int, frame: Frame | None) -> None:
         add_frames(chunk, [(env_t, frame)])
 
 
-def add_frames(chunk: Chunk, shots: Iterable[tuple[int, Frame]]) -> None:
-    """The same for several, in order. Those of env steps that the chunk lacks are left out."""
+def add_frames(chunk: Chunk, shots: Iterable[Shot]) -> None:
+    """The same for several. Those of env steps that the chunk lacks are left out."""
     window = chunk._window
     held = range(window.start - window.lookback, window.stop + 1)
     window.film = (window.film or Film()).plus(shot for shot in shots if shot[0] in held) or None
 
 
-def without_frames(chunk: ChunkT) -> ChunkT:
+def without_frames(chunk: Chunk) -> Chunk:
     """The chunk itself if it has no frames, or else a copy that has none."""
     if chunk._window.film:
         chunk = chunk.__copy__()

@@ -274,10 +274,14 @@ class Episode(ABC):
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """It goes the way of a pickle, but keeps the tie to its run."""
-        build, arguments, added = self.__reduce__()
+        """It goes the way of a pickle, but keeps the tie to its run, and shares the frames."""
+        bare, window = self, self._readable()
+        if window.film:
+            bare = self.__copy__()
+            bare._window.film = None
+        build, arguments, added = bare.__reduce__()
         twin: Self = build(*copy.deepcopy(arguments, memo))
-        memo[id(self)], twin._window.origin = twin, self._readable().origin
+        memo[id(self)], twin._window.origin, twin._window.film = twin, window.origin, window.film
         vars(twin).update(copy.deepcopy(added or {}, memo))
         return twin
 

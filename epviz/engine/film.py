@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 import zlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,18 +27,26 @@ class FrameError(EpisodeError):
     """A frame cannot be read: it is damaged or too large, or its file has changed."""
 
 
+class Fetch(Protocol):
+    """Reads some bytes from a file, and knows beforehand how many."""
+
+    def __len__(self) -> int: ...
+
+    def __call__(self) -> bytes: ...
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Frame:
     """A picture as a PNG, or UTF-8 text as a zlib stream.
 
     Attributes:
         width: In pixels. For text it is 0, and so is `height`.
-        source: The compressed bytes, or a function that fetches them from a file.
+        source: The compressed bytes, or what fetches them from a file.
     """
 
     width: int
     height: int
-    source: bytes | Callable[[], bytes] = field(repr=False)
+    source: bytes | Fetch = field(repr=False)
 
     @staticmethod
     def of_pixels(pixels: NDArray[np.uint8]) -> Frame:
@@ -106,6 +114,10 @@ class Frame:
         return Frame, (self.width, self.height, self.packed())
 
 
+Shot = tuple[int, Frame]
+"""A frame, after its env step."""
+
+
 class Film:
     """Frames by env step. It never changes, so copies of an episode share it.
 
@@ -115,7 +127,7 @@ class Film:
 
     __slots__ = ("_first", "_shots", "_stop")
 
-    def __init__(self, shots: Iterable[tuple[int, Frame]] = ()) -> None:
+    def __init__(self, shots: Iterable[Shot] = ()) -> None:
         """Of two frames for one env step, the later is kept."""
         self._shots = sorted(dict(shots).items(), key=_env_t)
         self._first, self._stop = 0, len(self._shots)
@@ -128,11 +140,19 @@ class Film:
     def __len__(self) -> int:
         return self._stop - self._first
 
-    def __iter__(self) -> Iterator[tuple[int, Frame]]:
+    def __iter__(self) -> Iterator[Shot]:
         return map(self._shots.__getitem__, range(self._first, self._stop))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Film, (list(self),)
+
+    def __contains__(self, shot: object) -> bool:
+        return shot in list(self)
+
+    def sample(self, most: int) -> list[Frame]:
+        """Some frames that are evenly spread, from the first on."""
+        every = max(-(-len(self) // most), 1)
+        return [frame for _, frame in self._shots[self._first : self._stop : every]]
 
     def between(self, first: int, last: int) -> Film:
         """The frames from one env step to another, both included."""
@@ -142,9 +162,9 @@ class Film:
     def at(self, env_t: int) -> Frame | None:
         return next((frame for _, frame in self.between(env_t, env_t)), None)
 
-    def plus(self, shots: Iterable[tuple[int, Frame]]) -> Film:
-        """With further frames, in order. Those that come after all others cost O(1) each."""
-        shots = list(shots)
+    def plus(self, shots: Iterable[Shot]) -> Film:
+        """With further frames. Those that come after all others cost O(1) each."""
+        shots = sorted(dict(shots).items(), key=_env_t)
         if not shots:
             return self
         if not self or self._stop < len(self._shots) or shots[0][0] <= self._shots[-1][0]:

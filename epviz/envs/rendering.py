@@ -1,7 +1,7 @@
 """Asking an env what it looks like, whichever library it is written for."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def why_no_frames(env: Any) -> str | None:
     problem = "The env has no render mode, so it draws no frames."
     if mode is not None:
         problem = f"The env's render mode is {mode!r}, which draws on a screen and gives no frames."
-    return f"{problem} {_remedy(layers)}"
+    return f"{problem} {_remedy(layers[-1])}"
 
 
 def take_frame(env: Any) -> Frame | None:
@@ -37,6 +37,46 @@ def take_frame(env: Any) -> Frame | None:
         if is_a(bare := getattr(env, "unwrapped", env), "ray", wrapper):
             env = getattr(bare, inside)
     return frame_of(env.render())
+
+
+class Camera:
+    """Films every n-th episode of a run that has to go on, whatever `render` does.
+
+    Args:
+        on_trouble: Is told, as a sentence, why an episode or a step has no frame.
+
+    Attributes:
+        no_frames: Why the env of the last episode that was due gives none.
+        taken: The bytes of all frames so far.
+    """
+
+    def __init__(self, every: int, on_trouble: Callable[[str], None]) -> None:
+        self._every, self._on_trouble = every, on_trouble
+        self._episodes = self.taken = 0
+        self.no_frames: str | None = None
+
+    def films_next(self, env: Any) -> bool:
+        """Ask once for each episode that is kept. The first is filmed."""
+        number, self._episodes = self._episodes, self._episodes + 1
+        if number % self._every:
+            return False
+        self.no_frames = why_no_frames(env)
+        if self.no_frames is not None:
+            self._on_trouble(self.no_frames)
+        return self.no_frames is None
+
+    def shoot(self, take: Callable[[], Frame | None]) -> Frame | None:
+        """`take()`, or None if that raises."""
+        try:
+            frame = take()
+        except Exception as error:
+            self._on_trouble(f"Rendering raised {error!r:.300}.")
+            return None
+        if frame is None:
+            self._on_trouble("The env's render() returned nothing.")
+        else:
+            self.taken += len(frame.source)
+        return frame
 
 
 def frame_of(drawn: Any) -> Frame | None:
@@ -85,13 +125,14 @@ def _layers(env: Any) -> Iterator[Any]:
     for _ in range(_MAX_WRAPPERS):
         yield env
         held = getattr(env, "__dict__", {})
-        env = next((held[name] for name in _INSIDE if hasattr(held.get(name), "step")), None)
+        inside = [held.get(name) for name in _INSIDE]
+        inside += held["envs"][:1] if isinstance(held.get("envs"), list) else ()
+        env = next((part for part in inside if hasattr(part, "step")), None)
         if env is None:
             return
 
 
-def _remedy(layers: list[Any]) -> str:
-    core = layers[-1]
+def _remedy(core: Any) -> str:
     metadata = getattr(core, "metadata", None)
     offered = metadata.get("render_modes", ()) if isinstance(metadata, Mapping) else ()
     mode = next((mode for mode in _MODES if mode in (offered or ())), None)
@@ -101,9 +142,9 @@ def _remedy(layers: list[Any]) -> str:
             '"rgb_array" or "ansi".'
         )
     setting = f'render_mode="{mode}"'
-    if name := getattr(getattr(core, "spec", None), "id", None):
+    name = getattr(getattr(core, "spec", None), "id", "")
+    if is_a(core, "gymnasium", "Env") and name and not name.startswith("rllib-"):
         return f'Make it with gymnasium.make("{name}", {setting}).'
     if is_a(core, "pettingzoo", "AECEnv") or is_a(core, "pettingzoo", "ParallelEnv"):
-        parallel = any(is_a(layer, "pettingzoo", "ParallelEnv") for layer in layers)
-        return f"Make it with {'parallel_env' if parallel else 'env'}({setting})."
-    return f"Make it with {setting}."
+        return f"Pass {setting} to pettingzoo.make(), or to its module's env() or parallel_env()."
+    return f"Make it with {setting}, so that it has that attribute."

@@ -136,6 +136,11 @@ def hold(path: Path, alias: str) -> HeldFile | None:
     return None
 
 
+def hold_version(file: FileVersion) -> HeldFile | None:
+    """The same for a file that was listed earlier, and may be held already."""
+    return _HELD.get((file, os.getpid())) or hold(file.path, file.alias)
+
+
 def size_of(path: Path) -> int:
     try:
         return path.stat().st_size

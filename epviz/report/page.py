@@ -29,6 +29,7 @@ from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
 from epviz.report.cause_map import cause_maps
+from epviz.report.frame_html import Strips
 from epviz.report.markup import join, tag
 from epviz.report.run_overview import (
     RUN_CSS,
@@ -86,7 +87,8 @@ for (const element of document.querySelectorAll(".figure")) {{
 """)
 _FINDING = Markup(
     '<div class="finding {f.severity}"><p><b>{f.severity} {f.code}</b> <span class="muted">at env '
-    "step {f.env_t:,}{times}</span></p><p>{f.message}</p><p><b>Fix:</b> {f.fix}</p></div>"
+    "step {f.env_t:,}{times}</span></p><p>{f.message}</p><p><b>Fix:</b> {f.fix}</p>"
+    "{frames}</div>"
 )
 _ASIDE = Markup('<p class="muted">{}</p>')
 
@@ -212,14 +214,16 @@ def write(
 ) -> None:
     from plotly.offline import get_plotlyjs
 
-    body = [*map(Markup("<p>{}</p>").format, notes), head, *map(_section, sections)]
+    strips = Strips()
+    body = [*map(Markup("<p>{}</p>").format, notes), head]
+    body += (_section(section, strips) for section in sections)
     ours = {"plotly": Markup(get_plotlyjs()), "run_css": Markup(RUN_CSS)}
     page = _PAGE.format(width=WIDTH, body=Markup().join(body), **ours)
     with atomic(Path(path)) as file:
         file.write(page.encode(errors="replace"))
 
 
-def _section(section: Section) -> Markup:
+def _section(section: Section, strips: Strips) -> Markup:
     lanes, findings, differences = section.lanes, section.findings or (), section.differences
     whole = section.view or View(lanes.start, lanes.stop)
     marked: list[Finding | Difference] = [*findings, *(differences or ())]
@@ -228,9 +232,10 @@ def _section(section: Section) -> Markup:
     agents = whole.agents or _agents_that_fit(lanes, [agent for agent, _ in places])
     html, cells = _figure(section, whole.start, whole.stop, agents)
     html += _ASIDE.format("These are the findings of a.") * (differences is not None)
-    for finding in findings:
+    around = strips.of(lanes, [finding.env_t for finding in findings])
+    for finding, frames in zip(findings, around, strict=True):
         times = f", {finding.count:,} times" if finding.count > 1 else ""
-        html += _FINDING.format(f=finding, times=times)
+        html += _FINDING.format(f=finding, times=times, frames=frames)
     if section.findings is not None and not findings:
         steps = steps_of(lanes.beneath.truth or lanes.own)
         html += Markup("<p>No findings in what was seen of {}.</p>").format(steps)

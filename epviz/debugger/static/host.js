@@ -21,11 +21,13 @@ function isOnDarkGround(root) {
   return 0.3 * red + 0.6 * green + 0.1 * blue < 128;
 }
 
-function watchPage(root, ruler, link, redraw, signal) {
+// The width is that of the first of `rulers` that is shown.
+function watchPage(root, rulers, link, redraw, signal) {
   let reported = null;
   let timer = null;
   const measure = () => {
-    const [width, dark] = [ruler.clientWidth || reported?.width, isOnDarkGround(root)];
+    const shown = rulers.find((ruler) => ruler.clientWidth);
+    const [width, dark] = [shown?.clientWidth ?? reported?.width, isOnDarkGround(root)];
     root.classList.toggle("epviz-dark", dark);
     if (width && (width !== reported?.width || dark !== reported?.dark)) {
       reported = { width, dark };
@@ -39,7 +41,7 @@ function watchPage(root, ruler, link, redraw, signal) {
     timer = setTimeout(measure, reported ? 100 : 0);
   };
   const observers = [new ResizeObserver(soon), new MutationObserver(soon)];
-  observers[0].observe(root);
+  [root, ...rulers].forEach((node) => observers[0].observe(node));
   for (const node of [document.body, document.documentElement]) {
     observers[1].observe(node, { attributes: true });
   }
@@ -92,8 +94,10 @@ function mount(root, model, link, hasStopped, signal) {
   const status = element(element(root, "epviz-status"), "");
   const redrawCharts = mountCharts(sheet("sections"), model, link, signal);
   ["sections", "charts", "band"].forEach((part) => on(part, redrawCharts));
-  const timeline = element(root, "epviz-timeline");
-  ["frame", "tabs", "panel"].forEach(sheet);
+  const stage = element(root, "epviz-stage");
+  const timeline = element(stage, "epviz-timeline");
+  stage.append(sheet("frame"));
+  ["tabs", "panel"].forEach(sheet);
 
   const overview = mountOverview(strip, model, link, () => timeline.focus({ preventScroll: true }));
   on("overview", overview.showMarks);
@@ -101,7 +105,7 @@ function mount(root, model, link, hasStopped, signal) {
   const redraw = mountTimeline(timeline, model, link, signal);
   on("figure", redraw);
   on("overlay", redraw);
-  watchPage(root, toolbar, link, () => [redraw(), redrawCharts()], signal);
+  watchPage(root, [timeline, toolbar], link, () => [redraw(), redrawCharts()], signal);
   watchKeys(root, model, link, signal);
 
   window.addEventListener("pointerdown", (event) => {

@@ -24,6 +24,7 @@ def capture(
     max_bytes: int | None = 1 << 30,
     when_full: str = "stop",
     learner: bool = True,
+    render_every: int | None = None,
 ) -> Config:
     """Makes each env runner of an `AlgorithmConfig` write what it samples, and returns the config.
 
@@ -40,6 +41,8 @@ def capture(
         when_full: "stop" keeps the start of the run. "rotate" keeps its end, by deleting this
             run's oldest files, and never any others.
         learner: Whether to record the Learner's rows.
+        render_every: Of the episodes that a runner keeps, the first and every n-th after it also
+            keep what the env draws at each step. The env needs a render mode.
 
     Raises:
         ImportError: The installed Ray is too old.
@@ -67,6 +70,7 @@ def capture(
         None if max_bytes is None else _count("max_bytes", max_bytes),
         when_full,
         bool(learner),
+        None if render_every is None else _count("render_every", render_every),
     )
     if learner:
         attach_when_built(_for_learners)
@@ -91,6 +95,7 @@ class Capture:
     max_bytes: int | None
     when_full: str = "stop"  # Older checkpoints lack it, and get this from the class.
     learner: bool = False  # Likewise.
+    render_every: int | None = None  # Likewise.
 
     def __call__(self, *, env_runner: Any, **kwargs: Any) -> None:
         from epviz.rllib.capturing.recorder import Recorder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain, takewhile
 from operator import eq
@@ -13,6 +13,7 @@ from typing import Any
 
 from epviz.engine.assembly import LoggedStep, Open
 from epviz.engine.errors import AgentID
+from epviz.engine.film import Frame, Shot
 from epviz.engine.rllib_layout.exporter import plain_state, span_of
 from epviz.engine.spaces import space_for
 from epviz.engine.time_maps import SKIP
@@ -26,8 +27,8 @@ from epviz.io.formats.epv.packed import Fill
 _SPACES = ("observation_space", "action_space")
 _FEW = 32
 
-Entry = tuple[dict[str, Any], Fill]
-"""What a record has in the index, and what writes the rest."""
+Entry = tuple[dict[str, Any], Fill, Sequence[Shot]]
+"""What a record has in the index, what writes the rest, and its frames."""
 
 
 class EpisodeLog:
@@ -41,6 +42,7 @@ class EpisodeLog:
         fate: Why RLlib will drop the steps that it holds, once that is known.
         raised: What the last `sample()` that failed has raised, in words.
         stamp: The values of `STAMP` at its first step.
+        is_filmed: Whether it keeps what the env draws.
     """
 
     def __init__(self, key: str, episode: Any, spaces: dict[str, Any], reset: LoggedStep) -> None:
@@ -51,7 +53,9 @@ class EpisodeLog:
         self.fate: Mishap | None = None
         self.raised: str | None = None
         self.stamp: tuple[Any, ...] = ()
+        self.is_filmed = False
         self._steps = [reset]
+        self._shots: list[Shot] = []
         self._start = self.stop = 0
         self._written: Written = {}  # The columns that RLlib's next chunks are likely to repeat,
         self._written_since = 0  # which begin at this env step.
@@ -70,6 +74,11 @@ class EpisodeLog:
         self._steps.append(step)
         self.stop += 1
         self._over = ALL in step.terminateds or ALL in step.truncateds
+
+    def add_frame(self, frame: Frame | None) -> None:
+        """Keeps what the env drew after its latest step."""
+        if frame is not None:
+            self._shots.append((self.stop, frame))
 
     def watch(self, field: str, returned: ByAgent, copies: ByAgent) -> None:
         """Notes what the env returns again after changing it in place."""
@@ -156,7 +165,8 @@ class EpisodeLog:
             self._alive = {agent: None for agent in agents if self._name(agent) in self._open}
             self._ended.update(agents.keys() - self._alive.keys())
         self._violations, self._mishaps, self._abandoned = [], [], False
-        return [(told, partial(write_piece, log, steps, (start, self.stop), self._written))]
+        shots, self._shots = self._shots, []
+        return [(told, partial(write_piece, log, steps, (start, self.stop), self._written), shots)]
 
     def chunk_entry(self, chunk: Any) -> Entry:
         """The record of one of RLlib's chunks. It shares the chunk's data, so write it at once."""
@@ -171,7 +181,7 @@ class EpisodeLog:
             for clock in state.keys() & {"t_started", "env_t_started", "env_t"}:
                 state[clock] += offset
         about.update(start=start, stop=stop, needs=(self._written_since, self._start))
-        return about, partial(write_chunk, state, self._written)
+        return about, partial(write_chunk, state, self._written), ()
 
     def _name(self, agent: AgentID) -> AgentID:
         return f"{agent} #{self._lives[agent] + 1}" if agent in self._lives else agent

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.envs.rendering import Camera
 from epviz.io.formats.capture import ByAgent, Mishap
 from epviz.rllib.capturing import writer
 from epviz.rllib.capturing.env_shares import MultiAgentSteps, SingleAgentSteps
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
     from epviz.rllib.capturing import Capture
 
 _WRAPPED = ("sample", "_sample", "_try_env_reset", "_try_env_step", "stop")
+_ENV_CONFIG = (
+    'For an env that is named by its id, use config.environment(env_config={"render_mode": ...}).'
+)
 
 
 class Recorder:
@@ -51,6 +55,9 @@ class Recorder:
         self._sampling = False  # A sample has started, and has neither ended nor raised.
         self._by_episodes = False  # It counts episodes, not steps.
         self._due = 0.0
+        every = options.render_every
+        self._camera = None if every is None else Camera(every, self._without_frames)
+        self._frames_due = self._sink.file_bytes // 2  # What the camera may take before a write.
         self._batch: Any = None  # What the model was last called with.
         self._inputs: dict[Any, ByAgent] = {}  # For the coming step, by episode id.
         self._to_env: dict[str, Any] = {}  # Likewise, what the model's outputs became.
@@ -59,7 +66,9 @@ class Recorder:
             self._sink.warn("runner", f"{text} It needs one of RLlib's own env runners.")
             self._sink.full = True
             return
-        self._tracker = Tracker(runner, self._steps, self._token, options.every, self._write)
+        self._tracker = Tracker(
+            runner, self._steps, self._token, options.every, self._write, self._camera
+        )
         reset, step = (partial(self._interrupts.held, work) for work in (self._reset, self._step))
         wrappers: Any = self._guarded, self._sample, reset, step, self._stop
         for name, wrapper in zip(_WRAPPED, wrappers, strict=True):
@@ -116,7 +125,10 @@ class Recorder:
         tracker = self._tracker
         if self._sink.full:
             return self._interrupts.allowed(step, actions)
-        if time.monotonic() > self._due:
+        if self._camera is not None and self._camera.taken > self._frames_due:
+            self._frames_due = self._camera.taken + self._sink.file_bytes // 2
+            self._write_steps()
+        elif time.monotonic() > self._due:
             self._write_steps()
         self._safely(tracker.before_step)
         sent = Sent(self._safely(self._copies, actions), self._to_env, self._inputs)
@@ -153,6 +165,11 @@ class Recorder:
             text = f"left out part of an episode after {error!r:.300}. Training goes on."
             self._sink.warn("error", text)
             return None
+
+    def _without_frames(self, why: str) -> None:
+        if self._camera is not None and self._camera.no_frames is not None:
+            why += f" {_ENV_CONFIG}"
+        self._sink.warn("frames", f"leaves out frames, and training goes on. {why}")
 
     def _after_sample(self, samples: list[Any]) -> None:
         self._sampling = False
@@ -229,7 +246,13 @@ class Recorder:
             "ray_version": sys.modules["ray"].__version__,
             "trial": position_of(runner).trial,
             "config": scalar_settings(config),
+            **self._frame_settings(),
         }
+
+    def _frame_settings(self) -> dict[str, Any]:
+        if self._camera is None:
+            return {}
+        return {"render_every": self._options.render_every, "no_frames": self._camera.no_frames}
 
 
 def _mark_left_out(samples: list[Any], kept: set[int]) -> None:

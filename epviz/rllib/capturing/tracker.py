@@ -9,10 +9,13 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from epviz.engine.assembly import LoggedStep
+from epviz.engine.film import Frame
+from epviz.envs.rendering import Camera
 from epviz.io.formats.capture import ByAgent, Mishap
 from epviz.rllib.capturing.env_shares import NOTHING, MultiAgentSteps, alone
 from epviz.rllib.capturing.logs import EpisodeLog, spaces_of
@@ -44,9 +47,12 @@ class Tracker:
         token: str,
         every: int,
         write: Callable[[EpisodeLog], None],
+        camera: Camera | None,
     ) -> None:
         self._runner, self._steps, self._write = runner, steps, write
         self._token, self._every, self._episodes = token, every, 0
+        self._camera = camera
+        self._drawn: dict[int, Frame | None] = {}  # After the last step, by the env's index.
         self._spaces: dict[int, dict[str, Any]] = {}
         self.envs = VectorWatch(runner.env, runner.config.is_multi_agent)
         self.running: dict[int, EpisodeLog] = {}
@@ -69,6 +75,7 @@ class Tracker:
 
     def after_reset(self, observations: Any, infos: Any) -> None:
         self.envs = VectorWatch(self._runner.env, self._runner.config.is_multi_agent)
+        self.envs.on_step = None if self._camera is None else self._draw
         for index, episode in enumerate(self._runner._ongoing_episodes):
             self._spaces[index] = spaces_of(episode)
             self._begin(index, observations, infos)
@@ -94,6 +101,9 @@ class Tracker:
                         log.note(Mishap.LAST_OBSERVATION, log.stop)
                 if index not in reset_after:
                     self._steps.watch(log, self._runner.env, index, infos, step)
+                    if not self.envs.listens:
+                        self._draw(index)
+                log.add_frame(self._drawn.pop(index, None))
             if index in reset_instead or index in reset_after:
                 self._begin(index, observations, infos)
             if (log := self.running.get(index)) is None:
@@ -112,6 +122,7 @@ class Tracker:
                 with contextlib.suppress(Exception):  # Such results may be what made it fail.
                     results = [alone(part, index) for part in self.envs.returned[index]]
                     log.add(self._step(index, log.episode, sent, results))
+                    log.add_frame(self._drawn.pop(index, None))
         if not self.envs.listens:
             self.running = {}  # There is no telling which of them have stepped.
 
@@ -127,6 +138,15 @@ class Tracker:
             self.running[index] = log
             self.kept.append(log)
             steps.watch(log, self._runner.env, index, infos, reset)
+            if self._camera is not None:
+                log.is_filmed = self._camera.films_next(self.envs.env_at(index))
+                self._drawn.pop(index, None)
+                self._draw(index)
+                log.add_frame(self._drawn.pop(index, None))
+
+    def _draw(self, index: int) -> None:
+        if self._camera is not None and (log := self.running.get(index)) and log.is_filmed:
+            self._drawn[index] = self._camera.shoot(partial(self.envs.frame_of, index))
 
     def _step(self, index: int, episode: Any, sent: Sent, results: Any) -> LoggedStep:
         observations, rewards, terminateds, truncateds, infos = results

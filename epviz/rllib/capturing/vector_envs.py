@@ -7,6 +7,9 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv
 
+from epviz.engine.film import Frame
+from epviz.envs.rendering import frame_of, take_frame
+
 FINAL_OBS, FINAL_INFO = "final_obs", "final_info"
 """The keys in an info under which a vector env that resets at once keeps the step's own results."""
 
@@ -18,6 +21,7 @@ class VectorWatch:
 
     Attributes:
         returned: What each env's own `step` gave in the last step, even if another env raised.
+        on_step: Is told an env's index once it has stepped, and before anything can reset it.
     """
 
     def __init__(self, env: Any, multi_agent: bool) -> None:
@@ -28,13 +32,28 @@ class VectorWatch:
         self._mode = str(getattr(mode, "value", mode)).replace("_", "").lower()
         self._ended: Collection[int] = ()
         self.returned: dict[int, Any] = {}
+        self.on_step: Callable[[int], None] | None = None
+        self._envs: Any = vector.envs if self.listens else None
+        self._drawn: Any = None
+
+    def env_at(self, index: int) -> Any:
+        """One env, or the vector env where its own cannot be reached."""
+        return self._envs[index] if self.listens else self._vector
+
+    def frame_of(self, index: int) -> Frame | None:
+        """Envs that cannot be reached draw all together, once a step."""
+        if self.listens:
+            return take_frame(self._envs[index])
+        if self._drawn is None:
+            self._drawn = self._vector.render()
+        return None if self._drawn is None else frame_of(self._drawn[index])
 
     def step(self, step: Callable[..., Any], *args: Any) -> Any:
-        self.returned = {}
+        self.returned, self._drawn = {}, None
         if not self.listens:
             return step(*args)
-        envs = self._vector.envs
-        self._vector.envs = [_Heard(env, index, self.returned) for index, env in enumerate(envs)]
+        self._envs = envs = self._vector.envs
+        self._vector.envs = [_Heard(env, index, self) for index, env in enumerate(envs)]
         try:
             return step(*args)
         finally:
@@ -56,11 +75,13 @@ class VectorWatch:
 class _Heard:
     """Stands in for an env while its vector env steps, so that the env itself is not changed."""
 
-    def __init__(self, env: Any, index: int, returned: dict[int, Any]) -> None:
-        self._env, self._index, self._returned = env, index, returned
+    def __init__(self, env: Any, index: int, watch: VectorWatch) -> None:
+        self._env, self._index, self._watch = env, index, watch
 
     def step(self, action: Any) -> Any:
-        self._returned[self._index] = results = self._env.step(action)
+        self._watch.returned[self._index] = results = self._env.step(action)
+        if self._watch.on_step is not None:
+            self._watch.on_step(self._index)
         return results
 
     def __getattr__(self, name: str) -> Any:

@@ -18,7 +18,7 @@ from epviz.io.formats.capture.folders import file_name, is_rotated_away, rotatin
 from epviz.io.formats.capture.settings import CLOSED, STOP
 from epviz.io.formats.epv.codec import Encoder
 from epviz.io.formats.epv.container import Writer
-from epviz.io.formats.epv.packed import Fill, PackedWriter
+from epviz.io.formats.epv.packed import PackedWriter
 from epviz.rllib.capturing.usage import NOTE_BYTES, Usage
 
 INTERVAL = 2.0
@@ -50,7 +50,7 @@ class Sink:
         self.full = False
         self._usage = Usage(folder.parent)
         # Files stay small beside the limit, so that little of it is left unused.
-        self._file_bytes = FILE_BYTES if max_bytes is None else min(FILE_BYTES, max_bytes // 16)
+        self.file_bytes = FILE_BYTES if max_bytes is None else min(FILE_BYTES, max_bytes // 16)
         self._encoder = Encoder(self._unstorable)
         self._buffer = io.BytesIO()
         self._writer: PackedWriter | None = None
@@ -63,8 +63,8 @@ class Sink:
         self._written: str | None = None  # and of the last that reached the disk.
         self._outage: Stop | None = None
 
-    def add(self, records: Iterable[tuple[dict[str, Any], Fill]]) -> None:
-        """Copies some records, which go into the same file."""
+    def add(self, records: Iterable[tuple[Any, ...]]) -> None:
+        """Copies some records, which go into the same file. Each is as `PackedWriter.add` takes."""
         with self._lock:
             if self.full:
                 return
@@ -77,7 +77,7 @@ class Sink:
             for record in records:
                 self._writer.add(*record)
                 self._newest = record[0].get("id", self._newest)
-            if self._writer.size >= self._file_bytes:
+            if self._writer.size >= self.file_bytes:
                 self.flush()
 
     def close_episodes(self, keys: list[str]) -> None:

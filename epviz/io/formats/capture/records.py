@@ -18,7 +18,7 @@ from epviz.engine.agent_logs import (
     joined,
 )
 from epviz.engine.assembly import LoggedStep, Roster
-from epviz.engine.chunks import Chunk
+from epviz.engine.chunks import Chunk, add_frames
 from epviz.engine.errors import AgentID
 from epviz.engine.rllib_layout.exporter import BUFFERS
 from epviz.engine.time_maps import SKIP
@@ -29,7 +29,7 @@ from epviz.io.formats.capture.folders import ROTATED_AWAY, is_rotated_away
 from epviz.io.formats.capture.settings import MODEL_ACTIONS
 from epviz.io.formats.epv import packed
 from epviz.io.formats.epv.column_codec import ColumnReader, ColumnWriter, Written
-from epviz.io.formats.epv.packed import Spot
+from epviz.io.formats.epv.packed import Footage, Spot
 
 Piece = tuple[int, int, Spot]
 """The env steps at which a piece of a true episode starts and stops, and where it is."""
@@ -171,8 +171,18 @@ def _read_agent(columns: ColumnReader, rest: Any, buffers: Any, outputs: Any) ->
     return state
 
 
-def read_true(pieces: Sequence[Piece]) -> Chunk:
-    """An unbroken stretch of a true episode."""
+def read_true(pieces: Sequence[Piece], filmed: Sequence[Footage] = ()) -> Chunk:
+    """An unbroken stretch of a true episode, with the frames of those pieces that have any."""
+    episode = _read_steps(pieces)
+    for footage in filmed:
+        try:
+            add_frames(episode, packed.shots_of(footage))
+        except Exception as error:
+            fail(footage[0], error)
+    return episode
+
+
+def _read_steps(pieces: Sequence[Piece]) -> Chunk:
     facts, parts, on_host = [], [], True
     for start, stop, spot in pieces:
         try:

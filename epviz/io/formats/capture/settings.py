@@ -84,6 +84,8 @@ class CaptureSettings:
     time: float | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
     rotated: bool = False
+    render_every: int | None = None
+    no_frames: str | None = None
 
     @property
     def parted_at(self) -> int | None:

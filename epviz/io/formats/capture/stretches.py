@@ -14,7 +14,7 @@ from epviz.io.formats.capture.learner_rows import rows_entry
 from epviz.io.formats.capture.records import Piece, read_chunk, read_true
 from epviz.io.formats.capture.settings import CHUNK, CLOSED, ROWS, STEPS
 from epviz.io.formats.contract import Fragment, Joint, Placed, Unfinished
-from epviz.io.formats.epv.packed import PackedFile, Spot, name_of, path_of
+from epviz.io.formats.epv.packed import Footage, PackedFile, Spot, name_of, path_of
 
 
 class _Listed(NamedTuple):
@@ -27,6 +27,7 @@ class _Listed(NamedTuple):
     paid: float | None
     needs: tuple[int, int] | None  # For a chunk: the env steps of the pieces that it refers to.
     is_stray: bool
+    footage: Footage | None = None
 
 
 class CaptureFile(Fragment):
@@ -72,7 +73,8 @@ def _listed(about: dict[str, Any], file: PackedFile) -> _Listed:
     start, stop = _env_steps(about["start"], about["stop"])
     paid = None if about.get("paid") is None else float(about["paid"])
     needs = _env_steps(*about["needs"]) if about["kind"] == CHUNK else None
-    return _Listed(start, stop, file.spot(about), str(about["id"]), paid, needs, "within" in about)
+    facts = str(about["id"]), paid, needs, "within" in about
+    return _Listed(start, stop, file.spot(about), *facts, file.footage(about))
 
 
 def _env_steps(start: int, stop: int) -> tuple[int, int]:
@@ -170,7 +172,7 @@ def _true_entry(stretch: list[_Listed], everything: list[_Listed]) -> Entry:
         first.start,
         stop,
         sum(sums) if len(sums) == len(stretch) else None,
-        partial(read_true, _plain(pieces)),
+        partial(read_true, _plain(pieces), [piece.footage for piece in pieces if piece.footage]),
         is_truth=True,
         source=name_of(first.spot),
         files=_files(pieces),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,10 +13,12 @@ from typing import IO, Any
 import numpy as np
 import safetensors.numpy
 
+from epviz.engine.film import Shot
 from epviz.io.disk import FileVersion
 from epviz.io.errors import DAMAGE, LoadError, reporting
 from epviz.io.formats.epv import zip_layout
 from epviz.io.formats.epv.codec import Decoder, Encoder, Pool
+from epviz.io.formats.epv.reels import FRAMES, MISSING, write_reel
 from epviz.io.formats.epv.zip_layout import Place
 
 VERSION = 1
@@ -41,11 +43,18 @@ class Writer:
         self._encoder, self._per_page = encoder, per_page
         self._index: list[dict[str, Any]] = []
         self._lines: list[str] = []
-        self._pages = 0
+        self._pages = self._reels = 0
         self._put(MAGIC, b"")
 
-    def add(self, about: dict[str, Any], value: Any) -> None:
-        """Adds a record. `about` is plain JSON, which a reader gets without reading the value."""
+    def add(self, about: dict[str, Any], value: Any, shots: Collection[Shot] = ()) -> None:
+        """Adds a record. `about` is plain JSON, which a reader gets without reading the value.
+
+        With `shots`, the value is a dict, and is stored with their table.
+        """
+        if shots:
+            about = {**about, FRAMES: self._reels}
+            value = {**value, FRAMES: write_reel(self._zip, reel_name(self._reels), shots)}
+            self._reels += 1
         self._lines.append(dumps(self._encoder.encode(value)))
         self._index.append({**about, "page": self._pages, "line": len(self._lines)})
         if len(self._lines) >= self._per_page or self._encoder.size > PAGE_BYTES:
@@ -111,7 +120,10 @@ dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """An entry of a file's index. Only `read` touches its page."""
+    """An entry of a file's index. Only `read` touches its page.
+
+    In `about`, the place of its reel stands for the number that the file has.
+    """
 
     about: dict[str, Any]
     file: FileVersion
@@ -151,6 +163,8 @@ def _in_flat_memory(file: FileVersion) -> Iterator[Record]:
         index = zip_layout.find(zip_layout.members(stream, file.size), INDEX)
         pages, number, place = zip_layout.members(stream, file.size), None, None
         for about in zip_layout.items(stream, index, _OPENING, _CLOSING):
+            if FRAMES in about:
+                about[FRAMES] = zip_layout.find(pages, reel_name(about[FRAMES]))
             if about["page"] != number:
                 number = about["page"]
                 place = zip_layout.find(pages, page_name(number))
@@ -161,7 +175,13 @@ def _all_at_once(file: FileVersion) -> list[Record]:
     """For a file that is repacked, damaged or of another version."""
     index = json.loads(zip_layout.read(file, zip_layout.place_of(file, INDEX)))
     require_known(file, index)
-    return [Record(dict(about), file) for about in index["records"]]
+    records = [Record(dict(about), file) for about in index["records"]]
+    for about in (record.about for record in records if FRAMES in record.about):
+        try:
+            about[FRAMES] = zip_layout.place_of(file, reel_name(about[FRAMES]))
+        except KeyError:
+            about[FRAMES] = MISSING
+    return records
 
 
 def require_known(file: FileVersion, index: dict[str, Any]) -> None:
@@ -175,6 +195,10 @@ def require_known(file: FileVersion, index: dict[str, Any]) -> None:
 
 def page_name(number: int) -> str:
     return f"pages/{number}.safetensors"
+
+
+def reel_name(number: int) -> str:
+    return f"pages/{number}.frames"
 
 
 @lru_cache(maxsize=4)

@@ -5,27 +5,28 @@ from __future__ import annotations
 import math
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.assembly import stored_state
-from epviz.engine.chunks import Chunk
+from epviz.engine.chunks import Chunk, add_frames, without_frames
 from epviz.engine.errors import EpisodeError
 from epviz.engine.rllib_layout.conversion import as_ours, each_episode
 from epviz.engine.view import ChunkView
 from epviz.io.catalog import Entry
-from epviz.io.disk import atomic
+from epviz.io.disk import atomic, hold_version
 from epviz.io.errors import LoadError, reporting
 from epviz.io.formats.capture.folders import is_rotated_away
 from epviz.io.formats.capture.step_logs import CapturedFile
 from epviz.io.formats.capture.stretches import CaptureFile
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.epv.codec import Encoder, UnstorableError
-from epviz.io.formats.epv.container import MAGIC, Writer, read_records
+from epviz.io.formats.epv.container import MAGIC, Record, Writer, read_records
 from epviz.io.formats.epv.packed import PackedFile
+from epviz.io.formats.epv.reels import FRAMES, Reel
 from epviz.wording import printable
 
 KINDS: dict[str, Any] = {"multi-agent": MultiAgentEpisode, "single-agent": SingleAgentEpisode}
@@ -58,7 +59,7 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
 
 def _add(writer: Writer, chunk: Chunk) -> None:
     try:
-        state, view = stored_state(chunk), ChunkView(chunk)
+        state, view = stored_state(without_frames(chunk)), ChunkView(chunk)
     except EpisodeError as error:
         raise ValueError(f"Cannot save episode {chunk.id_!r}. {error}") from None
     if view.device is not None and view.device.type == "meta":
@@ -72,7 +73,7 @@ def _add(writer: Writer, chunk: Chunk) -> None:
         "paid": paid if math.isfinite(paid) else None,
     }
     try:
-        writer.add(about, state)
+        writer.add(about, state, view.film)
     except UnstorableError as error:
         raise ValueError(
             f"Cannot save episode {chunk.id_!r}: {_where(state, error.path)} is {error.what}. "
@@ -94,6 +95,13 @@ def _where(state: dict[str, Any], path: list[Any]) -> str:
     elif path[0] == "window":
         path = path[1:]
     return f"{owner} {path[0]}" + "".join(f"[{key!r}]" for key in path[1:6])
+
+
+def _with_frames(build: Callable[[Any], Chunk], record: Record, state: Any) -> Chunk:
+    """Users' pickles name this function."""
+    chunk, reel = build(state), Reel(record.file, record.about[FRAMES], hold_version(record.file))
+    add_frames(chunk, reel.shots(state[FRAMES]))
+    return chunk
 
 
 class EpvFormat(Format):
@@ -125,7 +133,10 @@ class EpvFormat(Format):
                 if str(kind := record.about["kind"]).startswith("capture"):
                     captured.add(record)
                     continue
-                read = partial(record.read, KINDS[kind].from_state)
+                build = KINDS[kind].from_state
+                if FRAMES in record.about:
+                    build = partial(_with_frames, build, record)
+                read = partial(record.read, build)
                 entry = Entry(*record.span(), record.paid(), read)
             except (KeyError, TypeError, ValueError, OverflowError) as error:
                 deque(records, 0)  # A wrong checksum at the index's end is the better cause.

@@ -8,7 +8,7 @@ import threading
 import zipfile
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -16,12 +16,14 @@ from typing import IO, Any, NamedTuple
 
 import safetensors.numpy
 
+from epviz.engine.film import Shot
 from epviz.io.disk import FileVersion
 from epviz.io.errors import DAMAGE
 from epviz.io.formats.epv import container, zip_layout
 from epviz.io.formats.epv.codec import Decoder, Encoder, Pool
 from epviz.io.formats.epv.column_codec import ColumnReader, ColumnWriter
 from epviz.io.formats.epv.container import INDEX, MAGIC, PAGE_BYTES, dumps
+from epviz.io.formats.epv.reels import FRAMES, MISSING, Reel, write_reel
 from epviz.io.formats.epv.zip_layout import Place
 
 RECORDS, COMMON = "records.json.z", "common.json.z"
@@ -35,6 +37,8 @@ Fill = Callable[[ColumnWriter], Any]
 """Stores a record's columns, and returns its line: plain JSON that describes them."""
 Spot = tuple[tuple[Any, ...], tuple[int, int, int], int]
 """Where a record is, as plain data: its file, its page's place, and its line."""
+Footage = tuple[Spot, tuple[int, int, int]]
+"""Likewise for a record's frames: where their table is, and their reel's place."""
 
 
 class PackedWriter:
@@ -47,6 +51,7 @@ class PackedWriter:
         self._narrow: list[bytes] = []
         self._wide: list[bytes] = []
         self._edges, self._pages, self._text = [(0, 0)], 0, 0
+        self._reels = 0
         self._put(MAGIC, b"")
         self._put(INDEX, dumps({"version": container.LATEST}).encode())
 
@@ -56,14 +61,28 @@ class PackedWriter:
         narrow, wide = self._edges[-1]
         return self._file.tell() + wide + self._encoder.size + (narrow + self._text) // 4
 
-    def add(self, about: dict[str, Any], fill: Fill | None = None) -> None:
-        """`about` is plain JSON for the index. Without `fill`, it is the whole record."""
+    def add(
+        self, about: dict[str, Any], fill: Fill | None = None, shots: Collection[Shot] = ()
+    ) -> None:
+        """`about` is plain JSON for the index. Without `fill`, it is the whole record.
+
+        Args:
+            shots: Frames that belong to the record. `shots_of` gives them back.
+        """
         if fill is None:
             self._index.append(about)
             return
+        if shots:
+            table = write_reel(self._zip, _reel_name(self._reels), shots)
+            self._reels += 1
+            where = self._add_line(lambda columns: columns.encode(table))
+            about = {**about, FRAMES: {"reel": self._reels - 1, **where}}
+        self._index.append({**about, **self._add_line(fill)})
+
+    def _add_line(self, fill: Fill) -> dict[str, int]:
         columns = ColumnWriter(self._encoder)
         self._lines.append(dumps(fill(columns)))
-        self._index.append({**about, "page": self._pages, "line": len(self._lines)})
+        where = {"page": self._pages, "line": len(self._lines)}
         self._narrow += columns.blocks[0]
         self._wide += columns.blocks[1]
         narrow, wide = self._edges[-1]
@@ -72,6 +91,7 @@ class PackedWriter:
         waiting = sum(self._edges[-1]) + self._text + self._encoder.size
         if len(self._lines) >= PER_PAGE or waiting > PAGE_BYTES:
             self._turn_page()
+        return where
 
     def finish(self, common: dict[str, Any]) -> int:
         """Writes all records. Gives the size, a little too high, that `close(common)` leads to."""
@@ -79,7 +99,7 @@ class PackedWriter:
             self._turn_page()
         index = {"tag": os.urandom(8).hex(), "records": self._index}
         self._put(RECORDS, zlib.compress(dumps(index).encode()))
-        directory = _MEMBER_BYTES * (self._pages + 6)
+        directory = _MEMBER_BYTES * (self._pages + self._reels + 6)
         return self._file.tell() + len(_deflated(dumps(common))) + directory
 
     def close(self, common: dict[str, Any]) -> None:
@@ -116,6 +136,10 @@ def _page_name(number: int) -> str:
     return f"packed/{number}.safetensors"
 
 
+def _reel_name(number: int) -> str:
+    return f"packed/{number}.frames"
+
+
 class PackedFile:
     """The index of a file.
 
@@ -141,7 +165,10 @@ class PackedFile:
             with path.open("rb") as stream:
                 members = zip_layout.members(stream, file.size)
                 places = dict(islice(members, 2))
-                if container.page_name(0).encode() in places:
+                if places.keys() & {
+                    container.page_name(0).encode(),
+                    container.reel_name(0).encode(),
+                }:
                     return None
                 places.update(members)
             if RECORDS.encode() not in places:  # Another program may have repacked it.
@@ -155,6 +182,12 @@ class PackedFile:
     def spot(self, about: dict[str, Any]) -> Spot:
         place: Any = self._places[_page_name(about["page"])]
         return self._plain, place, int(about["line"])
+
+    def footage(self, about: dict[str, Any]) -> Footage | None:
+        if (where := about.get(FRAMES)) is None:
+            return None
+        place: Any = self._places.get(_reel_name(where["reel"]), tuple(MISSING))
+        return self.spot(where), place
 
 
 def path_of(spot: Spot) -> str:
@@ -176,6 +209,13 @@ def read(spot: Spot) -> tuple[Any, ColumnReader]:
     narrow, wide = page.bytes_of(spot[2])
     columns = ColumnReader((bytes(narrow), bytes(wide)), page.decoder)  # The page may go.
     return json.loads(page.lines[spot[2]]), columns
+
+
+def shots_of(footage: Footage) -> list[Shot]:
+    """It reads only their table."""
+    spot, place = footage
+    line, columns = read(spot)
+    return list(Reel(_version(spot[0]), Place(*place)).shots(columns.decode(line)))
 
 
 def bytes_of(spot: Spot) -> tuple[memoryview, memoryview]:
