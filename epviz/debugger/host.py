@@ -33,7 +33,7 @@ class Host(anywidget.AnyWidget):
     """
 
     _esm = "\n".join(static(f"{name}.js") for name in _SCRIPTS)
-    _css = static("host.css") + static("panels.css") + RUN_CSS
+    _css = static("host.css") + static("panels.css") + static("live.css") + RUN_CSS
 
     _id = traitlets.Unicode().tag(sync=True)
     _keys: traitlets.Dict[str, Any] = traitlets.Dict().tag(sync=True)

@@ -67,7 +67,7 @@ def _picker(state: State, facts: RunFacts | None) -> Markup:
 
 def _label(state: State, facts: RunFacts | None, index: int) -> str:
     total = len(state.episodes)
-    head = "episode " * (total < 100) + f"{index + 1:,} of {total:,}"
+    head = "episode " * (total < 100) + state.number_of(index)
     outcome = None if facts is None else facts.outcomes[index]
     try:
         summary = state.episodes.summary(index)

@@ -42,7 +42,8 @@ def _switch(session: Session) -> Markup:
     whole, on_run = session.whole, session.on_run
     if not (on_run or len(whole.episodes) > 1 or is_path(whole.source)):
         return Markup()
-    run = _button("Run", "The whole run: findings, charts and list", "show_run", active=on_run)
+    hint = "The whole run: findings, charts and list"
+    run = _button(session.name_of_whole, hint, "show_run", active=on_run)
     one = {"active": not on_run, "enabled": session.has_episode}
     return tag("div", "epviz-joined", run, _button("Episode", "One episode", "show_episode", **one))
 

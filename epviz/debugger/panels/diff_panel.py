@@ -22,7 +22,7 @@ MAX_ELEMENTS = 20
 
 
 def _label(session: Session) -> str | None:
-    if session.state.others is None:
+    if session.state.others is None and not session.state.lanes.beneath.is_another:
         return None
     found = len(session.diagnosis.differences)
     more = "+" * (found == MAX_DIFFERENCES)
@@ -43,7 +43,7 @@ def render(session: Session) -> Markup:
     if not state.lanes.beneath.is_another:
         return markup.aside("No other episode has these steps, so nothing is compared.")
     if not differences:
-        steps = steps_of(state.chunks)
+        steps = steps_of(min(state.chunks, state.lanes.beneath.chunks, key=lambda c: c[-1].env_t))
         return markup.paragraph(markup.good(f"✓ The two episodes are equal in {steps}."))
     here = (state.cursor.lane.agent, state.cursor.env_t) if state.cursor else (None, 0)
     nearest = bisect_left(differences, here[1], key=lambda difference: difference.env_t)
@@ -53,18 +53,20 @@ def render(session: Session) -> Markup:
         env_t, agent, leaf, *sides = differences[index]
         name = "" if leaf.startswith("episode/") else state.lanes.names.get(agent, str(agent))
         title = f"{leaf}{name and f' of {name}'} at env step {env_t:,}"
-        row = [f"{env_t:,}", name, *_contrast(cells, title, leaf, *sides)]
+        row = [f"{env_t:,}", name, *_contrast(cells, title, leaf, state.side_names, *sides)]
         rows.append(markup.row(row, "go", index, kind="epviz-here" * ((agent, env_t) == here)))
     text = count(len(differences), "difference")
     text += " or more" if len(differences) == MAX_DIFFERENCES else ""
     text += f", the first at env step {differences[0].env_t:,}"
-    table = markup.table(["env step", "agent", "leaf", "a", "b"], rows)
+    table = markup.table(["env step", "agent", "leaf", *state.side_names], rows)
     return table + page.footer(text) + cells.opened
 
 
-def _contrast(cells: opening.Opener, title: str, leaf: str, a: Any, b: Any) -> list[Markup]:
+def _contrast(
+    cells: opening.Opener, title: str, leaf: str, names: tuple[str, str], a: Any, b: Any
+) -> list[Markup]:
     """The leaf and both sides, narrowed down to where they differ."""
-    x, y = host_array(a), host_array(b)
+    x, y, both = host_array(a), host_array(b), list(zip(names, (a, b), strict=True))
     if x is not None and y is not None and x.shape == y.shape and len(at := _unequal(x, y)):
         values = list(map(trees.label, _elements(x, y, at[0])))
         if not x.ndim:
@@ -73,10 +75,8 @@ def _contrast(cells: opening.Opener, title: str, leaf: str, a: Any, b: Any) -> l
         def draw() -> Markup:
             shown, controls = cells.pages.window("elements", len(at), MAX_ELEMENTS, "elements")
             rows = ([trees.index_text(at[i], x.shape), *_elements(x, y, at[i])] for i in shown)
-            table = markup.table(
-                ["index", "a", "b"], (markup.row(map(trees.label, r)) for r in rows)
-            )
-            sides = (markup.heading(n) + cells.tree(v, n) for n, v in (("a", a), ("b", b)))
+            table = markup.table(["index", *names], (markup.row(map(trees.label, r)) for r in rows))
+            sides = (markup.heading(n) + cells.tree(v, n) for n, v in both)
             unequal = markup.heading("Unequal elements", "the largest gap first") + table + controls
             return markup.columns(unequal, *sides, wide=-1)
 
@@ -92,7 +92,7 @@ def _contrast(cells: opening.Opener, title: str, leaf: str, a: Any, b: Any) -> l
             where += markup.muted(f" alike for {count(alike, 'character')}")
     sides = (
         markup.muted("nothing") if side is ABSENT else cells.value(side, f"{title}, in {name}")
-        for name, side in (("a", a), ("b", b))
+        for name, side in both
     )
     return [where, *sides]
 

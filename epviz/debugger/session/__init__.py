@@ -79,6 +79,8 @@ class Session:
         progress: Is told how far a long command has come.
     """
 
+    name_of_whole = "Run"  # On the button that leads to the Run screen.
+
     def __init__(
         self,
         source: Any,

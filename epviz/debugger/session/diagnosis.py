@@ -21,7 +21,8 @@ class Diagnosis:
 
     def __init__(self, models: Models, rtol: float = 1e-6, atol: float = 1e-9) -> None:
         self._models, self._tolerance = models, (rtol, atol)
-        self._key: tuple[Lanes, int] | None = None
+        self._key: tuple[Lanes, int, int] | None = None
+        self.max_unasked = MAX_UNASKED
         self.findings: list[Finding] | None = None
         self.coverage = Coverage()
         self.differences: list[Difference] = []
@@ -30,7 +31,7 @@ class Diagnosis:
 
     def update(self, state: State, asked: bool = False) -> None:
         lanes = state.lanes
-        key = lanes, self._models.version
+        key = lanes, self._models.version, self.max_unasked
         if key == self._key and (self.findings is not None or not asked):
             return
         is_new = self._key is None or self._key[0] is not lanes or self.error is not None
@@ -42,12 +43,13 @@ class Diagnosis:
             if is_new:
                 self.differences = []
                 if beneath.is_another:
-                    self.differences = diff_chunks(
+                    found = diff_chunks(
                         lanes.own, beneath.chunks, *self._tolerance, limit=MAX_DIFFERENCES
                     )
+                    self.differences = list(filter(state.counts, found))
             if beneath.findings is not None:
                 self.findings = list(beneath.findings)
-            elif asked or sum(chunk.agent_steps() for chunk in record.truth) <= MAX_UNASKED:
+            elif asked or sum(chunk.agent_steps() for chunk in record.truth) <= self.max_unasked:
                 self.findings = check_record(record, self._models.named_views(record.truth))
         except Exception as error:  # Odd data must not take the timeline down.
             self.error = error

@@ -12,6 +12,8 @@ from epviz.debugger.session.operations import Concat, Operation, Rerun
 from epviz.engine.rllib_layout.conversion import is_episode
 from epviz.sources import is_path
 
+_DEBUGGERS = "epviz.debugger.widget", "epviz.debugger.live_widget"
+
 
 def script_for(source: Any, episode_id: str, done: Sequence[Operation]) -> str:
     """It picks the episode by its id, so it stays right if the source is sorted or grows."""
@@ -25,6 +27,13 @@ def script_for(source: Any, episode_id: str, done: Sequence[Operation]) -> str:
         f"{name} = chunks_of({start}, episode={episode_id!r})",
     ]
     return "\n".join([*head, *(step.code(name) for step in done)]) + "\n"
+
+
+def variable_of(value: object) -> str | None:
+    """The name of a variable of the notebook that holds this very object."""
+    shell = get_ipython()
+    variables = list(shell.user_ns.items()) if shell is not None else []
+    return next((name for name, one in variables if one is value and name[0] != "_"), None)
 
 
 def _expressions_for(source: Any, episode_id: str) -> Iterator[str]:
@@ -44,5 +53,5 @@ def _expressions_for(source: Any, episode_id: str) -> Iterator[str]:
                 yield name
     outputs = [(name, value) for name, value in everything if name[1:].isdecimal()]
     for name, value in variables + outputs:
-        if type(value).__module__ == "epviz.debugger.widget" and value.source is source:
+        if type(value).__module__ in _DEBUGGERS and value.source is source:
             yield f"{name}.source"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epviz.checks.coverage import coverage_of
+from epviz.checks.differences import Difference
 from epviz.debugger.session.accounting import Balance, account, describe
 from epviz.debugger.session.operations import Chunks, Concat, Cut, Operation, Rerun, Slice
 from epviz.debugger.session.scripts import script_for
@@ -38,6 +39,8 @@ class State(Viewport):
         episode: The index of the open one. None if a followed run has dropped it meanwhile.
         order: The indices of those that the Run screen lists.
     """
+
+    side_names = "a", "b"  # Of an episode, and of the one that it is compared with.
 
     def __init__(self, source: Any, other: Any = None, episodes: Episodes | None = None) -> None:
         super().__init__()
@@ -80,9 +83,12 @@ class State(Viewport):
 
     @property
     def title(self) -> str:
-        place = "" if self.episode is None else f" {self.episode + 1:,} of {len(self.episodes):,}"
+        place = "" if self.episode is None else f" {self.number_of(self.episode)}"
         title = f"Episode{place}: {self.chunks[0].id_}"
         return title if self.rerun is None else f"{title}, replayed with {self.rerun}"
+
+    def number_of(self, episode: int) -> str:
+        return f"{episode + 1:,} of {len(self.episodes):,}"
 
     @property
     def rerun(self) -> Rerun | None:
@@ -106,6 +112,10 @@ class State(Viewport):
         if coverage_of(record).is_of_rllib:
             return record._replace(own=shown)
         return EpisodeRecord(shown, shown)
+
+    def counts(self, difference: Difference) -> bool:
+        """Whether a difference from the other episode is worth showing."""
+        return True
 
     def handed_on(self) -> Sequence[MultiAgentEpisode]:
         """What a capture saw RLlib make of the cursor's episode, be that drawn or not."""
@@ -145,7 +155,7 @@ class State(Viewport):
         if not -count <= operator.index(episode) < count:
             raise IndexError(f"Expected an episode from 0 to {count - 1}, got {episode}.")
         episode = operator.index(episode) % count
-        records = _records_of(self.episodes, self.others, episode)
+        records = self._records_at(self.episodes, self.others, episode)
         history = self._histories.get(str(records[0].own[0].id_), History())
         self._show(records, history.done)
         self.episode, self._histories[self.episode_id] = episode, history
@@ -174,7 +184,7 @@ class State(Viewport):
         old, cursor, selection, refit = self.lanes, self.cursor, self.selection, self.shows_all()
         is_same = episodes.ids[episode] == self.episode_id
         history = self._histories.setdefault(episodes.ids[episode], History())
-        self._show(_records_of(episodes, others, episode), history.done)
+        self._show(self._records_at(episodes, others, episode), history.done)
         self.episodes, self.others, self.episode = episodes, others, episode
         self._settle(refit)
         if cursor is not None and is_same:
@@ -223,8 +233,11 @@ class State(Viewport):
     def cut(self) -> None:
         if self.cursor is None:
             raise ValueError("Cannot cut: no agent has a step here to put the cursor on.")
-        preferred = min(self.cursor.lane.chunk, len(self.chunks) - 1)
-        self._do(Cut.plan(self.chunks, preferred, self.cursor.env_t, self.lookback))
+        self._do(self._cut_at(self.cursor))
+
+    def _cut_at(self, cursor: Cursor) -> Cut:
+        preferred = min(cursor.lane.chunk, len(self.chunks) - 1)
+        return Cut.plan(self.chunks, preferred, cursor.env_t, self.lookback)
 
     def concat(self) -> None:
         self._do(Concat.plan(self.chunks, self.selection))
@@ -259,11 +272,17 @@ class State(Viewport):
         self.history.undone = []
         self._settle(refit)
 
+    def _records_at(self, episodes: Episodes, others: Episodes | None, episode: int) -> _Records:
+        index = episode if others is None or len(others) > 1 else 0
+        other = others.record(index) if others and index < len(others) else None
+        return episodes.record(episode), other
+
     def _show(self, records: _Records, operations: list[Operation]) -> None:
         record, other = records
         beneath = Beneath(record.handed_on)
         if other is not None:
-            beneath = Beneath(other.own, "b", "a", is_another=True, learning=Learnt(other))
+            above, below = self.side_names
+            beneath = Beneath(other.own, below, above, is_another=True, learning=Learnt(other))
         if coverage_of(record).is_of_rllib:
             beneath = beneath._replace(truth=record.truth)
         is_same = records is getattr(self, "_records", None)
@@ -288,12 +307,6 @@ def _index_of(text: str, ids: list[str]) -> int:
         some = " and ".join(repr(ids[at]) for at in found[:2])
         raise ValueError(f"{len(found):,} ids begin with {text!r}, such as {some}. Give more.")
     return found[0]
-
-
-def _records_of(episodes: Episodes, others: Episodes | None, episode: int) -> _Records:
-    index = episode if others is None or len(others) > 1 else 0
-    other = others.record(index) if others and index < len(others) else None
-    return episodes.record(episode), other
 
 
 def _applied(

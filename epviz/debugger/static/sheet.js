@@ -1,6 +1,8 @@
 // Shows the kernel's HTML, and turns clicks and typing in it into commands.
 // New HTML is merged into the old, so the focus, typed text and a click that has begun all survive.
 
+const REPEAT_MS = 20;
+
 function element(parent, className) {
   const child = parent.appendChild(document.createElement("div"));
   child.className = className;
@@ -97,6 +99,19 @@ function mountSheets(root, link) {
     }
   };
 
+  // An element may ask for a command again and again while it is there. Each waits for the answer
+  // to the last, so the user's own commands get in between.
+  let repeating = false;
+  const repeat = async () => {
+    if (repeating) return;
+    repeating = true;
+    for (let asker; (asker = root.querySelector("[data-repeat]")) && root.isConnected; ) {
+      await link.call(asker.dataset.repeat);
+      await sleep(REPEAT_MS);
+    }
+    repeating = false;
+  };
+
   const show = (part, html) => {
     const template = document.createElement("template");
     template.innerHTML = html ?? "";
@@ -107,6 +122,7 @@ function mountSheets(root, link) {
     const form = part.querySelector(".epviz-form");
     mergeChildren(part, template.content);
     settle();
+    repeat();
     if (!before) return;
     const opened = part.querySelector(".epviz-form");
     if (opened && opened !== form && part.contains(before) === before.isConnected) {

@@ -1,0 +1,262 @@
+"""The controls of a live env: stepping, where it stands, breakpoints, and each agent's actions."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from markupsafe import Markup
+
+from epviz.debugger.panels import opening
+from epviz.debugger.session.action_fields import blanks_of
+from epviz.debugger.session.live_commands import why_no_rewind
+from epviz.debugger.session.live_session import LiveSession
+from epviz.drawing.briefs import scalar
+from epviz.drawing.labels import agent_names
+from epviz.envs.masks import forbids
+from epviz.live.breakpoints import breakpoints_of
+from epviz.live.game import Turn
+from epviz.report import markup
+from epviz.report.markup import bold, button, join, link, muted, tag
+from epviz.wording import count, shorten
+
+AGENTS_AT_ONCE = 4
+OPTIONS_AT_ONCE = 20
+FIELDS_AT_ONCE = 12
+_OFFERED = {
+    "reward": "Stop when any agent is paid",
+    "end": "Stop when an agent is terminated or truncated",
+    "finding": "Stop at any finding, such as a masked action",
+}
+
+_line = partial(tag, "div", "epviz-live-line")
+_group = partial(tag, "div", "epviz-group")
+
+
+def controls(session: LiveSession) -> Markup:
+    goal = session.goal
+    return tag(
+        "div",
+        "epviz-live",
+        _line(_stepping(session), _status(session), data_key="stepping"),
+        _line(_breakpoints(session), _old_lines(session), data_key="breakpoints"),
+        markup.error_line(session.refusal) * bool(session.refusal),
+        markup.guarded("The actions", lambda: join(_actions(session))),
+        _error(session),
+        data_repeat=goal is not None and goal.by_page and "advance",
+    )
+
+
+def _name(agent: Hashable) -> str:
+    return shorten(str(agent), 22)
+
+
+def _stepping(session: LiveSession) -> Markup:
+    game, cursor = session.game, session.state.cursor
+    wide = partial(button, kind="epviz-button epviz-run")
+    run = wide("▶▶ Run", "run", title="Let the policy play until a breakpoint or the end (P)")
+    if session.goal is not None:
+        run = wide("❚❚ Pause", "pause", title="Stop after this step (P)", active=True)
+    whose = "the cursor's agent" if cursor is None else _name(cursor.lane.agent)
+    hint = f"Step until it is the turn of {whose} again (T)"
+    to_turn = button("Step to turn", "step_to_turn", title=hint, enabled=game.can_step)
+    reason = why_no_rewind(session)
+    hint = reason or "Go back to the cursor's step, and keep this line to compare with (B)"
+    return _group(
+        button("Step", "step_env", title="Take one env step (.)", enabled=game.can_step),
+        to_turn * (len(session.agents) > 1),
+        run,
+        button("Rewind to cursor", "rewind", title=hint, enabled=reason is None),
+        button("Next episode", "next_episode", title="Reset the env, with the next seed (E)"),
+    )
+
+
+def status_of(session: LiveSession) -> tuple[str, str]:
+    """Where the game stands, and why it has stopped."""
+    game = session.game
+    parts = [f"episode {game.number + 1:,}", f"seed {game.seed}", f"env step {game.env_t:,}"]
+    if game.seed is None:
+        del parts[1]
+    if session.goal is not None:
+        return " · ".join(parts), "Running…"
+    if acting := list(session.turns):
+        who = ", ".join(map(_name, acting)) if len(acting) < 3 else count(len(acting), "agent")
+        parts.append(f"{who} to act")
+    end = "The episode is over." if game.episode.is_done else "The env cannot go on from here."
+    why = "Paused." if game.can_step else end
+    return " · ".join(parts), why if game.halt is None else game.halt.words
+
+
+def _status(session: LiveSession) -> Markup:
+    (where, why), halt = status_of(session), session.game.halt
+    kind = "muted" if halt is None else "hanging" if halt.error is None else "bad"
+    cursor = session.state.cursor
+    is_away = not session.live.is_live or (cursor and cursor.env_t != session.game.env_t)
+    back = link("cursor to now", "to_now", title="Steps and actions go on from the latest step")
+    return tag(
+        "div",
+        "epviz-live-status",
+        muted(where, " · "),
+        tag("span", f"epviz-{kind}", shorten(why, 400)),
+        (" " + back) * bool(is_away),
+        role="status" if session.goal is None else None,
+    )
+
+
+def _error(session: LiveSession) -> Markup:
+    halt = session.game.halt
+    if halt is None or halt.error is None:
+        return Markup()
+    trace = tag("pre", "", traceback.format_exception(halt.error))
+    return tag("div", "epviz-error", markup.fold("halt", "traceback", trace, opened=True))
+
+
+def _breakpoints(session: LiveSession) -> Iterator[Markup]:
+    labels = dict.fromkeys(one.label for one in session.game.breakpoints)
+    yield tag("span", "epviz-muted epviz-live-label", "break on")
+    for label in labels:
+        remove: dict[str, Any] = {
+            "title": f"Remove this breakpoint: {label}",
+            "aria_label": f"Remove {label}",
+        }
+        kind = "epviz-button epviz-breakpoint"
+        yield button(f"{shorten(label, 48)} ✕", "remove_breakpoint", label, kind=kind, **remove)
+    box = tag(
+        "input",
+        name="breakpoint",
+        value=session.typed,
+        placeholder="reward < 0, or an env step",
+        title="A rule as in the find box, an env step, or a finding's code (Enter)",
+        aria_label="breakpoint",
+        aria_invalid=bool(session.refusal) and "true",
+        autocomplete="off",
+        spellcheck="false",
+    )
+    events = {"draft": ("type_breakpoint",), "submit": ("add_typed_breakpoint",)}
+    yield tag("form", "epviz-joined epviz-break", box, markup.submit("Add"), **events)
+    for word, hint in _OFFERED.items():
+        if breakpoints_of(word)[0].label not in labels:
+            yield link(f"+ {word}", "add_breakpoint", word, title=hint)
+
+
+def _old_lines(session: LiveSession) -> Markup:
+    lines, live = session.game.old_lines, session.live
+    if not (lines and live.is_live):
+        return Markup()
+    shown = live.old_lines.get(live.episode_id)
+    texts = [f"old line {n}, {count(len(line), 'step')}" for n, line in enumerate(lines, 1)]
+    chosen = next((n for n, line in enumerate(lines, 1) if line is shown), 0)
+    choice = markup.choice("compare with", ["nothing", *texts], chosen, "compare_line")
+    return tag("div", "epviz-group epviz-right", muted("compare with"), choice)
+
+
+def _actions(session: LiveSession) -> Iterator[Markup]:
+    """The agents that the user plays come first."""
+    acting = sorted(session.turns, key=lambda agent: agent not in session.played)
+    names, pages = agent_names(acting), opening.pages_of(session)
+    shown, paging = pages.window("acting", len(acting), AGENTS_AT_ONCE, "agents")
+    for agent in acting[shown.start : shown.stop]:
+        turn = session.turns[agent]
+        ways = _options if isinstance(turn.space, spaces.Discrete) else _fields
+        is_picked = agent in session.chosen or agent in session.drafts
+        yield _line(
+            tag("b", "epviz-live-label", shorten(names[agent], 22)),
+            ways(session, agent, turn),
+            link("back to the policy's", "unpick", repr(agent)) * is_picked,
+            _taking_over(session, agent),
+            data_key="actions",
+        )
+    if not acting:
+        words = "Nobody acts now. Rewind to an earlier step, or go on to the next episode."
+        yield _line(muted(words), data_key="actions")
+    if paging:
+        picked = count(len(session.chosen.keys() | session.drafts.keys()), "action")
+        yield _line(paging, muted(f"{picked} picked"), data_key="paging")
+
+
+def _taking_over(session: LiveSession, agent: Hashable) -> Markup:
+    if len(session.agents) < 2:
+        return Markup()
+    is_played = agent in session.played
+    hint = "You play this agent. After each of its moves, the policy answers for the others."
+    state = {"role": "checkbox", "aria_checked": str(is_played).lower(), "title": hint}
+    text, command = f"play as {_name(agent)}", ("toggle_played", repr(agent))
+    return tag("button", "epviz-option epviz-right", text, do=command, **state)
+
+
+def _options(session: LiveSession, agent: Hashable, turn: Turn) -> Iterator[Markup]:
+    """If one page cannot hold them, the policy's comes first and the masked ones last."""
+    space: Any = turn.space
+    start, size = int(space.start), int(space.n)
+    masked = np.zeros(size, bool) if turn.mask is None else turn.mask == 0
+    own = None if turn.choice is None else scalar(turn.choice.action)
+    order = np.arange(size)
+    if size > OPTIONS_AT_ONCE:
+        order = np.lexsort((masked, order + start != own))
+    key = f"options of {agent!r}"
+    shown, paging = opening.pages_of(session).window(key, size, OPTIONS_AT_ONCE, "actions")
+    verb, mover = "Play" if session.plays_at_once(agent) else "Pick", session.mover(agent)
+    for at in order[shown.start : shown.stop].tolist():
+        action = start + at
+        name = session.extras.action_names.option(mover, (), action) or str(action)
+        marks = ["the policy's choice"] * (action == own) + ["masked"] * bool(masked[at])
+        yield button(
+            shorten(name, 20),
+            *("pick", repr(agent), action),
+            kind="epviz-button epviz-action"
+            + " epviz-own" * (action == own)
+            + " epviz-barred" * bool(masked[at]),
+            active=agent in session.chosen and bool(session.chosen[agent] == action),
+            title=f"{verb} {name}" + f": {', '.join(marks)}" * bool(marks),
+        )
+    if paging:
+        yield _fields(session, agent, turn)
+        yield paging
+    elif own is not None and not start <= own < start + size:
+        yield markup.bad(f"the policy's choice, {own:g}, is outside the space")
+    else:
+        keys = [(tag("span", "epviz-own", "policy's choice"), own is not None)]
+        keys.append((tag("span", "epviz-barred", "masked"), bool(masked.any())))
+        yield tag("span", "epviz-live-legend", (key for key, is_used in keys if is_used))
+
+
+def _fields(session: LiveSession, agent: Hashable, turn: Turn) -> Markup:
+    default: Any = None if turn.choice is None else turn.choice.action
+    blanks, draft = list(blanks_of(turn.space, default)), session.drafts.get(agent, {})
+    key = f"fields of {agent!r}"
+    shown, paging = opening.pages_of(session).window(key, len(blanks), FIELDS_AT_ONCE, "parts")
+    fields = []
+    for at in shown:
+        blank = blanks[at]
+        fields.append(
+            markup.field(
+                shorten(blank.name, 24),
+                name=str(at),
+                value=draft.get(str(at), blank.text),
+                size=min(max(len(blank.text) + 1, 7), 60),
+                placeholder=blank.expects if blank.default is None else "the policy's",
+                title=blank.expects,
+                autocomplete="off",
+                spellcheck="false",
+            )
+        )
+    is_masked = forbids(turn.space, turn.mask, session.chosen.get(agent, default))
+    return (
+        tag(
+            "form",
+            "epviz-live-fields",
+            fields,
+            markup.submit("Play" if session.plays_at_once(agent) else "Pick"),
+            muted(blanks[0].expects) if len(blanks) == 1 else None,
+            bold("picked") * (agent in session.chosen),
+            markup.bad("masked") * is_masked,
+            draft=("type_action", repr(agent)),
+            submit=("pick_typed", repr(agent)),
+            data_key=key,
+        )
+        + paging
+    )
