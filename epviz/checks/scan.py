@@ -78,9 +78,7 @@ def outcomes(
 
 def _here(episodes: Episodes, cache: OutcomeCache) -> Iterator[Outcome]:
     for batch in _batches(episodes, cache):
-        examined = _examine_each(cache.examine, batch.entries)
-        for label, known in batch.known:
-            yield known or cache.keep(label, next(examined))
+        yield from batch.outcomes(_examine_each(cache.examine, batch.entries), cache)
 
 
 @dataclass
@@ -89,6 +87,12 @@ class _Batch:
 
     known: list[tuple[Label, Outcome | None]] = field(default_factory=list)
     entries: list[list[Entry]] = field(default_factory=list)
+
+    def outcomes(self, examined: Iterable[Examined], cache: OutcomeCache) -> Iterator[Outcome]:
+        """All, in order. `examined` has one for each of `entries`, and the cache keeps those."""
+        fresh = iter(examined)
+        for label, known in self.known:
+            yield known or cache.keep(label, next(fresh))
 
 
 def _spread(episodes: Episodes, cache: OutcomeCache, workers: Workers) -> Iterator[Outcome]:
@@ -100,9 +104,7 @@ def _spread(episodes: Episodes, cache: OutcomeCache, workers: Workers) -> Iterat
         return partial(_examine_all, cache.examine, batch.entries), files if batch.entries else None
 
     for wait in in_order(map(job, _batches(episodes, cache)), workers):
-        examined = iter(wait())
-        for label, known in under_way.popleft().known:
-            yield known or cache.keep(label, next(examined))
+        yield from under_way.popleft().outcomes(wait(), cache)
 
 
 def _batches(episodes: Episodes, cache: OutcomeCache) -> Iterator[_Batch]:
