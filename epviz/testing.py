@@ -101,8 +101,7 @@ def assert_clean(
         verdict.summary.add_about_run(check_stops(episodes.stops))
         for outcome in outcomes(episodes, examiner):
             verdict.add(outcome)
-        about_run = verdict.summary.about_run(episodes)  # What is no error there is a guess.
-        verdict.summary.add_about_run(f for f in about_run if f.severity == "error")
+        verdict.summary.conclude(episodes, guesses=False)
     warn_of_absent(names_sought(examiner.rules.values()))
     verdict.conclude(f"The {'replay' if isinstance(source, Replay) else 'run'} is not clean")
 

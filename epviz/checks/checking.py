@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from epviz.checks.across import Trials
-from epviz.checks.coverage import Coverage
 from epviz.checks.examiner import Examiner
 from epviz.checks.findings import Finding
 from epviz.checks.rules import rules_of, warn_of_absent
 from epviz.checks.scan import outcomes
-from epviz.checks.suite import RUN_CHECKS, check_stops, codes_in
+from epviz.checks.suite import check_stops, codes_in
+from epviz.checks.summary import RunSummary
 from epviz.sources import episodes_of
 
 
@@ -55,16 +54,15 @@ def check(
             rule cannot be read or raises.
     """
     examiner = Examiner(views, rules=rules_of(rules))
-    ignored, episodes, coverage = codes_in(ignore, examiner.rules), episodes_of(source), Coverage()
-    findings, trials = check_stops(episodes.stops), Trials(RUN_CHECKS)
-    for position, outcome in enumerate(outcomes(episodes, examiner)):
+    ignored, episodes = codes_in(ignore, examiner.rules), episodes_of(source)
+    findings, summary = check_stops(episodes.stops), RunSummary()
+    for outcome in outcomes(episodes, examiner):
         if outcome.error is not None:
             raise outcome.error
         findings += outcome.findings
-        coverage.add(outcome.coverage)
-        trials.add(position, outcome)
-    findings += trials.findings(episodes)
-    warn_of_absent(coverage)
+        summary.add(outcome)
+    findings += summary.conclude(episodes)
+    warn_of_absent(summary.coverage)
     result = Findings(finding for finding in findings if finding.code not in ignored)
-    result.not_seen, result.limits = coverage.not_seen, coverage.limits
+    result.not_seen, result.limits = summary.coverage.not_seen, summary.coverage.limits
     return result

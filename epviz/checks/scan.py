@@ -50,7 +50,7 @@ def scan(
     summary.add_about_run(check_stops(episodes.stops))
     for outcome in outcomes(episodes, examiner, workers=workers, progress=progress):
         summary.add(outcome)
-    summary.add_about_run(summary.about_run(episodes))
+    summary.conclude(episodes)
     return summary
 
 

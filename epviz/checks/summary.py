@@ -195,9 +195,11 @@ class RunSummary:
             group.add(outcome.episode_id, finding)
             group.seen_at(position, outcome.stamp.iteration)
 
-    def about_run(self, run: Episodes) -> list[Finding]:
-        """What the episodes so far show together."""
-        return self._trials.findings(run)
+    def conclude(self, run: Episodes, *, guesses: bool = True) -> list[Finding]:
+        """Adds and returns what the episodes show together. What is no error there is a guess."""
+        found = [f for f in self._trials.findings(run) if guesses or f.severity == "error"]
+        self.add_about_run(found)
+        return found
 
     def run_checks(self, kind: type[C]) -> dict[str | None, C]:
         """Each trial's check of one kind."""

@@ -284,7 +284,7 @@ def _verdict(episodes: Episodes, outcomes: Iterable[tuple[int, Outcome]]) -> Run
         for group in summary.groups() if outcome.findings else ():
             if group.last_episode == outcome.episode_id:
                 members[id(group)].append(at)
-    summary.add_about_run(summary.about_run(episodes))
+    summary.conclude(episodes)
     for group in summary.groups():
         if group.is_run_wide:
             members[id(group)] = sorted(episodes.ids.index(id_) for id_, _ in group.examples)

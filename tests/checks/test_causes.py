@@ -36,7 +36,7 @@ def summed(episodes):
 def look(source):
     """The map of a run with one trial, and what is named in it."""
     summary = summed(episodes := episodes_of(source))
-    found = [(f.code, f.agent_id) for f in summary.about_run(episodes) if f.code in BUGS]
+    found = [(f.code, f.agent_id) for f in summary.conclude(episodes) if f.code in BUGS]
     (check,) = summary.run_checks(Causes).values()
     return check.map, found
 
@@ -235,7 +235,7 @@ def test_episodes_that_have_gone_since_are_left_out(tmp_path):
         summary = summed(episodes := episodes_of(tmp_path))
         for file in gone:
             file.unlink()
-        summary.about_run(episodes)
+        summary.conclude(episodes)
         map_ = summary.run_checks(Causes)[None].map
         assert (map_.gap, map_.episodes) == (gap, episodes_left)
 
