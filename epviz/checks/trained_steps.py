@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from epviz.checks.findings import (
     is_out_of_step,
 )
 from epviz.checks.sightings import rewards_of, scalars_of
+from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView
 from epviz.io.formats.capture import CaptureSettings
 from epviz.io.trained import Flags, Floats, Trained
@@ -134,26 +135,28 @@ def _flags(block: PairedRows, settings: CaptureSettings, report: Report) -> None
 
 
 def _actions(block: PairedRows, settings: CaptureSettings, report: Report) -> None:
-    rows, life, _, used = block
-    if rows.same_action is not None and (wrong := used & ~rows.same_action).any():
-        message = (
-            f"The Learner got another action than {named(life.id)} chose at env step "
-            f"{rows.env_t[wrong][0]}. It differs in {block.share(wrong)}."
-        )
-        told = life.id, rows.env_t[wrong], message, *_blame(settings, "actions")
-        report.add("changed-action", "warning", *told)
+    if told := _differing(block, block.rows.same_action, "action", "chose"):
+        report.add("changed-action", "warning", *told, *_blame(settings, "actions"))
 
 
 def _observations(block: PairedRows, settings: CaptureSettings, report: Report) -> None:
+    note = " That is correct only if you augment the data on purpose."
+    if told := _differing(block, block.rows.same_observation, "observation", "acted on", note):
+        report.add("changed-observation", "warning", *told, SAME_INPUTS, "learner", "one side")
+
+
+def _differing(
+    block: PairedRows, is_same: Flags | None, part: str, verb: str, note: str = ""
+) -> tuple[AgentID, Iterable[int], str] | None:
+    """The agent, the env steps and the message, if the capture saw rows differ in that part."""
     rows, life, _, used = block
-    if rows.same_observation is not None and (wrong := used & ~rows.same_observation).any():
-        message = (
-            f"The Learner got another observation than {named(life.id)} acted on at env step "
-            f"{rows.env_t[wrong][0]}. It differs in {block.share(wrong)}. That is correct only "
-            "if you augment the data on purpose."
-        )
-        told = life.id, rows.env_t[wrong], message, SAME_INPUTS, "learner", "one side"
-        report.add("changed-observation", "warning", *told)
+    if is_same is None or not (wrong := used & ~is_same).any():
+        return None
+    message = (
+        f"The Learner got another {part} than {named(life.id)} {verb} at env step "
+        f"{rows.env_t[wrong][0]}. It differs in {block.share(wrong)}.{note}"
+    )
+    return life.id, rows.env_t[wrong], message
 
 
 def _advantages(block: PairedRows, settings: CaptureSettings, report: Report) -> None:
