@@ -1,10 +1,15 @@
 """Settings that must be in place before any test imports Ray, pygame or Hypothesis."""
 
 import atexit
+import gc
+import inspect
 import os
 import shutil
+import sys
 import tempfile
+import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +24,8 @@ os.environ.update(
     RAY_ENABLE_AUTO_CONNECT="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    # torch and numpy: each core has a worker already, so further threads would only spin.
+    OMP_NUM_THREADS="1",
     # pygame, which PettingZoo's games import: no window, no sound, no greeting.
     SDL_VIDEODRIVER="dummy",
     SDL_AUDIODRIVER="dummy",
@@ -33,6 +40,22 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("epviz")
+
+gc.set_threshold(10_000)  # As the command does.
+
+
+def bare_stack():
+    """The frames of `inspect.stack`, without looking up the source of each."""
+    return [SimpleNamespace(frame=frame) for frame, _ in traceback.walk_stack(sys._getframe(1))]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # The imports have made a million objects, which no collection need walk through.
+    # Each of RLlib's connectors reads its caller's arguments from `inspect.stack()`. Under pytest
+    # that searches all modules several times, which is most of the time that a runner takes.
+    if connectors := sys.modules.get("ray.rllib.connectors.connector_v2"):
+        connectors.inspect = SimpleNamespace(**vars(inspect) | {"stack": bare_stack})
 
 
 @pytest.fixture(autouse=True)
