@@ -67,6 +67,17 @@ def cache_folder():
         os.environ["EPVIZ_CACHE_DIR"] = CACHES
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_files_left_open():
+    """A debugger that is never closed keeps its files, and a process holds only so many."""
+    from epviz.io import disk
+
+    yield
+    for held in list(disk._HELD.values()):
+        held.stream.close()
+    disk._HELD.clear()
+
+
 @pytest.fixture(scope="module")
 def ray_home(tmp_path_factory):
     """A home folder for tests that start Ray. Ask for it before calling `ray.init`.

@@ -161,8 +161,7 @@ def test_the_command_does_not_fail_for_files_that_go(tmp_path, monkeypatch):
 
     monkeypatch.setattr(packed, "read", overtaken)
     summary = scan([tmp_path])
-    assert (summary.exit_status, summary.episodes + summary.skipped) == (0, 12)
-    assert 2 <= summary.skipped <= 10  # The first are read still, if the process could hold them.
+    assert (summary.exit_status, summary.episodes, summary.skipped) == (0, 10, 2)  # 8 were held.
     assert says_rotated(summary.coverage.limits)
 
 
