@@ -120,7 +120,7 @@ def test_ctrl_c_costs_no_step_that_the_env_returned(tmp_path, pattern):
         return lines[0]
 
     total = run(None)
-    for line in random.Random(0).sample(range(1, total - 20), len(SEEDS) // 4):
+    for line in random.Random(0).sample(range(1, total - 20), 10):
         run(line)
 
 
