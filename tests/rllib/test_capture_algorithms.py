@@ -18,18 +18,8 @@ from epviz.rllib.capturing.learners import listen_to_aggregator
 from tests.rllib.test_capture_learner import Turns, each_life, turns
 from tests.rllib.training import built, ppo
 
-pytestmark = pytest.mark.filterwarnings("error:epviz capture")
+pytestmark = [pytest.mark.filterwarnings("error:epviz capture"), pytest.mark.usefixtures("cluster")]
 BY_AGENT = {"policies": {"a", "b"}, "policy_mapping_fn": lambda agent, *_, **__: agent}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster(ray_home):
-    ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=100 << 20)
-    try:
-        assert ray.util.get_node_ip_address() == "127.0.0.1"
-        yield
-    finally:
-        ray.shutdown()
 
 
 def small(config, env):

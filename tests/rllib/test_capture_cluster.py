@@ -1,6 +1,5 @@
 """Capture in a real PPO run with a remote env runner, on a cluster that stays on loopback."""
 
-import pytest
 import ray
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
@@ -8,16 +7,6 @@ from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
 import epviz
 from epviz.io.formats.capture import NOTES
 from tests.rllib.test_capture import chunks, true_episodes
-
-
-@pytest.fixture(scope="module")
-def cluster(ray_home):
-    ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
-    try:
-        assert ray.util.get_node_ip_address() == "127.0.0.1"
-        yield
-    finally:
-        ray.shutdown()
 
 
 def test_a_remote_runner_writes_while_training_and_loses_nothing_when_killed(cluster, tmp_path):

@@ -8,10 +8,9 @@ import subprocess
 import sys
 
 import pytest
-import ray
 
 import epviz
-from epviz.rllib import cluster
+from epviz.rllib.cluster import ClusterError, _endpoint, _run
 from tests.checks.test_across import trials
 from tests.checks.test_scanning import LOST, SAMPLES, broken, spread
 from tests.io.test_cache import uncached
@@ -25,19 +24,6 @@ from epviz.checks import scan as scanning
 from epviz.io.formats import OfflineFormat, PickleFormat
 scanning.check_episode = OfflineFormat.entries = PickleFormat.entries = None
 """
-
-
-@pytest.fixture(scope="module")
-def address(ray_home):
-    context = ray.init(
-        address="local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20
-    )
-    try:
-        address = context.address_info["gcs_address"]
-        assert address.startswith("127.0.0.1:")
-        yield address
-    finally:
-        ray.shutdown()
 
 
 @pytest.fixture
@@ -54,7 +40,7 @@ def driver(*arguments, before="", cwd=None):
     return subprocess.run([*command, *arguments], capture_output=True, cwd=cwd, timeout=120)
 
 
-def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
+def test_the_cluster_gives_the_same_report(cluster, tmp_path, monkeypatch):
     run = tmp_path / "run"
     spread(run, 40)
     for sample in [*SAMPLES, SAMPLES[0].parents[1] / "version-2-learner"]:
@@ -69,7 +55,7 @@ def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
     write(tmp_path, {"views.json": b'{"frames": {"data_col": "obs", "shift": "-3:0"}}'})
     monkeypatch.chdir(tmp_path)
     arguments = "run", "--views", "views.json", "--json"
-    there = driver(*arguments, "--ray", address, before=HELPLESS)
+    there = driver(*arguments, "--ray", cluster, before=HELPLESS)
     here = uncached(check, *arguments)
     assert (there.returncode, there.stdout) == (2, here.stdout_bytes), there.stderr.decode()
     report = json.loads(there.stdout)
@@ -80,22 +66,22 @@ def test_the_cluster_gives_the_same_report(address, tmp_path, monkeypatch):
     assert check(*arguments).stdout_bytes == here.stdout_bytes  # From what the cluster found.
 
 
-def test_archives_too(address, tmp_path):
+def test_archives_too(cluster, tmp_path):
     spread(tmp_path, 8)
     members = {"a.epv": (tmp_path / "a.epv").read_bytes(), "lost": LOST.read_bytes()}
     write(tmp_path, {"a.epv": zipped(members)})
-    there = driver(tmp_path, "--ray", address)
+    there = driver(tmp_path, "--ray", cluster)
     assert (there.returncode, there.stdout) == (1, uncached(check, tmp_path).stdout_bytes)
 
 
 def test_a_node_with_other_code_is_refused():
     with pytest.raises(RuntimeError, match="runs other code"):
-        cluster._run(list, [], "another hash")
+        _run(list, [], "another hash")
 
 
-def test_files_that_a_node_cannot_see_are_no_finding(address, tmp_path):
+def test_files_that_a_node_cannot_see_are_no_finding(cluster, tmp_path):
     shutil.copy(LOST, tmp_path / "mine.pkl")
-    there = driver("/proc/self/cwd/mine.pkl", "--ray", address, cwd=tmp_path)
+    there = driver("/proc/self/cwd/mine.pkl", "--ray", cluster, cwd=tmp_path)
     assert (there.returncode, there.stdout) == (2, b"")
     assert b"on a shared file system" in there.stderr
 
@@ -118,5 +104,5 @@ def test_without_ray_and_with_usage_statistics_off_before_it_loads(closed, monke
 
 @pytest.mark.parametrize("text", ["", "local", "127.0.0.1", "127.0.0.1:0", "127.0.0.1:70000"])
 def test_only_a_running_clusters_address_is_parsed(text):
-    with pytest.raises(cluster.ClusterError, match="HOST:PORT"):
-        cluster._endpoint(text)
+    with pytest.raises(ClusterError, match="HOST:PORT"):
+        _endpoint(text)
