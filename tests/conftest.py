@@ -49,9 +49,14 @@ def bare_stack():
     return [SimpleNamespace(frame=frame) for frame, _ in traceback.walk_stack(sys._getframe(1))]
 
 
-def pytest_collection_finish():
+def sweep():
+    """What stays, such as the million objects of the imports, is spared later collections."""
     gc.collect()
-    gc.freeze()  # The imports have made a million objects, which no collection need walk through.
+    gc.freeze()
+
+
+def pytest_collection_finish():
+    sweep()
     # Each of RLlib's connectors reads its caller's arguments from `inspect.stack()`. Under pytest
     # that searches all modules several times, which is most of the time that a runner takes.
     if connectors := sys.modules.get("ray.rllib.connectors.connector_v2"):
@@ -68,7 +73,7 @@ def cache_folder():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def no_files_left_open():
+def nothing_left_behind():
     """A debugger that is never closed keeps its files, and a process holds only so many."""
     from epviz.io import disk
 
@@ -76,6 +81,7 @@ def no_files_left_open():
     for held in list(disk._HELD.values()):
         held.stream.close()
     disk._HELD.clear()
+    sweep()
 
 
 @pytest.fixture(scope="module")
