@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 
 from epviz.engine.errors import EpisodeError
 
@@ -91,8 +92,6 @@ class Frame:
 
     def image(self) -> Image.Image:
         """The picture. Only the PNG decoder sees the bytes, and only once their size is known."""
-        from PIL.PngImagePlugin import PngImageFile
-
         if self.width * self.height > MAX_PIXELS:
             raise FrameError(
                 f"The frame has {self.width} x {self.height} pixels, more than {MAX_PIXELS:,}."
@@ -103,7 +102,7 @@ class Frame:
             if image.size != (self.width, self.height) or image.mode not in _MODES:
                 raise ValueError(f"it is not the {self.width} x {self.height} that was recorded")
             image.load()
-        except (OSError, SyntaxError, ValueError, EOFError) as error:
+        except Exception as error:  # Pillow raises many kinds, by the chunk that is damaged.
             raise FrameError(f"The frame's picture is damaged: {error}.") from error
         return image
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup
 from rich.ansi import AnsiDecoder
 from rich.style import Style
-from rich.terminal_theme import MONOKAI
+from rich.terminal_theme import SVG_EXPORT_THEME
 from rich.text import Span, Text
 
 from epviz.drawing.lanes import Lanes
@@ -86,7 +86,7 @@ def _line(line: Text) -> Markup:
     parts: list[str] = []
     done = 0
     for start, stop, style in [*line.spans, Span(len(line), len(line), "")]:
-        css = style.get_html_style(MONOKAI) if isinstance(style, Style) else ""
+        css = style.get_html_style(SVG_EXPORT_THEME) if isinstance(style, Style) else ""
         styled = line.plain[start:stop]
         parts += line.plain[done:start], tag("span", "", styled, style=css) if css else styled
         done = stop
