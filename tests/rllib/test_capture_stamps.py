@@ -14,7 +14,6 @@ from epviz.io.formats.capture import settings_of
 from epviz.io.formats.capture.folders import rotating_run
 from epviz.rllib.capturing.positions import trial_in
 from tests.rllib.test_capture import runner_of, walk_config
-from tests.rllib.test_capture_cluster import cluster  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error:epviz capture")
 
@@ -51,7 +50,7 @@ def test_a_runner_without_an_algorithm_knows_no_trial_and_no_iteration(tmp_path)
         assert "secret" not in found.config.values()
 
 
-def test_iterations_follow_training_evaluation_and_a_restore(cluster, tmp_path):  # noqa: F811
+def test_iterations_follow_training_evaluation_and_a_restore(cluster, tmp_path):
     folder, known = tmp_path / "run", set()
     config = small(PPOConfig()).evaluation(evaluation_interval=1, evaluation_duration=1)
     algorithm = epviz.rllib.capture(config, folder).build_algo()
@@ -68,7 +67,7 @@ def test_iterations_follow_training_evaluation_and_a_restore(cluster, tmp_path):
     restored.stop()
 
 
-def test_the_remote_runners_of_an_asynchronous_algorithm(cluster, tmp_path):  # noqa: F811
+def test_the_remote_runners_of_an_asynchronous_algorithm(cluster, tmp_path):
     config = small(APPOConfig(), 1).learners(num_learners=0).reporting(min_time_s_per_iteration=0.3)
     config.evaluation(evaluation_interval=2, evaluation_num_env_runners=1, evaluation_duration=1)
     algorithm = epviz.rllib.capture(config, tmp_path, when_full="rotate").build_algo()
@@ -101,7 +100,7 @@ def test_the_remote_runners_of_an_asynchronous_algorithm(cluster, tmp_path):  # 
     assert {s.config["algorithm"] for s in found} == {"APPO"}
 
 
-def test_two_trials_in_one_folder_stay_apart(cluster, tmp_path):  # noqa: F811
+def test_two_trials_in_one_folder_stay_apart(cluster, tmp_path):
     config = small(PPOConfig()).training(lr=tune.grid_search([0.001, 0.002]))
     epviz.rllib.capture(config, tmp_path / "run", when_full="rotate")
     run = tune.RunConfig(
@@ -121,7 +120,7 @@ def test_two_trials_in_one_folder_stay_apart(cluster, tmp_path):  # noqa: F811
     assert len({rotating_run(folder.name) for folder in (tmp_path / "run").iterdir()}) == 2
 
 
-def test_an_algorithm_that_a_tuned_function_builds(cluster, tmp_path):  # noqa: F811
+def test_an_algorithm_that_a_tuned_function_builds(cluster, tmp_path):
     config = epviz.rllib.capture(small(PPOConfig()), tmp_path / "run")
 
     def train(_):
