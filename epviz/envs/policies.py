@@ -1,6 +1,7 @@
 """Calling a user's policy: on an observation, or on the input dict that its views describe."""
 
 import inspect
+import os
 import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -137,7 +138,7 @@ class Actor:
         timed = [key for key in inputs if key not in ("state_in", "seq_lens")]
         for key in timed if "state_in" in inputs else ():
             inputs[key] = map_leaves(lambda leaf: leaf[:, None], inputs[key])
-        with _seeded(self._device, int(rng.integers(2**63))):
+        with seeded(self._device, int(rng.integers(2**63))):
             outputs = dict(module.forward_exploration(dict(inputs)))
             for key in outputs.keys() - {"state_out"} if "state_in" in inputs else ():
                 outputs[key] = map_leaves(lambda leaf: leaf[:, 0], outputs[key])
@@ -150,7 +151,7 @@ class Actor:
 
 
 @contextmanager
-def _seeded(device: leaves.Device, seed: int) -> Iterator[None]:
+def seeded(device: leaves.Device, seed: int) -> Iterator[None]:
     """Seeds torch for a while. `torch.manual_seed` would reseed every other device for good."""
     torch = sys.modules["torch"]
     others = [] if device.type == "cpu" else [device]
@@ -234,10 +235,17 @@ class _Call:
     """A policy, called with what its signature asks for."""
 
     def __init__(self, policy: Any, declared: Any) -> None:
+        if isinstance(policy, str | os.PathLike):
+            raise TypeError(
+                f"Expected a policy, got the path {os.fspath(policy)!r}. If it is an RLlib "
+                "checkpoint, pass epviz.rllib.policy(path). That runs the checkpoint's code, so "
+                "epviz never does it unasked."
+            )
         if not callable(policy):
+            hint = " For an RLlib Algorithm, pass epviz.rllib.policy(algorithm.save_to_path())."
             raise TypeError(
                 "A policy must be a function of the observation, or None for random actions; "
-                f"got {describe(policy)}."
+                f"got {describe(policy)}." + hint * hasattr(policy, "env_runner_group")
             )
         self._policy = policy
         self._positional: list[str] = []

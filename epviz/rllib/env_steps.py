@@ -120,7 +120,7 @@ class Recording:
     def step(self, env_t: int) -> EnvStep:
         """The step that leads to `env_t`, in host arrays of its own."""
         parts = vars(self._steps[env_t])
-        return EnvStep(**{name: map_leaves(_own, part) for name, part in parts.items()})
+        return EnvStep(**{name: map_leaves(own_leaf, part) for name, part in parts.items()})
 
     def _stand_in(self, agent: AgentID, life: _Life, lives: dict[AgentID, _Life]) -> None:
         if missing := sorted(life.pruned - life.observations.keys()):
@@ -173,7 +173,8 @@ class Recording:
                 getattr(step, _ARGUMENTS[part])[agent] = violation.data[part]
 
 
-def _own(leaf: Any) -> Any:
+def own_leaf(leaf: Any) -> Any:
+    """On the host, and free to be written into."""
     host = to_host(leaf)
     if not isinstance(host, np.ndarray):
         return host

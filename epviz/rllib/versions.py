@@ -8,6 +8,7 @@ from epviz.extras import require
 
 OLDEST = {
     "capture": (2, 54),  # Older env runners keep their running episodes to themselves.
+    "policy": (2, 54),  # It is tested with nothing older.
     "to_rllib": (2, 46),  # Older episodes have no `custom_data`.
     "what_if": (2, 44),  # With 2.40 it reports a loss that is none.
 }
