@@ -24,6 +24,7 @@ from epviz.debugger.session.models import Models
 from epviz.debugger.session.state import State
 from epviz.debugger.session.survey import Listener
 from epviz.drawing.action_names import ActionNames
+from epviz.drawing.scores import Scorer
 from epviz.drawing.signals import Extras, chosen_signals, signal_names
 from epviz.engine.chunks import as_given
 from epviz.expressions import ExpressionError
@@ -357,6 +358,7 @@ def show(
     action_names: Any = None,
     gamma: float | None = None,
     lambda_: float | None = None,
+    policy: Any = None,
 ) -> Debugger:
     """The debugger for an episode, a list of episodes or chunks, a replay buffer, or files.
 
@@ -380,9 +382,13 @@ def show(
             nested as the action is, and be in a dict by agent or module id.
         gamma: For the advantages that the debugger computes. By default it is the run's.
         lambda_: Likewise.
+        policy: Another policy to run on the recorded steps, for the Policy panel and the signals
+            "policy/…". It is `epviz.rllib.policy(checkpoint)`, or any that `record` takes, and
+            gets `views` as it would there.
     """
     models = Models(views, max_seq_len, connectors, rl_module)
-    extras = Extras(None, ActionNames(action_names), gamma, lambda_)
+    scorer = None if policy is None else Scorer(policy, views)
+    extras = Extras(None, ActionNames(action_names), gamma, lambda_, scorer)
     with showing_progress(source):
         session = open_session(source, models, compare, follow, rtol=rtol, atol=atol)
         session.extras = extras

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from epviz.checks.fed_steps import NOT_SEEN, FedSteps
 from epviz.drawing.briefs import scalar
+from epviz.drawing.scores import Scorer, Scores
 from epviz.engine.sums import amounts
 from epviz.engine.view import AgentView, ChunkView, Values, lives_of
 from epviz.io.formats.capture import settings_of
@@ -42,6 +43,7 @@ class Learnt:
     Attributes:
         fed: False if no Learner was seen to get anything of it.
         cuts: The env steps at which the chunks that reached a Learner end.
+        scores: What the policy that `show` was given makes of it, once that was asked for.
     """
 
     def __init__(self, record: EpisodeRecord) -> None:
@@ -50,6 +52,13 @@ class Learnt:
         self.spans = {(chunk.start, chunk.stop) for chunk in self.truth}
         self.settings = settings_of(record.truth[0])
         self._agents: dict[Hashable, Taught] = {}
+        self.scores: Scores | None = None
+
+    def scored_by(self, scorer: Scorer) -> Scores:
+        """It calls no policy yet."""
+        if self.scores is None or self.scores.scorer is not scorer:
+            self.scores = Scores(scorer, self.truth)
+        return self.scores
 
     @cached_property
     def has_values(self) -> bool:
@@ -223,6 +232,11 @@ def numbers_of(values: Values, steps: range) -> Floats:
             numbers = list(map(scalar, batch)) if batch.dtype.hasobject else batch.reshape(-1)
             found[start - steps.start : stop - steps.start] = numbers
     return found
+
+
+def value_in(outputs: Mapping[str, Any]) -> float | None:
+    """The value among the outputs of one step."""
+    return next((scalar(outputs[key]) for key in VALUE_OUTPUTS if key in outputs), None)
 
 
 def _value_key(life: AgentView) -> str | None:

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import tree
 
-from epviz.checks.distributions import DIST_INPUTS, choices_of
+from epviz.checks.distributions import DIST_INPUTS, Choices, choices_of
 from epviz.drawing.action_names import NO_NAMES, ActionNames
 from epviz.drawing.briefs import scalar
 from epviz.drawing.lanes import Lane, Lanes
-from epviz.drawing.learnt import Asked, Taught, numbers_of
+from epviz.drawing.learnt import Asked, Taught, numbers_of, value_in
+from epviz.drawing.scores import Scored, Scorer, Scores, stacked
 from epviz.engine.values import descend, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, Ints
+from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.io.trained import Floats
 
 MAX_SIGNALS = 6
 MAX_AGENTS_UNASKED = 8
 BUILT_IN = "value", "advantage", "trained", "entropy", "reward"
+SCORED = "policy/value", "policy/prob", "policy/gap", "policy/entropy"
 OUTPUTS, INFO = "outputs/", "info/"
 _BLOCK = 64
 _STEPS_AT_ONCE = 50_000
@@ -36,6 +40,8 @@ class Extras:
     action_names: ActionNames = NO_NAMES
     gamma: float | None = None
     lambda_: float | None = None
+    scorer: Scorer | None = None
+    scorings: int = 0  # How often the user has asked for more steps to be scored.
 
     def __post_init__(self) -> None:
         for name, number in zip(("gamma", "lambda_"), self.asked, strict=True):
@@ -53,7 +59,7 @@ def signal_names(names: Iterable[str] | str | None) -> tuple[str, ...] | None:
         return None
     chosen = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
     for name in chosen:
-        if name not in BUILT_IN and not (
+        if name not in BUILT_IN + SCORED and not (
             isinstance(name, str) and name.startswith((OUTPUTS, INFO))
         ):
             raise ValueError(
@@ -126,13 +132,17 @@ class Signal(NamedTuple):
     beside_means: str = ""
     marked: Ints = np.zeros(0, np.int64)  # Env steps at which `mark` is said instead.
     mark: str = "not finite"
+    beside_is: str = "uncut"
 
 
 def chosen_signals(lanes: Lanes, extras: Extras) -> tuple[str, ...]:
     """Unasked, an advantage that rests on a guess is shown only to compare chunks."""
     learning = lanes.learnings[0]
+    scores = extras.scorer and learning.scored_by(extras.scorer)
     if extras.signals is not None or len(lanes.names) > MAX_AGENTS_UNASKED:
         return extras.signals or ()
+    if scores:
+        return SCORED[:3]
     if not learning.has_values:
         return ("trained",) if learning.fed else ()
     is_guess = learning.discount(extras.asked).assumed and len(lanes.own) == 1
@@ -146,6 +156,7 @@ def offered_signals(lanes: Lanes, first: Sequence[Lane]) -> list[str]:
     names = ["value", "advantage"] * learning.has_values
     names += ["trained"] * bool(learning.fed)
     names += ["entropy"] * any(DIST_INPUTS in life.output_names for life in lives)
+    names += SCORED * (learning.scores is not None)
     return [*names, "reward", *sorted({name for life in lives for name in _scalars(life)})]
 
 
@@ -163,18 +174,25 @@ def _scalars(life: AgentView) -> Iterator[str]:
                         yield prefix + path_text(*path)
 
 
-def signal_of(lanes: Lanes, lane: Lane, name: str, asked: Asked) -> Signal | None:
+def signal_of(lanes: Lanes, lane: Lane, name: str, extras: Extras) -> Signal | None:
     """None if the lane has none of it. It is kept with the lane, so a redraw reads no steps."""
-    if name not in lane.signals or (name == "advantage" and lane.signals[name][0] != asked):
-        found = _read(lanes, lane, name, asked)
+    asked: object = (extras.scorer, extras.scorings) if name in SCORED else None
+    asked = extras.asked if name == "advantage" else asked
+    if name not in lane.signals or lane.signals[name][0] != asked:
+        found = _read(lanes, lane, name, extras)
         is_empty = found is None or not (found.curve or found.beside or len(found.marked))
         lane.signals[name] = asked, None if is_empty else found
     signal: Signal | None = lane.signals[name][1]
     return signal
 
 
-def _read(lanes: Lanes, lane: Lane, name: str, asked: Asked) -> Signal | None:
-    life, learning = lane.life, lanes.learning_of(lane)
+def _read(lanes: Lanes, lane: Lane, name: str, extras: Extras) -> Signal | None:
+    life, learning, asked = lane.life, lanes.learning_of(lane), extras.asked
+    if name in SCORED:
+        if extras.scorer is None:
+            return None
+        recorded = _read(lanes, lane, "value", extras) if name == SCORED[0] else None
+        return _scored(learning.scored_by(extras.scorer), life, name, recorded)
     if name in ("value", "advantage"):
         if not learning.has_values:
             return None
@@ -186,7 +204,7 @@ def _read(lanes: Lanes, lane: Lane, name: str, asked: Asked) -> Signal | None:
         paid = life.payments.between(lane.first - 1, None)
         return _plain(paid.env_t, paid.amounts)._replace(as_bars=True)
     if name == "entropy":
-        return _entropy(life)
+        return _of_choices(life, Choices.entropy)
     return _recorded(life, name)
 
 
@@ -224,13 +242,68 @@ def _trained(taught: Taught, life: AgentView) -> Signal:
     return Signal(curve, meaning, True, marked=env_t[lost], mark="not trained")
 
 
-def _entropy(life: AgentView) -> Signal | None:
+def _of_choices(life: AgentView, read: Callable[[Choices], Floats]) -> Signal | None:
     acted, times, numbers = life.acted, [], []
     for start in acted[::_STEPS_AT_ONCE]:
         if choices := choices_of(life, range(start, min(start + _STEPS_AT_ONCE, acted.stop))):
             times.append(life.observed_at(choices.steps))
-            numbers.append(choices.entropy())
+            numbers.append(read(choices))
     return _plain(np.concatenate(times), np.concatenate(numbers)) if times else None
+
+
+def _scored(scores: Scores, life: AgentView, name: str, recorded: Signal | None) -> Signal | None:
+    """What the given policy makes of a lane's steps, beside what was recorded of them."""
+    scores.advance()
+    if (scored := scores.agents.get(life.id)) is None or not life.acted:
+        return None
+    first, last = (life.env_t(life.acted[at]) for at in (0, -1))
+    rows = slice(*np.searchsorted(scored.env_t, [first, last + 1]))
+    env_t, as_played = np.array(scored.env_t[rows], np.int64), scored.parts_as_played(rows)
+    numbers, meaning = None, "computed now"
+    if name == "policy/value":
+        numbers = np.array([value_in(outputs) for outputs in scored.outputs[rows]], float)
+    elif name == "policy/entropy" and (parts := scored.parts(rows)):
+        numbers, recorded = Choices(range(0), parts).entropy(), _of_choices(life, Choices.entropy)
+    elif name == "policy/prob" and as_played:
+        numbers = _chance(Choices(range(0), as_played))
+        recorded, meaning = _of_choices(life, _chance), "of the played action, computed now"
+    elif name == "policy/gap" and not as_played and len(env_t):
+        numbers = _gaps(scored, rows, scores.by_runner)
+        meaning = "from its action to the played one, computed now"
+    curve = Curve(env_t[:0], np.zeros(0)) if numbers is None else Curve(env_t, numbers)
+    beside = recorded.curve if recorded is not None and curve else None
+    signal = Signal(
+        curve, meaning, name == "policy/gap", beside, "as recorded", beside_is="recorded"
+    )
+    if scored.failure is not None and scored.failure[0] <= last:
+        if curve or (name == SCORED[0] and not len(env_t)):
+            at = np.array([max(scored.failure[0], first)])
+            return signal._replace(marked=at, mark="the policy failed: see the Policy panel")
+    elif curve and scores.until < last:
+        at = np.array([scores.until + 1])
+        return signal._replace(marked=at, mark="scored up to here: go on in the Policy panel")
+    return signal
+
+
+def _chance(choices: Choices) -> Floats:
+    return np.exp(choices.logp())
+
+
+def _gaps(scored: Scored, rows: slice, as_drawn: bool) -> Floats | None:
+    """The distance between two actions. A discrete part that differs counts as 1."""
+    own = scored.actions[rows]
+    if as_drawn:
+        pairs = zip(scored.outputs[rows], own, strict=True)
+        own = [outputs.get(MODEL_ACTIONS, action) for outputs, action in pairs]
+    ours, theirs = (tree.flatten(stacked(actions)) for actions in (own, scored.played[rows]))
+    squares = np.zeros(len(own))
+    try:
+        for a, b in zip(ours, theirs, strict=True):
+            a, b = (np.reshape(leaf, (len(own), -1)) for leaf in (a, b))
+            squares += ((a - b) ** 2 if "f" in a.dtype.kind + b.dtype.kind else a != b).sum(1)
+    except (ValueError, TypeError):  # The two are not of one form.
+        return None
+    return np.sqrt(squares)
 
 
 def _recorded(life: AgentView, name: str) -> Signal | None:

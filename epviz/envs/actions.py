@@ -41,15 +41,18 @@ class Cast:
             self._players[agent_id] = self._new_player(agent_id, module_id)
         return self._players[agent_id]
 
+    def policy_of(self, agent_id: Hashable, module_id: Any) -> Policy | None:
+        if not isinstance(policy := self._policy, Mapping):
+            return policy
+        if not self.has(agent_id, module_id):
+            raise ValueError(
+                f"There is no policy for agent {agent_id!r} or its module {module_id!r}, only "
+                f"for {list(policy)}. Add one, or None for random actions."
+            )
+        return policy[agent_id if agent_id in policy else module_id]
+
     def _new_player(self, agent_id: Hashable, module_id: Any) -> Player | None:
-        policy = self._policy
-        if isinstance(policy, Mapping):
-            if not self.has(agent_id, module_id):
-                raise ValueError(
-                    f"There is no policy for agent {agent_id!r} or its module {module_id!r}, only "
-                    f"for {list(policy)}. Add one, or None for random actions."
-                )
-            policy = policy[agent_id if agent_id in policy else module_id]
+        policy = self.policy_of(agent_id, module_id)
         if isinstance(policy, Team):
             if policy not in self._teams:
                 self._teams[policy] = policy.begin()

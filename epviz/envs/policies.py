@@ -25,6 +25,8 @@ from epviz.wording import named
 _EXTRAS = {"agent_id": "agent_id", "agent": "agent_id", "info": "info"}
 # The parameters by which the `predict` method of a Stable-Baselines3 model is known.
 _PREDICT = {"state", "episode_start"}
+RAW_ACTIONS = "raw_actions"
+"""The output that holds what an RLModule drew, where the env got that rescaled."""
 
 
 class Choice(NamedTuple):
@@ -78,6 +80,7 @@ class Actor:
         batched = self._views is not None
         converts = batched or self._device is not None
         inputs = self._converted(situation) if converts else situation.observation
+        result: Any
         with self._torch.no_grad() if self._torch else nullcontext():
             if converts and hasattr(self._policy, "forward_exploration"):
                 result = _unsquashed(self._explore(inputs, rng), space)
@@ -177,7 +180,7 @@ def _unsquashed(outputs: dict[str, Any], space: Any) -> dict[str, Any]:
 
     actions = map_with_space(stretch, outputs["actions"], space)
     return (
-        {**outputs, "actions": actions, "raw_actions": outputs["actions"]} if stretched else outputs
+        {**outputs, "actions": actions, RAW_ACTIONS: outputs["actions"]} if stretched else outputs
     )
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from epviz.engine.view import AgentView, End
+from epviz.engine.view import AgentView, ChunkView, End
 
 if TYPE_CHECKING:
     from epviz.envs.policies import Choice, Situation
@@ -25,17 +25,19 @@ class Team(ABC):
 
     Attributes:
         module_for: Its `agent_to_module_mapping_fn`, if it has one.
+        left_out: The connectors that it does not run, since a runner already has.
     """
 
     module_for: Callable[[Any, Any], Any] | None = None
+    left_out: Sequence[str] = ()
 
     @abstractmethod
     def begin(self) -> Player:
         """For a new episode. Nothing that happens in it changes the team."""
 
     @abstractmethod
-    def after_runner(self, life: AgentView) -> tuple[Team, list[str]]:
-        """For an episode that RLlib sampled, and the names of the connectors that it then skips."""
+    def after_runner(self, chunk: ChunkView) -> Team:
+        """The same for an episode that RLlib sampled, whose connectors may have rewritten it."""
 
 
 class Happening(NamedTuple):

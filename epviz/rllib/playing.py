@@ -29,7 +29,7 @@ from epviz.rllib.connectors import pieces_of
 from epviz.rllib.env_steps import own_leaf
 from epviz.rllib.forwarding import fresh, with_estimates
 from epviz.rllib.restoring import Restored
-from epviz.wording import named, shorten
+from epviz.wording import LONE_AGENT, named, shorten
 
 _CPU = torch.device("cpu")
 
@@ -49,6 +49,8 @@ class CheckpointPolicy(Team):
         self.explore = bool(config.explore) if explore is None else explore
         self.is_multi_agent = bool(config.is_multi_agent)
         self.module_for = config.policy_mapping_fn if self.is_multi_agent else None
+        pieces = pieces_of(restored.env_to_module)
+        self.left_out = [type(pieces[at]).__name__ for at in skipped or ()]
 
     def __repr__(self) -> str:
         return f"epviz.rllib.policy({str(self.restored.folder)!r}, explore={self.explore})"
@@ -59,16 +61,17 @@ class CheckpointPolicy(Team):
     def begin(self) -> _Players:
         return _Players(self)
 
-    def after_runner(self, life: AgentView) -> tuple[Team, list[str]]:
+    def after_runner(self, chunk: ChunkView) -> Team:
         """Pieces that rewrite are skipped, unless the observations cannot be what they make."""
-        pieces, skipped = pieces_of(self.restored.env_to_module), self._rewriting()
-        if skipped:
-            made = pieces[skipped[-1]].observation_space
-            made = made.spaces.get(life.id) if self.is_multi_agent else made
-            if not _has_form(life.observations[life.held[0]], made):
-                skipped = []
-        names = [type(pieces[at]).__name__ for at in skipped]
-        return CheckpointPolicy(self.restored, self.explore, skipped), names
+        twin = CheckpointPolicy(self.restored, self.explore, self._rewriting())
+        lives = [life for life in chunk.agents.values() if life.held and not life.pruned]
+        if twin.skipped and not any(
+            _has_form(life.observations[life.held[0]], twin.spaces_of(life.id)[0])
+            for life in lives
+            if twin.why_not(life) is None
+        ):
+            return CheckpointPolicy(self.restored, self.explore, [])
+        return twin
 
     def _rewriting(self) -> list[int]:
         """Found by running the pieces on a made-up observation."""
@@ -94,8 +97,11 @@ class CheckpointPolicy(Team):
         return found
 
     def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
-        """Those of the env that it was trained on."""
+        """Those of the env that it was trained on, or of the last piece that is skipped."""
         observations, actions = self.restored.observation_space, self.restored.action_space
+        if self.skipped:
+            last = pieces_of(self.restored.env_to_module)[self.skipped[-1]]
+            observations = last.observation_space
         if not self.is_multi_agent:
             return observations, actions
         return observations[agent], actions[agent]
@@ -103,7 +109,8 @@ class CheckpointPolicy(Team):
     def why_not(self, life: AgentView) -> str | None:
         """Why it cannot act for an agent."""
         if self.is_multi_agent and life.id not in (known := self.restored.observation_space.spaces):
-            got = "the env has a single agent" if life.id is None else f"not for {life.id!r}"
+            is_lone = life.id in (None, LONE_AGENT)
+            got = "the env has a single agent" if is_lone else f"not for {life.id!r}"
             agents = shorten(repr(list(known)), 200)
             return f"The checkpoint was trained for the agents {agents}, but {got}."
         observations, actions = self.spaces_of(life.id)
@@ -125,7 +132,7 @@ def _form(space: Any, kind: str) -> Any:
 
     def of_leaf(leaf: Any) -> Any:
         if isinstance(leaf, spaces.Box) and kind == "action":
-            return np.float32([leaf.low, leaf.high]).tolist()  # type: ignore[arg-type]
+            return np.float32([leaf.low, leaf.high]).tolist()
         return leaf.shape if isinstance(leaf, spaces.Box | spaces.MultiBinary) else str(leaf)
 
     return map_space(of_leaf, space)
@@ -155,9 +162,11 @@ class _Players:
         self._runners: dict[Hashable, _Runner] = {}
 
     def choose(self, situation: Situation, space: Any, rng: np.random.Generator) -> Choice:
-        agent, life, is_multi = situation.agent_id, situation.history, self._policy.is_multi_agent
+        life, is_multi = situation.history, self._policy.is_multi_agent
         if life is None or not life.held:
-            raise ValueError(f"The env wants an action of {named(agent)}, which has not observed.")
+            name = named(situation.agent_id)
+            raise ValueError(f"The env wants an action of {name}, which has not observed.")
+        agent = life.id
         key = None if is_multi else agent
         # One that raises halfway through a step is dropped, and the next starts from the reset.
         runner = self._runners.pop(key, None) or (_Together if is_multi else _Alone)(self._policy)
@@ -196,14 +205,6 @@ class _Runner:
     def catch_up(self, life: AgentView, rng: np.random.Generator) -> None:
         """Takes in the steps that the agent's episode has gained."""
         raise NotImplementedError
-
-    def spaces_of(self, life: AgentView) -> tuple[Any, Any]:
-        observations, actions = self.policy.spaces_of(life.id)
-        if self.policy.skipped:
-            made = pieces_of(self.policy.restored.env_to_module)[self.policy.skipped[-1]]
-            observations = made.observation_space
-            observations = observations[life.id] if self.policy.is_multi_agent else observations
-        return observations, actions
 
     def played(self, life: AgentView, agent_t: int) -> tuple[Any, dict[str, Any]]:
         """The action that was played, in the model's units, and our own outputs for that step."""
@@ -269,7 +270,7 @@ class _Alone(_Runner):
         for agent_t in range(first, life.held.stop):
             observation, info = _own(life.observations[agent_t]), life.infos[agent_t]
             if self.episode is None:
-                observations, actions = self.spaces_of(life)
+                observations, actions = self.policy.spaces_of(life.id)
                 self.episode = SingleAgentEpisode(
                     observation_space=observations, action_space=actions
                 )
@@ -323,7 +324,7 @@ class _Together(_Runner):
                 continue
             else:
                 self._module_ids[agent] = self._module_of(life)
-                spaces_ = self.spaces_of(life)
+                spaces_ = self.policy.spaces_of(agent)
                 episode.observation_space[agent], episode.action_space[agent] = spaces_
             if acted is not None:
                 step["actions"][agent], step["extra_model_outputs"][agent] = self.played(

@@ -38,7 +38,7 @@ class Drift(gymnasium.Env):
     def _observe(self, size):
         self.observation_space.seed(self.t + int(size * 3) % 5 * 100)
         observation = self.observation_space.sample()
-        if isinstance(observation, dict) and "action_mask" in observation:
+        if isinstance(observation, dict) and "observations" in observation:
             observation["action_mask"] = np.float32(np.arange(3) != self.t % 3)
         return observation
 
@@ -81,8 +81,8 @@ def small(kind=PPOConfig, env=Drift, connectors=None, model=None, **env_config):
 
 
 @mock.patch("ray.put", lambda value: value)  # Only remote runners would fetch it.
-def saved(config, folder, explore=True):
-    """Writes a checkpoint, and returns an episode that the algorithm's own runner then samples.
+def saved(config, folder):
+    """Writes a checkpoint, and returns a greedy and an exploring episode of the algorithm's runner.
 
     The weights are drawn anew, and are large enough for every input to show in the outputs.
     """
@@ -100,6 +100,6 @@ def saved(config, folder, explore=True):
         algorithm.save_to_path(folder)
         for piece in runner._env_to_module.connectors:
             piece._update_stats = False
-        return runner.sample(num_episodes=1, explore=explore)[0]
+        return [runner.sample(num_episodes=1, explore=explore)[0] for explore in (False, True)]
     finally:
         algorithm.stop()

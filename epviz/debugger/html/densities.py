@@ -13,6 +13,7 @@ from epviz.report.markup import tag
 
 _WIDTH, _HEIGHT, _EDGE, _TOP, _FOOT = 300, 84, 24, 16, 68
 _SIGMAS = 3.5
+_SURE = 1 - 1e-9
 
 
 class Bell(NamedTuple):
@@ -30,6 +31,11 @@ class Bell(NamedTuple):
     def action(self, x: Any) -> Any:
         return self.shift + self.scale * (np.tanh(x) if self.is_squashed else x)
 
+    def at(self, action: float) -> Bell:
+        """The same bell, with the draw that gives an action."""
+        x = (action - self.shift) / self.scale
+        return self._replace(drawn=np.arctanh(np.clip(x, -_SURE, _SURE)) if self.is_squashed else x)
+
     def density(self, x: Any) -> Any:
         """Of the action that `x` gives."""
         bell = np.exp(-(((x - self.mean) / self.std) ** 2) / 2) / math.sqrt(2 * math.pi)
@@ -44,7 +50,7 @@ class Bell(NamedTuple):
         return normal.cdf(self.low) + 1 - normal.cdf(self.high)
 
 
-def density(bell: Bell) -> Markup:
+def density(bell: Bell, verb: str = "drew") -> Markup:
     """Blue within the bounds and amber beyond them, with a line at what was drawn."""
     x = bell.mean + bell.std * np.linspace(-_SIGMAS, _SIGMAS, 71)
     with np.errstate(all="ignore"):
@@ -75,7 +81,7 @@ def density(bell: Bell) -> Markup:
         area("epviz-within", bell.low, bell.high),
         tag("line", x1=_EDGE, x2=_WIDTH - _EDGE, y1=_FOOT, y2=_FOOT),
         (rule("epviz-bound", bound, f"{bound:.3g}", _HEIGHT - 2) for bound in bounds),
-        rule("epviz-played", drawn, f"drew {drawn:.3g}", 10),
+        rule("epviz-played", drawn, f"{verb} {drawn:.3g}", 10),
     ]
     size = {"width": _WIDTH, "height": _HEIGHT}
     return tag("svg", "epviz-density", parts, **size, role="img", aria_label="density")

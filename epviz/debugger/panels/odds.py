@@ -14,9 +14,12 @@ from epviz.checks.distributions import DIST_INPUTS, LOGP, Draw, Pick, read_parts
 from epviz.debugger.html.densities import Bell, density
 from epviz.debugger.panels import opening
 from epviz.debugger.session import Session
+from epviz.drawing.briefs import number
+from epviz.drawing.learnt import value_in
 from epviz.engine.leaves import to_host
 from epviz.engine.values import Keys, map_leaves, path_text
 from epviz.envs.masks import fit_mask
+from epviz.envs.policies import RAW_ACTIONS
 from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.io.trained import Flags, Floats
 from epviz.report import markup
@@ -36,6 +39,8 @@ class Move(NamedTuple):
         mark: What is written beside the action among its options.
         rescales: Whether -1 to 1 was mapped onto a Box's bounds. None if only the action can tell.
         by_rllib: Whether RLlib sampled it.
+        played: An action to mark in place of this one: the recorded one, when this is another
+            policy's. It is in the env's units, unless `is_played_as_drawn`.
     """
 
     id: Any
@@ -47,15 +52,34 @@ class Move(NamedTuple):
     mark: str = "played"
     rescales: bool | None = None
     by_rllib: bool = False
+    played: Any = None
+    is_played_as_drawn: bool = False
+
+
+def value_line(move: Move) -> Markup | None:
+    value = value_in(move.outputs)
+    return None if value is None else markup.paragraph("Value ", bold(number(value)))
 
 
 def parts_of(move: Move) -> Parts | None:
     """The distribution from this one step's outputs, in one row. None if it cannot be read."""
     if DIST_INPUTS not in move.outputs:
         return None
-    given = move.outputs[DIST_INPUTS], move.outputs.get(MODEL_ACTIONS, move.action)
+    given = move.outputs[DIST_INPUTS], move.action if _drawn(move) is None else _drawn(move)
     inputs, actions = (map_leaves(lambda leaf: np.asarray(to_host(leaf))[None], x) for x in given)
     return read_parts(move.space, inputs, actions, to_host(move.outputs.get(LOGP)))
+
+
+def _drawn(move: Move) -> Any:
+    """The model's own action, where the env may get another."""
+    return move.outputs.get(MODEL_ACTIONS, move.outputs.get(RAW_ACTIONS))
+
+
+def _number_at(action: Any, path: Keys, at: int = 0) -> Any:
+    """The last key of a MultiDiscrete's path counts through all its axes."""
+    for key in path:
+        action = action.reshape(-1)[key] if isinstance(action, np.ndarray) else action[key]
+    return np.ravel(to_host(action))[at]
 
 
 def odds(session: Session, move: Move, parts: Parts | None, row: int = 0) -> Iterator[Markup]:
@@ -97,7 +121,12 @@ def odds(session: Session, move: Move, parts: Parts | None, row: int = 0) -> Ite
             bell, note = _bell(move, part, row, at)
             name = session.extras.action_names.option(move, part.path, at)
             path = (*part.path, at) if part.mean.shape[1] > 1 else part.path
-            drawn.append(_number(name or path_text(*path), bell))
+            if move.played is not None:
+                played = float(_number_at(move.played, part.path, at))
+                units = bell._replace(shift=0.0, scale=1.0) if move.is_played_as_drawn else bell
+                bell = bell._replace(drawn=units.at(played).drawn)
+            verb = "drew" if move.played is None else "played"
+            drawn.append(_number(name or path_text(*path), bell, verb))
             notes[note] = None
     yield tag("div", "epviz-parts", (tag("div", "", part) for part in drawn)) + controls
     yield from map(markup.aside, notes)
@@ -149,6 +178,8 @@ def _mask_at(move: Move, path: Keys) -> Any:
 def _options(session: Session, move: Move, pick: Pick, row: int) -> Markup:
     """If there are more than a page holds, the one that was played and the likeliest come first."""
     probs, chosen, title = pick.probs[row], int(pick.chosen[row]), path_text(*pick.path)
+    if move.played is not None:
+        chosen = int(_number_at(move.played, pick.path))
     masked, order = _masked(probs, _mask_at(move, pick.path)), list(range(len(probs)))
     if len(order) > MAX_OPTIONS:
         order.sort(key=lambda option: (option != chosen, -probs[option]))
@@ -185,12 +216,10 @@ def _bell(move: Move, draw: Draw, row: int, at: int) -> tuple[Bell, str]:
         return plain, "In the env's units."
     scaled = plain._replace(shift=low / 2 + high / 2, scale=high / 2 - low / 2)
     rescales = move.rescales
-    if rescales is None and MODEL_ACTIONS in move.outputs:
-        got = move.action
-        for key in draw.path:
-            got = got[key]
+    if rescales is None and _drawn(move) is not None:
+        got = _number_at(move.action, draw.path, at)
         expected = np.clip(scaled.action(scaled.drawn), low, high)
-        rescales = math.isclose(got.reshape(-1)[at], expected, rel_tol=1e-4, abs_tol=1e-5)
+        rescales = math.isclose(got, expected, rel_tol=1e-4, abs_tol=1e-5)
     if rescales:
         return scaled, "In the env's units: RLlib maps −1 to 1 onto the bounds, and clips the rest."
     if rescales is None and move.by_rllib:
@@ -201,7 +230,7 @@ def _bell(move: Move, draw: Draw, row: int, at: int) -> tuple[Bell, str]:
     return plain, "In the env's units, which are also the model's."
 
 
-def _number(name: str, bell: Bell) -> Markup:
+def _number(name: str, bell: Bell, verb: str) -> Markup:
     if not (np.isfinite(bell[:3]).all() and bell.std > 0):
         return markup.paragraph(bold(name), bad(f" mean {bell.mean}, deviation {bell.std}"))
     facts = f"mean {bell.action(bell.mean):.3g}, deviation {bell.std * bell.scale:.3g}"
@@ -209,4 +238,6 @@ def _number(name: str, bell: Bell) -> Markup:
         facts = f"median {bell.action(bell.mean):.3g}, squashed by tanh"
     if bell.outside >= 0.005:
         facts += f", {bell.outside:.0%} outside"
-    return markup.paragraph(name and bold(shorten(name, 30), " "), muted(facts)) + density(bell)
+    return markup.paragraph(name and bold(shorten(name, 30), " "), muted(facts)) + density(
+        bell, verb
+    )

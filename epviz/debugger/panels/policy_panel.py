@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -9,12 +10,13 @@ from gymnasium import spaces
 from markupsafe import Markup
 
 from epviz.checks.distributions import choices_of
-from epviz.debugger.panels import opening
-from epviz.debugger.panels.odds import Move, odds, parts_of
+from epviz.debugger.panels import opening, second_opinion
+from epviz.debugger.panels.odds import Move, odds, parts_of, value_line
 from epviz.debugger.panels.teaching import what_it_taught
 from epviz.debugger.session import Panel, Session
-from epviz.drawing.briefs import number, scalar
-from epviz.drawing.learnt import VALUE_OUTPUTS
+from epviz.drawing.briefs import number
+from epviz.drawing.lanes import Lane
+from epviz.drawing.scores import Scorer
 from epviz.engine.view import AgentView
 from epviz.envs.masks import mask_in
 from epviz.io.formats.capture import settings_of
@@ -39,8 +41,10 @@ def render(session: Session) -> Markup:
         ", its last choice before the cursor" * (since != env_t),
         lane.module and muted(f" · module {lane.module}"),
     )
-    policy = guarded("The policy", lambda: _recorded(session, life, agent_t))
     taught = guarded("What it taught", lambda: what_it_taught(session, lane, agent_t))
+    if (scorer := session.extras.scorer) is not None:
+        return head + markup.columns(*_side_by_side(session, scorer, lane, agent_t), taught, wide=2)
+    policy = guarded("The policy", lambda: _recorded(session, life, agent_t))
     has_parts = isinstance(life.action_space, spaces.Dict | spaces.Tuple | spaces.MultiDiscrete)
     return head + markup.columns(policy, taught, wide=0 if has_parts else 1)
 
@@ -56,13 +60,28 @@ def choice_html(
     """The distribution and the value that a policy's outputs describe, for a move not yet made."""
     module_id = next((lane.life.module_id for lane in session.state.lanes.of(agent)), None)
     move = Move(agent, module_id, space, action, outputs or {}, mask, "would play")
-    return guarded("The policy", lambda: join(odds(session, move, parts_of(move)), _value(move)))
+    return guarded(
+        "The policy", lambda: join(odds(session, move, parts_of(move)), value_line(move))
+    )
 
 
-def _value(move: Move) -> Markup | None:
-    values = (scalar(move.outputs[key]) for key in VALUE_OUTPUTS if key in move.outputs)
-    value = next(values, None)
-    return None if value is None else markup.paragraph("Value ", bold(number(value)))
+def _side_by_side(session: Session, scorer: Scorer, lane: Lane, agent_t: int) -> list[Markup]:
+    life, env_t = lane.life, lane.life.env_t(agent_t)
+
+    def recorded() -> Markup:
+        head, value = markup.paragraph(bold("Recorded")), value_line(_move_at(life, agent_t))
+        learning = session.state.lanes.learning_of(lane)
+        if value is None and learning.has_values:
+            taught = learning[lane.agent]
+            if (at := taught.at(env_t)) is not None and not math.isnan(taught.value[at]):
+                known = bold(number(taught.value[at]))
+                value = markup.paragraph("Value ", known, muted(" in the Learner"))
+        return join(head, _recorded(session, life, agent_t), value)
+
+    def computed() -> Markup:
+        return second_opinion.computed_now(session, scorer, lane, _move_at(life, agent_t), env_t)
+
+    return [guarded("The policy", recorded), guarded("The given policy", computed)]
 
 
 def _recorded(session: Session, life: AgentView, agent_t: int) -> Markup:
@@ -86,4 +105,4 @@ def _move_at(life: AgentView, agent_t: int) -> Move:
     )
 
 
-PANEL = Panel("Policy", render, opening.COMMANDS)
+PANEL = Panel("Policy", render, opening.COMMANDS | second_opinion.COMMANDS)

@@ -33,7 +33,7 @@ class SignalRow(RowKind):
         if not (lanes.is_own(lane) or lanes.beneath.is_another):
             return
         for name in chosen_signals(lanes, extras):
-            if (signal := signal_of(lanes, lane, name, extras.asked)) is not None:
+            if (signal := signal_of(lanes, lane, name, extras)) is not None:
                 height = 52 if name == "advantage" and slot.lane_px > 40 else 36
                 label = shorten(name.removeprefix(OUTPUTS).removeprefix(INFO), 16)
                 content = name, signal
@@ -114,7 +114,7 @@ class _Plotter:
             style = (
                 "bars" if as_bars else "beside" if is_beside else "dots" if is_dotted else "line"
             )
-            title = row.name + ", uncut" * is_beside
+            title = row.name + f", {signal.beside_is}" * is_beside
             curve = self.curves.setdefault((style, title), {"x": [], "y": [], "customdata": []})
             for key, column in ("x", x), ("y", y), ("customdata", texts):
                 curve[key] += [*column, None] if x else []
