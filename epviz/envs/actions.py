@@ -12,7 +12,7 @@ from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.envs.driver import Driver
 from epviz.envs.masks import fit_mask, mask_in
 from epviz.envs.policies import Actor, Choice, Situation
-from epviz.envs.teams import Player, Team
+from epviz.envs.teams import Performer, Team
 from epviz.views.view_sets import views_for
 from epviz.wording import named
 
@@ -28,14 +28,14 @@ class Cast:
             if not isinstance(one, Team | None):
                 Actor(one, None, device)
         self._policy, self._views, self._device = policy, views, device
-        self._players: dict[Hashable, Player | None] = {}
-        self._teams: dict[Team, Player] = {}
+        self._players: dict[Hashable, Performer | None] = {}
+        self._teams: dict[Team, Performer] = {}
 
     def has(self, agent_id: Hashable, module_id: Any) -> bool:
         policy = self._policy
         return not isinstance(policy, Mapping) or agent_id in policy or module_id in policy
 
-    def player(self, agent_id: Hashable, module_id: Any) -> Player | None:
+    def player(self, agent_id: Hashable, module_id: Any) -> Performer | None:
         """None stands for random actions."""
         if agent_id not in self._players:
             self._players[agent_id] = self._new_player(agent_id, module_id)
@@ -51,7 +51,7 @@ class Cast:
             )
         return policy[agent_id if agent_id in policy else module_id]
 
-    def _new_player(self, agent_id: Hashable, module_id: Any) -> Player | None:
+    def _new_player(self, agent_id: Hashable, module_id: Any) -> Performer | None:
         policy = self.policy_of(agent_id, module_id)
         if isinstance(policy, Team):
             if policy not in self._teams:

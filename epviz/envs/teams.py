@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from epviz.envs.policies import Choice, Situation
 
 
-class Player(Protocol):
+class Performer(Protocol):
     """Acts in one episode, for one agent or several."""
 
     def choose(self, situation: Situation, space: Any, rng: np.random.Generator) -> Choice: ...
@@ -32,7 +32,7 @@ class Team(ABC):
     left_out: Sequence[str] = ()
 
     @abstractmethod
-    def begin(self) -> Player:
+    def begin(self) -> Performer:
         """For a new episode. Nothing that happens in it changes the team."""
 
     @abstractmethod

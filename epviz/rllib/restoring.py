@@ -62,7 +62,7 @@ def restore(folder: Path) -> Restored:
 def _restore(folder: Path) -> Restored:
     (config, *_), _ = _unpickled(folder / _BUILD)["ctor_args_and_kwargs"]
     config = AlgorithmConfig.from_state(config) if isinstance(config, dict) else config
-    if config.is_multi_agent and isinstance(config.policy_mapping_fn, _Absence):
+    if config.is_multi_agent and isinstance(config.policy_mapping_fn, _Unimportable):
         raise config.policy_mapping_fn.error
     module = _modules(folder / MODULES)
     home = next((folder / one for one in _PIPELINES if (folder / one / _TO_MODULE).is_dir()), None)
@@ -154,7 +154,7 @@ def _unpickled(path: Path) -> Any:
         raise ValueError(f"{printable(str(path))} is {what}. Copy the checkpoint again.") from error
 
 
-class _Absence(type):
+class _Unimportable(type):
     """Stands for a class or a function that cannot be imported, and raises once it is used."""
 
     error: ImportError
@@ -171,4 +171,4 @@ class _LenientUnpickler(pickle.Unpickler):
             return super().find_class(module, name)
         except (ImportError, AttributeError) as cause:
             error = ImportError(f"{module}.{name} ({cause})", name=module)
-            return _Absence(name.rpartition(".")[2], (), {"error": error})
+            return _Unimportable(name.rpartition(".")[2], (), {"error": error})

@@ -57,7 +57,8 @@ class Game(MultiAgentEnv):
         return self.game.reset(seed=1)
 
     def step(self, actions):
-        observations, rewards, terminateds, truncateds, infos = self.game.step(actions)
+        in_order = dict(sorted(actions.items()))  # The game draws as it goes through them.
+        observations, rewards, terminateds, truncateds, infos = self.game.step(in_order)
         ends = {"__all__": False, **terminateds}, {"__all__": False, **truncateds}
         return observations, dict.fromkeys(observations, 0.0) | rewards, *ends, infos
 
