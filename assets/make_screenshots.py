@@ -55,6 +55,16 @@ d.episode = int(d.table.index[0])
 d.cursor = (d.findings[0].agent_id, 1)
 d"""
 
+LIVE = """\
+import epviz
+from epviz.course.sparring import Opponent
+from pettingzoo.classic.connect_four.connect_four import env
+
+names = [f"col {column}" for column in range(7)]
+d = epviz.debug(env(render_mode="rgb_array"), Opponent(), seed=0, action_names=names)
+d.play_as, d.breakpoints = "player_0", ["reward", "masked-action"]
+d"""
+
 
 def shoot(view: DebuggerView, name: str) -> None:
     view.page.wait_for_timeout(500)
@@ -123,12 +133,36 @@ def shoot_policy(lab: Lab) -> None:
     notebook.close()
 
 
+def shoot_live(lab: Lab) -> None:
+    notebook = lab.open(LIVE, width=1400, height=1500, scale=1.5)
+    view = notebook.debugger()
+
+    def play(column: int, env_t: int) -> None:
+        view.button(f"col {column}").click()
+        expect(view.root).to_contain_text(f"env step {env_t} ·")
+
+    for turn, column in enumerate((0, 6, 0, 6), 1):
+        play(column, 2 * turn)
+    view.click("player_0", 4)
+    notebook.wait_for("d.cursor", ("player_0", 4))
+    view.button("Rewind to cursor").click()
+    expect(view.plot).to_contain_text("old line")
+    play(3, 6)
+    view.tab("Policy")
+    expect(view.panel).to_contain_text("about to act")
+    view.page.mouse.move(0, 0)
+    view.page.evaluate("document.activeElement.blur()")
+    shoot(view, "live")
+    notebook.close()
+
+
 def main() -> None:
     draw_concepts()
     with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab:
         train(lab.folder / "runs" / "capture")
         shoot_run(lab)
         shoot_policy(lab)
+        shoot_live(lab)
         notebook = lab.open(CELL, width=1400, height=1300, scale=1.5)
         view = notebook.debugger()
         notebook.run(CUT)
