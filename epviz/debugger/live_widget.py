@@ -161,7 +161,7 @@ def _take_overs(session: LiveSession) -> Iterator[Spec]:
     """A word under each transition whose action the user chose."""
     layout, taken_over = session.layout, session.live.taken_over
     font = {"size": 10, "color": layout.colours.violet, "weight": "bold"}
-    label = {"text": "you" if layout.step_px > 32 else "▴", "font": font}
+    label = {"text": "you" if layout.step_px > 28 else "▴", "font": font}
     for row in () if layout.bin_steps else layout.rows:
         first, last = max(row.lane.first, layout.view.start), min(row.lane.last, layout.view.stop)
         for agent, env_t in sorted(taken_over.get(str(row.lane.episode.id_), ()), key=repr):

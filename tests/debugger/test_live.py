@@ -247,7 +247,7 @@ def test_the_page_runs_in_bursts_and_can_pause(monkeypatch):
     assert 0 < paused_at == d.env_t < 2500 and "data-repeat" not in controls(d)
     click(d, "▶▶ Run")
     assert 0 < keep_running(d) < 1000
-    assert (d.env_t, d.cursor, d._screen().window) == (2500, ("a0", 2500), [2476, 2500])
+    assert (d.env_t, d.cursor, d._screen().window) == (2500, ("a0", 2500), [2486, 2500])
     assert d._session.diagnosis.findings is not None
 
 
@@ -324,6 +324,7 @@ def test_an_error_of_the_env_shows_its_traceback_and_keeps_the_steps():
     d.run()
     assert isinstance(d.stopped.error, ZeroDivisionError) and len(d.chunks[0]) == 3
     assert "Traceback" in said(d) and "1 / (env_t - 4)" in said(d)
+    assert "playthrough.py" not in said(d)
     click(d, "Rewind to cursor")
     assert d.stopped is None and d.next_actions.keys() == {"a0"}
 

@@ -108,10 +108,15 @@ def _status(session: LiveSession) -> Markup:
 
 
 def _error(session: LiveSession) -> Markup:
+    """The traceback begins in the user's code, if the error came from there."""
     halt = session.game.halt
     if halt is None or halt.error is None:
         return Markup()
-    trace = tag("pre", "", traceback.format_exception(halt.error))
+    error, frames = halt.error, halt.error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("epviz."):
+        frames = frames.tb_next
+    lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
+    trace = tag("pre", "", lines)
     return tag("div", "epviz-error", markup.fold("halt", "traceback", trace, opened=True))
 
 

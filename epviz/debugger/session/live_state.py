@@ -13,7 +13,7 @@ from epviz.engine.chunks import Chunk
 from epviz.live.game import Game
 from epviz.sources import EpisodeRecord, Episodes, episodes_of
 
-FOLLOWED_STEPS = 24
+FOLLOWED_STEPS = 14
 """The timeline grows to so many steps, and then scrolls."""
 
 
