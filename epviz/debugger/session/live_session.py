@@ -24,6 +24,8 @@ from epviz.wording import named
 
 BURST_SECONDS = 0.25
 """A run plays for so long between two redraws, and the page is heard between two bursts."""
+LONG_EPISODE = 200_000
+"""Beyond so many transitions a burst grows as a redraw does, so that steps get no slower."""
 MAX_CHECKED_WHILE_RUNNING = 2_000
 
 
@@ -153,7 +155,9 @@ class LiveSession(Session):
         """Plays on towards the goal for a moment, or until `stop()`. It does not `take_in`."""
         if (goal := self.goal) is None:
             return
-        game, deadline = self.game, time.monotonic() + BURST_SECONDS
+        game = self.game
+        stretch = max(1, game.episode.agent_steps() / LONG_EPISODE)
+        deadline = time.monotonic() + BURST_SECONDS * stretch
 
         def pause() -> bool:
             return stop() or time.monotonic() > deadline or self._is_turn_of(goal.turns_of)
