@@ -111,6 +111,7 @@ function mountSheets(root, link) {
     }
     repeating = false;
   };
+  new IntersectionObserver(repeat).observe(root); // A view may be put on the page later, or again.
 
   const show = (part, html) => {
     const template = document.createElement("template");
