@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -130,11 +129,10 @@ class LiveDebugger(Debugger):
             try:
                 while session.goal is goal:
                     with self._lock:
-                        if session.goal is goal:  # Else the page has paused it meanwhile.
+                        if session.goal is goal:  # Else a page that was heard has ended it.
                             session.burst(is_interrupted)
                         if session.goal is goal and self.comm is not None:
                             self._change(session.take_in)
-                    time.sleep(0.001 * (session.goal is goal))  # The page's turn for the lock.
             finally:
                 self._change(finish)
 
@@ -146,8 +144,8 @@ class LiveDebugger(Debugger):
         help_ = Markup(static("live-help.html")) * (session.popup == "help")
         overlay = screen.overlay and [*screen.overlay, *_take_overs(session)]
         # The bar for long episodes goes beneath, or Pause would move away as a run goes on.
-        html = controls(session) + help_ + screen.navigation
-        return screen._replace(navigation="", controls=html, overlay=overlay)
+        html, notice = controls(session) + screen.navigation, help_ + screen.notice
+        return screen._replace(navigation="", controls=html, notice=notice, overlay=overlay)
 
     def _draw(self) -> None:
         """The notebook's still picture waits until a run is over."""

@@ -60,7 +60,8 @@ def _stepping(session: LiveSession) -> Markup:
     wide = partial(button, kind="epviz-button epviz-run")
     run = wide("▶▶ Run", "run", title="Let the policy play until a breakpoint or the end (P)")
     if session.goal is not None:
-        run = wide("❚❚ Pause", "pause", title="Stop after this step (P)", active=True)
+        is_heard = session.goal.by_page  # A kernel that runs a cell may hear no click.
+        run = wide("❚❚ Pause", "pause", title="Pause (P)", active=is_heard, enabled=is_heard)
     whose = "the cursor's agent" if cursor is None else _name(cursor.lane.agent)
     hint = f"Step until it is the turn of {whose} again (T)"
     to_turn = button("Step to turn", "step_to_turn", title=hint, enabled=game.can_step)
@@ -82,7 +83,8 @@ def status_of(session: LiveSession) -> tuple[str, str]:
     if game.seed is None:
         del parts[1]
     if session.goal is not None:
-        return " · ".join(parts), "Running…"
+        in_cell = "Running in a cell. Interrupt the kernel to pause."
+        return " · ".join(parts), "Running…" if session.goal.by_page else in_cell
     if acting := list(session.turns):
         who = ", ".join(map(_name, acting)) if len(acting) < 3 else count(len(acting), "agent")
         parts.append(f"{who} to act")
