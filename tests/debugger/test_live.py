@@ -294,7 +294,7 @@ def test_the_coming_step_is_shown_without_asking_the_policy_again():
     d.run(5)
     assert Page(d, "Policy").row("2")[2:] == ["0.700", "would play"]
     handed = Page(d, "Model input").text.split("Rebuilt")[0]
-    assert "exactly what the policy is given" in handed and "last" in handed
+    assert "exactly what the policy is given" in handed and "last (1, 2) int64 [4, 5]" in handed
     d.cursor = ("a0", 4)
     assert Page(d, "Policy").row("2")[3] == "played"
     assert len(asked) == 6

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,9 +10,18 @@ from typing import Any
 from markupsafe import Markup
 
 from epviz.debugger.html import trees
-from epviz.debugger.panels import PANELS, code_panel, input_panel, opening, policy_panel, step_panel
+from epviz.debugger.panels import (
+    PANELS,
+    code_panel,
+    input_panel,
+    input_tables,
+    opening,
+    policy_panel,
+    step_panel,
+)
 from epviz.debugger.session import Panel, Sheet
 from epviz.debugger.session.live_session import LiveSession
+from epviz.engine.values import leaves_of
 from epviz.live.game import Turn
 from epviz.report import markup
 from epviz.report.markup import bold, muted
@@ -70,7 +79,13 @@ def _model_input(session: LiveSession, shown: Callable[[], _Shown]) -> _Shown:
     turn = _coming(session)
     if turn is None or turn.choice is None or turn.choice.inputs is None:
         return shown()
-    inputs = trees.tree(turn.choice.inputs, "handed", pages=opening.pages_of(session))
+    given, pages = turn.choice.inputs, opening.pages_of(session)
+    is_batch = isinstance(given, Mapping) and all(
+        getattr(leaf, "shape", ())[:1] == (1,) for leaf in leaves_of(given)
+    )
+    inputs = (
+        input_tables.recorded(given, pages) if is_batch else trees.tree(given, "in", None, pages)
+    )
     head = markup.heading("For the coming step", "exactly what the policy is given")
     return _above(head + markup.tag("div", "epviz-handed", inputs), shown())
 
