@@ -27,6 +27,7 @@ from epviz.views import ViewRequirement, input_dict, merge_view_requirements, tr
 from epviz.views.advantages import advantages
 
 if TYPE_CHECKING:
+    from epviz.debugger.live_widget import debug
     from epviz.debugger.widget import show
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "advantages",
     "check",
     "concat",
+    "debug",
     "diff",
     "from_rllib",
     "input_dict",
@@ -63,6 +65,10 @@ def __getattr__(name: str) -> Any:
         from epviz.debugger.widget import show
 
         return show
+    if name == "debug":
+        from epviz.debugger.live_widget import debug
+
+        return debug
     if name == "course":
         return importlib.import_module("epviz.course")
     raise AttributeError(f"module 'epviz' has no attribute {name!r}")

@@ -17,11 +17,13 @@ import typer.main
 import epviz
 from epviz import cli, course
 from epviz.checks.differences import Difference
+from epviz.debugger.live_widget import LiveDebugger
 from epviz.debugger.widget import Debugger
 from epviz.engine import Hanging, Violation
 from epviz.engine.episode import _as_subclass
 from epviz.envs.examples import Rescue
 from epviz.io.catalog import Loaded
+from epviz.live.breakpoints import Halt
 from epviz.rllib.capturing import Capture, _on_sample_end
 from epviz.rllib.replaying import Replay
 from epviz.testing import assert_episodes_equal
@@ -34,7 +36,7 @@ MODULES = [epviz, epviz.rllib, epviz.testing, epviz.sources, epviz.envs.examples
 # Users get these from public functions, and use their attributes. They never import or build them.
 RESULTS = [
     *(Hanging, Violation, Loaded, InputDict, Element, MissingHistory, TrainBatch, Cell),
-    *(Draft, Block, Difference, Replay, Debugger, course.playground.Sandbox),
+    *(Draft, Block, Difference, Replay, Debugger, course.playground.Sandbox, LiveDebugger, Halt),
 ]
 
 
