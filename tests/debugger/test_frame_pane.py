@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +49,15 @@ def test_a_compared_episode_shows_its_own_frames():
         np.testing.assert_array_equal(pictures(pane), [picture(2, shade)])
     session = open_session(filmed(), other=without_frames(filmed()))
     assert "No frame" in pane_at(session, 2, chunk=1)
+
+
+def test_rllibs_chunks_show_the_frames_of_the_true_episode():
+    session = open_session(Path(__file__).parents[1] / "data" / "version-2-frames")
+    session.do("show_episode")
+    lane = session.state.lanes.every[-1]
+    assert not session.state.lanes.is_own(lane)
+    session.state.cursor = Cursor(lane, 3)
+    assert pictures(frame_pane(session))[0][0, 0, 0] == 3
 
 
 def test_with_no_frames_there_is_no_pane_but_for_a_reason():

@@ -45,7 +45,9 @@ def _pane(session: Session) -> Markup:
             drawn = tag("div", "epviz-blank epviz-bad", str(error))
     kind, shape = session.memo("frame shape", None, lambda: _shape((own or others)[0]))
     screen = tag("div", f"epviz-screen {kind}", drawn, style=shape)
-    return tag("figure", "epviz-film", screen, tag("figcaption", "", caption))
+    return tag(
+        "figure", "epviz-film", screen, tag("figcaption", "epviz-two-lines" * is_compared, caption)
+    )
 
 
 def _shape(film: Film) -> tuple[str, str]:
