@@ -44,13 +44,14 @@ class Scored:
 
     Attributes:
         actions: What the policy would play, and `played` what was recorded.
+        module_id: The module that a multi-agent checkpoint has used.
         late_starts: The env steps at which its memory began although the agent had a past.
         skipped: The connectors that were left out, since RLlib had already run them.
         failure: The env step at which the policy raised, and what. It is not asked again.
     """
 
     def __init__(self, space: Any) -> None:
-        self.space = space
+        self.space, self.module_id = space, None
         self.env_t: list[int] = []
         self.actions: list[Any] = []
         self.played: list[Any] = []
@@ -267,6 +268,7 @@ class _Rerun:
         whom = None if agent == LONE_AGENT else agent
         situation = Situation(whom, module_id, history, observation, info, None, self._episode)
         action, outputs, _ = player.choose(situation, life.action_space, self._rng)
+        scored.module_id = getattr(player, "module_ids", {}).get(agent)
         self._due[agent] = due = _Due(agent_t, freeze(outputs))
         shown = {
             MODEL_ACTIONS if key == RAW_ACTIONS else key: map_leaves(to_host, value)

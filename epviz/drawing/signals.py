@@ -272,9 +272,7 @@ def _scored(scores: Scores, life: AgentView, name: str, recorded: Signal | None)
         meaning = "from its action to the played one, computed now"
     curve = Curve(env_t[:0], np.zeros(0)) if numbers is None else Curve(env_t, numbers)
     beside = recorded.curve if recorded is not None and curve else None
-    signal = Signal(
-        curve, meaning, name == "policy/gap", beside, "as recorded", beside_is="recorded"
-    )
+    signal = Signal(curve, meaning, False, beside, "as recorded", beside_is="recorded")
     if scored.failure is not None and scored.failure[0] <= last:
         if curve or (name == SCORED[0] and not len(env_t)):
             at = np.array([max(scored.failure[0], first)])

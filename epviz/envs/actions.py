@@ -65,9 +65,20 @@ class Cast:
 def mapping_of(policy: Policies) -> Callable[[Any, Any], Any] | None:
     """The module mapping that checkpoints bring. Episodes keep it, so it holds no weights."""
     if not isinstance(policy, Mapping):
-        return policy.module_for if isinstance(policy, Team) else None
+        own = policy.module_for if isinstance(policy, Team) else None
+        return own and _Borrowed(own)
     mappings = {key: mapping_of(one) for key, one in policy.items()}
-    return partial(_module_in, mappings) if any(mappings.values()) else None
+    return _Borrowed(_module_in, mappings) if any(mappings.values()) else None
+
+
+class _Borrowed(partial[Any]):
+    """A checkpoint's code, mostly a lambda. A pickled episode keeps the module ids without it."""
+
+    def __deepcopy__(self, memo: Any) -> "_Borrowed":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # An episode takes anything empty for no mapping.
 
 
 def _module_in(mappings: Mapping[Any, Any], agent_id: Hashable, episode: Any) -> Any:

@@ -13,7 +13,7 @@ from epviz.rllib.versions import require_ray_for
 from epviz.wording import printable
 
 MODULES = Path("learner_group", "learner", "rl_module")
-_STATES = "algorithm_state.pkl", "algorithm_state.msgpack", "algorithm_state.msgpck"
+_STATES = "algorithm_state.pkl", "algorithm_state.msgpack"
 
 
 def policy(checkpoint: Any, *, explore: bool | None = None) -> Team:
@@ -53,7 +53,7 @@ def _is_checkpoint(folder: Path) -> bool:
 def _folder_of(given: Any) -> Path:
     """It reads no file, so a wrong folder runs no code."""
     given = getattr(given, "checkpoint", given)
-    given = given if isinstance(given, os.PathLike) else getattr(given, "path", given)
+    given = getattr(given, "path", given)
     if not isinstance(given, str | os.PathLike):
         hint = " Save it first: algorithm.save_to_path(folder)." * hasattr(given, "save_to_path")
         raise TypeError(f"Expected the folder of a checkpoint, got {type(given).__name__}.{hint}")

@@ -155,11 +155,16 @@ class _InOrder(MultiAgentEpisode):  # type: ignore[misc]
 
 
 class _Players:
-    """A single-agent checkpoint plays each agent in an episode of its own."""
+    """A single-agent checkpoint plays each agent in an episode of its own.
+
+    Attributes:
+        module_ids: The module that plays each agent, if the checkpoint is multi-agent.
+    """
 
     def __init__(self, policy: CheckpointPolicy) -> None:
         self._policy = policy
         self._runners: dict[Hashable, _Runner] = {}
+        self.module_ids: dict[Hashable, Any] = {}
 
     def choose(self, situation: Situation, space: Any, rng: np.random.Generator) -> Choice:
         life, is_multi = situation.history, self._policy.is_multi_agent
@@ -169,7 +174,8 @@ class _Players:
         agent = life.id
         key = None if is_multi else agent
         # One that raises halfway through a step is dropped, and the next starts from the reset.
-        runner = self._runners.pop(key, None) or (_Together if is_multi else _Alone)(self._policy)
+        if (runner := self._runners.pop(key, None)) is None:
+            runner = _Together(self._policy, self.module_ids) if is_multi else _Alone(self._policy)
         if (why := runner.why_not(life)) is None:
             runner.catch_up(life, rng)
         self._runners[key] = runner
@@ -290,10 +296,9 @@ class _Alone(_Runner):
 class _Together(_Runner):
     """It follows every agent that the checkpoint knows, since a connector may look at them all."""
 
-    def __init__(self, policy: CheckpointPolicy) -> None:
+    def __init__(self, policy: CheckpointPolicy, module_ids: dict[Hashable, Any]) -> None:
         super().__init__(policy)
-        self._next_env_t = 0
-        self._module_ids: dict[Hashable, Any] = {}
+        self._next_env_t, self._module_ids = 0, module_ids
 
     def catch_up(self, life: AgentView, rng: np.random.Generator) -> None:
         chunk = ChunkView(life.episode)
@@ -346,6 +351,8 @@ class _Together(_Runner):
 
     def _module_of(self, life: AgentView) -> Any:
         """The recorded one if the checkpoint has it: a mapping may be random."""
+        if life.id in self._module_ids:
+            return self._module_ids[life.id]
         if life.module_id in self.module:
             return life.module_id
         module_id = self.policy.restored.config.policy_mapping_fn(life.id, life.episode)

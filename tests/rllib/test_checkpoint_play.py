@@ -26,6 +26,7 @@ from ray.rllib.connectors.env_to_module.observation_preprocessor import (
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.tune import Checkpoint
 
 import epviz
 from epviz.engine.view import ChunkView
@@ -213,7 +214,7 @@ def test_a_seed_repeats_the_draws_and_leaves_torch_alone(made):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_it_is_one_of_several_policies_in_an_env_that_rllib_never_saw(made):
+def test_it_is_one_of_several_policies_in_an_env_that_rllib_never_saw(made, tmp_path):
     restored = policy(made("turns").path)
     for policies in {"x": None, "o": restored}, {"default_policy": None, "plays-o": restored}:
         mapping = mapping_of(policies)
@@ -223,6 +224,17 @@ def test_it_is_one_of_several_policies_in_an_env_that_rllib_never_saw(made):
         assert not x.extra_model_outputs
         found = scores(epviz.show(episode, policy=restored))
         assert found["o"] == pytest.approx(column(o), abs=1e-5) and len(found["x"]) == len(x)
+        assert "module plays-x" in Page(epviz.show(episode, policy=restored), "Policy").text
+        (path := tmp_path / "episode.pkl").write_bytes(pickle.dumps(episode))
+        for again in pickle.loads(path.read_bytes()), *epviz.load(path):
+            assert [again.module_for(agent) for agent in "oz"] == ["plays-o", "default_policy"]
+
+
+def test_each_step_is_run_once(made):
+    restored, calls = policy(made("turns").path), []
+    for _, module in restored.restored.module.items():
+        module.pi.register_forward_hook(lambda *_: calls.append(1))
+    assert len(epviz.record(TicTacToe(), restored, seed=0)[0]) == len(calls) > 1
 
 
 def test_a_single_agent_checkpoint_plays_each_side_on_its_own(tmp_path):
@@ -251,7 +263,7 @@ def test_tunes_folders_stand_for_their_latest_checkpoint(made, tmp_path):
     path = made("masked").path
     for name in "a/checkpoint_000009", "a/checkpoint_000010":
         shutil.copytree(path, tmp_path / name)
-    result = types.SimpleNamespace(checkpoint=types.SimpleNamespace(path=str(tmp_path / "a")))
+    result = types.SimpleNamespace(checkpoint=Checkpoint(str(tmp_path / "a/checkpoint_000010")))
     assert {str(policy(one)) for one in (tmp_path, tmp_path / "a", result)} == {"checkpoint_000010"}
     shutil.copytree(path, tmp_path / "b/checkpoint_000001")
     with pytest.raises(ValueError, match=r"2 runs.*a.checkpoint_000010, b.checkpoint_000001"):

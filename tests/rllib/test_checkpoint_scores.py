@@ -56,7 +56,7 @@ def test_it_stands_beside_the_recorded_policy_in_the_panel_and_the_rows():
     d = epviz.show(episode, policy=leaning(0.1), action_names=["left", "right"])
     d.cursor = "agent", 2
     page, places = Page(d, "Policy"), np.array(episode.get_observations())[:-1, 0]
-    recorded, computed = page.text.split("Computed now by policy, not recorded")
+    recorded, computed = page.text.split("Computed now by policy")
     assert "right 0.750 played" in recorded and f"Value {0.75 + places[2]:.4g}" in recorded
     assert "right 0.100 played" in computed and f"Value {0.1 + places[2]:.4g}" in computed
     assert row(d, "policy/value").curve.y == pytest.approx(0.1 + places)

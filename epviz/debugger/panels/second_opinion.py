@@ -23,8 +23,10 @@ _PROGRESS_EVERY = 200
 def computed_now(session: Session, scorer: Scorer, lane: Lane, played: Move, env_t: int) -> Markup:
     scores = session.state.lanes.learning_of(lane).scored_by(scorer)
     scores.advance(env_t)
-    head = paragraph(bold("Computed now"), muted(f" by {scorer.name}, not recorded"))
-    return join(head, _opinion(session, scores, scores.agents.get(lane.agent), played, env_t))
+    scored = scores.agents.get(lane.agent)
+    module = "" if scored is None or scored.module_id is None else f" · module {scored.module_id}"
+    head = paragraph(bold("Computed now"), muted(f" by {scorer.name}{module}"))
+    return join(head, _opinion(session, scores, scored, played, env_t))
 
 
 def _opinion(
@@ -65,8 +67,8 @@ def _why_not(scores: Scores, scored: Scored | None, env_t: int) -> Markup:
 def _caveats(scores: Scores, scored: Scored, env_t: int) -> Iterator[str]:
     if starts := [start for start in scored.late_starts if start <= env_t]:
         yield (
-            f"The agent's steps before env step {starts[-1]:,} were not recorded. A recurrent "
-            "state or a frame stack starts empty there, and so differs from what it would have been."
+            f"The agent's steps before env step {starts[-1]:,} were not recorded. If the policy "
+            "has a recurrent state or a frame stack, that starts empty there."
         )
     if scores.by_runner:
         skipped = " and ".join(scored.skipped)
