@@ -111,10 +111,6 @@ class Scores:
         self.until, self._decisions = -1, 0
         self._steps = self._scoring()
 
-    @property
-    def is_complete(self) -> bool:
-        return self.until >= max(chunk.stop for chunk in self._truth) - 1
-
     def advance(self, env_t: float = np.inf, progress: Callable[[int], object] = id) -> None:
         """Up to an env step, or as far towards it as it may go unasked."""
         try:

@@ -132,7 +132,7 @@ def _form(space: Any, kind: str) -> Any:
 
     def of_leaf(leaf: Any) -> Any:
         if isinstance(leaf, spaces.Box) and kind == "action":
-            return np.float32([leaf.low, leaf.high]).tolist()
+            return np.array([leaf.low, leaf.high], np.float32).tolist()
         return leaf.shape if isinstance(leaf, spaces.Box | spaces.MultiBinary) else str(leaf)
 
     return map_space(of_leaf, space)
@@ -146,7 +146,7 @@ def _has_form(value: Any, space: Any) -> bool:
     return all(fits)
 
 
-class _InOrder(MultiAgentEpisode):  # type: ignore[misc]
+class _InOrder(MultiAgentEpisode):
     """RLlib takes agents from a set, whose order differs between processes. Draws then would."""
 
     def get_agents_that_stepped(self) -> Any:

@@ -60,7 +60,7 @@ def _why_not(scores: Scores, scored: Scored | None, env_t: int) -> Markup:
             "is run on every step before this one."
         ) + markup.button(f"Score {count(env_t - scores.until, 'more env step')}", "score", env_t)
     if scored is None or scored.env_t:
-        return aside("This step cannot be scored: the recording lacks its observation.")
+        return aside("This step is not scored: the chunk in which it began is missing or lacks it.")
     return aside("The given policies have none for this agent.")
 
 
