@@ -59,12 +59,15 @@ class Arena:
         self._policy, self._seed, self._mapping, self._views = policy, seed, mapping, views
         self._device = None if device is None else resolve_device(device)
 
-    def playthrough(self, number: int) -> "Playthrough":
-        """Episode `number`, before its reset."""
+    def playthrough(self, number: int, again: Any = None) -> "Playthrough":
+        """Episode `number`, before its reset. Played `again`, its agents keep their modules."""
         seed = None if self._seed is None else int(self._seed) + number
         driver = self._driver_class(self.env)
         chooser = Chooser(self._policy, self._views, self._device, driver, seed)
-        return Playthrough(driver, chooser, seed, self._mapping)
+        lives = () if again is None else ChunkView(again).agents.values()
+        # A mapping may draw at random, or hash the episode's id.
+        modules = {life.id: life.module_id for life in lives if life.module_id is not None}
+        return Playthrough(driver, chooser, seed, self._mapping or chooser.mapping, modules)
 
 
 class Playthrough:
@@ -76,7 +79,12 @@ class Playthrough:
     """
 
     def __init__(
-        self, driver: Driver, chooser: Chooser, seed: int | None, mapping: ModuleMapping | None
+        self,
+        driver: Driver,
+        chooser: Chooser,
+        seed: int | None,
+        mapping: ModuleMapping | None,
+        modules: ByAgent,
     ) -> None:
         self.driver, self._chooser, self.seed = driver, chooser, seed
         self.latest = EnvResult()
@@ -89,7 +97,10 @@ class Playthrough:
         self.episode: Any
         if driver.multi_agent:
             self.episode = MultiAgentEpisode(
-                observation_space={}, action_space={}, agent_to_module_mapping_fn=mapping
+                observation_space={},
+                action_space={},
+                agent_module_ids=modules,
+                agent_to_module_mapping_fn=mapping,
             )
         else:
             self.episode = SingleAgentEpisode(

@@ -66,6 +66,11 @@ def is_skipped(name: str) -> bool:
     return hidden or name.endswith(_UNFINISHED) or name in _SIDECARS
 
 
+def is_checkpoint(folder: Path) -> bool:
+    """Whether an RLlib Algorithm was saved there."""
+    return any((folder / f"algorithm_state.{kind}").is_file() for kind in ("pkl", "msgpack"))
+
+
 def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) -> _Walked:
     """The files that a file, folder or glob stands for, and the folders that a format knows.
 
@@ -75,6 +80,12 @@ def walk(path: str | os.PathLike[str], problems: list[LoadError], sort: Sorter) 
     if "://" in text:
         raise ValueError(f"Expected a local path, got {text!r}. Download or mount it first.")
     target = Path(text).expanduser()
+    if text and is_checkpoint(target):
+        raise LoadError(
+            text,
+            "it is an RLlib checkpoint, which holds a policy and no episodes. To play it, pass "
+            "epviz.rllib.policy(path) as the policy of record, debug or show. That runs its code.",
+        )
     if text and target.exists():
         return _walk(iter([str(target)]), problems, sort)
     if not re.search(r"[*?\[]", text):

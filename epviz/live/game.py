@@ -169,7 +169,8 @@ class Game:
         require_int("env_t", env_t, least=0)
         if env_t > self.env_t:
             raise ValueError(f"Expected an env step from 0 to {self.env_t}, got {env_t}.")
-        old, new = self._line, LineOfPlay(self._arena.playthrough(self.number))
+        old = self._line
+        new = LineOfPlay(self._arena.playthrough(self.number, old.play.episode))
         old.abandon()
         new.replay(old, int(env_t))
         if env_t < self.env_t:

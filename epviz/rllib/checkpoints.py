@@ -8,12 +8,11 @@ from typing import Any
 
 from epviz.envs.teams import Team
 from epviz.extras import require
-from epviz.io.discovery import natural_order
+from epviz.io.discovery import is_checkpoint, natural_order
 from epviz.rllib.versions import require_ray_for
 from epviz.wording import printable
 
 MODULES = Path("learner_group", "learner", "rl_module")
-_STATES = "algorithm_state.pkl", "algorithm_state.msgpack"
 
 
 def policy(checkpoint: Any, *, explore: bool | None = None) -> Team:
@@ -46,10 +45,6 @@ def policy(checkpoint: Any, *, explore: bool | None = None) -> Team:
     return CheckpointPolicy(restore(folder), explore)
 
 
-def _is_checkpoint(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _STATES)
-
-
 def _folder_of(given: Any) -> Path:
     """It reads no file, so a wrong folder runs no code."""
     given = getattr(given, "checkpoint", given)
@@ -63,7 +58,7 @@ def _folder_of(given: Any) -> Path:
     path = Path(text).expanduser().absolute()
     if not (text and path.exists()):
         raise FileNotFoundError(f"There is no folder {text!r}.")
-    folder = path if _is_checkpoint(path) else _latest_in(path)
+    folder = path if is_checkpoint(path) else _latest_in(path)
     if (folder / "policies").is_dir() and not (folder / MODULES).is_dir():
         raise ValueError(
             f"{_shown(folder)} is a checkpoint of RLlib's old API stack, which epviz cannot "
@@ -80,14 +75,14 @@ def _folder_of(given: Any) -> Path:
 
 def _latest_in(path: Path) -> Path:
     """Of a trial, or of an experiment that has only one."""
-    if (whole := next(filter(_is_checkpoint, path.parents), None)) is not None:
+    if (whole := next(filter(is_checkpoint, path.parents), None)) is not None:
         raise ValueError(
             f"{_shown(path)} is only a part of a checkpoint. Pass the whole: {_shown(whole)}."
         )
     if not path.is_dir():
         raise ValueError(f"Expected a checkpoint's folder, got the file {_shown(path)}.")
     for pattern in "*", "*/checkpoint_*":
-        found = sorted(filter(_is_checkpoint, path.glob(pattern)), key=_order)
+        found = sorted(filter(is_checkpoint, path.glob(pattern)), key=_order)
         are_numbered = all(one.name.startswith("checkpoint_") for one in found)
         if len(found) == 1 or (are_numbered and len({one.parent for one in found}) == 1):
             return found[-1]
@@ -99,8 +94,8 @@ def _latest_in(path: Path) -> Path:
                 f"{', '.join(names[:5])}{', …' * (len(names) > 5)}"
             )
     raise ValueError(
-        f"{_shown(path)} is not an RLlib Algorithm checkpoint: it has no {_STATES[0]}, and no "
-        "folder in it has. Pass the folder that algorithm.save_to_path() or Tune wrote."
+        f"{_shown(path)} is not an RLlib Algorithm checkpoint: it has no algorithm_state.pkl, "
+        "and no folder in it has. Pass the folder that algorithm.save_to_path() or Tune wrote."
     )
 
 

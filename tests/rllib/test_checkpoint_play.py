@@ -30,8 +30,8 @@ from ray.tune import Checkpoint
 
 import epviz
 from epviz.engine.view import ChunkView
-from epviz.envs.actions import mapping_of
 from epviz.envs.examples import Rescue, TicTacToe
+from epviz.live.game import Game as Live
 from epviz.rllib import capture, policy
 from tests.debugger.support import Page
 from tests.rllib.checkpoints import LSTM, Drift, Game, flattened_and_filtered, saved, small
@@ -217,8 +217,7 @@ def test_a_seed_repeats_the_draws_and_leaves_torch_alone(made):
 def test_it_is_one_of_several_policies_in_an_env_that_rllib_never_saw(made, tmp_path):
     restored = policy(made("turns").path)
     for policies in {"x": None, "o": restored}, {"default_policy": None, "plays-o": restored}:
-        mapping = mapping_of(policies)
-        episode = epviz.record(TicTacToe(), policies, seed=0, agent_to_module_mapping_fn=mapping)[0]
+        episode = epviz.record(TicTacToe(), policies, seed=0)[0]
         assert [episode.module_for(agent) for agent in "xo"] == ["default_policy", "plays-o"]
         x, o = (episode.agent_episodes[agent] for agent in "xo")
         assert not x.extra_model_outputs
@@ -228,6 +227,19 @@ def test_it_is_one_of_several_policies_in_an_env_that_rllib_never_saw(made, tmp_
         (path := tmp_path / "episode.pkl").write_bytes(pickle.dumps(episode))
         for again in pickle.loads(path.read_bytes()), *epviz.load(path):
             assert [again.module_for(agent) for agent in "oz"] == ["plays-o", "default_policy"]
+
+
+def test_agents_get_its_modules_and_keep_them_and_their_state_through_a_rewind(made):
+    restored = policy(made("turns").path)
+    assert epviz.record(TicTacToe(), restored)[0].module_for("o") == "plays-o"
+    draws = iter(["plays-o", "plays-o", "plays-x", "plays-x"])
+    live = Live(TicTacToe(), restored, seed=0, agent_to_module_mapping_fn=lambda *_: next(draws))
+    live.run(2)
+    before = live.turns()["x"].choice
+    live.rewind(2)
+    after = live.turns()["x"].choice
+    assert [live.episode.module_for(agent) for agent in "xo"] == ["plays-o"] * 2
+    assert (after.action, after.outputs["vf_preds"]) == (before.action, before.outputs["vf_preds"])
 
 
 def test_each_step_is_run_once(made):
@@ -309,6 +321,9 @@ def test_nothing_restores_a_checkpoint_unasked(made):
     ):
         with pytest.raises(TypeError, match=r"epviz.rllib.policy\(path\). That runs"):
             call()
+    for read in epviz.load, epviz.show, epviz.check:
+        with pytest.raises(ValueError, match=r"is an RLlib checkpoint.*epviz.rllib.policy"):
+            read(run.path)
 
 
 def test_only_the_code_that_acts_must_be_here(tmp_path, monkeypatch):
