@@ -24,14 +24,18 @@ QUICK := tests/engine --ignore tests/engine/test_laws.py tests/io tests/envs tes
 # Packages are installed uncompiled, which is quicker as long as Python may cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest lint format clean
+.PHONY: demo test test-lowest lint chromium format clean
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/python -m epviz demo -- $(ARGS)
 
-test: lint test-lowest
+# The three steps before pytest run side by side. The files run in the order of their names, so the
+# browser's, which are few and slow, come first and share a JupyterLab.
+test:
+	$(MAKE) --no-print-directory -j 3 lint test-lowest chromium
 	chromium="$$($(DEV)/bin/python scripts/chromium.py)" && EPVIZ_CHROMIUM="$$chromium" \
-		$(DEV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+		$(DEV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 ifeq ($(PYTHON_311),)
 test-lowest:
@@ -45,6 +49,9 @@ lint: $(DEV)/.installed
 	$(DEV)/bin/python -m ruff check .
 	$(DEV)/bin/python -m ruff format --check .
 	$(DEV)/bin/python -m mypy epviz
+
+chromium: $(DEV)/.installed
+	$(DEV)/bin/python scripts/chromium.py
 
 format: $(DEV)/.installed
 	$(DEV)/bin/python -m ruff check --fix-only .
