@@ -13,21 +13,28 @@ from epviz.engine.leaves import is_tensor, to_host
 from epviz.envs.driver import describe, is_a
 
 _MODES = ("rgb_array", "ansi")
-# Where wrappers keep their env: Gymnasium's and PettingZoo's, and RLlib's for PettingZoo.
-_INSIDE = ("env", "aec_env", "par_env")
+# Where wrappers keep their env: Gymnasium's and PettingZoo's, RLlib's for PettingZoo,
+# Stable-Baselines3's, and our `OnlyEnv`.
+_INSIDE = ("env", "aec_env", "par_env", "venv", "_envs")
 _MAX_WRAPPERS = 100
 
 
 def why_no_frames(env: Any) -> str | None:
     """None if the env is set to give pictures or text. Otherwise, how to set it so."""
-    layers = list(_layers(env))
-    mode = next(filter(None, (getattr(layer, "render_mode", None) for layer in layers)), None)
-    if mode is not None and not str(mode).startswith("human"):
+    mode = mode_of(env)
+    if mode and not mode.startswith("human"):
         return None if callable(getattr(env, "render", None)) else "The env has no render()."
     problem = "The env has no render mode, so it draws no frames."
-    if mode is not None:
+    if mode:
         problem = f"The env's render mode is {mode!r}, which draws on a screen and gives no frames."
-    return f"{problem} {_remedy(layers[-1])}"
+    *_, core = _layers(env)
+    return f"{problem} {_remedy(core)}"
+
+
+def mode_of(env: Any) -> str:
+    """Its render mode, which is empty if it has none."""
+    modes = (getattr(layer, "render_mode", None) for layer in _layers(env))
+    return str(next(filter(None, modes), ""))
 
 
 def take_frame(env: Any) -> Frame | None:
@@ -36,7 +43,7 @@ def take_frame(env: Any) -> Frame | None:
     for wrapper, inside in (("PettingZooEnv", "env"), ("ParallelPettingZooEnv", "par_env")):
         if is_a(bare := getattr(env, "unwrapped", env), "ray", wrapper):
             env = getattr(bare, inside)
-    return frame_of(env.render())
+    return frame_of(env.render(), mode_of(env))
 
 
 class Camera:
@@ -79,10 +86,21 @@ class Camera:
         return frame
 
 
-def frame_of(drawn: Any) -> Frame | None:
-    """What `render` returned, compressed. Of a list of frames, the last shows the present."""
-    if isinstance(drawn, list | tuple) and (not drawn or _is_whole(drawn[-1])):
-        drawn = drawn[-1] if drawn else None
+def frame_of(drawn: Any, mode: str = "") -> Frame | None:
+    """What `render` returned in some render mode, compressed.
+
+    Of a list of frames, the last shows the present. Texts are such a list only in a mode like
+    "ansi_list", and are otherwise the lines of one frame.
+    """
+    if isinstance(drawn, np.ndarray) and drawn.dtype.kind == "U" and drawn.ndim in (1, 2):
+        drawn = "\n".join(map("".join, drawn))
+    if isinstance(drawn, list | tuple):
+        if not drawn:
+            return None
+        if all(isinstance(item, str) for item in drawn) and not mode.endswith("_list"):
+            drawn = "\n".join(line.removesuffix("\n") for line in drawn)
+        elif _is_whole(drawn[-1]):
+            drawn = drawn[-1]
     if isinstance(drawn, io.StringIO):
         drawn = drawn.getvalue()
     if drawn is None:
@@ -96,7 +114,7 @@ def _is_whole(item: Any) -> bool:
 
 
 def _pixels(drawn: Any) -> NDArray[np.uint8]:
-    if isinstance(drawn, Image.Image):
+    if isinstance(drawn, Image.Image) and not drawn.mode.startswith(("I", "F")):  # These are deep.
         drawn = drawn.convert("RGBA" if drawn.has_transparency_data else "RGB")
     pixels = np.asarray(to_host(drawn) if is_tensor(drawn) else drawn)
     if pixels.ndim == 4 and len(pixels) == 1:
@@ -115,8 +133,12 @@ def _pixels(drawn: Any) -> NDArray[np.uint8]:
         return pixels
     # Floats run from 0 to 1, give or take an overshoot, or else from 0 to 255.
     finite = pixels[np.isfinite(pixels)]
-    scale = 255 if pixels.dtype.kind in "bf" and finite.max(initial=0) < 2 else 1
-    scaled = np.nan_to_num(pixels.astype(np.float32) * scale)
+    brightest, white = finite.max(initial=0), 255
+    if pixels.dtype.kind in "bf" and brightest < 2:
+        white = 1
+    elif pixels.dtype == np.uint16 and brightest > 255:
+        white = 65535
+    scaled = np.nan_to_num(pixels.astype(np.float32) * (255 / white))
     return np.clip(scaled, 0, 255).round().astype(np.uint8)
 
 

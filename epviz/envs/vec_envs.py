@@ -40,5 +40,8 @@ class OnlyEnv(gymnasium.Env[Any, Any]):
         return observation, rewards[0], bool(done) and not truncated, truncated, info
 
     def render(self) -> Any:
-        """The end of an episode has no picture, since the env shows the next one by then."""
-        return None if self._has_restarted else self._envs.render()
+        """The end of an episode has no frame, since the env shows the next one by then.
+
+        The `VecEnv`'s own `render` would drop text.
+        """
+        return None if self._has_restarted else self._envs.env_method("render")[0]

@@ -11,6 +11,7 @@ from mpe2 import simple_spread_v4
 from pettingzoo.classic import connect_four_v3
 from PIL import Image
 
+import epviz
 from epviz.envs.rendering import Camera, frame_of, take_frame, why_no_frames
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
@@ -36,7 +37,12 @@ RGBA, GREY = np.dstack([RGB, RGB[..., 0]]), RGB[..., 0]
         (Image.fromarray(RGB), RGB),
         ([RGB * 0, RGB], RGB),
         ("\x1b[31m♞\n", "\x1b[31m♞\n"),
-        (["old", "new"], "new"),
+        (["#.", ".#\n"], "#.\n.#"),
+        (np.array([["#", "."], [".", "#"]]), "#.\n.#"),
+        (GREY.astype(np.uint16) * 257, GREY),
+        (GREY.astype(np.uint16), GREY),
+        (Image.fromarray(GREY.astype(np.uint16) * 257), GREY),
+        (Image.fromarray(GREY / np.float32(255)), GREY),
         (io.StringIO("board"), "board"),
     ],
 )
@@ -73,6 +79,31 @@ def test_a_real_env_is_shown_as_it_is_now(mode):
 )
 def test_an_env_with_no_render_mode_is_told_how_to_set_one(make, advice):
     assert advice in why_no_frames(make())
+
+
+class OneOfMany:
+    """Stable-Baselines3's `DummyVecEnv` of one env, whose own `render` drops text."""
+
+    num_envs = 1
+
+    def __init__(self, env):
+        self.envs, self.unwrapped, self.reset_infos = [env], self, [{}]
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.render_mode, self.render, self.step = env.render_mode, lambda: None, lambda _: None
+
+    def reset(self):
+        return np.array([self.envs[0].reset(seed=0)[0]])
+
+    def env_method(self, name):
+        return [getattr(env, name)() for env in self.envs]
+
+
+def test_a_vec_env_gives_the_text_of_its_env_and_its_advice():
+    env = gym.make("FrozenLake-v1", render_mode="ansi")
+    (episode,) = epviz.record(OneOfMany(env), render=True, max_steps=0)
+    assert episode.get_frame(0) == env.render()
+    with pytest.raises(ValueError, match=r'gymnasium.make\("FrozenLake-v1", render_mode'):
+        epviz.record(OneOfMany(gym.make("FrozenLake-v1")), render=True)
 
 
 def test_a_camera_films_every_nth_episode_and_never_raises():

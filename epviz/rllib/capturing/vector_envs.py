@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium.vector import SyncVectorEnv
 
 from epviz.engine.film import Frame
-from epviz.envs.rendering import frame_of, take_frame
+from epviz.envs.rendering import frame_of, mode_of, take_frame
 
 FINAL_OBS, FINAL_INFO = "final_obs", "final_info"
 """The keys in an info under which a vector env that resets at once keeps the step's own results."""
@@ -46,7 +46,7 @@ class VectorWatch:
             return take_frame(self._envs[index])
         if self._drawn is None:
             self._drawn = self._vector.render()
-        return None if self._drawn is None else frame_of(self._drawn[index])
+        return None if self._drawn is None else frame_of(self._drawn[index], mode_of(self._vector))
 
     def step(self, step: Callable[..., Any], *args: Any) -> Any:
         self.returned, self._drawn = {}, None
