@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import warnings
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
 
 from epviz.engine.errors import EpisodeError
+from epviz.wording import count
 
 MAX_PIXELS = 4096 * 4096
 MAX_TEXT_BYTES = 1 << 20
@@ -143,7 +145,7 @@ class Film:
         return map(self._shots.__getitem__, range(self._first, self._stop))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Film, (list(self),)
+        return Film, (readable(self),)
 
     def __contains__(self, shot: object) -> bool:
         return shot in list(self)
@@ -170,3 +172,18 @@ class Film:
             return Film([*self, *shots])
         self._shots += shots
         return self._stretch(self._first, self._stop + len(shots))
+
+
+def readable(film: Film) -> list[Shot]:
+    """Leaves out, with a warning, frames that their file no longer gives."""
+    shots, causes = [], []
+    for env_t, frame in film:
+        try:
+            frame.packed()
+        except ValueError as error:
+            causes.append(str(error))
+        else:
+            shots.append((env_t, frame))
+    if causes:
+        warnings.warn(f"Left out {count(len(causes), 'frame')}. {causes[0]}", stacklevel=2)
+    return shots

@@ -10,7 +10,7 @@ from epviz.engine.census import Departed, Departure
 from epviz.engine.columns import Column, column_of
 from epviz.engine.construction import infos_column, settle
 from epviz.engine.errors import UnsupportedError, Violation
-from epviz.engine.film import Film, Frame
+from epviz.engine.film import Film, Frame, readable
 from epviz.engine.leaves import Device
 from epviz.engine.track import End, Track
 from epviz.engine.values import copied, freeze, thaw
@@ -60,7 +60,7 @@ def window_state(window: Window) -> dict[str, Any]:
 def _film_state(film: Film | None) -> dict[str, Any]:
     if not film:
         return {}
-    return {"frames": [(t, frame.width, frame.height, frame.packed()) for t, frame in film]}
+    return {"frames": [(t, f.width, f.height, f.packed()) for t, f in readable(film)]}
 
 
 def _departed_state(window: Window) -> dict[str, Any]:

@@ -84,22 +84,31 @@ def test_frames_whose_file_is_gone_say_so(path, tmp_path, monkeypatch):
     epviz.save(filmed(draw=str), path)
     with pytest.raises(LoadError, match=r"a\.epv: it has changed since it was loaded"):
         episode.get_frame(3)
+    with pytest.raises(LoadError, match="save under a new name"):
+        epviz.save(episode, path)
+    assert epviz.load(path)[0].get_frame(3) == "3"
     path.unlink()
-    for use in (episode.get_frame, lambda: epviz.save(episode, tmp_path / "b.epv")):
-        with pytest.raises(LoadError, match=r"a\.epv: it has been moved or deleted"):
-            use()
-    assert not list(tmp_path.iterdir())
-    assert episode.get_return() == 5
+    with pytest.raises(LoadError, match=r"a\.epv: it has been moved or deleted"):
+        episode.get_frame()
+    with pytest.warns(UserWarning, match="Left out 7 frames.*moved or deleted"):
+        epviz.save(episode, tmp_path / "b.epv")
+    assert epviz.load(tmp_path / "b.epv")[0].get_return() == 5
 
 
 def test_damage_to_a_frame_costs_only_that_frame(path):
     path.write_bytes(path.read_bytes().replace(b"IHDR", b"ihdr", 1))
     episode = epviz.load(path)[0]
-    with pytest.raises(LoadError, match="damaged"):
+    with pytest.raises(LoadError, match="frame of env step 0 is damaged"):
         episode.get_frame(0)
-    assert steps_drawn(episode[1:]) == ALL[1:]
+    for copy_of in (
+        lambda: pickle.loads(pickle.dumps(episode)),
+        lambda: type(episode).from_state(episode.get_state()),
+        lambda: epviz.save(episode, path.with_stem("b")) or epviz.load(path.with_stem("b"))[0],
+    ):
+        with pytest.warns(UserWarning, match="Left out 1 frame"):
+            assert steps_drawn(copy_of()) == ALL[1:]
     repack(path := shutil.copy(DATA / "version-1-frames.epv", path), lambda n: ".frames" not in n)
-    with pytest.raises(LoadError, match="a frame is missing"):
+    with pytest.raises(LoadError, match="frame of env step 0 is missing"):
         epviz.load(path)[0].get_frame(0)
 
 

@@ -14,6 +14,7 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.assembly import stored_state
 from epviz.engine.chunks import Chunk, add_frames, without_frames
 from epviz.engine.errors import EpisodeError
+from epviz.engine.film import readable
 from epviz.engine.rllib_layout.conversion import as_ours, each_episode
 from epviz.engine.view import ChunkView
 from epviz.io.catalog import Entry
@@ -51,13 +52,14 @@ def save(episodes: Any, path: str | os.PathLike[str]) -> None:
         writer = Writer(file, Encoder(borrow=True))
         try:
             for episode in each_episode(episodes):
-                _add(writer, as_ours(episode))
+                _add(writer, as_ours(episode), replaces=target.exists())
             writer.close()
         finally:
             writer.abandon()
 
 
-def _add(writer: Writer, chunk: Chunk) -> None:
+def _add(writer: Writer, chunk: Chunk, replaces: bool) -> None:
+    """A file that it `replaces` may be the last to hold a frame, so then none is left out."""
     try:
         state, view = stored_state(without_frames(chunk)), ChunkView(chunk)
     except EpisodeError as error:
@@ -73,7 +75,10 @@ def _add(writer: Writer, chunk: Chunk) -> None:
         "paid": paid if math.isfinite(paid) else None,
     }
     try:
-        writer.add(about, state, view.film)
+        writer.add(about, state, view.film if replaces else readable(view.film))
+    except LoadError as error:
+        error.add_note("To leave out the frames that cannot be read, save under a new name.")
+        raise
     except UnstorableError as error:
         raise ValueError(
             f"Cannot save episode {chunk.id_!r}: {_where(state, error.path)} is {error.what}. "

@@ -49,29 +49,39 @@ class Reel:
     def shots(self, table: NDArray[np.int64]) -> Iterator[Shot]:
         offset = self.place.offset
         for env_t, width, height, size, crc in table.astype(np.int64).tolist():
-            yield env_t, Frame(width, height, _OnReel(self, Place(offset, max(size, 0), crc)))
-            offset += max(size, 0)
+            place = Place(offset, max(size, 0), crc)
+            yield env_t, Frame(width, height, _OnReel(self, env_t, place))
+            offset += place.size
 
-    def read(self, place: Place) -> bytes:
+    def read(self, env_t: int, place: Place) -> bytes:
+        if place.size > MAX_FRAME_BYTES:
+            raise self._spoiled(env_t, f"has more than {MAX_FRAME_BYTES:,} bytes")
+        if place.offset + place.size > self.place.offset + self.place.size:
+            raise self._spoiled(env_t, "is missing")
         with reporting(self.file.name, explained=False):
-            if place.size > MAX_FRAME_BYTES:
-                raise ValueError(f"a frame has more than {MAX_FRAME_BYTES:,} bytes")
-            if place.offset + place.size > self.place.offset + self.place.size:
-                raise ValueError("a frame is missing")
             try:
                 return zip_layout.read(self.file, place)
             except FileNotFoundError:
                 cause = ROTATED_AWAY if is_rotated_away(self.file.path) else _GONE
                 raise LoadError(self.file.name, cause) from None
+            except ValueError as error:
+                if error.args != (zip_layout.WRONG_CRC,):
+                    raise
+                raise self._spoiled(env_t, "is damaged: its checksum is wrong") from None
+
+    def _spoiled(self, env_t: int, how: str) -> LoadError:
+        cause = f"its frame of env step {env_t:,} {how}. The episode's steps are not affected."
+        return LoadError(self.file.name, cause)
 
 
 @dataclass(frozen=True, slots=True)
 class _OnReel:
     reel: Reel
+    env_t: int
     place: Place
 
     def __len__(self) -> int:
         return self.place.size
 
     def __call__(self) -> bytes:
-        return self.reel.read(self.place)
+        return self.reel.read(self.env_t, self.place)
