@@ -4,13 +4,14 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import add_frame, drop_later_violations, note_violations
 from epviz.engine.errors import require_int
-from epviz.engine.leaves import resolve_device
+from epviz.engine.leaves import is_tensor, resolve_device
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
-from epviz.engine.values import freeze
+from epviz.engine.values import freeze, map_leaves
 from epviz.engine.view import AgentView, ChunkView
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
@@ -146,6 +147,8 @@ class Playthrough:
         """The choice, and a copy to keep, since policies and envs reuse their buffers."""
         self.note_choosing(agent)
         choice = self._chooser.choose(self.situation(agent))
+        if len(self.latest.actors) > 1:  # The policy is asked again before the env gets this.
+            choice = Choice(map_leaves(_unshared, choice.action), choice.outputs, choice.inputs)
         return choice, Choice(freeze(choice.action), freeze(choice.outputs))
 
     def step(self, actions: ByAgent, kept: Mapping[Hashable, Choice]) -> None:
@@ -226,6 +229,12 @@ class Playthrough:
     def _keep_violations(self) -> None:
         found, self.driver.violations = self.driver.violations, []
         note_violations(self.episode, found)
+
+
+def _unshared(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf.clone() if is_tensor(leaf) else leaf
 
 
 def _driver_class(env: Any) -> type[Driver]:
