@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,15 +14,14 @@ import numpy as np
 
 from epviz.engine import leaves
 from epviz.engine.values import same
-from epviz.engine.view import ChunkView
 from epviz.envs.driver import is_a
 from epviz.live.line import LineOfPlay
 
-_HEAD = '''"""Plays an episode from epviz's live debugger again."""
+_SCRIPT = '''"""Plays an episode from epviz's live debugger again."""
 
 {imports}
 
-# {key}
+# {order}
 ACTIONS = {actions}
 
 
@@ -37,11 +37,13 @@ def replay():
 def test_the_episode_plays_as_it_did():
     episode = replay()
 {claims}
-
+'''
+_NO_ERRORS = """
 
 def test_the_episode_has_no_errors():
+    # To accept a finding, such as an illegal move in ACTIONS: ignore=["masked-action"]
     epviz.testing.assert_clean(replay())
-'''
+"""
 _LONE = """    actions = iter(ACTIONS)
 
     def policy(observation):
@@ -58,33 +60,63 @@ class UnwritableError(ValueError):
     """A value that no literal can stand for."""
 
 
+# Each script carries the source of these two, so they use nothing of epviz's.
+def checksum(value: object) -> int:
+    """Floats count to five decimals. Objects that are neither numbers nor text do not count."""
+    if isinstance(value, dict):
+        value = sorted((str(key), checksum(part)) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        value = [checksum(part) for part in value]
+    array = np.asarray(value.cpu().tolist() if hasattr(value, "cpu") else value)
+    if array.dtype.kind == "f":
+        array = array.astype(float).round(5) + 0.0  # The sum turns -0.0 into 0.0.
+    return zlib.crc32(b"" if array.dtype.hasobject else array.tobytes())
+
+
+def checksums(episode: Any) -> list[int]:
+    """One for each of an agent's observations, with the reward that came with it."""
+    steps = zip(episode.get_observations(), [0, *episode.get_rewards()], strict=False)
+    return [checksum(step) % 100_000 for step in steps]
+
+
 def script_of(env: Any, line: LineOfPlay, env_source: str | None = None) -> str:
     """The test passes if the env gives the same again. If that raised, it fails until mended."""
     play, writer = line.play, _Writer()
-    by_agent: dict[Any, list[str]] = {}
+    episode, is_multi = play.episode, play.driver.multi_agent
+    own = episode.agent_episodes if is_multi else {None: episode}
+    actions: dict[Any, list[str]] = {agent: [] for agent in own}
     for move in line.moves:
         for agent, choice in move.items():
-            by_agent.setdefault(agent, []).append(writer.literal(choice.action))
-    agents = ChunkView(play.episode).agents
-    is_plain = all(type(agent) in (str, int) for agent in (*by_agent, *agents))
-    key = repr if is_plain else lambda agent: repr(str(agent))
-    if play.driver.multi_agent:
-        entries = (f"{key(agent)}: {_listed(its, '    ')}" for agent, its in by_agent.items())
-        actions = "".join(["{\n", *(f"    {entry},\n" for entry in entries), "}"])
-        replay = _BY_AGENT.format(key="agent_id" if is_plain else "str(agent_id)")
+            actions.setdefault(agent, []).append(writer.literal(choice.action))
+    is_plain = all(type(agent) in (str, int) for agent in actions)
+    keys = {agent: repr(agent if is_plain else str(agent)) for agent in actions}
+    key = "agent_id" if is_plain else "str(agent_id)"
+
+    def table(lists: Mapping[Any, list[str]]) -> str:
+        if not is_multi:
+            return _listed(lists[None], "")
+        rows = (f"    {keys[agent]}: {_listed(its, '    ')},\n" for agent, its in lists.items())
+        return "".join(["{\n", *rows, "}"])
+
+    claims, tail = [f"assert len(episode) == {len(line.moves)}"], ""
+    if len(line.moves) > len(episode):
+        claims.insert(0, "# The env failed in the last step. This passes once it no longer does.")
     else:
-        actions, replay = _listed(by_agent.get(None, []), ""), _LONE
-    body, claims = writer.env(env, env_source), list(writer.claims(line, key, is_plain))
-    text = _HEAD if line.moves else _HEAD[: _HEAD.index("\n\ndef test_the_episode_has")]
-    return text.format(
+        claims = [*writer.claims(episode, keys if is_multi else None, key), *claims]
+        expected = table({agent: list(map(str, checksums(its))) for agent, its in own.items()})
+        sources = map(inspect.getsource, (checksums, checksum))
+        tail = "".join(f"\n\n{part}" for part in (*sources, f"CHECKSUMS = {expected}\n"))
+    body = writer.env(env, env_source)
+    return (_SCRIPT + _NO_ERRORS * bool(line.moves) + "{tail}").format(
         imports="\n".join(sorted(writer.imports, key=lambda line: (line[0] == "f", line))),
-        key="Each agent's actions, in order." if play.driver.multi_agent else "In order.",
-        actions=actions,
+        order="Each agent's actions, in order." if is_multi else "In order.",
+        actions=table(actions),
         body=_indented(body),
-        replay=replay,
+        replay=_BY_AGENT.format(key=key) if is_multi else _LONE,
         seed=play.seed,
         steps=len(line.moves),
         claims=_indented(claims),
+        tail=tail,
     )
 
 
@@ -126,26 +158,24 @@ class _Writer:
             f"A value of type {type(value).__name__} cannot be written as Python."
         )
 
-    def claims(self, line: LineOfPlay, key: Any, is_plain: bool) -> Iterator[str]:
-        episode = line.play.episode
-        if len(line.moves) > len(episode):
-            yield "# The env failed in the last step. This passes once it no longer does."
-        yield f"assert len(episode) == {len(line.moves)}"
-        if len(line.moves) > len(episode):
-            return
-        self.imports.add("import pytest")
+    def claims(self, episode: Any, keys: Mapping[Any, str] | None, key: str) -> Iterator[str]:
+        """`keys` has the literal for each agent, and `key` is the expression that gives it."""
+        self.imports |= {"import numpy as np", "import pytest", "import zlib"}
+        self.imports.add("from typing import Any")
+        if keys is None:
+            yield "assert checksums(episode) == CHECKSUMS  # An index is an env step."
+            yield f"assert episode.get_return() == {self._approx(episode.get_return())}"
+        else:
+            yield f"agents = {{{key}: its for agent_id, its in episode.agent_episodes.items()}}"
+            yield "assert agents.keys() == CHECKSUMS.keys()"
+            for agent, its in episode.agent_episodes.items():
+                name = keys[agent]
+                yield f"assert checksums(agents[{name}]) == CHECKSUMS[{name}]"
+                yield f"assert agents[{name}].get_return() == {self._approx(its.get_return())}"
+            total = self._approx(episode.get_return(include_hanging_rewards=True))
+            yield f"assert episode.get_return(include_hanging_rewards=True) == {total}"
         yield f"assert episode.is_terminated is {bool(episode.is_terminated)}"
         yield f"assert episode.is_truncated is {bool(episode.is_truncated)}"
-        multi = line.play.driver.multi_agent
-        total = episode.get_return(include_hanging_rewards=True) if multi else episode.get_return()
-        call = f"episode.get_return({'include_hanging_rewards=True' * multi})"
-        yield f"assert {call} == {self._approx(total)}"
-        if multi:
-            name = "agent" if is_plain else "str(agent)"
-            yield "agents = episode.agent_episodes.items()"
-            yield f"returns = {{{name}: its.get_return() for agent, its in agents}}"
-            for agent, its in episode.agent_episodes.items():
-                yield f"assert returns[{key(agent)}] == {self._approx(its.get_return())}"
 
     def _approx(self, value: Any) -> str:
         plain = np.asarray(leaves.to_host(value)).tolist()
@@ -197,30 +227,29 @@ class _Writer:
         module, factory = type(raw).__module__, "env" if hasattr(env, "last") else "parallel_env"
         if not callable(getattr(sys.modules.get(module), factory, None)):
             return []
-        return [f"return {self._imported(module, factory)}({self._arguments(raw)})"]
+        return self._call(self._imported(module, factory), raw)
 
     def _constructed(self, env: Any) -> list[str]:
-        kind = type(env)
-        return [
-            f"return {self._imported(kind.__module__, kind.__qualname__)}({self._arguments(env)})"
-        ]
+        return self._call(self._imported(type(env).__module__, type(env).__qualname__), env)
 
-    def _arguments(self, env: Any) -> str:
-        """Those that it has kept for pickling, or else its attributes of the parameters' names."""
+    def _call(self, factory: str, env: Any) -> list[str]:
+        """Its arguments are those kept for pickling, or else attributes of the same names."""
         signature, own = inspect.signature(type(env)), getattr(env, "__dict__", {})
         parameters = signature.parameters
         if "_ezpickle_kwargs" in own:
             given = dict(zip(parameters, own["_ezpickle_args"], strict=False))
-            given |= own["_ezpickle_kwargs"]
+            given, unknown = given | own["_ezpickle_kwargs"], []
         else:
             given = {name: own[name] for name in parameters if name in own}
+            unknown = [name for name in parameters if name not in (*own, "render_mode")]
         try:
             signature.bind(**given)
         except TypeError as error:
             raise UnwritableError(str(error)) from None
         usual = {name: parameter.default for name, parameter in parameters.items()}
         chosen = {k: v for k, v in given.items() if k not in usual or not same(v, usual[k])}
-        return ", ".join(self._keywords(chosen))
+        note = [f"# It does not tell what it got for: {', '.join(unknown)}."] if unknown else []
+        return [*note, f"return {factory}({', '.join(self._keywords(chosen))})"]
 
     def _keywords(self, arguments: Mapping[str, Any]) -> list[str]:
         shown = (name for name in arguments if name != "render_mode")
@@ -250,12 +279,12 @@ def _dotted(name: str) -> str:
 
 
 def _listed(items: list[str], indent: str) -> str:
-    """A list whose lines are filled to about 90 columns."""
-    if len(whole := ", ".join(items)) <= 70:
+    """A list whose lines are filled to about 80 columns."""
+    if len(whole := ", ".join(items)) <= 60:
         return f"[{whole}]"
     rows = [""]
     for item in items:
-        if rows[-1] and len(rows[-1]) + len(item) > 85:
+        if rows[-1] and len(rows[-1]) + len(item) > 70:
             rows.append("")
         rows[-1] += f" {item},"
     return "".join(["[\n", *(f"{indent}   {row}\n" for row in rows), f"{indent}]"])
