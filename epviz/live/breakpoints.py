@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from numbers import Integral
+from string import ascii_letters
 from typing import Any, NamedTuple
 
 from epviz.checks.agent_step import AgentStep
@@ -22,6 +24,7 @@ from epviz.wording import LONE_AGENT, count, named, sentence, shorten
 
 MAX_EPISODES = 1000
 """A search for a breakpoint gives up after so many, unless the user says how long to go on."""
+_IN_CODES = frozenset(ascii_letters + "-_")
 
 
 class Halt(NamedTuple):
@@ -93,6 +96,9 @@ def _breakpoint_of(given: Any) -> Breakpoint:
             )
         if given in known_codes():
             return OnFinding(given)
+        near = get_close_matches(given.lower(), known_codes(), n=1, cutoff=0.85)
+        if near and set(given) <= _IN_CODES:
+            raise ValueError(f"No finding has the code {given!r}. Did you mean {near[0]!r}?")
     elif isinstance(given, Integral) and not isinstance(given, bool):
         if int(given) < 0:
             raise ValueError(f"Expected an env step of 0 or more as a breakpoint, got {given}.")

@@ -109,3 +109,9 @@ def test_a_rule_that_raises_loses_nothing():
     game = Game(Walk(), break_when=rule)
     game.run()
     assert isinstance(game.halt.error, RuleError) and game.env_t == 4 and game.can_step
+
+
+@pytest.mark.parametrize("typed", ["masked_action", "masked-actoin", "Masked-Action"])
+def test_a_misspelt_code_is_not_taken_for_a_rule(typed):
+    with pytest.raises(ValueError, match="Did you mean 'masked-action'"):
+        Game(Walk(), break_when=typed)
