@@ -36,6 +36,7 @@ class LiveDebugger(Debugger):
     def __init__(self, session: LiveSession) -> None:
         super().__init__(session)
         self._keys = LIVE_KEYS
+        session.tell = lambda text: self.send({"status": text})
 
     def __repr__(self) -> str:
         return f"<epviz LiveDebugger: {' · '.join(status_of(self._session))}>"

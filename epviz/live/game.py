@@ -103,6 +103,11 @@ class Game:
         """Each agent and env step at which the user gave the action."""
         return self._line.taken_over
 
+    @property
+    def doing(self) -> str:
+        """What the env, the policy or a rule is busy with. Another thread may ask."""
+        return self._newest.play.doing
+
     def turns(self) -> dict[Hashable, Turn]:
         """The agents that act next. Their policies are asked once a step."""
         line, turns = self._line, {}
@@ -112,6 +117,9 @@ class Game:
                 choice = line.choice(agent)
             situation, space = line.play.situation(agent), line.play.driver.space("action", agent)
             mask = _usable(space, mask_in(situation.observation, situation.info))
+            if choice and choice.inputs is situation.observation is not None:
+                # The policy may have changed it in place.
+                choice = choice._replace(inputs=line.last_observation(agent))
             turns[shown_id(agent)] = Turn(space, mask, choice)
         return turns
 
@@ -122,11 +130,7 @@ class Game:
         self._step(self._checked(actions))
 
     def run(
-        self,
-        max_steps: int | None = None,
-        *,
-        until_turn_of: Hashable = None,
-        pause: Callable[[], bool] = lambda: False,
+        self, max_steps: int | None = None, *, pause: Callable[[], bool] = lambda: False
     ) -> int:
         """Steps until something halts it, and returns the number of steps.
 
@@ -143,12 +147,7 @@ class Game:
                 self._stop(Halt(none_hit(self.breakpoints, MAX_EPISODES), None, self.env_t))
             else:
                 self.next_episode()
-            if until_turn_of is not None:
-                if not self.can_step or self._has_turn_or_ended(until_turn_of):
-                    break
-            elif not (self.can_step or self.breakpoints):
-                break
-            if pause():
+            if not (self.can_step or self.breakpoints) or pause():
                 break
         return taken
 
@@ -169,8 +168,7 @@ class Game:
         require_int("env_t", env_t, least=0)
         if env_t > self.env_t:
             raise ValueError(f"Expected an env step from 0 to {self.env_t}, got {env_t}.")
-        old = self._line
-        new = LineOfPlay(self._arena.playthrough(self.number, old.play.episode))
+        old, new = self._line, self._new_line(self.number, self.episode)
         old.abandon()
         new.replay(old, int(env_t))
         if env_t < self.env_t:
@@ -181,8 +179,12 @@ class Game:
         """A pytest test that plays this line again. `env_source` is an expression for the env."""
         return script_of(self._env, self._line, env_source)
 
+    def _new_line(self, number: int, replayed: Any = None) -> LineOfPlay:
+        self._newest = LineOfPlay(self._arena.playthrough(number, replayed))
+        return self._newest
+
     def _begin(self, number: int) -> LineOfPlay:
-        line = LineOfPlay(self._arena.playthrough(number))
+        line = self._new_line(number)
         line.lookout.watch(self.breakpoints)
         line.play.reset()
         return line
@@ -218,22 +220,15 @@ class Game:
         try:
             yield
         except Exception as error:
-            words = f"{sentence(self._line.play.doing)} raised {_named(error)}"
-            self._stop(
-                Halt(
-                    str(error) if isinstance(error, RuleError) else words, agent, self.env_t, error
-                )
-            )
+            raised = f"{sentence(self._line.play.doing)} raised {_named(error)}"
+            words = str(error) if isinstance(error, RuleError) else raised
+            self._stop(Halt(words, agent, self.env_t, error))
 
     def _stop(self, halt: Halt) -> None:
         self.halt, self._fruitless = halt, 0
 
     def _actors(self) -> list[Hashable]:
         return self._line.play.latest.actors if self.can_step else []
-
-    def _has_turn_or_ended(self, agent: Hashable) -> bool:
-        life = self._line.play.life(agent)
-        return agent in map(shown_id, self._actors()) or (life is not None and life.end is not None)
 
     def _checked(self, actions: Any) -> dict[Hashable, Any]:
         """The user's actions, by the playthrough's ids."""

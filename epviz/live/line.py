@@ -44,6 +44,12 @@ class LineOfPlay:
         """The policy's, for the next step. It is asked once, since asking may change its state."""
         return self._ask(agent)[0]
 
+    def last_observation(self, agent: Hashable) -> Any:
+        """As it was recorded."""
+        episode = self.play.episode
+        own = episode.agent_episodes[agent] if self.play.driver.multi_agent else episode
+        return own.get_observations(-1)
+
     def step(self, instead: Mapping[Hashable, Any]) -> None:
         """Plays the policy's choices, but for the agents that have an action in `instead`."""
         actions, move, env_t = {}, {}, len(self.play.episode)

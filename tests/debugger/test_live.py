@@ -369,6 +369,28 @@ def test_a_refused_rewind_says_where_the_env_differs():
     assert actions(d) == [] and "is over" not in said(d)
 
 
+def test_the_page_is_told_what_a_slow_step_or_rewind_is_doing(monkeypatch):
+    monkeypatch.setattr(live_session, "PATIENCE_SECONDS", 0.005)
+    sent = []
+
+    def wait_until_told(env_t):
+        deadline = time.monotonic() + 5
+        while not any(f"taking env step {env_t}" in text.lower() for text in sent):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+    d = epviz.debug(Crowd(spaces.Discrete(2), on_step=wait_until_told))
+    d.send = lambda message, *_: "status" in message and sent.append(message["status"])
+    for act, words in (
+        (lambda: click(d, "Step"), "Taking env step 1…"),
+        (lambda: d.run(1), "Taking env step 2…"),
+        (lambda: d.rewind(2), "Rewinding to env step 2: taking env step 1…"),
+    ):
+        sent.clear()
+        act()
+        assert words in sent and sent[-1] == ""
+
+
 def test_the_code_is_a_test_that_replays_the_users_moves():
     d = epviz.debug(gymnasium.make("CartPole-v1"), lambda _: 0, seed=1)
     d.step(1)

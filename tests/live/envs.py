@@ -34,6 +34,13 @@ class Walk(gymnasium.Env):
         return f"step {self.t}"
 
 
+class Configured(Walk):
+    """As RLlib's envs do, it reads its config and does not keep it."""
+
+    def __init__(self, config=None):
+        super().__init__(**(config or {}))
+
+
 def connect_four(**options):
     from pettingzoo.classic.connect_four import connect_four
 

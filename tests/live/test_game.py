@@ -12,8 +12,9 @@ from epviz.engine.view import ChunkView
 from epviz.envs.examples import Rescue
 from epviz.envs.policies import Choice
 from epviz.live.game import Game
+from epviz.live.replay_script import checksum
 from epviz.live.takeover import action_in, instead_of
-from tests.live.envs import KINDS, Walk, connect_four
+from tests.live.envs import KINDS, Configured, Walk, connect_four
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -48,11 +49,47 @@ def test_a_branch_keeps_the_old_line_and_the_users_earlier_moves():
 def test_running_stops_before_the_agents_next_turn_and_on_a_pause():
     (whole,) = epviz.record(Rescue(), seed=0)
     for agent, life in ChunkView(whole).agents.items():
-        game = Game(Rescue(), seed=0)
+        d = epviz.debug(Rescue(), seed=0)
         for env_t in life.observed_at()[life.observed_at() > 0]:
-            game.run(until_turn_of=agent)
-            assert game.env_t == env_t
+            d.run(until_turn_of=agent)
+            assert d.env_t == env_t
     assert Game(Walk()).run(pause=lambda: True) == 1
+
+
+class Echo:
+    """Two agents act at once, and each observes the push that the env got from it."""
+
+    possible_agents = (1, 2)
+
+    def reset(self, seed=None):
+        return {agent: np.zeros(1) for agent in (1, 2)}, {}
+
+    def step(self, actions):
+        pushes = {agent: action["push"].copy() for agent, action in actions.items()}
+        return pushes, {1: 0, 2: 0}, {"__all__": False}, {}, {}
+
+
+def test_a_policy_may_reuse_one_action_for_all_agents():
+    action = {"push": np.zeros(1)}
+
+    def policy(observation, agent_id):
+        action["push"][:] = agent_id
+        return action
+
+    game = Game(Echo(), policy)
+    assert [turn.choice.action["push"] for turn in game.turns().values()] == [1, 2]
+    game.step(), game.rewind(1)
+    for episode in (game.episode, *epviz.record(Echo(), policy, max_steps=1)):
+        assert episode.get_observations(1) == {1: [1], 2: [2]}
+
+
+@pytest.mark.parametrize("env", [Echo, Walk])
+def test_a_turn_has_the_observation_from_before_the_policy_changed_it(env):
+    def policy(observation):
+        observation += 5
+        return 0
+
+    assert {float(turn.choice.inputs[0]) for turn in Game(env(), policy).turns().values()} == {0}
 
 
 class Counting:
@@ -181,6 +218,41 @@ def test_the_script_replays_the_line_and_notices_another_result(kind):
     assert epviz.diff(plays.__globals__["replay"](), game.episode) == []
     with pytest.raises(AssertionError):
         tests_in(script.replace("pytest.approx(", "pytest.approx(1 + "))[0]()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t, seen, reward: (seen + np.float32(1e-3 * (t == 2)), reward),
+        lambda t, seen, reward: (seen, reward + {2: 1, 3: -1}.get(t, 0)),
+    ],
+    ids=["one observation", "a reward that comes early"],
+)
+def test_the_script_notices_a_change_that_leaves_the_return_alone(change):
+    class Changed(Walk):
+        def step(self, action):
+            seen, reward, *rest = super().step(action)
+            return *change(self.t, seen, reward), *rest
+
+    game = Game(gymnasium.Wrapper(Walk()))
+    game.run()
+    plays, _ = tests_in(game.test_script("env"), env=Changed())
+    names = plays.__globals__
+    got = names["checksums"](names["replay"]())
+    assert np.flatnonzero(np.not_equal(got, names["CHECKSUMS"]))[0] == 2
+    with pytest.raises(AssertionError):
+        plays()
+
+
+def test_a_checksum_tells_contents_apart_and_not_the_order_of_keys():
+    boards = [np.eye(2), np.eye(2)[::-1], (1, 2), (2, 1), "ab", "ba", {"a": 1}, {"b": 1}, {"a": 2}]
+    assert len(set(map(checksum, boards))) == len(boards)
+    assert checksum({1: -0.0, "b": object()}) == checksum({"b": object(), 1: np.float32(1e-8)})
+
+
+def test_the_script_names_the_arguments_that_it_could_not_find():
+    assert "what it got for: config.\n" in Game(Configured({"length": 3})).test_script()
+    assert "what it got for" not in Game(Walk(length=3)).test_script()
 
 
 def test_the_script_of_a_crash_fails_until_the_env_is_mended():

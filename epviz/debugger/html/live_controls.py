@@ -79,9 +79,8 @@ def _stepping(session: LiveSession) -> Markup:
 def status_of(session: LiveSession) -> tuple[str, str]:
     """Where the game stands, and why it has stopped."""
     game = session.game
-    parts = [f"episode {game.number + 1:,}", f"seed {game.seed}", f"env step {game.env_t:,}"]
-    if game.seed is None:
-        del parts[1]
+    seed = [] if game.seed is None else [f"seed {game.seed}"]
+    parts = [f"episode {game.number + 1:,}", *seed, f"env step {game.env_t:,}"]
     if session.goal is not None:
         in_cell = "Running in a cell. Interrupt the kernel to pause."
         return " · ".join(parts), "Running…" if session.goal.by_page else in_cell

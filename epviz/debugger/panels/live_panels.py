@@ -91,6 +91,8 @@ def _model_input(session: LiveSession, shown: Callable[[], _Shown]) -> _Shown:
 
 
 def _code(session: LiveSession, shown: Callable[[], _Shown]) -> _Shown:
+    if session.goal is not None:  # Writing it after each burst would slow the run.
+        return markup.aside("The test is written once the run stops.")
     words = "A pytest test that replays this line, from the reset to the latest step."
     if not session.live.is_live:
         words = "This rebuilds the chunks on show. The latest episode has a test that replays it."

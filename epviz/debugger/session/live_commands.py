@@ -109,7 +109,7 @@ def add_typed_breakpoint(session: LiveSession, fields: dict[str, str]) -> None:
     text = fields["breakpoint"].strip()
     try:
         if text:
-            session.add_breakpoint(int(text) if text.isdecimal() else text)
+            session.add_breakpoint(text)
         session.typed = session.refusal = ""
     except (ValueError, TypeError) as error:
         session.typed, session.refusal = fields["breakpoint"], str(error)

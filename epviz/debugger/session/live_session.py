@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,13 +22,15 @@ from epviz.engine.view import ChunkView
 from epviz.envs.driver import env_attribute
 from epviz.live.breakpoints import breakpoints_of
 from epviz.live.game import Game, Turn
-from epviz.wording import named
+from epviz.wording import named, sentence
 
 BURST_SECONDS = 0.25
 """A run plays for so long between two redraws, and the page is heard between two bursts."""
 LONG_EPISODE = 200_000
 """Beyond so many transitions a burst grows as a redraw does, so that steps get no slower."""
 MAX_CHECKED_WHILE_RUNNING = 2_000
+PATIENCE_SECONDS = 0.75
+"""While the game keeps the page waiting, the page is told so often what it is doing."""
 
 
 @dataclass
@@ -60,6 +64,7 @@ class LiveSession(Session):
         played: The agents that the user plays. After their moves the others answer.
         goal: That of the run that is going on.
         typed: What stands in the box for a breakpoint, and `refusal` why that is none.
+        tell: Puts a text on the page at once, from any thread. An empty one takes it away.
     """
 
     name_of_whole = "All"  # "Run" is what the env does.
@@ -74,6 +79,7 @@ class LiveSession(Session):
         self.played: dict[Hashable, None] = {}
         self.goal: Goal | None = None
         self.typed = self.refusal = ""
+        self.tell: Callable[[str], object] = len
         declared = env_attribute(env, "possible_agents")
         self._declared = [] if declared is None else list(declared)
         super().__init__(None, None, commands, panels, models, Diagnosis(models))
@@ -100,7 +106,8 @@ class LiveSession(Session):
         game, live = self.game, self.live
         self.chosen, self.drafts, self.turns = {}, {}, {}
         try:
-            self.turns = game.turns() if game.can_step else {}
+            with self._telling():
+                self.turns = game.turns()
         finally:  # The policy may be interrupted.
             before = [live.cursor.lane.agent] if live.cursor else []
             live.take_in()
@@ -120,6 +127,27 @@ class LiveSession(Session):
                 shown = live.lanes.names
             live.approach(next((agent for agent in agents if agent in shown), None), env_t)
 
+    @contextmanager
+    def _telling(self, purpose: str = "") -> Iterator[None]:
+        """Without a word, the page would take a slow env or policy for a kernel that has died."""
+        done = threading.Event()
+
+        def tell() -> None:
+            has_told = False
+            while not done.wait(PATIENCE_SECONDS):
+                self.tell(sentence(f"{purpose}{self.game.doing}…"))
+                has_told = True
+            if has_told:
+                self.tell("")
+
+        teller = threading.Thread(target=tell, daemon=True)
+        teller.start()
+        try:
+            yield
+        finally:
+            done.set()
+            teller.join()
+
     # Moving on
 
     def step(self, actions: Any = None) -> None:
@@ -136,7 +164,8 @@ class LiveSession(Session):
             for agent in [agent for agent in self.drafts if agent not in (actions or {})]:
                 self._read_draft(agent)
             actions = {**self.chosen, **(actions or {})}
-        self.game.step(actions)
+        with self._telling():
+            self.game.step(actions)
         self.goal, self.chosen, self.drafts = None, {}, {}
         self.live.note_take_overs()
 
@@ -163,8 +192,9 @@ class LiveSession(Session):
             return stop() or time.monotonic() > deadline or self._is_turn_of(goal.turns_of)
 
         self.goal = None  # In case it raises.
-        if not self._has_arrived(goal, game.run(goal.steps, pause=pause)) and not stop():
-            self.goal = goal
+        with self._telling():
+            if not self._has_arrived(goal, game.run(goal.steps, pause=pause)) and not stop():
+                self.goal = goal
 
     def _has_arrived(self, goal: Goal, steps: int) -> bool:
         game = self.game
@@ -196,13 +226,15 @@ class LiveSession(Session):
 
     def next_episode(self) -> None:
         self.goal = None
-        self.game.next_episode()
+        with self._telling():
+            self.game.next_episode()
         self._let_others_answer()
 
     def rewind(self, env_t: int) -> None:
         self.goal, game, line = None, self.game, self.game.episode
         try:
-            game.rewind(env_t)
+            with self._telling(f"rewinding to env step {env_t}: "):
+                game.rewind(env_t)
         finally:  # A refusal leaves a game that cannot go on.
             if game.episode is not line:
                 self.live.old_lines[str(game.episode.id_)] = game.old_line
@@ -258,7 +290,9 @@ class LiveSession(Session):
 
     def _let_others_answer(self) -> None:
         played = frozenset(self.played)
-        if played and not self._is_turn_of(played) and self.game.halt is None:
+        with self._telling():
+            is_theirs = played and not self._is_turn_of(played)
+        if is_theirs and self.game.halt is None:
             self.goal = Goal(turns_of=played)
             self.burst()
         self.take_in()

@@ -30,7 +30,7 @@ function connect(model) {
 
   model.on("msg:custom", (message, buffers) => {
     if (buffers?.length) installLibrary(buffers[0]);
-    if (message.status) status = message.status;
+    status = message.status ?? status;
     if (message.done?.[0] !== page) return;
     status = "";
     heard();
