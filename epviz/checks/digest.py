@@ -71,6 +71,7 @@ class Digest(NamedTuple):
     ending: str
     agents: list[AgentDigest]
     learning: Learning = Learning()
+    frames: int = 0  # How many of its env steps have one, the reset included.
 
 
 def stamp_of(chunks: Chunks) -> Stamp:
@@ -90,7 +91,8 @@ def digest_of(chunks: Chunks, fed: FedSteps | None = None) -> Digest:
     for view in views:
         length, reached = length + view.stop - max(view.start, reached), view.stop
     total = sum(agent.total_reward for agent in agents) + 0.0
-    return Digest(length, total, _ending(views[-1]), agents, learning)
+    frames = len({env_t for view in views for env_t, _ in view.film if env_t >= view.start})
+    return Digest(length, total, _ending(views[-1]), agents, learning, frames)
 
 
 def _learnt(life: AgentView, steps: range, fed: FedSteps | None) -> dict[str, Floats]:

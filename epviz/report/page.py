@@ -49,6 +49,8 @@ MAX_LANES = 40
 MAX_DIFFERENCES = 50
 CLOSE_UPS = 3
 CLOSE_UP_STEPS = 24
+FILMED = 3
+"""How many more episodes may be shown, for findings of which the worst have no frames."""
 _WORST_FIRST = Sort("findings", True)
 
 # The policy lets the page run its own scripts and styles, and load nothing from anywhere.
@@ -154,16 +156,21 @@ def write_run(
         if (outcome := run.outcomes[at]) is not None and outcome.problem is None
     }
     worst: list[int] = []
+    filmed: list[int] = []
     sections = {}
+    seen: set[str] = set()  # The codes of the findings that are shown with frames.
     for at in filter(listed.__contains__, ranked(run, _WORST_FIRST).tolist()):
-        if len(worst) == most:
-            break
+        found, is_filmed = listed[at].findings, listed[at].episode_id in run.filmed
+        codes = {finding.code for finding in found if is_filmed}
+        if len(worst) == most and (codes <= seen or len(filmed) == min(most, FILMED)):
+            continue
         try:
-            record, found = episodes.record(at), listed[at].findings
+            record = episodes.record(at)
         except LoadError as error:  # Its files have gone since, so the next takes its place.
             problems += [] if is_rotation(error) else [error]
             continue
-        worst.append(at)
+        (worst if len(worst) < most else filmed).append(at)
+        seen |= codes
         lanes = Lanes(record.own, Beneath(record.handed_on), [Learnt(record)])
         title = f"Episode {at + 1:,} of {len(episodes):,}: {episodes.ids[at]}"
         view = View(lanes.start, lanes.stop, extras=extras)
@@ -180,7 +187,8 @@ def write_run(
     if len(listed) > len(worst):
         is_ranked = any(listed[at].findings for at in worst)
         which = f"{len(worst):,} with the most findings" if is_ranked else f"first {len(worst):,}"
-        sentence += f" The {which} are shown."
+        more = f", and {len(filmed):,} more with frames of a finding" * bool(filmed)
+        sentence += f" The {which} are shown{more}."
     stops = list(map(str, episodes.stops))
     sentence += " The capture does not hold the whole run." * bool(stops)
     misfit = next((misfit_text(one) for one in checked if one.misfit is not None), None)
@@ -188,7 +196,7 @@ def write_run(
     head = join(findings_table(run, chosen.trial), evidence(run, chosen.trial))
     overview = tag("div", "epviz-wrong", head)
     if len(episodes) > 1:
-        table = episode_table(run, np.array(worst, np.intp), _WORST_FIRST)
+        table = episode_table(run, np.array(worst + filmed, np.intp), _WORST_FIRST)
         overview += report_charts(run, charts, by, chosen.trial) + table
     overview += cause_maps(run, chosen.trial)
     write(path, sections.values(), notes, overview)

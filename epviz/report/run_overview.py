@@ -22,7 +22,8 @@ from epviz.io.formats.capture.folders import is_rotation
 from epviz.report import markup
 from epviz.report.markup import Content, join, muted, tag
 from epviz.tables.episode_list import NUMBER, Sort, telling_return
-from epviz.tables.tally import GroupKey, Positions, RunFacts, RunVerdict, key_of
+from epviz.tables.frames import FRAMES
+from epviz.tables.tally import GroupKey, Positions, RunFacts, key_of
 from epviz.wording import count, shorten
 
 RUN_CSS = files(__package__).joinpath("run.css").read_text(encoding="utf-8")
@@ -83,12 +84,14 @@ def findings_table(
     heads = [tag("th", "epviz-figure", name) for name in ("episodes", "reward lost", "first seen")]
     head = tag("tr", "", tag("th", "", "What is wrong ", muted(f"in {scope}")), heads, tag("th"))
     picked = groups if shown is None else groups[shown.start : shown.stop]
-    rows = (_group_row(group, verdict, live, key_of(group) == chosen) for group in picked)
+    rows = (_group_row(run, trial, group, live, key_of(group) == chosen) for group in picked)
     return tag("table", "epviz-run-table epviz-groups", head, rows)
 
 
-def _group_row(group: Group, verdict: RunVerdict, live: bool, is_chosen: bool) -> Markup:
-    first, key = group.first, key_of(group)
+def _group_row(
+    run: RunFacts, trial: str | None, group: Group, live: bool, is_chosen: bool
+) -> Markup:
+    first, key, verdict = group.first, key_of(group), run.verdict(trial)
     members, total = verdict.members[key], verdict.summary.episodes
     text = f"{group.episodes:,} ({share(group.episodes, total)})" if group.episodes else "the run"
     touched: Content = text
@@ -100,6 +103,11 @@ def _group_row(group: Group, verdict: RunVerdict, live: bool, is_chosen: bool) -
     whose = ", ".join(shorten(str(agent), 20) for agent in group.agents) + ", …" * group.more_agents
     what = tag("td", "", _code(first.severity, first.code), " ", muted(whose))
     show = markup.link("show", "show_group", key, title="Go to the step") * bool(live and since)
+    if show and group.examples[0][0] not in run.filmed and run.filmed_instance(key, trial):
+        hint = "Go to the same finding in an episode that has frames"
+        show = join(
+            show, muted(" · "), markup.link("with frames", "show_group", key, True, title=hint)
+        )
     cells = touched, lost_in_words(group.lost_gains, group.lost_penalties), since, show
     example = muted(f"In {short_id(group.examples[0][0])}, for one: ") * (group.episodes > 1)
     example = muted("Across the run: ") if group.is_run_wide else example
@@ -174,6 +182,7 @@ def listed_columns(run: RunFacts, more: Iterable[str] = ()) -> dict[str, str]:
     columns |= {"trial": "trial"} if len(run.trials) > 1 else {}
     columns |= {"iteration": "iteration"} if has_iterations else {}
     columns |= {"length": "length"}
+    columns |= {FRAMES: FRAMES} if FRAMES in run.table else {}
     columns |= {side: side.removeprefix("return/") for side in run.sides[:MAX_SIDES_LISTED]}
     if telling_return(run) == "total_reward" or len(run.sides) > MAX_SIDES_LISTED:
         columns["total_reward"] = "total" if run.sides else "return"

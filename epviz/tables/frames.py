@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 MAX_EXTRA = 256
 """The most columns that a table has beside its fixed ones."""
 TEXT, WHOLE, REAL, FLAG, TIME, OTHER = "string", "Int64", "float64", "boolean", "time", "object"
+FRAMES = "frames"
+"""The one fixed column that a table has only if some row is not 0 in it."""
 _WIDENING = FLAG, WHOLE, REAL
 _KINDS = {bool: FLAG, int: WHOLE, float: REAL, str: TEXT}
 
@@ -51,15 +53,19 @@ class Schema:
     def __init__(self, fixed: Mapping[str, str]) -> None:
         self._fixed = fixed
         self._found: dict[str, str | None] = dict.fromkeys(fixed)
+        self._has_frames = False
         self.left_out: list[str] = []
 
     @property
     def kinds(self) -> dict[str, str]:
         kinds = {name: kind or self._fixed.get(name, REAL) for name, kind in self._found.items()}
+        if not self._has_frames:
+            kinds.pop(FRAMES, None)
         return kinds | {name: kind for name, kind in self._fixed.items() if kind == TIME}
 
     def admit(self, cells: Cells) -> Cells:
         """Widens itself for these cells, and gives those that it has room for."""
+        self._has_frames |= any(cells.get(FRAMES, ()))
         for name, values in cells.items():
             if name not in self._found and len(self._found) >= len(self._fixed) + MAX_EXTRA:
                 self.left_out += [name] * (len(self.left_out) < 3 and name not in self.left_out)

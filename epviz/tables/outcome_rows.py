@@ -11,7 +11,7 @@ import numpy as np
 from epviz.checks.digest import AgentDigest, Digest, Learning
 from epviz.checks.findings import Finding
 from epviz.checks.summary import Outcome
-from epviz.tables.frames import FLAG, REAL, TEXT, TIME, WHOLE
+from epviz.tables.frames import FLAG, FRAMES, REAL, TEXT, TIME, WHOLE
 
 MAX_SIDES = 8
 """An episode's row has the return of each agent up to so many, and else that of each module."""
@@ -32,7 +32,7 @@ _FACTS = {
     "evaluation": FLAG,
     **dict.fromkeys(Learning._fields, REAL),
 }
-EPISODE_COLUMNS = {"episode_id": TEXT, **_FACTS}
+EPISODE_COLUMNS = {"episode_id": TEXT, **_FACTS, FRAMES: WHOLE}
 AGENT_COLUMNS = {"episode_id": TEXT, "agent_id": TEXT, "module_id": TEXT, **_FACTS}
 
 Record = dict[str, Any]
@@ -49,7 +49,7 @@ def episode_row(outcome: Outcome) -> Record:
     """An episode that could not be read has its id, and nulls."""
     if (digest := outcome.digest) is None:
         return {"episode_id": outcome.episode_id}
-    row = _row(outcome, digest, outcome.findings)
+    row = _row(outcome, digest, outcome.findings) | {FRAMES: digest.frames}
     if len(digest.agents) > 1:
         for agent in digest.agents:
             side = f"return/{agent.module_id if digest.agents[MAX_SIDES:] else agent.agent_id}"

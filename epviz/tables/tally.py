@@ -20,7 +20,7 @@ from epviz.checks.summary import Group, Outcome, RunSummary
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
 from epviz.sources import Episodes
-from epviz.tables.frames import Schema, joined
+from epviz.tables.frames import FRAMES, Schema, joined
 from epviz.tables.outcome_rows import (
     AGENT_COLUMNS,
     EPISODE_COLUMNS,
@@ -139,6 +139,17 @@ class RunFacts:
         is_over = np.array([*(ending != "unfinished" for ending in endings), False])[codes]
         begun = [one is not None and not one.coverage.lacks_start for one in self.outcomes]
         return np.asarray(is_over & np.array(begun, bool))
+
+    @cached_property
+    def filmed(self) -> frozenset[str]:
+        """The ids of the episodes that have frames."""
+        places = np.flatnonzero(self.numbers(FRAMES) > 0) if FRAMES in self.table else ()
+        return frozenset(self.episodes.ids[at] for at in places)
+
+    def filmed_instance(self, key: GroupKey, trial: str | None) -> tuple[str, Finding] | None:
+        """The first of `instances` whose episode has frames."""
+        instances = self.instances(key, trial) if self.filmed else ()
+        return next((one for one in instances if one[0] in self.filmed), None)
 
     def is_nan(self, column: str, at: int) -> bool:
         """Whether an episode's return is NaN. The table has the same for one that it lacks."""

@@ -70,4 +70,5 @@ def _why_not_captured(session: Session) -> str | None:
         return None
     if settings.no_frames:
         return shorten(str(settings.no_frames), 400)
-    return "This episode has no frames." + f" The capture filmed 1 in {every:,}." * (every > 1)
+    others = f" The capture filmed 1 in {every:,}. The Run screen lists those where frames > 0."
+    return "This episode has no frames." + others * (every > 1)

@@ -13,6 +13,7 @@ from epviz.io.errors import LoadError
 from epviz.tables.episode_list import NUMBER, ODDNESS, RECENCY, Sort, telling_return
 
 MAX_CHARTS = 10
+_MOST_FIRST = "findings", "frames"
 _DRAGGED = re.compile(rf"\s*-?\d+ <= (?:iteration|{NUMBER}) <= -?\d+\s*(?:and (.*))?", re.DOTALL)
 
 
@@ -66,7 +67,7 @@ def choose_trial(session: Session, number: int) -> None:
 
 def sort_by(session: Session, column: str) -> None:
     run = session.whole
-    descending = not run.sort.descending if run.sort.column == column else column == "findings"
+    descending = not run.sort.descending if run.sort.column == column else column in _MOST_FIRST
     run.sort_by(Sort(column, descending))
 
 
@@ -104,10 +105,12 @@ def open_id(session: Session, id_: str) -> None:
     session.on_run = False
 
 
-def show_group(session: Session, key: list[str]) -> None:
+def show_group(session: Session, key: list[str], filmed: bool = False) -> None:
     """Goes to the step that the group's message speaks of, or if that is gone, to one like it."""
     run, first_error = session.whole, None
     for id_, finding in run.facts.instances(tuple(key), run.filter.trial):
+        if filmed and id_ not in run.facts.filmed:
+            continue
         try:
             open_id(session, id_)
         except LoadError as error:
