@@ -65,6 +65,8 @@ class AecDriver(Driver):
             elif not self._take_turn(step, agent):
                 step.actors = [agent]
             else:
+                if not retired and self.on_last_move is not None and self._is_over():
+                    self.on_last_move()
                 retired.add(agent)
                 self._retire(step, agent)
         self.running = bool(step.actors)
@@ -73,6 +75,10 @@ class AecDriver(Driver):
             del self._playing[agent]
             self.report_vanished(agent)
         return step
+
+    def _is_over(self) -> bool:
+        env = self.env
+        return all(env.terminations.get(one) or env.truncations.get(one) for one in env.agents)
 
     def _retire(self, step: EnvResult, agent: Hashable) -> None:
         env = self.env

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,7 @@ class Driver(ABC):
         env_t: The env step of the latest result. The reset is 0.
         running: False once the env can take no further step, whether or not it ended properly.
         restarted: Whether the env has begun another game by itself, at the end of this one.
+        on_last_move: Is called before steps that only clear a finished game away, if there are any.
         violations: The breaks that the episode itself cannot see, since they lie in the env's API.
     """
 
@@ -51,6 +52,7 @@ class Driver(ABC):
         self.env_t = 0
         self.running = True
         self.restarted = False
+        self.on_last_move: Callable[[], None] | None = None
         self.violations: list[Violation] = []
         self._reported: set[Hashable] = set()
 

@@ -1,6 +1,7 @@
 """Playing an env one step at a time, and keeping what happened as an episode."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import gymnasium
@@ -9,6 +10,7 @@ import numpy as np
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import add_frame, drop_later_violations, note_violations
 from epviz.engine.errors import require_int
+from epviz.engine.film import Frame
 from epviz.engine.leaves import is_tensor, resolve_device
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.values import freeze, map_leaves
@@ -93,6 +95,7 @@ class Playthrough:
         self._agents: dict[Hashable, AgentView | None] = {}
         self._buffers = BufferWatch()
         self._observed_at = 0  # the latest env step at which any agent observed
+        self._last_frame: Frame | None = None
         self.started = False
         self.doing = "resetting the env"
         self.episode: Any
@@ -178,8 +181,20 @@ class Playthrough:
     def keep_frame(self) -> None:
         """An env that has begun another game no longer shows this one."""
         self.doing = f"rendering env step {self.driver.env_t}"
-        if not self.driver.restarted and (frame := take_frame(self.driver.env)) is not None:
-            add_frame(self.episode, len(self.episode), frame)
+        frame, self._last_frame = self._last_frame, None
+        if frame is None and not self.driver.restarted:
+            frame = take_frame(self.driver.env)
+        add_frame(self.episode, len(self.episode), frame)
+        self.expect_frames()
+
+    def expect_frames(self) -> None:
+        """Has the last frame drawn while the env still has its agents, without whom it may not."""
+
+        def draw() -> None:
+            with suppress(Exception):  # `keep_frame` tries again, once the step is recorded.
+                self._last_frame = take_frame(self.driver.env)
+
+        self.driver.on_last_move = draw
 
     def stop_if_stalled(self) -> None:
         if self.driver.running and self.driver.env_t - self._observed_at >= MAX_SILENCE:

@@ -12,6 +12,7 @@ from epviz.engine.film import Frame
 from epviz.engine.leaves import is_tensor, to_host
 from epviz.envs.driver import describe, is_a
 
+DREW_NOTHING = "The env's render() returned nothing. It has to return a picture or text."
 _MODES = ("rgb_array", "ansi")
 # Where wrappers keep their env: Gymnasium's and PettingZoo's, RLlib's for PettingZoo,
 # Stable-Baselines3's, and our `OnlyEnv`.
@@ -80,7 +81,7 @@ class Camera:
             self._on_trouble(f"Rendering raised {error!r:.300}.")
             return None
         if frame is None:
-            self._on_trouble("The env's render() returned nothing.")
+            self._on_trouble(DREW_NOTHING)
         else:
             self.taken += len(frame.source)
         return frame

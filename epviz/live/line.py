@@ -86,6 +86,8 @@ class LineOfPlay:
         for at in range(env_t + 1):
             if (frame := before.frame_at(at)) is not None:
                 add_frame(play.episode, at, frame)
+        if before.film:
+            play.expect_frames()
 
     def _ask(self, agent: Hashable) -> tuple[Choice, Choice]:
         if agent not in self._chosen:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from epviz.engine.errors import require_int
+from epviz.engine.view import ChunkView
 from epviz.envs.actions import Policies
 from epviz.envs.playthrough import Arena, ModuleMapping, Playthrough
-from epviz.envs.rendering import why_no_frames
+from epviz.envs.rendering import DREW_NOTHING, why_no_frames
 from epviz.live.breakpoints import MAX_EPISODES, Breakpoint, Lookout, breakpoints_of, none_hit
 
 
@@ -77,14 +78,16 @@ def record(
         for number in range(episodes):
             resumes = bool(plays) and plays[-1].driver.restarted
             plays.append(arena.playthrough(number))
-            if _play(plays[-1], resumes, max_steps, render, breakpoints):
-                return [play.episode for play in plays]
+            if is_hit := _play(plays[-1], resumes, max_steps, render, breakpoints):
+                break
     except (Exception, KeyboardInterrupt) as error:
         if plays:  # Otherwise an argument is wrong, and the env has not been touched.
             doing = f"{plays[-1].doing} in episode {len(plays) - 1}"
             _explain(error, doing, [play.salvage() for play in plays if play.started])
         raise
-    if breakpoints:
+    if render and not any(ChunkView(play.episode).film for play in plays):
+        warnings.warn(DREW_NOTHING, stacklevel=2)
+    if breakpoints and not is_hit:
         warnings.warn(none_hit(breakpoints, episodes), stacklevel=2)
     return [play.episode for play in plays]
 

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 from mpe2 import simple_spread_v4
-from pettingzoo.classic import connect_four_v3
+from pettingzoo.classic import connect_four_v3, rps_v2
 from PIL import Image
 
 import epviz
 from epviz.envs.rendering import Camera, frame_of, take_frame, why_no_frames
+from epviz.live.game import Game
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 RGBA, GREY = np.dstack([RGB, RGB[..., 0]]), RGB[..., 0]
@@ -104,6 +105,31 @@ def test_a_vec_env_gives_the_text_of_its_env_and_its_advice():
     assert episode.get_frame(0) == env.render()
     with pytest.raises(ValueError, match=r'gymnasium.make\("FrozenLake-v1", render_mode'):
         epviz.record(OneOfMany(gym.make("FrozenLake-v1")), render=True)
+
+
+def test_the_last_frame_is_drawn_before_the_agents_are_removed():
+    env = rps_v2.env(render_mode="rgb_array", max_cycles=1, screen_height=60)
+    env.reset()
+    env.step(1)
+    env.step(1)
+    last = env.render()
+    env.step(None)
+    env.step(None)
+    assert (env.render() != last).any()
+    (episode,) = epviz.record(env, lambda _: 1, render=True)
+    game = Game(env, lambda _: 1)
+    game.run()
+    game.rewind(1)
+    game.step()
+    for played in (episode, game.episode):
+        np.testing.assert_array_equal(played.get_frame(2), last)
+
+
+def test_an_env_that_returns_no_frame_at_all_gets_a_warning():
+    env = gym.make("FrozenLake-v1", render_mode="ansi").unwrapped
+    env.render = lambda: None
+    with pytest.warns(UserWarning, match="returned nothing"):
+        epviz.record(env, render=True, until=1)
 
 
 def test_a_camera_films_every_nth_episode_and_never_raises():
