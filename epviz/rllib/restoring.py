@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import msgpack
 import torch
 from pyarrow.fs import LocalFileSystem
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -44,6 +45,7 @@ class Restored(NamedTuple):
 
 
 def restore(folder: Path) -> Restored:
+    unpatched = dict(vars(msgpack))
     try:
         with torch.random.fork_rng([]):  # The weights are drawn before they are overwritten.
             return _restore(folder)
@@ -57,6 +59,8 @@ def restore(folder: Path) -> Restored:
     except Exception as error:
         error.add_note(f"epviz was restoring the checkpoint {printable(str(folder))}.")
         raise
+    finally:  # To read a msgpack state, RLlib makes all of msgpack unpickle what it is given.
+        vars(msgpack).update(unpatched)
 
 
 def _restore(folder: Path) -> Restored:

@@ -6,6 +6,7 @@ import sys
 import types
 from functools import cache
 
+import msgpack
 import numpy as np
 import pytest
 import ray
@@ -351,3 +352,24 @@ def test_only_the_code_that_acts_must_be_here(tmp_path, monkeypatch):
     del sys.modules["their_piece"]
     with pytest.raises(ImportError, match=r"cannot be imported here: their_piece\.Own"):
         policy(tmp_path)
+
+
+def test_a_msgpack_checkpoint_plays_the_same_and_leaves_msgpack_alone(made, tmp_path, monkeypatch):
+    """RLlib has msgpack-numpy patch msgpack. The stand-in, as that does, makes it unpickle."""
+    run, packb, unpackb = made("flattened and filtered"), msgpack.packb, msgpack.unpackb
+    shutil.copytree(run.path, tmp_path, dirs_exist_ok=True)
+    for path in list(tmp_path.rglob("*state.pkl")):
+        path.with_suffix(".msgpack").write_bytes(packb(path.read_bytes()))
+        path.unlink()
+
+    def patch():
+        msgpack.unpackb = lambda data, **_: pickle.loads(unpackb(data))
+        msgpack.load = lambda file, **_: pickle.loads(unpackb(file.read()))
+
+    monkeypatch.setitem(sys.modules, "msgpack_numpy", None)
+    with pytest.raises(ImportError, match="pip install msgpack msgpack_numpy"):
+        policy(tmp_path)
+    monkeypatch.setitem(sys.modules, "msgpack_numpy", types.SimpleNamespace(patch=patch))
+    episode = epviz.record(run.env, policy(tmp_path, explore=False))[0]
+    assert column(episode) == pytest.approx(column(run.greedy), abs=1e-4)
+    assert msgpack.unpackb is unpackb
