@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import EnumMeta
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,11 +23,31 @@ class Whose(Protocol):
     def module_id(self) -> Any: ...
 
 
+class _Ids(NamedTuple):
+    id: Any
+    module_id: Any
+
+
 class ActionNames:
     """Names in a list, a dict or an Enum, nested as the action is, and maybe by agent or module."""
 
     def __init__(self, names: Any = None) -> None:
         self._names = None if names is None else _as_dicts(names)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._names
+
+    def by_text(self, ids: Iterable[Any], keys: Sequence[str]) -> str | None:
+        """`option`, for an agent and module id and keys that a table has turned into text."""
+        names = self._names or {}
+        as_given = {str(key): key for key in names}
+        who = _Ids(*(as_given.get(str(id_), id_) for id_ in ids))
+        typed: Any = tuple(int(key) if key.removeprefix("-").isdecimal() else key for key in keys)
+        # A part with only one number has no index in the table.
+        paths = (typed, (*typed, 0), (*typed[:-1], 0, *typed[-1:]))
+        found = (self.option(who, path[:-1], path[-1]) for path in paths if path)
+        return next(filter(None, found), None)
 
     def option(self, who: Whose, path: Keys, index: int) -> str | None:
         """Of an option of the part of the action at `path`, or of one number of a Box."""

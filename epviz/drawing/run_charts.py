@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from epviz.drawing.action_names import NO_NAMES, ActionNames
 from epviz.drawing.run_series import Binning, Line
 from epviz.drawing.theme import CLEAR, FONT, Palette
 from epviz.drawing.traces import Spec, for_plotly
@@ -123,7 +124,9 @@ def _pooled(
         yield RunPlot(title, hint, figure, partial(_misses, own, binning))
 
 
-def action_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[RunPlot]:
+def action_chart(
+    run: RunFacts, binning: Binning, palette: Palette, given: ActionNames = NO_NAMES
+) -> Iterator[RunPlot]:
     """How often each discrete action was taken, and the mean of each continuous one."""
     rows, codes, counts, names = run.actions
     parts, plots = [name.rpartition("=")[0] for name in names], list[RunPlot]()
@@ -132,11 +135,26 @@ def action_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[
         kept = slice(None) if own.all() else own[codes]
         labels = [name.rpartition("=")[2] for name in names]
         taken = ActionCounts(rows[kept], codes[kept], counts[kept], labels)
-        plots += _shares(f"actions {part}".strip(), taken, binning, palette)
+        rename = partial(_agreed_name, run, given, part)
+        plots += _shares(f"actions {part}".strip(), taken, binning, palette, rename)
     for column in run.agents.columns:
         if column.partition("/")[0] == "action":
-            plots += column_chart(column, run, binning, palette)
+            having = np.flatnonzero(run.agents[column].notna())
+            name = _agreed_name(run, given, column.partition("/")[2], "", having)
+            plots += column_chart(column, run, binning, palette, f"action {name}" if name else "")
     return _first_plots(plots)
+
+
+def _agreed_name(
+    run: RunFacts, given: ActionNames, part: str, option: str, rows: Positions
+) -> str | None:
+    """Of a part's option, or of a Box's number, if all those agents have the same name for it."""
+    if given.is_empty:
+        return None
+    agents = run.agents.iloc[rows][["agent_id", "module_id"]].drop_duplicates()
+    keys = [key for key in (*part.split("/"), option) if key]
+    names = {given.by_text(ids, keys) for ids in agents.itertuples(index=False)}
+    return names.pop() if len(names) == 1 else None
 
 
 CHARTS: dict[str, Chart] = {
@@ -161,9 +179,14 @@ def chart_names(run: RunFacts) -> list[str]:
     return run.memo("charts", names)
 
 
-def plots_of(name: str, run: RunFacts, binning: Binning, palette: Palette) -> list[RunPlot]:
+def plots_of(
+    name: str, run: RunFacts, binning: Binning, palette: Palette, given: ActionNames = NO_NAMES
+) -> list[RunPlot]:
+    """The names of actions change only the words in a plot."""
     chart = CHARTS.get(name) or partial(column_chart, name)
-    key = "plots", name, id(binning), palette  # The run keeps its binnings.
+    key: Any = "plots", name, id(binning), palette  # The run keeps its binnings.
+    if chart is action_chart and not given.is_empty:
+        chart, key = partial(action_chart, given=given), (key, given)
     return run.memo(key, lambda: list(chart(run, binning, palette)))
 
 
@@ -255,9 +278,16 @@ def _misses(
 
 
 def _shares(
-    title: str, counted: ActionCounts, binning: Binning, palette: Palette
+    title: str,
+    counted: ActionCounts,
+    binning: Binning,
+    palette: Palette,
+    rename: Callable[[str, Positions], str | None] = lambda *_: None,
 ) -> Iterator[RunPlot]:
-    """Stacked bars for each line that differs. Evaluation counts only if alone."""
+    """Stacked bars for each line that differs. Evaluation counts only if alone.
+
+    `rename` may have a better label for a kind, given the rows of the agents that a plot is about.
+    """
     rows, codes, counts, names = counted
     cells, totals = binning.cells[rows], np.bincount(codes, counts, len(names))
     common = [code for code in np.argsort(-totals, kind="stable").tolist() if totals[code]]
@@ -280,9 +310,14 @@ def _shares(
     filled = np.flatnonzero(sums.any(axis=(0, 2))).tolist()
     for is_evaluation in (0,) if any(series % 2 == 0 for series in filled) else (1,):
         own = [series for series in filled if series % 2 == is_evaluation]
-        for series, whose in _unlike(own, shares, binning).items():
+        for alike, whose in _unlike(own, shares, binning).items():
+            series, is_here = alike[0], np.isin(cells // binning.bins, alike)
             used = np.flatnonzero(sums[:, series].any(axis=1)).tolist()
-            legend = [(labels[kind], palette.kinds[kind]) for kind in used]
+            better = {
+                kind: rename(names[code], rows[is_here & (kinds == kind)])
+                for kind, code in enumerate(named)
+            }
+            legend = [(shorten(better.get(k) or labels[k], 20), palette.kinds[k]) for k in used]
             bars = [
                 _bar(label, colour, shares[kind, series], binning)
                 for kind, (label, colour) in zip(used, legend, strict=True)
@@ -294,8 +329,10 @@ def _shares(
             yield RunPlot(title + whose, hint, figure, partial(misses, series), legend, stage)
 
 
-def _unlike(own: list[int], shares: NDArray[np.float64], binning: Binning) -> dict[int, str]:
-    """The series to draw, with the end of each one's title. One stands for all that are alike."""
+def _unlike(
+    own: list[int], shares: NDArray[np.float64], binning: Binning
+) -> dict[tuple[int, ...], str]:
+    """The series that are alike, and so share a plot, with the end of that plot's title."""
 
     def are_alike(series: list[int], lines: Sequence[Line]) -> bool:
         same = (np.array_equal(shares[:, other], shares[:, series[0]], True) for other in series)
@@ -303,13 +340,13 @@ def _unlike(own: list[int], shares: NDArray[np.float64], binning: Binning) -> di
 
     lines, drawn = binning.lines, {}
     if own and are_alike(own, lines):
-        return {own[0]: ""}
+        return {tuple(own): ""}
     for trial in dict.fromkeys(lines[series // 2].trial for series in own):
         sides = [series for series in own if lines[series // 2].trial == trial]
         if are_alike(sides, [line for line in lines if line.trial == trial]):
-            drawn[sides[0]] = f" · {shorten(trial, 28)}"
+            drawn[tuple(sides)] = f" · {shorten(trial, 28)}"
         else:
-            drawn |= {series: f" · {lines[series // 2].name}" for series in sides}
+            drawn |= {(series,): f" · {lines[series // 2].name}" for series in sides}
     return drawn
 
 

@@ -49,7 +49,8 @@ def _charts(session: Session) -> Shown:
     if not binning.lines:
         return Shown(Markup())
     for name in run.charts:
-        for number, plot in enumerate(plots_of(name, facts, binning, palette)):
+        plots = plots_of(name, facts, binning, palette, session.extras.action_names)
+        for number, plot in enumerate(plots):
             key = f"{number} {name}"
             figures[key] = _json_of(run, plot)
             pointer = {"data_key": key, "data_chart": key, "data_name": name, "data_number": number}
