@@ -7,7 +7,7 @@ where `action_logp` was recorded, a reading counts only if it gives that too.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from epviz.engine.view import AgentView
+from epviz.envs.policies import RAW_ACTIONS
 from epviz.io.formats.capture import MODEL_ACTIONS
 
 DIST_INPUTS, LOGP = "action_dist_inputs", "action_logp"
@@ -97,17 +98,23 @@ class Choices(NamedTuple):
         return np.concatenate([part.noise() for part in self.parts], 1)
 
 
+def drawn_in(outputs: Mapping[str, Any], otherwise: Any = None) -> Any:
+    """The output with the model's own action, of a model whose env may get another."""
+    return outputs.get(MODEL_ACTIONS, outputs.get(RAW_ACTIONS, otherwise))
+
+
 def choices_of(life: AgentView, steps: range) -> Choices | None:
     """For those of some agent steps that have the output. None if it cannot be read for sure."""
     if DIST_INPUTS not in life.output_names or getattr(life.device, "type", None) == "meta":
         return None
     outputs = life.outputs
-    needed = [outputs[key].steps for key in (DIST_INPUTS, LOGP, MODEL_ACTIONS) if key in outputs]
+    keys = DIST_INPUTS, LOGP, MODEL_ACTIONS, RAW_ACTIONS
+    needed = [outputs[key].steps for key in keys if key in outputs]
     start = max(steps.start, *(held.start for held in needed))
     stop = min(steps.stop, needed[0].stop)
     if start >= stop:
         return None
-    actions = outputs.get(MODEL_ACTIONS, life.actions).on_host(start, stop)
+    actions = drawn_in(outputs, life.actions).on_host(start, stop)
     logp = outputs[LOGP].on_host(start, stop) if LOGP in outputs else None
     parts = read_parts(life.action_space, outputs[DIST_INPUTS].on_host(start, stop), actions, logp)
     return None if parts is None else Choices(range(start, stop), parts)
@@ -121,8 +128,10 @@ def read_parts(space: Any, inputs: Any, actions: Any, logp: Any = None) -> list[
                 parts = _parts(space, np.asarray(inputs, float), actions, squashed)
                 found = Choices(range(0), parts).logp()
                 # Most steps will do, since squashing loses the digits of a draw far out.
-                told = found if logp is None else np.reshape(logp, found.shape)
-                if np.mean(np.abs(found - told) <= 1e-3 * (1 + np.abs(told))) > 0.5:
+                told = found if logp is None else np.asarray(logp, float).reshape(found.shape)
+                agreeing = np.abs(found - told) <= 1e-3 * (1 + np.abs(told))
+                # A step that the user took over may have no log-probability, and then no say.
+                if agreeing.sum() > np.sum(~np.isnan(told)) / 2:
                     return parts
             except (ValueError, TypeError, LookupError):  # They do not fit the space.
                 return None

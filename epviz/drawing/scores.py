@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tree
 
-from epviz.checks.distributions import DIST_INPUTS, LOGP, Draw, Pick, read_parts
+from epviz.checks.distributions import DIST_INPUTS, LOGP, Draw, Pick, drawn_in, read_parts
 from epviz.engine import MultiAgentEpisode
 from epviz.engine.leaves import to_host
 from epviz.engine.values import freeze, map_leaves
 from epviz.engine.view import AgentView, ChunkView
 from epviz.envs.actions import Cast, Policies, mapping_of
-from epviz.envs.policies import RAW_ACTIONS, Situation
+from epviz.envs.policies import Situation
 from epviz.envs.teams import Team, happening_at
 from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.rllib.connectors import has_been_through_runner
@@ -70,7 +70,7 @@ class Scored:
         if not outputs or any(DIST_INPUTS not in one for one in outputs):
             return None
         pairs = zip(outputs, self.actions[rows], strict=True)
-        drawn = stacked([one.get(MODEL_ACTIONS, action) for one, action in pairs])
+        drawn = stacked([drawn_in(one, action) for one, action in pairs])
         inputs, logp = (stacked([one.get(key) for one in outputs]) for key in (DIST_INPUTS, LOGP))
         return read_parts(self.space, inputs, drawn, logp)
 
@@ -267,7 +267,7 @@ class _Rerun:
         scored.module_id = getattr(player, "module_ids", {}).get(agent)
         self._due[agent] = due = _Due(agent_t, freeze(outputs))
         shown = {
-            MODEL_ACTIONS if key == RAW_ACTIONS else key: map_leaves(to_host, value)
+            key: map_leaves(to_host, value)
             for key, value in (due.outputs or {}).items()
             if not key.startswith("state_out")
         }

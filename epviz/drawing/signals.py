@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tree
 
-from epviz.checks.distributions import DIST_INPUTS, Choices, choices_of
+from epviz.checks.distributions import DIST_INPUTS, Choices, choices_of, drawn_in
 from epviz.drawing.action_names import NO_NAMES, ActionNames
 from epviz.drawing.briefs import scalar
 from epviz.drawing.lanes import Lane, Lanes
@@ -19,7 +19,6 @@ from epviz.drawing.learnt import Asked, Taught, numbers_of, value_in
 from epviz.drawing.scores import Scored, Scorer, Scores, stacked
 from epviz.engine.values import descend, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, Ints
-from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.io.trained import Floats
 
 MAX_SIGNALS = 6
@@ -292,7 +291,7 @@ def _gaps(scored: Scored, rows: slice, as_drawn: bool) -> Floats | None:
     own = scored.actions[rows]
     if as_drawn:
         pairs = zip(scored.outputs[rows], own, strict=True)
-        own = [outputs.get(MODEL_ACTIONS, action) for outputs, action in pairs]
+        own = [drawn_in(outputs, action) for outputs, action in pairs]
     ours, theirs = (tree.flatten(stacked(actions)) for actions in (own, scored.played[rows]))
     squares = np.zeros(len(own))
     try:

@@ -86,7 +86,7 @@ def test_a_box_is_in_the_envs_units(tmp_path, normalize):
     )
     assert said(page, "mean") == near(normal.loc)
     assert said(page, "deviation") == near(normal.scale)
-    assert np.clip(said(page, "drew"), 0, 10).tolist() == near(np.clip(action, 0, 10))
+    assert np.clip(said(page, "(?:drew|played)"), 0, 10).tolist() == near(np.clip(action, 0, 10))
     outside = normal.cdf(torch.tensor(0)) + 1 - normal.cdf(torch.tensor(10))
     assert re.findall(r"(\d+%) outside", page.text) == [f"{share:.0%}" for share in outside[0]]
     assert said(page, "entropy") == near(theirs.entropy())

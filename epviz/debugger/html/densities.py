@@ -12,6 +12,7 @@ from markupsafe import Markup
 from epviz.report.markup import tag
 
 _WIDTH, _HEIGHT, _EDGE, _TOP, _FOOT = 300, 84, 24, 16, 68
+_HALF_LETTER = 3.5  # In pixels, to keep a centred label within the picture.
 _SIGMAS = 3.5
 _SURE = 1 - 1e-9
 
@@ -50,7 +51,7 @@ class Bell(NamedTuple):
         return normal.cdf(self.low) + 1 - normal.cdf(self.high)
 
 
-def density(bell: Bell, verb: str = "drew") -> Markup:
+def density(bell: Bell, verb: str) -> Markup:
     """Blue within the bounds and amber beyond them, with a line at what was drawn."""
     x = bell.mean + bell.std * np.linspace(-_SIGMAS, _SIGMAS, 71)
     with np.errstate(all="ignore"):
@@ -71,9 +72,9 @@ def density(bell: Bell, verb: str = "drew") -> Markup:
         return tag("path", kind, d=f"M{px(along[0])} {_FOOT}L{corners}V{_FOOT}z")
 
     def rule(kind: str, action: float, text: str, y: int) -> Markup:
-        at = float(px(action))
+        at, half = float(px(action)), _HALF_LETTER * len(text)
         line = tag("line", kind, x1=at, x2=at, y1=_TOP - 2, y2=_FOOT + 2)
-        return line + tag("text", kind, text, x=min(max(at, 34), _WIDTH - 34), y=y)
+        return line + tag("text", kind, text, x=min(max(at, half), _WIDTH - half), y=y)
 
     parts = [
         area("epviz-beyond", -math.inf, bell.low) if actions[0] < bell.low else None,

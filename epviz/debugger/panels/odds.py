@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from markupsafe import Markup
 
-from epviz.checks.distributions import DIST_INPUTS, LOGP, Draw, Pick, read_parts
+from epviz.checks.distributions import DIST_INPUTS, LOGP, Draw, Pick, drawn_in, read_parts
 from epviz.debugger.html.densities import Bell, density
 from epviz.debugger.panels import opening
 from epviz.debugger.session import Session
@@ -19,8 +19,6 @@ from epviz.drawing.learnt import value_in
 from epviz.engine.leaves import to_host
 from epviz.engine.values import Keys, map_leaves, path_text
 from epviz.envs.masks import fit_mask
-from epviz.envs.policies import RAW_ACTIONS
-from epviz.io.formats.capture import MODEL_ACTIONS
 from epviz.io.trained import Flags, Floats
 from epviz.report import markup
 from epviz.report.markup import bad, bold, heading, join, muted, tag
@@ -65,14 +63,9 @@ def parts_of(move: Move) -> Parts | None:
     """The distribution from this one step's outputs, in one row. None if it cannot be read."""
     if DIST_INPUTS not in move.outputs:
         return None
-    given = move.outputs[DIST_INPUTS], move.action if _drawn(move) is None else _drawn(move)
+    given = move.outputs[DIST_INPUTS], drawn_in(move.outputs, move.action)
     inputs, actions = (map_leaves(lambda leaf: np.asarray(to_host(leaf))[None], x) for x in given)
     return read_parts(move.space, inputs, actions, to_host(move.outputs.get(LOGP)))
-
-
-def _drawn(move: Move) -> Any:
-    """The model's own action, where the env may get another."""
-    return move.outputs.get(MODEL_ACTIONS, move.outputs.get(RAW_ACTIONS))
 
 
 def _number_at(action: Any, path: Keys, at: int = 0) -> Any:
@@ -89,12 +82,7 @@ def odds(session: Session, move: Move, parts: Parts | None, row: int = 0) -> Ite
         yield markup.paragraph(
             markup.chip(session.extras.action_names.text(move, move.action, 200))
         )
-        yield markup.aside(
-            f"Its {DIST_INPUTS} cannot be read: as RLlib's own distributions, they do not fit the "
-            f"action space or the recorded {LOGP}. The Step panel has the numbers."
-            if DIST_INPUTS in move.outputs
-            else f"The model left no {DIST_INPUTS}, so its probabilities are not known."
-        )
+        yield markup.aside(_why_unread(move.outputs))
         return
     move, pages = move._replace(mask=_fitted(move)), opening.pages_of(session)
     picks = [part for part in parts if isinstance(part, Pick)]
@@ -125,7 +113,9 @@ def odds(session: Session, move: Move, parts: Parts | None, row: int = 0) -> Ite
                 played = float(_number_at(move.played, part.path, at))
                 units = bell._replace(shift=0.0, scale=1.0) if move.is_played_as_drawn else bell
                 bell = bell._replace(drawn=units.at(played).drawn)
-            verb = "drew" if move.played is None else "played"
+            verb = (
+                move.mark if move.played is not None or _is_action(move, bell, part, at) else "drew"
+            )
             drawn.append(_number(name or path_text(*path), bell, verb))
             notes[note] = None
     yield tag("div", "epviz-parts", (tag("div", "", part) for part in drawn)) + controls
@@ -135,6 +125,17 @@ def odds(session: Session, move: Move, parts: Parts | None, row: int = 0) -> Ite
             f"No {LOGP} confirms this reading. Without exploration, as in an evaluation, the "
             "action is not drawn from these."
         )
+
+
+def _why_unread(outputs: Mapping[str, Any]) -> str:
+    if outputs.get(DIST_INPUTS) is None:
+        return f"The model left no {DIST_INPUTS}, so its probabilities are not known."
+    why = (
+        f"this action has no {LOGP} to confirm a reading"
+        if LOGP in outputs and outputs[LOGP] is None
+        else f"as RLlib's own distributions, they do not fit the action space or its {LOGP}"
+    )
+    return f"Its {DIST_INPUTS} cannot be read: {why}. The Step panel has the numbers."
 
 
 def _most_entropy(move: Move, picks: list[Pick], row: int) -> str:
@@ -216,7 +217,7 @@ def _bell(move: Move, draw: Draw, row: int, at: int) -> tuple[Bell, str]:
         return plain, "In the env's units."
     scaled = plain._replace(shift=low / 2 + high / 2, scale=high / 2 - low / 2)
     rescales = move.rescales
-    if rescales is None and _drawn(move) is not None:
+    if rescales is None and drawn_in(move.outputs) is not None:
         got = _number_at(move.action, draw.path, at)
         expected = np.clip(scaled.action(scaled.drawn), low, high)
         rescales = math.isclose(got, expected, rel_tol=1e-4, abs_tol=1e-5)
@@ -228,6 +229,14 @@ def _bell(move: Move, draw: Draw, row: int, at: int) -> tuple[Bell, str]:
             "did here is known only from a capture."
         )
     return plain, "In the env's units, which are also the model's."
+
+
+def _is_action(move: Move, bell: Bell, draw: Draw, at: int) -> bool:
+    """Whether the bell's mark is at what the env gets. Of that, nobody says who chose it."""
+    if drawn_in(move.outputs) is None:
+        return not move.by_rllib
+    got = _number_at(move.action, draw.path, at)
+    return math.isclose(got, bell.action(bell.drawn), rel_tol=1e-4, abs_tol=1e-4 * bell.scale)
 
 
 def _number(name: str, bell: Bell, verb: str) -> Markup:
