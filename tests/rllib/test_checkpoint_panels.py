@@ -1,5 +1,6 @@
 """What the screens say of Box actions that were rescaled or typed, and of named actions."""
 
+import itertools
 import re
 
 import numpy as np
@@ -49,6 +50,26 @@ def test_an_action_that_the_user_typed_is_not_called_a_draw():
         d.step({"agent": [typed]})
         d.cursor = "agent", env_t
         assert marks(d) == [f"played {typed}"]
+
+
+def test_a_clipped_action_is_not_taken_for_a_rescaled_one():
+    """A draw of 7 gives the bound either way. The step before it tells which way it was."""
+
+    def clipping(_):
+        drawn = np.float32([next(draws)])
+        logp = torch.distributions.Normal(0.0, 1.0).log_prob(torch.tensor(drawn[0])).item()
+        outputs = {"action_dist_inputs": np.zeros(2), "action_logp": logp, "model_actions": drawn}
+        return drawn.clip(2, 6), outputs
+
+    draws = itertools.cycle([3, 7])
+    d = epviz.debug(Drift(THRUST), clipping)
+    d.step()
+    assert marks(d) == ["drew 7"]
+    draws = itertools.cycle([3, 7])
+    episode = epviz.record(Drift(THRUST), clipping)[0]
+    d = epviz.show(episode, policy=clipping)
+    d.cursor = "agent", 1
+    assert Page(d, "Policy").text.count("mean 0, deviation 1") == 2
 
 
 def test_taking_over_from_sac_leaves_its_odds_readable(tmp_path):

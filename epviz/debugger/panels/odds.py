@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ from epviz.wording import shorten
 
 MAX_OPTIONS = 12
 MAX_PARTS = 6
+NEIGHBOURS = 8
+"""So many steps on each side help to tell how one step's outputs are to be read."""
 _MODELS_BOUNDS = -1.0, 1.0
 Parts = list[Pick | Draw]
 
@@ -39,6 +41,8 @@ class Move(NamedTuple):
         by_rllib: Whether RLlib sampled it.
         played: An action to mark in place of this one: the recorded one, when this is another
             policy's. It is in the env's units, unless `is_played_as_drawn`.
+        nearby: The same policy's actions and outputs at other steps. One action at a bound does
+            not tell clipping from rescaling.
     """
 
     id: Any
@@ -52,6 +56,7 @@ class Move(NamedTuple):
     by_rllib: bool = False
     played: Any = None
     is_played_as_drawn: bool = False
+    nearby: Sequence[tuple[Any, Mapping[str, Any]]] = ()
 
 
 def value_line(move: Move) -> Markup | None:
@@ -218,9 +223,14 @@ def _bell(move: Move, draw: Draw, row: int, at: int) -> tuple[Bell, str]:
     scaled = plain._replace(shift=low / 2 + high / 2, scale=high / 2 - low / 2)
     rescales = move.rescales
     if rescales is None and drawn_in(move.outputs) is not None:
-        got = _number_at(move.action, draw.path, at)
-        expected = np.clip(scaled.action(scaled.drawn), low, high)
-        rescales = math.isclose(got, expected, rel_tol=1e-4, abs_tol=1e-5)
+        pairs = [
+            (_number_at(action, draw.path, at), _number_at(own, draw.path, at))
+            for action, outputs in [(move.action, move.outputs), *move.nearby]
+            if (own := drawn_in(outputs)) is not None
+        ]
+        got, own = np.array(pairs, float).T
+        expected = np.clip(scaled.shift + scaled.scale * own, low, high)
+        rescales = bool(np.allclose(got, expected, 1e-4, 1e-5 * scaled.scale, equal_nan=True))
     if rescales:
         return scaled, "In the env's units: RLlib maps −1 to 1 onto the bounds, and clips the rest."
     if rescales is None and move.by_rllib:

@@ -9,9 +9,9 @@ from typing import Any
 from gymnasium import spaces
 from markupsafe import Markup
 
-from epviz.checks.distributions import choices_of
+from epviz.checks.distributions import choices_of, drawn_in
 from epviz.debugger.panels import opening, second_opinion
-from epviz.debugger.panels.odds import Move, odds, parts_of, value_line
+from epviz.debugger.panels.odds import NEIGHBOURS, Move, odds, parts_of, value_line
 from epviz.debugger.panels.teaching import what_it_taught
 from epviz.debugger.session import Panel, Session
 from epviz.drawing.briefs import number
@@ -22,8 +22,6 @@ from epviz.envs.masks import mask_in
 from epviz.io.formats.capture import settings_of
 from epviz.report import markup
 from epviz.report.markup import bold, guarded, join, muted
-
-_NEIGHBOURS = 8  # Steps on each side that help to tell how the outputs are to be read.
 
 
 def render(session: Session) -> Markup:
@@ -58,8 +56,9 @@ def choice_html(
     mask: Any,
 ) -> Markup:
     """The distribution and the value that a policy's outputs describe, for a move not yet made."""
-    module_id = next((lane.life.module_id for lane in session.state.lanes.of(agent)), None)
-    move = Move(agent, module_id, space, action, outputs or {}, mask, "would play")
+    move = Move(agent, None, space, action, outputs or {}, mask, "would play")
+    if (life := next((lane.life for lane in session.state.lanes.of(agent)), None)) is not None:
+        move = move._replace(module_id=life.module_id, nearby=_nearby(life, life.acted.stop))
     return guarded(
         "The policy", lambda: join(odds(session, move, parts_of(move)), value_line(move))
     )
@@ -85,7 +84,7 @@ def _side_by_side(session: Session, scorer: Scorer, lane: Lane, agent_t: int) ->
 
 
 def _recorded(session: Session, life: AgentView, agent_t: int) -> Markup:
-    choices = choices_of(life, range(agent_t - _NEIGHBOURS, agent_t + _NEIGHBOURS + 1))
+    choices = choices_of(life, _around(agent_t))
     move = _move_at(life, agent_t)
     if choices is None or agent_t not in choices.steps:
         return join(odds(session, move, None))
@@ -102,7 +101,18 @@ def _move_at(life: AgentView, agent_t: int) -> Move:
         None if life.pruned else mask_in(life.observations[agent_t], life.infos[agent_t]),
         rescales=settings_of(life.episode).config.get("normalize_actions"),
         by_rllib=life.chunk.provenance.by_rllib or "weights_seq_no" in life.output_names,
+        nearby=_nearby(life, agent_t),
     )
+
+
+def _around(agent_t: int) -> range:
+    return range(agent_t - NEIGHBOURS, agent_t + NEIGHBOURS + 1)
+
+
+def _nearby(life: AgentView, agent_t: int) -> list[tuple[Any, Mapping[str, Any]]]:
+    if drawn_in(life.outputs) is None:
+        return []
+    return [(life.actions[t], life.outputs_at(t)) for t in _around(agent_t) if t in life.acted]
 
 
 PANEL = Panel("Policy", render, opening.COMMANDS | second_opinion.COMMANDS)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from markupsafe import Markup
 
-from epviz.debugger.panels.odds import Move, odds, value_line
+from epviz.debugger.panels.odds import NEIGHBOURS, Move, odds, value_line
 from epviz.debugger.session import Command, Session
 from epviz.drawing.lanes import Lane
 from epviz.drawing.scores import UNASKED, Scored, Scorer, Scores
@@ -16,7 +16,6 @@ from epviz.report import markup
 from epviz.report.markup import aside, bold, join, muted, paragraph
 from epviz.wording import count
 
-_NEIGHBOURS = 8  # Earlier steps that help to tell how the outputs are to be read.
 _PROGRESS_EVERY = 200
 
 
@@ -36,8 +35,9 @@ def _opinion(
     if scored is None or row is None:
         yield _why_not(scores, scored, env_t)
         return
-    rows = slice(max(row - _NEIGHBOURS, 0), row + 1)
-    move = Move(*played[:3], scored.actions[row], scored.outputs[row], played.mask)
+    rows = slice(max(row - NEIGHBOURS, 0), row + 1)
+    nearby = list(zip(scored.actions[rows], scored.outputs[rows], strict=True))
+    move = Move(*played[:3], scored.actions[row], scored.outputs[row], played.mask, nearby=nearby)
     if (parts := scored.parts(rows)) is None:
         yield from odds(session, move, None)
         names = session.extras.action_names
