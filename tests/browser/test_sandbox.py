@@ -1,5 +1,6 @@
 """The sandbox in JupyterLab, under the real mouse."""
 
+import pytest
 from playwright.sync_api import expect
 
 CELL = """
@@ -9,8 +10,24 @@ box
 """
 
 
-def test_an_episode_is_written_by_clicking(lab):
-    notebook = lab.open(CELL)
+@pytest.fixture(scope="module")
+def shared(lab):
+    opened = lab.open(CELL)
+    yield opened
+    opened.close()
+
+
+@pytest.fixture
+def notebook(shared):
+    """With a new sandbox."""
+    old = shared.page.locator(".epviz-sandbox").element_handle()
+    shared.run_cell(0)
+    old.wait_for_element_state("hidden")
+    yield shared
+    assert shared.errors == []
+
+
+def test_an_episode_is_written_by_clicking(notebook):
     box = notebook.page.locator(".epviz-sandbox")
 
     def click(name):
@@ -31,12 +48,9 @@ def test_an_episode_is_written_by_clicking(lab):
     expect(box.get_by_role("alert")).to_have_count(0)
     assert notebook.value("box.episode.env_t_to_agent_t['b'].data") == [0, "S", "S", 1, 2]
     assert notebook.value("[len(chunk) for chunk in box.chunks]") == [3, 1]
-    assert notebook.errors == []
-    notebook.close()
 
 
-def test_the_keyboard_stays_on_its_button_through_an_edit(lab):
-    notebook = lab.open(CELL)
+def test_the_keyboard_stays_on_its_button_through_an_edit(notebook):
     box, keyboard = notebook.page.locator(".epviz-sandbox"), notebook.page.keyboard
     paid = box.get_by_label("b is paid at 2")
     paid.focus()
@@ -66,12 +80,10 @@ def test_the_keyboard_stays_on_its_button_through_an_edit(lab):
         keyboard.press(key)
     assert notebook.value("[len(chunk) for chunk in box.chunks]") == [1, 3]
     expect(cells).to_have_count(before)
-    assert notebook.errors == []
-    notebook.close()
 
 
-def test_quick_clicks_count_and_the_hanging_end_stays_in_sight(lab):
-    notebook = lab.open(CELL, width=900)
+def test_quick_clicks_count_and_the_hanging_end_stays_in_sight(notebook):
+    notebook.page.set_viewport_size({"width": 900, "height": 1300})
     box = notebook.page.locator(".epviz-sandbox")
     box.get_by_role("button", name="+ step").click(click_count=3)
     notebook.wait_for("len(box.episode)", 7)
@@ -80,4 +92,3 @@ def test_quick_clicks_count_and_the_hanging_end_stays_in_sight(lab):
     expect(box.get_by_label("a ends at 19")).to_be_attached()
     frame, end = box.bounding_box(), box.locator(".sb-hanging[data-cache=end]").last.bounding_box()
     assert frame["x"] < end["x"] < end["x"] + end["width"] < frame["x"] + frame["width"]
-    notebook.close()
