@@ -147,6 +147,14 @@ def test_no_pickle_in_a_file_runs(tmp_path):
     assert marker.path.exists()
 
 
+def test_what_msgpack_numpy_patches_is_never_called(monkeypatch):
+    data = (SAMPLES / "sa_cartpole_episodes.parquet").read_bytes()
+    lengths = list(map(len, read(data)))
+    for name in ("Unpacker", "unpackb", "unpack", "loads", "load"):
+        monkeypatch.setattr(msgpack, name, lambda *_, **__: pytest.fail("It would unpickle."))
+    assert lengths and list(map(len, read(data))) == lengths
+
+
 def test_a_registered_extension_type_is_never_called():
     calls = []
 

@@ -84,10 +84,12 @@ class Cells(limits.Allowance):
     def unpack(self, data: bytes) -> Any:
         """A msgpack document, with its arrays as msgpack-numpy writes them."""
         msgpack = require("msgpack", "offline")
+        # RLlib may call `msgpack_numpy.patch()`, after which the public names unpickle arrays.
+        unpatched = msgpack._cmsgpack
         self.spend(len(data))
         try:
             # Skipping builds nothing, and proves that each container holds what it announces.
-            dry_run = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+            dry_run = unpatched.Unpacker(max_buffer_size=len(data) + 1)
             dry_run.feed(data)
             dry_run.skip()
         except msgpack.StackError as error:
@@ -97,7 +99,7 @@ class Cells(limits.Allowance):
                 "expected an episode in msgpack; it is cut short or damaged"
             ) from error
         try:
-            value = msgpack.unpackb(
+            value = unpatched.unpackb(
                 data,
                 strict_map_key=False,
                 object_hook=self._map,
