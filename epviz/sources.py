@@ -21,6 +21,7 @@ from epviz.io.formats.capture.placing import placed
 from epviz.io.loader import index_of, readable
 from epviz.io.run_map import RunMap
 from epviz.io.trained import Span, Trained
+from epviz.trainers import ADAPTERS
 from epviz.wording import shorten
 
 __all__ = ["chunks_of"]
@@ -235,6 +236,8 @@ class _Gathered(list[list[Entry]]):
             self.problems += source.problems
             self.stops += stops_in(source)
             yield from entries_in(source)
+        elif adapter := next((one for one in ADAPTERS if one.knows(source)), None):
+            yield from adapter.entries(source)
         elif is_episode(source):
             yield from self._with_its_run(copy.copy(as_ours(source)))
         elif is_replay_buffer(source):

@@ -1,0 +1,1 @@
+"""Arrays of `[T, envs, ...]`, as any trainer has them, split into episodes."""

@@ -1,0 +1,7 @@
+"""Other libraries' objects as sources. A new one is an `Adapter`, and a line in `ADAPTERS`."""
+
+from __future__ import annotations
+
+from epviz.trainers.adapter import Adapter
+
+ADAPTERS: list[Adapter] = []

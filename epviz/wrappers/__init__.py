@@ -1,0 +1,1 @@
+"""`capture` for any training loop: wrappers that write down what passes through an env."""
