@@ -2,6 +2,7 @@
 
 import ast
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -36,8 +37,13 @@ TREES = {
 }
 
 
+@cache
 def imports(file):
     """The dotted names that a file imports anywhere, through `require` too."""
+    return set(imported_in(file))
+
+
+def imported_in(file):
     package = ["epviz", *file.split("/")[:-1]]
     for node in ast.walk(TREES[file]):
         match node:
