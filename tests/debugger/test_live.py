@@ -217,6 +217,13 @@ def test_breakpoints_are_added_hit_and_removed(d):
     assert [one.label for one in d.breakpoints] == ["reward < 0"]
 
 
+def test_one_of_two_lambdas_is_removed_alone(d):
+    d.breakpoints = [lambda step: step.env_t == 2, lambda step: step.env_t == 0]
+    click(d, "Remove your rule (2)")
+    d.run()
+    assert d.stopped.env_t == 2
+
+
 def test_a_run_goes_through_episodes_and_the_earlier_ones_stay(monkeypatch):
     monkeypatch.setattr("epviz.live.game.MAX_KEPT", 2)
     d = epviz.debug(TicTacToe(), first_free, seed=0, break_when="reward > 5")

@@ -122,9 +122,8 @@ def _error(session: LiveSession) -> Markup:
 
 
 def _breakpoints(session: LiveSession) -> Iterator[Markup]:
-    labels = dict.fromkeys(one.label for one in session.game.breakpoints)
     yield tag("span", "epviz-muted epviz-live-label", "break on")
-    for label in labels:
+    for label in session.labelled_breakpoints:
         remove: dict[str, Any] = {
             "title": f"Remove this breakpoint: {label}",
             "aria_label": f"Remove {label}",

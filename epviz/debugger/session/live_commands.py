@@ -116,8 +116,8 @@ def add_typed_breakpoint(session: LiveSession, fields: dict[str, str]) -> None:
 
 
 def remove_breakpoint(session: LiveSession, label: str) -> None:
-    breakpoints = session.game.breakpoints
-    breakpoints[:] = [one for one in breakpoints if one.label != label]
+    labelled = session.labelled_breakpoints
+    session.game.breakpoints[:] = [one for name, one in labelled.items() if name != label]
 
 
 def _show_run(session: LiveSession) -> None:

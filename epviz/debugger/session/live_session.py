@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from epviz.engine.errors import require_int
 from epviz.engine.values import same
 from epviz.engine.view import ChunkView
 from epviz.envs.driver import env_attribute
-from epviz.live.breakpoints import breakpoints_of
+from epviz.live.breakpoints import Breakpoint, breakpoints_of
 from epviz.live.game import Game, Turn
 from epviz.wording import named, sentence
 
@@ -314,6 +315,15 @@ class LiveSession(Session):
         return NamedAgent(agent, lanes[0].life.module_id if lanes else None)
 
     # Breakpoints
+
+    @property
+    def labelled_breakpoints(self) -> dict[str, Breakpoint]:
+        """Two functions may have one name, as lambdas do. The second then gets a number."""
+        labelled, seen = {}, Counter[str]()
+        for one in dict.fromkeys(self.game.breakpoints):
+            seen[one.label] += 1
+            labelled[one.label + f" ({seen[one.label]})" * (seen[one.label] > 1)] = one
+        return labelled
 
     def add_breakpoint(self, given: Any) -> None:
         labels = {one.label for one in self.game.breakpoints}
