@@ -22,6 +22,7 @@ from epviz.io.loader import index_of, readable
 from epviz.io.run_map import RunMap
 from epviz.io.trained import Span, Trained
 from epviz.trainers import ADAPTERS
+from epviz.trainers.matches import Pairing
 from epviz.wording import shorten
 
 __all__ = ["chunks_of"]
@@ -47,6 +48,10 @@ class EpisodeRecord(NamedTuple):
     is_replay: bool = False  # `handed_on` is what RLlib made of it in `what_if`.
     trained: Sequence[Trained] = ()  # The Learner's rows of `truth`, the oldest batch first.
     reached: Sequence[Span] = ()  # The chunks that a Learner was seen to get, with rows or none.
+    # Set where a capture and a trainer's buffer were given together. `handed_on` is then the
+    # buffer's steps, and no RLlib is involved. If `is_captured` is False, `own` is a piece of the
+    # buffer that matched nothing.
+    pairing: Pairing | None = None
 
 
 class Episodes(Sequence[list[MultiAgentEpisode]]):
