@@ -91,6 +91,13 @@ _VIOLATIONS: dict[str, tuple[str, Severity, str]] = {
         'Put "__all__" into terminateds at every step: False until the whole episode terminates.',
     ),
     "no-progress": ("no-progress", "warning", _MOVE_ON),
+    "autoreset": (
+        "autoreset",
+        "error",
+        'Pass autoreset="same-step" if the env resets in the step that ends an episode, or if the '
+        "loop leaves its reset steps out. Otherwise store each done flag in the row of the step "
+        "that returned it, and as a copy.",
+    ),
     "no-seed": ("protocol", "info", "Let the env's reset take `seed` and `options`."),
 }
 _OTHER: tuple[str, Severity, str] = (
