@@ -22,6 +22,7 @@ from epviz.io.loader import load
 from epviz.live.recording import record
 from epviz.report.stills import episode_html as _episode_html
 from epviz.rllib.exchange import from_rllib, to_rllib
+from epviz.rollouts.splitting import from_rollout
 from epviz.tables.tabling import table
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 from epviz.views.advantages import advantages
@@ -44,6 +45,7 @@ __all__ = [
     "debug",
     "diff",
     "from_rllib",
+    "from_rollout",
     "input_dict",
     "load",
     "merge_view_requirements",

@@ -1,1 +1,1 @@
-"""Arrays of `[T, envs, ...]`, as any trainer has them, split into episodes."""
+"""A trainer's `[T, envs, ...]` arrays as episodes."""

@@ -1,0 +1,33 @@
+"""Where in a rollout an episode lay, and what the rollout did not show of it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from epviz.engine.chunks import Chunk
+
+PLACE = "epviz_rollout"
+"""The key in `custom_data`. It holds a plain dict, which opens without this module."""
+
+STAND_IN = {"stand_in": "The rollout lacks this observation, so the one before it is repeated."}
+"""The info of a last observation that was not seen."""
+
+
+class RolloutPlace(NamedTuple):
+    """Facts about a whole episode, which its copies, slices and files keep."""
+
+    rollout: str
+    env: int
+    first_row: int  # The row of env step 0.
+    autoreset: str  # As it was declared.
+    start_seen: bool  # Otherwise it may have begun before env step 0.
+    final_seen: bool  # No agent's last observation is a stand-in.
+    ending_known: bool  # Otherwise the source says "done", and not whether it was truncated.
+
+
+def place_of(chunk: Chunk) -> RolloutPlace | None:
+    """None for a chunk that came from no rollout."""
+    stored = chunk.custom_data.get(PLACE)
+    if not isinstance(stored, dict) or not stored.keys() >= set(RolloutPlace._fields):
+        return None
+    return RolloutPlace._make(stored[name] for name in RolloutPlace._fields)
