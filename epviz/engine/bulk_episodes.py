@@ -88,7 +88,7 @@ Life = tuple[Stock, int, Role, End | None]
 """A life's stock and its position there, whose it is, and how it ended."""
 
 
-class Outline(NamedTuple):
+class EpisodeFrame(NamedTuple):
     """An episode, less its data."""
 
     id_: str
@@ -99,7 +99,7 @@ class Outline(NamedTuple):
 
 
 def episodes_from(
-    outlines: Sequence[Outline], roles: Sequence[Role] | None, device: Device
+    outlines: Sequence[EpisodeFrame], roles: Sequence[Role] | None, device: Device
 ) -> Iterator[Chunk]:
     """Without `roles` they are single-agent episodes, each of one life that has no gaps."""
     like = None if roles is None else _blank(roles)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.rollouts.layouts import Group, Mask
+from epviz.rollouts.layouts import AgentGroup, Mask
 
 Cells = NDArray[np.intp]
 
@@ -36,7 +36,7 @@ class Extents(NamedTuple):
     resets: Cells  # The cells that are no steps, since the env was reset in them.
 
 
-class Marks:
+class MaskIndex:
     """The positions at which a mask holds, to search in bulk."""
 
     def __init__(self, mask: Mask) -> None:
@@ -56,7 +56,7 @@ def by_cell(mask: Mask) -> Mask:
     return mask.T.reshape(*mask.shape[2:], mask.shape[0] * mask.shape[1])
 
 
-def extents_of(groups: Sequence[Group], edges: Edges, next_step: bool, lone: bool) -> Extents:
+def extents_of(groups: Sequence[AgentGroup], edges: Edges, next_step: bool, lone: bool) -> Extents:
     steps = len(edges.starts)
     acted = np.concatenate([by_cell(group.acted) for group in groups])
     flagged = np.concatenate([by_cell(group.terminated | group.truncated) for group in groups])
@@ -85,7 +85,7 @@ def extents_of(groups: Sequence[Group], edges: Edges, next_step: bool, lone: boo
     if any(group.active is not None for group in groups):
         # Rows in which nothing happens are padding, if they come before an episode's first step.
         paid = [by_cell(group.paid).any(0) for group in groups if group.paid is not None]
-        busy = Marks(np.any([acted.any(0), *paid], axis=0))
+        busy = MaskIndex(np.any([acted.any(0), *paid], axis=0))
         first = busy.next(first)
         if lone:
             last = np.where(ended, stop, busy.at[busy.rank(stop) - 1] + 1)
@@ -115,7 +115,11 @@ def _last_deaths(acted: Mask, flagged: Mask, breaks: Mask, skips: Mask, next_ste
     """
     agents, size = acted.shape
     lanes = np.arange(agents) * size
-    actions, flags, everyone = Marks(acted), Marks(flagged), Marks(flagged.all(0))
+    actions, flags, everyone = (
+        MaskIndex(acted),
+        MaskIndex(flagged),
+        MaskIndex(np.asarray(flagged.all(0))),
+    )
     # A flag that stays up for an agent that does not act says that the episode goes on.
     lingers = np.zeros(size + 1, bool)
     lingers[: size - 1] = (flagged[:, :-1] & flagged[:, 1:] & ~acted[:, 1:]).any(0) & ~breaks[1:]

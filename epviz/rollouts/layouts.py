@@ -16,7 +16,7 @@ from epviz.engine.values import freeze, leaves_of, path_text, rebuild, zip_leave
 Mask = NDArray[np.bool_]
 
 
-class Group(NamedTuple):
+class AgentGroup(NamedTuple):
     """Agents whose values have the same shapes. Masks are on the host, with an axis of agents."""
 
     roles: Sequence[Role]
@@ -114,7 +114,7 @@ def group_of(
     active: Any = None,
     outputs: Any = None,
     infos: Any = None,
-) -> Group:
+) -> AgentGroup:
     """Checks the arguments of `from_rollout`. Without `has_agents` they lack the agents' axis."""
     rewards = _rewards(array_of("rewards", rewards), len(roles) if has_agents else None)
     axes = Axes(rewards.shape[0], rewards.shape[1], len(roles) if has_agents else None)
@@ -128,7 +128,7 @@ def group_of(
             f"{type(outputs).__name__}."
         )
     named = () if outputs is None else outputs.items()
-    return Group(
+    return AgentGroup(
         roles,
         observations,
         next_observations,
@@ -181,7 +181,7 @@ def host_flags(name: str, given: Any) -> Mask:
     return np.asarray(flags, bool)
 
 
-def device_among(groups: Iterable[Group]) -> Device:
+def device_among(groups: Iterable[AgentGroup]) -> Device:
     """That of the tensors, or None. Whatever is on the host joins those on an accelerator."""
     parts = [(g.observations, g.next_observations, g.actions, g.outputs, g.rewards) for g in groups]
     devices = {leaf.device for leaf in leaves_of(parts) if leaves.is_tensor(leaf)}

@@ -12,10 +12,10 @@ from epviz.engine import leaves
 from epviz.engine.bulk_episodes import Life, Stock, Strand
 from epviz.engine.errors import Violation, violation
 from epviz.engine.leaves import Array, Device
-from epviz.engine.track import End
 from epviz.engine.values import leaves_of, map_leaves, zip_leaves
-from epviz.rollouts.boundaries import Cells, Extents, Marks, by_cell
-from epviz.rollouts.layouts import Group, Mask, gathered
+from epviz.engine.view import End
+from epviz.rollouts.boundaries import Cells, Extents, MaskIndex, by_cell
+from epviz.rollouts.layouts import AgentGroup, Mask, gathered
 from epviz.rollouts.places import STAND_IN
 
 
@@ -26,7 +26,7 @@ class Lifespans:
     have an item for each life, by agent and then episode.
     """
 
-    def __init__(self, group: Group, extents: Extents, lone: bool) -> None:
+    def __init__(self, group: AgentGroup, extents: Extents, lone: bool) -> None:
         self.group, self.shape = group, group.terminated.shape
         self._acted, self._flagged = (
             by_cell(group.acted),
@@ -35,7 +35,7 @@ class Lifespans:
         agents, cells = self._acted.shape
         paid = np.broadcast_to(True if group.paid is None else group.paid, self.shape)
         self._paid = by_cell(paid)
-        self._actions, self._events = Marks(self._acted), Marks(self._acted | self._paid)
+        self._actions, self._events = MaskIndex(self._acted), MaskIndex(self._acted | self._paid)
 
         agent, episode = np.divmod(np.arange(agents * len(extents.first)), len(extents.first))
         first, stop = (agent * cells + edge[episode] for edge in (extents.first, extents.stop))
@@ -47,7 +47,7 @@ class Lifespans:
         self._first, self._stop = first[there], stop[there]
         self._joined, self._since = joined[there], since[there]
 
-        died = Marks(self._flagged).next(self._joined)
+        died = MaskIndex(self._flagged).next(self._joined)
         self._last = np.minimum(died, self._stop - 1)
         self.ended = (died < self._stop) | extents.ended[self.episode]
         self.is_last = self._last == self._stop - 1  # It is there in the episode's last step.
@@ -93,14 +93,14 @@ class Lifespans:
             return map_leaves(lambda leaf: leaves.move(gathered(leaf, index), device), nest)
 
         spots, act_bounds = _spans(self._actions, *self._ranks)
-        at, act_t = self._index(spots), spots - np.repeat(self._first, self._counts)
-        actions = Strand(take(group.actions, at), act_t, act_bounds)
+        at, act_times = self._index(spots), spots - np.repeat(self._first, self._counts)
+        actions = Strand(take(group.actions, at), act_times, act_bounds)
         outputs = {key: take(part, at) for key, part in group.outputs.items()}
 
         events = self._events
         paid, bounds = _spans(events, events.rank(self._since), events.rank(self._last + 1))
-        reward_t = paid + 1 - np.repeat(self._first, np.diff(bounds))
-        rewards = Strand(take(group.rewards, self._reward_index(paid)), reward_t, bounds)
+        reward_times = paid + 1 - np.repeat(self._first, np.diff(bounds))
+        rewards = Strand(take(group.rewards, self._reward_index(paid)), reward_times, bounds)
 
         # A life that is closed has one more observation, after its last action.
         closed, after = self._closed, act_bounds[1:][self._closed]
@@ -112,8 +112,8 @@ class Lifespans:
         if group.next_observations is not None:
             pairs = [seen, take(group.next_observations, last)]
             seen = zip_leaves(lambda pair: _overwritten(pair[0], finals, pair[1]), pairs)
-        obs_t = _inserted(after, act_t, (self._last + 1 - self._first)[closed])
-        observations = Strand(seen, obs_t, act_bounds + np.append(0, np.cumsum(closed)))
+        obs_times = _inserted(after, act_times, (self._last + 1 - self._first)[closed])
+        observations = Strand(seen, obs_times, act_bounds + np.append(0, np.cumsum(closed)))
 
         infos = None
         if group.infos is not None:
@@ -144,7 +144,9 @@ class Lifespans:
         if self.is_last.all():
             return
         stray = self._acted & ~self._flagged & (group.active is not None)
-        marks = Marks(stray | (self._paid & (group.paid is not None and not group.shares_rewards)))
+        marks = MaskIndex(
+            stray | (self._paid & (group.paid is not None and not group.shares_rewards))
+        )
         starts, stops = marks.rank(self._last + 1), marks.rank(self._stop)
         for life in np.flatnonzero(starts < stops):
             spots, first = marks.at[starts[life] : stops[life]], int(self._first[life])
@@ -159,7 +161,7 @@ class Lifespans:
             yield int(self.episode[life]), violation("after-done", agent, env_t, problem, data)
 
 
-def _spans(marks: Marks, starts: Cells, stops: Cells) -> tuple[Cells, Cells]:
+def _spans(marks: MaskIndex, starts: Cells, stops: Cells) -> tuple[Cells, Cells]:
     """The marks of several ranges of ranks, end to end, and the bounds between the ranges."""
     counts = stops - starts
     bounds = np.append(0, np.cumsum(counts))

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.engine import leaves
-from epviz.engine.bulk_episodes import Life, Outline, Role, episodes_from
+from epviz.engine.bulk_episodes import Life, EpisodeFrame, Role, episodes_from
 from epviz.engine.chunks import Chunk, note_violations
 from epviz.engine.errors import AgentID, Violation, violation
 from epviz.engine.spaces import space_for
 from epviz.rollouts.boundaries import Edges, Extents, extents_of
-from epviz.rollouts.layouts import Axes, Group, device_among, group_of
+from epviz.rollouts.layouts import Axes, AgentGroup, device_among, group_of
 from epviz.rollouts.lifespans import Lifespans
 from epviz.rollouts.places import PLACE, RolloutPlace
 from epviz.wording import LONE_AGENT
@@ -27,12 +27,15 @@ NEXT_STEP, SAME_STEP = "next-step", "same-step"
 _MODES = {NEXT_STEP: NEXT_STEP, SAME_STEP: SAME_STEP, "NextStep": NEXT_STEP, "SameStep": SAME_STEP}
 
 
-class Piece(NamedTuple):
+class RolloutPiece(NamedTuple):
     """An episode, with the env and the rows of the rollout that are its steps."""
 
     chunk: Chunk
     env: int
     rows: range
+
+
+Piece = RolloutPiece
 
 
 def from_rollout(
@@ -127,7 +130,7 @@ def split(
     breaks: Any = None,
     id_prefix: str | None = None,
     endings_known: bool = True,
-) -> list[Piece]:
+) -> list[RolloutPiece]:
     """`from_rollout` for the readers of other libraries' data.
 
     Args:
@@ -154,7 +157,7 @@ def split(
         outputs=outputs,
         infos=infos,
     )
-    axes = Axes(*group.terminated.shape[:2], None)
+    axes = Axes(len(group.rewards), group.rewards.shape[1], None)
     edges = Edges(
         None if done is None else axes.flags("done", done)[..., 0],
         axes.env_flags("starts", starts),
@@ -165,13 +168,13 @@ def split(
 
 
 def split_groups(
-    groups: Sequence[Group],
+    groups: Sequence[AgentGroup],
     edges: Edges,
     autoreset: str,
     lone: bool,
     id_prefix: str | None = None,
     endings_known: bool = True,
-) -> list[Piece]:
+) -> list[RolloutPiece]:
     """The same for several groups of agents in the same envs. `lone` is one agent with no id."""
     mode, device = _mode(autoreset), device_among(groups)
     if not edges.starts.size:
@@ -197,7 +200,7 @@ def split_groups(
     envs, rows = (part.tolist() for part in np.divmod(extents.first, len(edges.starts)))
     sizes = (extents.stop - extents.first).tolist()
     ids = [f"{rollout}-{env}-{row}" for env, row in zip(envs, rows, strict=True)]
-    outlines = list(map(Outline, ids, sizes, terminated.tolist(), truncated.tolist(), lives))
+    outlines = list(map(EpisodeFrame, ids, sizes, terminated.tolist(), truncated.tolist(), lives))
     single = lone and not spans[0].has_gaps  # Only a multi-agent episode has two clocks.
     roles = None if single else [role for group in groups for role in group.roles]
     chunks = list(episodes_from(outlines, roles, device))
@@ -206,18 +209,18 @@ def split_groups(
     for chunk, env, row, size, facts in zip(chunks, envs, rows, sizes, seen, strict=True):
         place = rollout, env, row, mode, *facts, endings_known
         chunk.custom_data[PLACE] = dict(zip(RolloutPlace._fields, place, strict=True))
-        pieces.append(Piece(chunk, env, range(row, row + size)))
+        pieces.append(RolloutPiece(chunk, env, range(row, row + size)))
     for episode, problem in chain(*(s.after_done() for s in spans), _busy_resets(groups, extents)):
         note_violations(chunks[episode], [problem])
     return pieces
 
 
-def _busy_resets(groups: Sequence[Group], extents: Extents) -> Iterator[tuple[int, Violation]]:
+def _busy_resets(groups: Sequence[AgentGroup], extents: Extents) -> Iterator[tuple[int, Violation]]:
     """By episode, the rows that were declared to be resets but have a reward or a flag."""
     steps = len(groups[0].terminated)
     envs, rows = np.divmod(extents.resets, steps)
     for group in groups:
-        flagged = (group.terminated[rows, envs] | group.truncated[rows, envs]).any(1)
+        flagged: Any = (group.terminated[rows, envs] | group.truncated[rows, envs]).any(1)
         paid = np.zeros_like(flagged) if group.paid is None else group.paid[rows, envs].any(1)
         for at in np.flatnonzero(flagged | paid):
             row, env = int(rows[at]), int(envs[at])
