@@ -16,6 +16,7 @@ from epviz.checks import (
     monotony,
     payloads,
     repeats,
+    resets,
     rewards,
     runners,
     structure,
@@ -52,6 +53,7 @@ CHECKS: list[Check] = [
     trained_steps.as_sampled,
 ]
 RUN_CHECKS: list[type[RunCheck]] = [
+    resets.Resets,
     monotony.Monotony,
     repeats.Repeats,
     time_limits.TimeLimits,
