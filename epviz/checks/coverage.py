@@ -11,6 +11,7 @@ from epviz.checks.fidelity import rewriting_pieces
 from epviz.engine.view import ChunkView, Provenance
 from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Span
+from epviz.rollouts.places import place_of
 from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
@@ -18,6 +19,9 @@ ENV_STEPS, CHUNKS, INPUTS = "env steps", "RLlib's chunks", "model inputs"
 BATCHES = "the Learner's batches"
 STAGES = ENV_STEPS, CHUNKS, INPUTS, BATCHES
 """The places that a step passes on its way into training."""
+STORED, TRAIN_BATCHES = "stored steps", "train batches"
+OTHER_STAGES = ENV_STEPS, STORED, INPUTS, TRAIN_BATCHES
+"""The same with any other trainer. A rollout, a buffer or a dataset holds stored steps."""
 ENDINGS = "episode endings"
 
 _WAITING = "RLlib has handed on nothing of {}."
@@ -33,6 +37,28 @@ _PIECES = "The run has learner pieces of its own. What they do to {} was not see
 _REWRITTEN = "Env-to-module pieces may rewrite the observations of {}, so those were not compared."
 _THINNED = "The capture left episodes out, as `every` asked, so it speaks only for {}."
 _ROTATED = "The start of the run was rotated away to stay within max_bytes, so it was not checked."
+
+_OTHER = "another trainer's"
+_START_UNSEEN = "The start of {} was not seen, so some steps may be missing."
+_FINAL_UNSEEN = "The final observation of {} is not stored, so the one before it stands in."
+_ENDING_UNKNOWN = "The source does not say whether {} terminated or ran out of time."
+_PART_STORED = "Only some steps of {} are in the buffer."
+_UNMATCHED = "Some stored steps of {} were not found in the capture, so they were not compared."
+_AMBIGUOUS = "Some stored steps of {} fit the capture in several places, and were not compared."
+_RESCALED = {
+    name: f"The buffer has other {name} than the env gave in {{}}, as after normalising, so those "
+    "were not compared."
+    for name in ("observations", "rewards")
+}
+_OF_OTHERS = (
+    _START_UNSEEN,
+    _FINAL_UNSEEN,
+    _ENDING_UNKNOWN,
+    _PART_STORED,
+    _UNMATCHED,
+    _AMBIGUOUS,
+    *_RESCALED.values(),
+)
 
 
 @dataclass
@@ -64,14 +90,26 @@ class Coverage:
     @property
     def seen(self) -> list[str]:
         """The stages that were recorded for every episode that has reached them."""
-        due = self.episodes - self.facts[_WAITING]
+        others = self.facts[_OTHER]
+        due = self.episodes - self.facts[_WAITING] - others
         fed = due - self.facts[_UNFED] - self.facts[_EVALUATED]
-        reached = {ENV_STEPS: self.episodes, BATCHES: fed}
-        return [stage for stage in STAGES if self.facts[stage] >= max(reached.get(stage, due), 1)]
+        reached = {ENV_STEPS: self.episodes, CHUNKS: due, INPUTS: due + others, BATCHES: fed}
+        return [s for s in self._stages if self.facts[s] >= max(reached.get(s, others), 1)]
+
+    @property
+    def _stages(self) -> tuple[str, ...]:
+        if self.is_of_other_trainer:
+            return OTHER_STAGES
+        return (*STAGES, STORED, TRAIN_BATCHES) if self.facts[_OTHER] else STAGES
+
+    @property
+    def is_of_other_trainer(self) -> bool:
+        """Whether all is from a wrapper's capture, a rollout, a buffer or a dataset."""
+        return 0 < self.facts[_OTHER] == self.episodes
 
     @property
     def not_seen(self) -> list[str]:
-        missing = [stage for stage in STAGES if stage not in self.seen]
+        missing = [stage for stage in self._stages if stage not in self.seen]
         return missing + [ENDINGS] * (not self.facts[ENDINGS])
 
     @property
@@ -81,6 +119,11 @@ class Coverage:
     @property
     def lacks_start(self) -> bool:
         return bool(self.facts[_MIDWAY])
+
+    @property
+    def may_lack_start(self) -> bool:
+        """Whether it is not known to begin with a reset, as a rollout's first episodes are not."""
+        return self.lacks_start or bool(self.facts[_START_UNSEEN])
 
     @property
     def is_waiting(self) -> bool:
@@ -107,6 +150,8 @@ class Coverage:
         """What can be said of a reward that is in a chunk, and was not seen at a Learner."""
         if self.is_replay:
             return "handed on in the replay"
+        if self.facts[STORED]:
+            return "stored"
         return "handed on" if self.is_of_rllib else "kept"
 
     @property
@@ -114,7 +159,7 @@ class Coverage:
         """What else could not be checked, in sentences."""
         texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
         kinds = _REPLAYED, _MIDWAY, _PARTED, _WAITING, _UNFINISHED, _PIECES, _REWRITTEN, _THINNED
-        texts |= {kind: kind for kind in (_ROTATED, *kinds)}
+        texts |= {kind: kind for kind in (_ROTATED, *kinds, *_OF_OTHERS)}
         texts |= {kind: kind for kind in (_UNFED, _PART_FED, _COUNTED) if self.is_of_learner}
         found = [text.format(self._some(n)) for f, text in texts.items() if (n := self.facts[f])]
         return found + [f"A rule was not tried in full. {text}" for text in self.absent]
@@ -134,6 +179,8 @@ class Coverage:
         how = {CHUNKS: " (see epviz.rllib.capture)"} if not self.is_of_rllib else {}
         if ENV_STEPS in self.seen and CHUNKS in self.seen:
             how = {INPUTS: " (capture with model_inputs=True)"}
+        if self.is_of_other_trainer:
+            how = {ENV_STEPS: " (see epviz.capture)"}
         return f"Not seen: {', '.join(stage + how.get(stage, '') for stage in self.not_seen)}."
 
 
@@ -145,6 +192,8 @@ def rotated_away() -> Coverage:
 def coverage_of(record: EpisodeRecord) -> Coverage:
     truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
     settings = settings_of(record.truth[0])
+    if is_of_other_trainer(record):
+        return _of_other_trainer(record, truth, handed_on)
     # Offline files and RLlib's chunks are its account of the env's steps, and not the env's own.
     second_hand = settings.handed_on or any(
         chunk.inferred or chunk.provenance.by_rllib or chunk.provenance is Provenance.IMPORTED
@@ -176,6 +225,37 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
         _THINNED: settings.every > 1 and not replayed,
         _ROTATED: settings.rotated and not replayed,
     }
+    return Coverage(1, Counter(compress(facts, facts.values())))
+
+
+def is_of_other_trainer(record: EpisodeRecord) -> bool:
+    """Whether it is known that no RLlib is behind an episode. A replay of it is RLlib's."""
+    first = record.truth[0]
+    is_other = record.pairing or place_of(first) or settings_of(first).trainer_unknown
+    return bool(is_other) and not (record.is_replay or ChunkView(first).provenance.replayed)
+
+
+def _of_other_trainer(
+    record: EpisodeRecord, truth: list[ChunkView], stored: list[ChunkView]
+) -> Coverage:
+    settings, place = settings_of(record.truth[0]), place_of(record.truth[0])
+    pairing, has_ended = record.pairing, any(chunk.is_done for chunk in truth)
+    facts = {
+        _OTHER: True,
+        ENV_STEPS: settings.trainer_unknown,
+        STORED: stored or not settings.trainer_unknown,
+        ENDINGS: has_ended,
+        _MIDWAY: truth[0].start > 0,
+        _START_UNSEEN: place and not place.start_seen and not truth[0].start,
+        _FINAL_UNSEEN: place and not place.final_seen,
+        _ENDING_UNKNOWN: place and has_ended and not place.ending_known,
+        _PART_STORED: stored and _lacks_some(truth, merged([(c.start, c.stop) for c in stored])),
+        _UNMATCHED: pairing and pairing.unmatched and not pairing.is_ambiguous,
+        _AMBIGUOUS: pairing and pairing.unmatched and pairing.is_ambiguous,
+        _THINNED: settings.every > 1,
+        _ROTATED: settings.rotated,
+    }
+    facts |= {text: pairing and name in pairing.not_compared for name, text in _RESCALED.items()}
     return Coverage(1, Counter(compress(facts, facts.values())))
 
 

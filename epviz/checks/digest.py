@@ -14,13 +14,14 @@ from epviz.checks.distributions import choices_of
 from epviz.checks.fed_steps import FedSteps
 from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
-from epviz.engine.chunks import Chunks
+from epviz.engine.chunks import Chunk, Chunks
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
 from epviz.engine.values import NUMBERS, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, ChunkView, End, Values
 from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Floats
+from epviz.rollouts.places import place_of
 
 MAX_COMPONENTS = 8
 """Of an action that is a vector. Further ones are left out."""
@@ -92,7 +93,7 @@ def digest_of(chunks: Chunks, fed: FedSteps | None = None) -> Digest:
         length, reached = length + view.stop - max(view.start, reached), view.stop
     total = sum(agent.total_reward for agent in agents) + 0.0
     frames = len({env_t for view in views for env_t, _ in view.film if env_t >= view.start})
-    return Digest(length, total, _ending(views[-1]), agents, learning, frames)
+    return Digest(length, total, _ending(views[-1], chunks[0]), agents, learning, frames)
 
 
 def _learnt(life: AgentView, steps: range, fed: FedSteps | None) -> dict[str, Floats]:
@@ -177,9 +178,11 @@ def scalars_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from scalars_in(name, to_host(value).item())
 
 
-def _ending(end: End | ChunkView | None) -> str:
+def _ending(end: End | ChunkView | None, chunk: Chunk) -> str:
     if end is None or not (end.terminated or end.truncated):
         return "unfinished"
+    if (place := place_of(chunk)) and not place.ending_known:
+        return "done"
     return "terminated" if end.terminated else "truncated"
 
 
@@ -221,7 +224,8 @@ def _agent(lives: list[AgentView], parts: list[dict[str, Floats]]) -> AgentDiges
     means = {name: total / count for name, (total, count) in sums.items()}
     known = [part["trained"] for part in parts if "trained" in part]
     fates = int(sum(map(np.count_nonzero, known))), length - sum(map(len, known))
-    facts = length, paid, _ending(end), means | last, actions, _learning(parts), _fit(parts), fates
+    ending = _ending(end, lives[0].episode)
+    facts = length, paid, ending, means | last, actions, _learning(parts), _fit(parts), fates
     return AgentDigest(lives[0].id, lives[-1].module_id, *facts)
 
 

@@ -63,10 +63,11 @@ class Examiner:
             findings = worst_first([*findings, *broken_rules(own, self.rules)])
             coverage.add(names_sought(self.rules.values()))
         spans = {(chunk.env_t_started, chunk.env_t) for chunk in own}
+        has_rllibs = record.is_captured and not coverage.is_of_other_trainer
         return Outcome(
             entries[0].episode_id,
             findings,
-            chunks=len(record.handed_on if record.is_captured else own),
+            chunks=len(record.handed_on if has_rllibs else own),
             env_steps=sum(stop - start for start, stop in spans),
             coverage=coverage,
             misfit=None if misfit is None else str(misfit),

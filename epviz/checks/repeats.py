@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from epviz.checks.across import MAX_FOLLOWED, Basis, RunCheck
 from epviz.checks.findings import Evidence, Finding
 from epviz.checks.sightings import Table, actors, fingerprint, table_of
+from epviz.rollouts.places import place_of
 from epviz.sources import Episodes
 from epviz.wording import count
 
@@ -94,7 +95,8 @@ class Repeats(RunCheck):
     @staticmethod
     def note(episode: Evidence) -> Any:
         settings, last = episode.settings, episode.chunks[-1]
-        if settings.evaluation or episode.chunks[0].start:
+        place = place_of(last.episode)
+        if settings.evaluation or episode.chunks[0].start or (place and not place.start_seen):
             return None
         start = sight = actions = 0
         at_start: list[float] = []

@@ -11,6 +11,7 @@ import numpy as np
 from epviz.checks.across import Basis, RunCheck
 from epviz.checks.findings import Evidence, Finding
 from epviz.checks.sightings import Table, actors, fingerprint, table_of
+from epviz.rollouts.places import place_of
 from epviz.sources import Episodes
 
 if TYPE_CHECKING:
@@ -52,6 +53,10 @@ class TimeLimits(RunCheck):
         last = episode.chunks[-1]
         if episode.settings.evaluation or last.stop < MIN_LENGTH:
             return None
+        if (place := place_of(last.episode)) and not place.ending_known:
+            return None
+        if place and not place.start_seen:  # It is at least this long.
+            return last.stop, False, None
         if not last.terminated:
             return last.stop, last.truncated, None
         clocks, sight, told = 0, 0, False

@@ -235,12 +235,8 @@ def _cells(run: RunFacts, name: str, rows: Positions, live: bool) -> list[Conten
         ]
     texts = run.table[name].array.take(rows).to_numpy(object, na_value=None).tolist()
     if name == "ending":  # Else a part's length and return would pass for the episode's.
-        outcomes = (run.outcomes[at] for at in rows)
-        cut = (one is not None and one.coverage.lacks_start for one in outcomes)
-        return [
-            (text, muted(", start missing") * is_cut)
-            for text, is_cut in zip(texts, cut, strict=True)
-        ]
+        starts = (_about_start(run.outcomes[at]) for at in rows)
+        return list(zip(texts, starts, strict=True))
     if name != "findings":
         return [None if text is None else shorten(str(text), 28) for text in texts]
     severities = {g.first.code: g.first.severity for g in run.verdicts[None].summary.groups()[::-1]}
@@ -254,6 +250,12 @@ def _cells(run: RunFacts, name: str, rows: Positions, live: bool) -> list[Conten
         ranks = list(SIGNS).index  # A code is no worse here than the episode's worst finding.
         cells.append([(_code(max(severities[c], worst, key=ranks), c), " ") for c in text.split()])
     return cells
+
+
+def _about_start(outcome: Outcome | None) -> Markup:
+    if outcome is None or not outcome.coverage.may_lack_start:
+        return Markup()
+    return muted(", start missing" if outcome.coverage.lacks_start else ", start not seen")
 
 
 def _why_unchecked(outcome: Outcome | None) -> Markup:

@@ -137,7 +137,7 @@ class RunFacts:
         """Whether each episode was seen from its reset to its end."""
         codes, endings = self.codes("ending")
         is_over = np.array([*(ending != "unfinished" for ending in endings), False])[codes]
-        begun = [one is not None and not one.coverage.lacks_start for one in self.outcomes]
+        begun = [one is not None and not one.coverage.may_lack_start for one in self.outcomes]
         return np.asarray(is_over & np.array(begun, bool))
 
     @cached_property

@@ -58,8 +58,10 @@ def _is_on_b(session: Session) -> bool:
 def _books(session: Session, other: bool) -> _Books:
     record = session.state.record(other)
     truth, handed_on = (list(map(ChunkView, side)) for side in (record.truth, record.handed_on))
-    sides = (handed_on, truth) if record.is_captured or record.is_replay else (truth, [])
-    return _Books(*sides, coverage_of(record), FedSteps(record), {})
+    coverage = coverage_of(record)
+    has_sides = handed_on if coverage.is_of_other_trainer else record.is_captured
+    sides = (handed_on, truth) if has_sides or record.is_replay else (truth, [])
+    return _Books(*sides, coverage, FedSteps(record), {})
 
 
 def render(session: Session) -> Markup:
@@ -81,7 +83,7 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     agents = [agent for agent in shown if agent in known]
     first = agents.index(current) // MAX_AGENTS * MAX_AGENTS if current in agents else 0
     accounts = {agent: books.account(agent) for agent in agents[first : first + MAX_AGENTS]}
-    waiting = "+ not handed on" if books.coverage.is_behind else "+ hanging"
+    waiting = f"+ {_waiting(books)}"
     heads = {Fate.HANDED_ON: f"= {books.coverage.fate}", Fate.HANGING: waiting}
     if books.coverage.is_of_learner:
         heads = {Fate.TRAINED: "= trained on", Fate.HANGING: waiting}
@@ -132,16 +134,22 @@ def _amount(reward: float) -> str:
     return f"{reward + 0.0:,.0f}" if 1e7 <= abs(reward) < 1e15 else f"{reward + 0.0:,.7g}"
 
 
+def _waiting(books: _Books) -> str:
+    if books.coverage.is_of_other_trainer and books.truth:
+        return "not in the buffer"
+    return "not handed on" if books.coverage.is_behind else "hanging"
+
+
 def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
     if fate is Fate.LOST:
         return markup.bad("✗ lost")
     if fate is Fate.CHANGED:
-        return markup.bad("✗ handed on as another reward")
+        verb = "stored" if books.coverage.is_of_other_trainer else "handed on"
+        return markup.bad(f"✗ {verb} as another reward")
     if fate is Fate.ELSEWHERE:
         return markup.bad("in another episode of RLlib's")
     if fate is Fate.HANGING:
-        unsent = books.coverage.is_behind
-        return markup.tag("span", "epviz-hanging", "… not handed on" if unsent else "… hanging")
+        return markup.tag("span", "epviz-hanging", f"… {_waiting(books)}")
     if fate is Fate.DROPPED:
         return markup.muted("its module was not trained")
     said = "trained on" if fate is Fate.TRAINED else books.coverage.fate

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from epviz.checks import Finding, ledger
+from epviz.checks.coverage import is_of_other_trainer
 from epviz.checks.fed_steps import FedSteps
 from epviz.checks.ledger import Fate
 from epviz.debugger.session.operations import Chunks, Concat, Operation, Rerun, Slice
@@ -19,6 +20,7 @@ from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
 _UNSETTLING = "discarded-steps", "missed-reset", "autoreset", "changed-reward", "rllib-exception"
+_MISSTORED = *_UNSETTLING, "lost-transition", "changed-observation", "changed-action"
 _WORDS = {
     Fate.TRAINED: "trained on",
     Fate.DROPPED: "of a module that was not trained",
@@ -114,6 +116,8 @@ def with_losses(
     edit = "" if balance.balanced is None else f" · your edit: {balance.text}"
     if not (record.handed_on or record.is_captured):
         return Balance(label + balance.text, balance.balanced)
+    if is_of_other_trainer(record):
+        return _in_the_buffer(balance, record, findings, edit)
     if findings is None:
         return Balance(
             f"{label}RLlib's chunks are not checked yet{edit}", balance.balanced and None
@@ -133,6 +137,20 @@ def with_losses(
     rewards = f" and reward {lost}" if lost else ""
     actions = count(sum(finding.count for finding in losses), "transition")
     return Balance(f"{label}RLlib lost {actions}{rewards}{edit}", False)
+
+
+def _in_the_buffer(
+    balance: Balance, record: EpisodeRecord, findings: Sequence[Finding] | None, edit: str
+) -> Balance:
+    """Of a wrapper's capture. A step that is in no buffer that was given is no loss."""
+    if not record.handed_on:
+        return balance
+    if findings is None:
+        return Balance(f"the stored steps are not checked yet{edit}", balance.balanced and None)
+    if codes := dict.fromkeys(f.code for f in findings if f.code in _MISSTORED):
+        text = f"the stored steps are not what the env did ({', '.join(codes)})"
+        return Balance(text + edit, False)
+    return balance
 
 
 def _at_the_learner(balance: Balance, record: EpisodeRecord, fed: FedSteps, edit: str) -> Balance:

@@ -109,7 +109,7 @@ class State(Viewport):
             record, shown = compared, list(beneath.chunks)
         if not self.history.done:
             return record
-        if coverage_of(record).is_of_rllib:
+        if record.handed_on or coverage_of(record).is_of_rllib:
             return record._replace(own=shown)
         return EpisodeRecord(shown, shown)
 
@@ -283,7 +283,7 @@ class State(Viewport):
         if other is not None:
             above, below = self.side_names
             beneath = Beneath(other.own, below, above, is_another=True, learning=Learnt(other))
-        if coverage_of(record).is_of_rllib:
+        if record.handed_on or coverage_of(record).is_of_rllib:
             beneath = beneath._replace(truth=record.truth)
         is_same = records is getattr(self, "_records", None)
         learnings = self.lanes.learnings if is_same else [Learnt(record)]
