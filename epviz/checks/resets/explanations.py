@@ -97,7 +97,9 @@ def _signs(suspicion: Suspicion, basis: Basis) -> str:
     is_start = suspicion.bug in (ResetBug.AS_TRANSITION, ResetBug.EARLY)
     step, signs = "first step" if is_start else "last step", []
     if suspicion.is_chained:
-        own, other = ("first", "last of the episode before") if is_start else ("last", "first of the next")
+        own, other = (
+            ("first", "last of the episode before") if is_start else ("last", "first of the next")
+        )
         signs.append(f"the {own} observation is exactly the {other}")
     if suspicion.spot is not None:
         signs.append(f"the observations jump in the {_STEPS[suspicion.spot]}")

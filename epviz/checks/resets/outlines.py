@@ -98,7 +98,8 @@ def outline_of(episode: Evidence) -> Outline | None:
         paid = rewards_of(one, one.steps)
         unpaid &= False if paid is None else paid == 0
     first, middle, last = (
-        fingerprint(_seen(lives, shown[at : at + 1])) for at in (0, (len(shown) - 1) // 2, len(shown) - 1)
+        fingerprint(_seen(lives, shown[at : at + 1]))
+        for at in (0, (len(shown) - 1) // 2, len(shown) - 1)
     )
     start = head.start if place is None else place.first_row
     return Outline(
@@ -128,7 +129,9 @@ def _in_step(episode: Evidence) -> list[AgentView]:
         return lives
     lead = min(lives, key=lambda life: (life.env_t(life.steps.start), -len(life.steps)))
     times = lead.observed_at()
-    return [one for one in lives if one.steps == lead.steps and np.array_equal(one.observed_at(), times)]
+    return [
+        one for one in lives if one.steps == lead.steps and np.array_equal(one.observed_at(), times)
+    ]
 
 
 def _seen(lives: list[AgentView], steps: range) -> Table:

@@ -76,7 +76,9 @@ class _Signs:
         self._path = np.concatenate([before[:, HEAD : HEAD + TAIL], after[:, :HEAD]], 1)
         self._moved = sizes(np.diff(self._path, axis=1), self._usual)
         # How far a start is from the end of another episode, with which it has nothing to do.
-        self._apart = sizes(after[:, 0] - np.roll(self._path[:, TAIL - 1], self.size // 2, 0), self._usual)
+        self._apart = sizes(
+            after[:, 0] - np.roll(self._path[:, TAIL - 1], self.size // 2, 0), self._usual
+        )
 
     def jump(self, spot: Spot) -> float:
         """That this step is the largest around the seam."""
@@ -89,13 +91,18 @@ class _Signs:
     def narrowing(self, spot: Spot) -> float:
         """That this step leads from all over the place into a small region, as many resets do."""
         spread = (sizes(self._path - self._path.mean(0), self._usual) ** 2).mean(0)
-        return self.size - 1.0 if self.size > 3 and 4 * spread[spot + 1] + 1e-9 < spread[spot] else 0.0
+        return (
+            self.size - 1.0 if self.size > 3 and 4 * spread[spot + 1] + 1e-9 < spread[spot] else 0.0
+        )
 
     def unpaid(self, spot: Spot) -> float | None:
         """That the first or last step pays 0. None if it does not."""
         outlines = [seam.after if spot is Spot.FIRST else seam.before for seam in self.seams]
         hits = sum(one.unpaid[0 if spot is Spot.FIRST else 2] for one in outlines)
-        zeros, steps = sum(o.unpaid[1] for o in outlines), sum(max(o.steps - 2, 0) for o in outlines)
+        zeros, steps = (
+            sum(o.unpaid[1] for o in outlines),
+            sum(max(o.steps - 2, 0) for o in outlines),
+        )
         chance = (zeros + 0.5) / (steps + 1)
         if hits < 0.95 * self.size:
             return None
