@@ -56,7 +56,7 @@ def capture(folder: Path, episodes: int) -> None:
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 
-    from epviz.rllib.capturing import writer
+    from epviz.io.formats.capture import writer
     from notebooks.make_capture import Nim
 
     writer.BURST = episodes  # A file for each sample, as when there is training in between.

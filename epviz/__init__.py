@@ -26,6 +26,7 @@ from epviz.rollouts.splitting import from_rollout
 from epviz.tables.tabling import table
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
 from epviz.views.advantages import advantages
+from epviz.wrappers.capturing import capture
 
 if TYPE_CHECKING:
     from epviz.debugger.live_widget import debug
@@ -40,6 +41,7 @@ __all__ = [
     "SingleAgentEpisode",
     "ViewRequirement",
     "advantages",
+    "capture",
     "check",
     "concat",
     "debug",

@@ -37,13 +37,17 @@ class AecDriver(Driver):
     def step(self, actions: ByAgent) -> EnvResult:
         (action,) = actions.values()
         self.env.step(action)
+        return self._advance(self._paid())
+
+    def _paid(self) -> EnvResult:
+        """The start of a move's result: what it paid."""
         step = EnvResult()
         for agent, reward in self._rewards().items():
             if not is_zero(reward):
                 step.rewards[agent] = reward = freeze(reward)
                 if is_reward(reward):
                     self._owed.setdefault(agent, []).append(reward)
-        return self._advance(step)
+        return step
 
     def _rewards(self) -> ByAgent:
         rewards = getattr(self.env, "rewards", None)
@@ -56,19 +60,29 @@ class AecDriver(Driver):
     def _advance(self, step: EnvResult) -> EnvResult:
         """Retire finished agents until a live one is to move, or none is left."""
         retired: set[Hashable] = set()
-        while self.running and self.env.agents and not (step.actors or self.restarted):
+        while self._has_turn(step, retired):
             agent = self.env.agent_selection
-            if agent not in self.env.agents:
-                self._stop(step, agent, f"The env selected {agent!r}, which is not in env.agents.")
-            elif agent in retired:
-                self._stop(step, agent, f"step(None) did not remove the finished agent {agent!r}.")
-            elif not self._take_turn(step, agent):
+            if not self._take_turn(step, agent):
                 step.actors = [agent]
             else:
                 if not retired and self.on_last_move is not None and self._is_over():
                     self.on_last_move()
                 retired.add(agent)
                 self._retire(step, agent)
+        return self._complete(step)
+
+    def _has_turn(self, step: EnvResult, retired: set[Hashable]) -> bool:
+        """Whether the selected agent's turn is still part of this step."""
+        if not (self.running and self.env.agents) or step.actors or self.restarted:
+            return False
+        agent = self.env.agent_selection
+        if agent not in self.env.agents:
+            self._stop(step, agent, f"The env selected {agent!r}, which is not in env.agents.")
+        elif agent in retired:
+            self._stop(step, agent, f"step(None) did not remove the finished agent {agent!r}.")
+        return self.running
+
+    def _complete(self, step: EnvResult) -> EnvResult:
         self.running = bool(step.actors)
         listed = set(() if self.restarted else self.env.agents)
         for agent in [agent for agent in self._playing if agent not in listed]:
@@ -81,13 +95,19 @@ class AecDriver(Driver):
         return all(env.terminations.get(one) or env.truncations.get(one) for one in env.agents)
 
     def _retire(self, step: EnvResult, agent: Hashable) -> None:
-        env = self.env
-        was_last = len(env.agents) == 1
+        was_last = len(self.env.agents) == 1
         try:
-            env.step(None)
+            self.env.step(None)
         except Exception as error:  # The move before it is still worth recording.
-            self._stop(step, agent, f"step(None) for agent {agent!r} raised {error!r}.")
-            return
+            self._fail_to_retire(step, agent, error)
+        else:
+            self._notice_restart(was_last)
+
+    def _fail_to_retire(self, step: EnvResult, agent: Hashable, error: BaseException) -> None:
+        self._stop(step, agent, f"step(None) for agent {agent!r} raised {error!r}.")
+
+    def _notice_restart(self, was_last: bool) -> None:
+        env = self.env
         self.restarted = was_last and any(
             other in self._ended and not (env.terminations.get(other) or env.truncations.get(other))
             for other in env.agents

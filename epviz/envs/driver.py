@@ -109,6 +109,14 @@ class Driver(ABC):
         self.report(code, agent_id, f"{message} The recording stops here.", data)
         self.running = False
 
+    def end_early(self) -> None:
+        self.give_up(
+            "ended-early",
+            None,
+            "Every agent that has observed so far is done, which ends an episode, but "
+            "the env wants to go on. Keep one agent alive, or end the env's episode.",
+        )
+
     def call_reset(self, seed: int | None) -> Any:
         """Call the env's `reset`, with the seed if there is one and `reset` takes it."""
         if seed is None:

@@ -51,7 +51,7 @@ class Arena:
         device: Any,
     ) -> None:
         self.env = OnlyEnv(env) if is_vec_env(env) and env.num_envs == 1 else env
-        self._driver_class = _driver_class(self.env)
+        self._driver_class = driver_class(self.env)
         if seed is not None:
             require_int("seed", seed, least=0)
         if mapping is not None and not self._driver_class.multi_agent:
@@ -165,12 +165,7 @@ class Playthrough:
         if step is not None:
             self._add_step(step, kept)
         if driver.running and self.episode.is_done:
-            driver.give_up(
-                "ended-early",
-                None,
-                "Every agent that has observed so far is done, which ends an episode, but "
-                "the env wants to go on. Keep one agent alive, or end the env's episode.",
-            )
+            driver.end_early()
             self._keep_violations()
 
     def step_as_chosen(self) -> None:
@@ -252,7 +247,7 @@ def _unshared(leaf: Any) -> Any:
     return leaf.clone() if is_tensor(leaf) else leaf
 
 
-def _driver_class(env: Any) -> type[Driver]:
+def driver_class(env: Any) -> type[Driver]:
     """Tell the env's API from its attributes, so that neither PettingZoo nor Ray is imported."""
     if isinstance(env, str):
         raise TypeError(

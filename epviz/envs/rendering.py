@@ -28,13 +28,13 @@ def why_no_frames(env: Any) -> str | None:
     problem = "The env has no render mode, so it draws no frames."
     if mode:
         problem = f"The env's render mode is {mode!r}, which draws on a screen and gives no frames."
-    *_, core = _layers(env)
+    *_, core = layers_of(env)
     return f"{problem} {_remedy(core)}"
 
 
 def mode_of(env: Any) -> str:
     """Its render mode, which is empty if it has none."""
-    modes = (getattr(layer, "render_mode", None) for layer in _layers(env))
+    modes = (getattr(layer, "render_mode", None) for layer in layers_of(env))
     return str(next(filter(None, modes), ""))
 
 
@@ -143,7 +143,7 @@ def _pixels(drawn: Any) -> NDArray[np.uint8]:
     return np.clip(scaled, 0, 255).round().astype(np.uint8)
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers_of(env: Any) -> Iterator[Any]:
     """The env and those inside it, since some wrappers do not pass the render mode on."""
     for _ in range(_MAX_WRAPPERS):
         yield env

@@ -60,6 +60,8 @@ class _ReturningDriver(Driver):
         return (False, done) if timed_out else (done, False)
 
     def _flag(self, value: Any, name: str, agent_id: Hashable) -> bool:
+        if type(value) is bool:
+            return value
         if np.shape(value) in ((), (1,)) and not isinstance(value, Mapping | str):
             return bool(value)
         hint = ""

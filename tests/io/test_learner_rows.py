@@ -9,7 +9,7 @@ import pytest
 
 import epviz
 from epviz.io.formats.capture.learner_rows import AgentRows, fingerprints, row_type, write_rows
-from epviz.rllib.capturing.writer import Sink
+from epviz.io.formats.capture.writer import Sink
 from epviz.sources import episodes_of
 
 SAMPLE = Path(__file__).parents[1] / "data" / "version-2-learner"

@@ -25,13 +25,12 @@ from ray.rllib.examples.envs.classes.multi_agent.tic_tac_toe import TicTacToe
 import epviz
 from epviz.engine.values import same
 from epviz.io.errors import LoadError
-from epviz.io.formats.capture import NOTES
+from epviz.io.formats.capture import NOTES, writer
 from epviz.io.formats.epv import packed
 from epviz.io.formats.epv.codec import Encoder
 from epviz.io.formats.epv.container import Writer
 from epviz.io.loader import index_of
 from epviz.rllib import capture
-from epviz.rllib.capturing import writer
 from tests.rllib.runners import ScriptedEnv, sample, scripted_config
 
 pytestmark = pytest.mark.filterwarnings("error:epviz capture", "ignore:.*Overriding environment")

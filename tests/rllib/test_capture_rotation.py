@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 import epviz
 from epviz import cli
 from epviz.checks.scan import scan
-from epviz.io.formats.capture import settings_of
+from epviz.io.formats.capture import settings_of, writer
 from epviz.io.formats.epv import packed
 from epviz.rllib import capture
-from epviz.rllib.capturing import positions, writer
+from epviz.rllib.capturing import positions
 from epviz.sources import episodes_of
 from epviz.testing import assert_clean
 from tests.rllib.runners import sample

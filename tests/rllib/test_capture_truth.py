@@ -17,8 +17,7 @@ from typer.testing import CliRunner
 
 import epviz
 from epviz import cli
-from epviz.io.formats.capture import settings_of
-from epviz.rllib.capturing import writer
+from epviz.io.formats.capture import settings_of, writer
 from tests.debugger.support import Page
 from tests.rllib.ledgers import (
     ALL,

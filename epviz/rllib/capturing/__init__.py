@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
+from epviz.io.formats.capture.limits import Limits
 from epviz.rllib.capturing.attaching import attach_to_algorithm, attach_when_built
 from epviz.rllib.capturing.positions import Announcer
 from epviz.rllib.versions import require_ray_for
@@ -59,19 +58,8 @@ def capture(
             "Capture needs RLlib's env runners, but this config uses the old API stack. There, "
             "write JSON with `config.offline_data(output=folder)`, which `epviz.load` reads."
         )
-    if "://" in os.fspath(folder):
-        raise ValueError(f"Expected a local or mounted folder, got the URL {folder!r}.")
-    if when_full not in ("stop", "rotate"):
-        raise ValueError(f'Expected `when_full` to be "stop" or "rotate", got {when_full!r}.')
-    hook = Capture(
-        os.fspath(Path(folder).expanduser().absolute()),  # Tune changes the working directory.
-        _count("every", every),
-        bool(model_inputs),
-        None if max_bytes is None else _count("max_bytes", max_bytes),
-        when_full,
-        bool(learner),
-        None if render_every is None else _count("render_every", render_every),
-    )
+    limits = Limits.checked(folder, every, max_bytes, when_full, render_every)
+    hook = Capture(model_inputs=bool(model_inputs), learner=bool(learner), **limits._asdict())
     if learner:
         attach_when_built(_for_learners)
     hooks = {
@@ -136,10 +124,3 @@ def _is_ours(hook: Any) -> bool:
 
 def _listed(hooks: Any) -> list[Any]:
     return list(hooks) if isinstance(hooks, list | tuple) else [] if hooks is None else [hooks]
-
-
-def _count(name: str, value: Any) -> int:
-    number: Any = value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or number < 1 or number % 1:
-        raise ValueError(f"Expected `{name}` to be a whole number of 1 or more, got {value!r}.")
-    return int(number)

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from epviz.io.formats.capture.writer import Sink
 from epviz.rllib.capturing.learners import LearnerRecorder, listen_to_aggregator
 from epviz.rllib.capturing.replay_counts import listening_to
-from epviz.rllib.capturing.writer import Sink
 
 if TYPE_CHECKING:
     from epviz.rllib.capturing import Capture

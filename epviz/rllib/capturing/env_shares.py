@@ -2,54 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from epviz.engine.assembly import LoggedStep
-from epviz.engine.leaves import is_array, is_tensor, to_host
+from epviz.engine.leaves import is_array
 from epviz.engine.transitions import ALL
-from epviz.engine.values import ATOMS, freeze, map_leaves
+from epviz.engine.values import ATOMS, map_leaves
+from epviz.envs.vec_envs import FINAL_INFO, FINAL_OBS
 from epviz.io.formats.capture import MODEL_ACTIONS, ByAgent
-from epviz.io.formats.epv.codec import Decoder, Encoder
-from epviz.rllib.capturing.vector_envs import FINAL_INFO, FINAL_OBS
+from epviz.io.formats.capture.copies import Copier
 
 NOTHING: ByAgent = {}
 _FOR_ENV = "actions_for_env"
 
 
-class MultiAgentSteps:
+class MultiAgentSteps(Copier):
     """`MultiAgentEnvRunner` passes lists with a dict by agent for each env."""
 
     clock = "env_t"
-
-    def __init__(self, on_unstorable: Callable[[str], None]) -> None:
-        self._encoder = Encoder(on_unstorable)
-
-    def copy(self, value: Any) -> Any:
-        """A copy of as much as a file can hold. Any other object, however large, is its repr."""
-        kind = type(value)
-        if kind in ATOMS:
-            return value
-        if kind is np.ndarray and not value.dtype.hasobject:
-            value = value.copy()
-            value.setflags(False)
-            return value
-        if kind is dict:
-            return {key: self.copy(part) for key, part in value.items()}
-        if is_tensor(value):
-            return freeze(value)
-        if isinstance(value, dict | tuple | list):
-            return map_leaves(self.copy, value)
-        encoded = self._encoder.encode(value)
-        return Decoder(*self._encoder.take()).decode(encoded)
-
-    def host_copy(self, batch: Any) -> Any:
-        """A model's batch in numpy arrays that the model cannot change."""
-        return map_leaves(
-            lambda leaf: np.array(to_host(leaf)) if is_array(leaf) else self.copy(leaf), batch
-        )
 
     def pick(self, batch: Any, index: int) -> ByAgent:
         if not (values := batch[index]):

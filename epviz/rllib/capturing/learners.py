@@ -18,11 +18,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from epviz.io.formats.capture import writer
+from epviz.io.formats.capture.interrupts import Interrupts
 from epviz.io.formats.capture.learner_rows import AgentRows, write_rows
 from epviz.io.formats.capture.settings import LEARNER, ROWS
-from epviz.rllib.capturing import replay_counts, train_batches, writer
+from epviz.rllib.capturing import replay_counts, train_batches
 from epviz.rllib.capturing.extra_pass import log_probabilities
-from epviz.rllib.capturing.interrupts import Interrupts
 from epviz.rllib.capturing.positions import position_of
 from epviz.rllib.capturing.tracing import TRACER, Carried, RowTracer, Trace
 from epviz.rllib.capturing.wrapping import Tap, replaced

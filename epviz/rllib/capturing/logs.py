@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
-import math
-import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain, takewhile
 from operator import eq
 from typing import Any
 
-from epviz.engine.assembly import LoggedStep, Open
+from epviz.engine.assembly import LoggedStep
 from epviz.engine.errors import AgentID
-from epviz.engine.film import Frame, Shot
 from epviz.engine.rllib_layout.exporter import plain_state, span_of
 from epviz.engine.spaces import space_for
 from epviz.engine.time_maps import SKIP
-from epviz.engine.transitions import ALL, is_reward
-from epviz.envs.buffer_watch import BufferWatch
-from epviz.io.formats.capture.records import write_chunk, write_piece
-from epviz.io.formats.capture.settings import CHUNK, MAX_SKIPS, STEPS, ByAgent, Mishap
-from epviz.io.formats.epv.column_codec import Written
-from epviz.io.formats.epv.packed import Fill
+from epviz.io.formats.capture.records import write_chunk
+from epviz.io.formats.capture.settings import CHUNK, MAX_SKIPS, ByAgent, Mishap
+from epviz.io.formats.capture.unwritten import Logged, StepLog
 
 _SPACES = ("observation_space", "action_space")
 _FEW = 32
 
-Entry = tuple[dict[str, Any], Fill, Sequence[Shot]]
-"""What a record has in the index, what writes the rest, and its frames."""
 
-
-class EpisodeLog:
+class EpisodeLog(StepLog):
     """The unwritten steps of a true episode, and what became of them in RLlib.
 
     Attributes:
@@ -40,50 +31,18 @@ class EpisodeLog:
         partner: The id of the episode of RLlib's that gets its steps now, if any does.
         offsets: For each such id, the env step here that is env step 0 there.
         fate: Why RLlib will drop the steps that it holds, once that is known.
-        raised: What the last `sample()` that failed has raised, in words.
-        stamp: The values of `STAMP` at its first step.
-        is_filmed: Whether it keeps what the env draws.
     """
 
     def __init__(self, key: str, episode: Any, spaces: dict[str, Any], reset: LoggedStep) -> None:
-        self.key, self.episode, self._spaces = key, episode, spaces
-        self.id: Any = os.urandom(16).hex()
+        super().__init__(key, reset)
+        self.episode, self._spaces = episode, spaces
         self.partner: Any = None
         self.offsets: dict[Any, int] = {}
         self.fate: Mishap | None = None
-        self.raised: str | None = None
-        self.stamp: tuple[Any, ...] = ()
-        self.is_filmed = False
-        self._steps = [reset]
-        self._shots: list[Shot] = []
-        self._start = self.stop = 0
-        self._written: Written = {}  # The columns that RLlib's next chunks are likely to repeat,
-        self._written_since = 0  # which begin at this env step.
-        self._over = self._abandoned = False
-        self._open: dict[AgentID, Open] = {}
-        self._violations: list[tuple[Any, ...]] = []
-        self._mishaps: list[tuple[str, int, int]] = []
-        self._buffers = BufferWatch()
+        self._written_since = 0  # The env step at which the columns in `_written` begin.
         self._settled = 0  # Each step up to here is in a chunk or a mishap.
         self._covered: list[tuple[int, int]] = []  # So are these later ones.
-        self._alive: dict[AgentID, None] = {}  # As of the last record, like `_open`.
-        self._ended: set[AgentID] = set()  # Within RLlib's present episode.
-        self._lives: Counter[AgentID] = Counter()  # How many each agent ended before that.
-
-    def add(self, step: LoggedStep) -> None:
-        self._steps.append(step)
-        self.stop += 1
-        self._over = ALL in step.terminateds or ALL in step.truncateds
-
-    def add_frame(self, frame: Frame | None) -> None:
-        """Keeps what the env drew after its latest step."""
-        if frame is not None:
-            self._shots.append((self.stop, frame))
-
-    def watch(self, field: str, returned: ByAgent, copies: ByAgent) -> None:
-        """Notes what the env returns again after changing it in place."""
-        for v in self._buffers.see(field, returned, copies, self.stop):
-            self._violations.append((v.code, self._name(v.agent_id), v.env_t, v.message, v.data))
+        self._lives: Counter[AgentID] = Counter()  # How many each ended before RLlib's episode.
 
     # RLlib's side
 
@@ -136,39 +95,7 @@ class EpisodeLog:
 
     # Records
 
-    def take(self) -> list[Entry]:
-        """The record of the steps since the last call, if there is anything to say."""
-        if not self.stop or (self.stop == self._start and not (self._abandoned or self._mishaps)):
-            return []
-        steps, start = self._steps, self._start
-        self._steps, self._start = [], self.stop
-        seen = dict.fromkeys(chain.from_iterable([step.observations for step in steps]))
-        paid = dict.fromkeys(chain.from_iterable([step.rewards for step in steps]))
-        agents = self._alive | seen
-        if self._lives:
-            steps = [LoggedStep(*map(self._renamed, step)) for step in steps]
-        told = {"kind": STEPS, "id": str(self.id), "key": self.key, "paid": _paid(steps)}
-        told.update(start=start, stop=self.stop)
-        log = {
-            "id": self.id,
-            "stamp": list(self.stamp),
-            "open": {agent: tuple(last) for agent, last in self._open.items()},
-            "violations": self._violations,
-            "abandoned": self._abandoned,
-            "mishaps": self._mishaps,
-            **self._roster(agents | paid),
-        }
-        if self.raised is not None:
-            log["raised"] = self.raised
-        if not self._over:
-            self._open = _still_open(self._open, steps, self.stop)
-            self._alive = {agent: None for agent in agents if self._name(agent) in self._open}
-            self._ended.update(agents.keys() - self._alive.keys())
-        self._violations, self._mishaps, self._abandoned = [], [], False
-        shots, self._shots = self._shots, []
-        return [(told, partial(write_piece, log, steps, (start, self.stop), self._written), shots)]
-
-    def chunk_entry(self, chunk: Any) -> Entry:
+    def chunk_entry(self, chunk: Any) -> Logged:
         """The record of one of RLlib's chunks. It shares the chunk's data, so write it at once."""
         state, (start, stop) = _compact(plain_state(chunk)), span_of(chunk)
         state["stamp"] = list(self.stamp)
@@ -186,11 +113,13 @@ class EpisodeLog:
     def _name(self, agent: AgentID) -> AgentID:
         return f"{agent} #{self._lives[agent] + 1}" if agent in self._lives else agent
 
+    def _named_steps(self, steps: list[LoggedStep]) -> list[LoggedStep]:
+        return [LoggedStep(*map(self._renamed, step)) for step in steps] if self._lives else steps
+
     def _renamed(self, values: ByAgent) -> ByAgent:
         return {self._name(agent): value for agent, value in values.items()}
 
     def _roster(self, agents: ByAgent) -> dict[str, Any]:
-        """Of these agents only, since an episode may have had any number."""
         episode = self.episode
         if multi_agent := hasattr(episode, "agent_episodes"):
             parts = episode.agent_episodes
@@ -237,33 +166,3 @@ def _compact(state: dict[str, Any]) -> dict[str, Any]:
         if skips > _FEW:
             time_map.update(data=time_map["data"][skips:], skips=skips)
     return state
-
-
-def _paid(steps: list[LoggedStep]) -> float | None:
-    try:
-        paid = math.fsum([reward for step in steps for reward in step.rewards.values()])
-    except (TypeError, ValueError, OverflowError):  # The loader will have to look.
-        return None
-    return paid if math.isfinite(paid) else None
-
-
-def _still_open(
-    before: dict[AgentID, Open], steps: list[LoggedStep], stop: int
-) -> dict[AgentID, Open]:
-    """Each live agent's open transition after these steps, the last of which is `stop`."""
-    opened = {
-        a: Open(*last[:4], list(last.acted), list(last.rewards)) for a, last in before.items()
-    }
-    for env_t, step in enumerate(steps, stop - len(steps) + 1):
-        for agent, action in step.actions.items():
-            if agent in opened and agent not in step.observations:
-                opened[agent].acted[:] = action, step.outputs.get(agent, {})
-        for agent, reward in step.rewards.items():
-            if agent in opened and agent not in step.observations and is_reward(reward):
-                opened[agent].rewards.append((env_t, reward))
-        for agent, observation in step.observations.items():
-            agent_t = opened[agent].agent_t + 1 if agent in opened else 0
-            opened[agent] = Open(agent_t, env_t, observation, step.infos.get(agent), [], [])
-        for agent in (*step.terminateds, *step.truncateds):
-            opened.pop(agent, None)
-    return opened

@@ -17,10 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.envs.rendering import Camera
-from epviz.io.formats.capture import ByAgent, Mishap
-from epviz.rllib.capturing import writer
+from epviz.io.formats.capture import ByAgent, Mishap, writer
+from epviz.io.formats.capture.interrupts import Interrupts
 from epviz.rllib.capturing.env_shares import MultiAgentSteps, SingleAgentSteps
-from epviz.rllib.capturing.interrupts import Interrupts
 from epviz.rllib.capturing.logs import EpisodeLog
 from epviz.rllib.capturing.positions import position_of, scalar_settings
 from epviz.rllib.capturing.tracing import LEFT_OUT
@@ -50,7 +49,7 @@ class Recorder:
         folder = Path(options.folder, name)
         self._sink = writer.Sink(folder, options.max_bytes, self._settings, run)
         kind = MultiAgentSteps if runner.config.is_multi_agent else SingleAgentSteps
-        self._steps = kind(self._sink._unstorable)
+        self._steps = kind(self._sink.unstorable)
         self._interrupts = Interrupts()
         self._sampling = False  # A sample has started, and has neither ended nor raised.
         self._by_episodes = False  # It counts episodes, not steps.

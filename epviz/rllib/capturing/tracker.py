@@ -7,21 +7,20 @@ Where it does not, the true episode notes a mishap.
 from __future__ import annotations
 
 import contextlib
-import traceback
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from epviz.engine.assembly import LoggedStep
 from epviz.engine.film import Frame
 from epviz.envs.rendering import Camera
+from epviz.envs.vec_envs import FINAL_INFO, FINAL_OBS
 from epviz.io.formats.capture import ByAgent, Mishap
+from epviz.io.formats.capture.unwritten import in_words
 from epviz.rllib.capturing.env_shares import NOTHING, MultiAgentSteps, alone
 from epviz.rllib.capturing.logs import EpisodeLog, spaces_of
 from epviz.rllib.capturing.positions import stamp_now
-from epviz.rllib.capturing.vector_envs import FINAL_INFO, FINAL_OBS, VectorWatch
-from epviz.wording import shorten
+from epviz.rllib.capturing.vector_envs import VectorWatch
 
 
 class Sent(NamedTuple):
@@ -193,7 +192,7 @@ class Tracker:
 
     def after_raise(self, error: BaseException | None) -> None:
         for log in self.kept:
-            log.raised = log.raised if error is None else _in_words(error)
+            log.raised = log.raised if error is None else in_words(error)
             log.settle(None, Mishap.RAISED)
 
     def let_go(self) -> None:
@@ -201,16 +200,6 @@ class Tracker:
         self.kept = list(self.running.values())
         for index, log in self.running.items():
             log.follow(self._runner._ongoing_episodes[index])
-
-
-def _in_words(error: BaseException) -> str:
-    """RLlib wraps what an env raises, so this is the error that began the chain."""
-    first = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    while first.__cause__ is not None and first.__cause__.stack:
-        first = first.__cause__
-    text = shorten(" ".join("".join(first.format_exception_only()).split()), 300)
-    places = (f", in {at.name} ({Path(at.filename).name}:{at.lineno})" for at in first.stack[-1:])
-    return text + "".join(places)
 
 
 def _before_its_reset(results: Any, index: int) -> tuple[Any, ...]:

@@ -9,9 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 
 from epviz.engine.film import Frame
 from epviz.envs.rendering import frame_of, mode_of, take_frame
-
-FINAL_OBS, FINAL_INFO = "final_obs", "final_info"
-"""The keys in an info under which a vector env that resets at once keeps the step's own results."""
+from epviz.envs.vec_envs import FINAL_OBS, NEXT_STEP, SAME_STEP, autoreset_of
 
 
 class VectorWatch:
@@ -27,9 +25,7 @@ class VectorWatch:
     def __init__(self, env: Any, multi_agent: bool) -> None:
         self._vector = vector = env.unwrapped
         self.listens = multi_agent or type(vector) is SyncVectorEnv
-        # The attribute comes first, since Gymnasium's vector envs share one dict of metadata.
-        mode = getattr(vector, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = str(getattr(mode, "value", mode)).replace("_", "").lower()
+        self._mode = autoreset_of(env)
         self._ended: Collection[int] = ()
         self.returned: dict[int, Any] = {}
         self.on_step: Callable[[int], None] | None = None
@@ -63,13 +59,13 @@ class VectorWatch:
         """The envs that were reset in place of the last step, and those reset right after it."""
         _, _, terminateds, truncateds, infos = results
         envs = range(len(infos))
-        if self.listens and self._mode != "samestep":
+        if self.listens and self._mode != SAME_STEP:
             return [index for index in envs if index not in self.returned], ()
         instead, ended = self._ended, [i for i in envs if terminateds[i] or truncateds[i]]
-        if self._mode == "none" and ended:  # It names no mode, so its first ending has to tell.
-            self._mode = "samestep" if FINAL_OBS in infos[ended[0]] else "nextstep"
-        self._ended = ended if self._mode == "nextstep" else ()
-        return instead, ended if self._mode == "samestep" else ()
+        if self._mode is None and ended:  # It names no mode, so its first ending has to tell.
+            self._mode = SAME_STEP if FINAL_OBS in infos[ended[0]] else NEXT_STEP
+        self._ended = ended if self._mode == NEXT_STEP else ()
+        return instead, ended if self._mode == SAME_STEP else ()
 
 
 class _Heard:

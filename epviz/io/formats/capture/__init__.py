@@ -1,4 +1,4 @@
-"""The records that `epviz.rllib.capture` writes, and the episodes that are built from them.
+"""The records that captures write, and the episodes that are built from them.
 
 A capture must cost training little, so it stores logs, and the engine runs when they are read.
 `records` writes and reads them, `stretches` joins those of many files, `step_logs` has version 1.

@@ -18,6 +18,7 @@ from epviz.io.formats.capture.settings import (
     MAX_SKIPS,
     MODEL_ACTIONS,
     NOTES,
+    PLACE,
     STAMP,
     Mishap,
     Scalars,
@@ -56,6 +57,7 @@ def true_episode(episode: Chunk, facts: Facts, settings: dict[str, Any]) -> Chun
     abandoned = any(piece.get("abandoned") for piece in facts)
     notes = _notes(settings, handed_on=False, abandoned=abandoned)
     notes.update(zip(STAMP, facts[0].get("stamp", ()), strict=False))
+    notes.update(zip(PLACE, facts[0].get("place", ()), strict=False))
     mishaps = (mishap for piece in facts for mishap in piece.get("mishaps", ()))
     if distinct := {(str(why), int(start), int(stop)): None for why, start, stop in mishaps}:
         notes["mishaps"] = list(distinct)

@@ -5,7 +5,7 @@ A chunk's columns refer to the pieces of its episode wherever they have the very
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from epviz.engine.agent_logs import (
@@ -13,11 +13,10 @@ from epviz.engine.agent_logs import (
     Stacked,
     as_rows,
     as_steps,
-    by_agent,
     from_agent_logs,
     joined,
 )
-from epviz.engine.assembly import LoggedStep, Roster
+from epviz.engine.assembly import Roster
 from epviz.engine.chunks import Chunk, add_frames
 from epviz.engine.errors import AgentID
 from epviz.engine.rllib_layout.exporter import BUFFERS
@@ -44,7 +43,7 @@ _KNOWN_TO_THE_PARENT = "agent_id", "multi_agent_episode_id", "_start_time", "_la
 
 def write_piece(
     facts: dict[str, Any],
-    steps: Sequence[LoggedStep],
+    logs: Mapping[AgentID, AgentLog],
     span: tuple[int, int],
     written: Written,
     columns: ColumnWriter,
@@ -56,7 +55,7 @@ def write_piece(
     """
     columns.remember_in(written, span[0])
     agents = []
-    for agent, log in by_agent(steps, span[1]).items():
+    for agent, log in logs.items():
         fields: dict[str, list[Any]] = {}
         for name, (times, values) in log.items():
             fields[name] = [columns.raw(times.tobytes()), len(times)]
@@ -64,7 +63,7 @@ def write_piece(
                 fields[name].append(columns.column(values, (agent, name)))
         agents.append([columns.encode(agent), fields])
     # A byte for each step, so that a small file cannot claim endless steps with no events.
-    count = columns.raw(bytes(len(steps)))
+    count = columns.raw(bytes(span[1] - span[0]))
     stated = {name: fact for name, fact in facts.items() if fact or name == "id"}
     return [columns.encode(stated), count, agents]
 

@@ -26,6 +26,8 @@ MODEL_ACTIONS = "model_actions"
 """The extra output that holds the model's action, where the env may have got another."""
 STAMP = "iteration", "weights_version", "time"
 """The settings that each episode has of its own."""
+PLACE = "env_index", "first_step"
+"""Those that each episode of a wrapper has besides."""
 MAX_SKIPS = 10**7
 """The most skips at the start of a time map that a file may give as a number."""
 
@@ -86,6 +88,11 @@ class CaptureSettings:
     rotated: bool = False
     render_every: int | None = None
     no_frames: str | None = None
+    trainer_unknown: bool = False  # A wrapper wrote it, so no chunks and no rows are to come.
+    wrapper: str | None = None  # Its tag. `env_index` and `first_step` count within one wrapper.
+    autoreset: str | None = None  # Of a vector env: "next_step", "same_step" or "disabled".
+    env_index: int | None = None
+    first_step: int | None = None  # How many `step` calls the wrapper had before this episode's.
 
     @property
     def parted_at(self) -> int | None:

@@ -16,10 +16,10 @@ from epviz.io.catalog import Stop
 from epviz.io.disk import atomic
 from epviz.io.formats.capture.folders import file_name, is_rotated_away, rotating_name
 from epviz.io.formats.capture.settings import CLOSED, STOP
+from epviz.io.formats.capture.usage import NOTE_BYTES, Usage
 from epviz.io.formats.epv.codec import Encoder
 from epviz.io.formats.epv.container import Writer
 from epviz.io.formats.epv.packed import PackedWriter
-from epviz.rllib.capturing.usage import NOTE_BYTES, Usage
 
 INTERVAL = 2.0
 """The seconds that a step may stay in memory, and between files once the burst is spent."""
@@ -51,7 +51,7 @@ class Sink:
         self._usage = Usage(folder.parent)
         # Files stay small beside the limit, so that little of it is left unused.
         self.file_bytes = FILE_BYTES if max_bytes is None else min(FILE_BYTES, max_bytes // 16)
-        self._encoder = Encoder(self._unstorable)
+        self._encoder = Encoder(self.unstorable)
         self._buffer = io.BytesIO()
         self._writer: PackedWriter | None = None
         self._files = self._notes = 0
@@ -184,7 +184,7 @@ class Sink:
             self.warn("error", text)
             return None
 
-    def _unstorable(self, what: str) -> None:
+    def unstorable(self, what: str) -> None:
         self.warn(what, f"cannot store {what}, and stores its repr instead.")
 
     def warn(self, topic: str, text: str) -> None:

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 # Timeouts raise from an alarm as Ctrl-C does from SIGINT. Windows has no alarm.
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGALRM") if hasattr(signal, name)]
+_NAMES = "SIGINT", "SIGALRM", "SIGTERM"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Interrupts:

@@ -1,0 +1,182 @@
+"""Logging one env. The drivers that `record` uses read its results, and note its violations."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any
+
+from epviz.engine.assembly import LoggedStep
+from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_a
+from epviz.envs.playthrough import driver_class
+from epviz.envs.rendering import layers_of, take_frame
+from epviz.wrappers.scribes import Scribe, WrappedLog
+
+_NOTHING: ByAgent = {}
+
+
+class Echo:
+    """Stands in for an env that has been called already, and answers as it did."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.answer = env, None
+
+    def step(self, *action: Any) -> Any:
+        return self.answer
+
+    reset = step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+
+class _PlayedLog(WrappedLog):
+    def __init__(self, key: str, reset: LoggedStep, driver: Driver) -> None:
+        super().__init__(key, reset)
+        self._driver = driver
+        self._spaces: dict[Hashable, tuple[Any, Any]] = {}
+        self.playing: set[Hashable] = set()
+
+    def meet(self, agents: ByAgent) -> None:
+        """Asks for spaces as agents appear, since some envs make up their agents as they go."""
+        for agent in agents:
+            if agent not in self._spaces:
+                space = self._driver.space
+                self._spaces[agent] = space("observation", agent), space("action", agent)
+                self.playing.add(agent)
+
+    def _roster(self, agents: ByAgent) -> dict[str, Any]:
+        spaces = {agent: self._spaces[agent] for agent in agents if agent in self._spaces}
+        multi_agent = self._driver.multi_agent
+        ids = {agent: f"{self.id}-{agent}" if multi_agent else self.id for agent in agents}
+        return {
+            "multi_agent": multi_agent,
+            "agent_episode_ids": ids,
+            "modules": dict.fromkeys(agents if multi_agent else (), DEFAULT_MODULE_ID),
+            "observation_spaces": {agent: pair[0] for agent, pair in spaces.items()},
+            "action_spaces": {agent: pair[1] for agent, pair in spaces.items()},
+        }
+
+
+class SingleScribe(Scribe):
+    """For a Gymnasium env, or a PettingZoo parallel env."""
+
+    def _start(self) -> None:
+        super()._start()
+        self._kind, self._echo = driver_class(self.env), Echo(self.env)
+        self._driver: Any = None  # Of the running episode, whether or not it is kept.
+        self._log: _PlayedLog | None = None
+        self._has_ended = False
+        self._sent = _NOTHING
+        self._restarts = any(is_a(e, "gymnasium", "Autoreset") for e in layers_of(self.env))
+
+    def _before_reset(self, options: Any) -> None:
+        self._close(abandoned=True)
+
+    def _after_reset(self, result: Any) -> None:
+        key = self._next_key()
+        if key is not None or self._restarts:
+            self._driver = self._kind(self.env)
+            self._driver.env, self._echo.answer = self._echo, result
+            self._begin(key, self._driver.reset(None) or EnvResult())
+            self._draw()
+
+    def _before_step(self, actions: Any) -> None:
+        if self._log is not None:
+            self._sent = self._copier.copy(
+                dict(actions) if self._kind.multi_agent else {None: actions}
+            )
+            if not self._log.stop:
+                self._stamp(self._log, 0)
+
+    def _after_step(self, result: Any) -> None:
+        if (driver := self._driver) is not None:
+            self._echo.answer = result
+            driver.env_t += 1
+            step = driver.step({None: None})
+            if step is not None and self._log is not None:
+                self._add(self._log, step, self._sent, self._outputs)
+                self._draw()
+            self._settle()
+        elif self._has_ended and self._restarts:
+            self._has_ended = False
+            self._after_reset((result[0], result[4]))
+        elif self._has_ended:
+            self._step_on()
+
+    def _begin(self, key: str | None, step: EnvResult) -> None:
+        if key is not None:
+            seen = self._copier.copy(step.observations), self._copier.copy(step.infos)
+            reset = LoggedStep(*seen, *[_NOTHING] * 6)
+            self._log = log = _PlayedLog(key, reset, self._driver)
+            self._keep(log)
+            self._look_at(log, step, reset)
+        self._settle()
+
+    def _add(self, log: _PlayedLog, step: EnvResult, actions: ByAgent, outputs: Any) -> None:
+        copy = self._copier.copy
+        logged = LoggedStep(
+            copy(step.observations),
+            copy(step.infos) if any(step.infos.values()) else _NOTHING,
+            actions,
+            copy(step.rewards),
+            _raised(step.terminateds),
+            _raised(step.truncateds),
+            outputs,
+            _NOTHING,
+        )
+        log.add(logged)
+        self._look_at(log, step, logged)
+        if logged.terminateds or logged.truncateds:
+            log.playing.difference_update(logged.terminateds, logged.truncateds)
+            if self._driver.running and not log.playing:
+                self._driver.end_early()
+
+    def _look_at(self, log: _PlayedLog, step: EnvResult, logged: LoggedStep) -> None:
+        log.meet(logged.observations)
+        log.watch("observations", step.observations, logged.observations)
+        if logged.infos:
+            log.watch("infos", step.infos, logged.infos)
+
+    def _settle(self) -> None:
+        """Keeps what the driver has found, and ends the episode with it."""
+        driver = self._driver
+        if driver.violations:
+            found, driver.violations = driver.violations, []
+            if self._log is not None:
+                self._log.add_violations(found)
+        if not driver.running:
+            self._close()
+            self._has_ended = True
+
+    def _draw(self) -> None:
+        if self._log is not None and self._log.is_filmed:
+            self._log.add_frame(self._shoot(partial(take_frame, self.env)))
+
+    def _close(self, abandoned: bool = False, raised: str | None = None) -> None:
+        if self._log is not None:
+            self._log.close(abandoned, raised)
+        self._log, self._driver, self._has_ended = None, None, False
+
+    def _lose(self, error: BaseException | None) -> None:
+        self._close(raised=self._words(error))
+
+    def _checked(self, outputs: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        if not self._kind.multi_agent:
+            return {None: dict(outputs)}
+        for agent, own in outputs.items():
+            if not isinstance(own, Mapping):
+                raise TypeError(
+                    'Expected the outputs by agent, such as {agent_id: {"value": ...}}, got '
+                    f"{describe(own)} under {agent!r}."
+                )
+        return {agent: dict(own) for agent, own in outputs.items()}
+
+    def _merge(self, target: dict[Any, Any], outputs: dict[Any, Any]) -> None:
+        for agent, own in outputs.items():
+            target.setdefault(agent, {}).update(own)
+
+
+def _raised(flags: ByAgent) -> ByAgent:
+    return {agent: True for agent in flags if flags[agent]} if any(flags.values()) else _NOTHING

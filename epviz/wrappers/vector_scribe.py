@@ -1,0 +1,285 @@
+"""Logging a vector env. A step adds its batches to a tape, which is split when it is written."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from epviz.engine.agent_logs import AgentLog
+from epviz.engine.assembly import LoggedStep, Open
+from epviz.engine.errors import AgentID
+from epviz.engine.film import Frame
+from epviz.engine.transitions import ALL
+from epviz.engine.values import leaves_of, map_leaves, same
+from epviz.envs.driver import ByAgent, describe
+from epviz.envs.rendering import frame_of, mode_of
+from epviz.envs.vec_envs import (
+    NEXT_STEP,
+    SAME_STEP,
+    Batch,
+    GymnasiumVector,
+    Sb3Vector,
+    Vector,
+    flags_of,
+    is_vec_env,
+    share_of,
+)
+from epviz.io.formats.capture.unwritten import Logged
+from epviz.wrappers.scribes import Scribe, WrappedLog
+
+
+class _Taped(NamedTuple):
+    """Copies of one step's batches."""
+
+    actions: Any
+    observations: Any
+    rewards: Any
+    infos: dict[int, Any]  # Of the kept episodes that have any, by the env's index.
+    outputs: dict[str, Any]
+
+
+class _Ending(NamedTuple):
+    observation: Any  # None if the vector env has not kept it.
+    info: Any
+    terminated: bool
+    truncated: bool
+
+
+class _Lane(WrappedLog):
+    """One env's episode, as a stretch of the tape.
+
+    Attributes:
+        since: The tape's position of its first step, and `until` that after its last.
+    """
+
+    def __init__(self, key: str, vector: Vector, index: int, since: int, first: LoggedStep) -> None:
+        super().__init__(key, first)
+        self._vector, self.index, self.since = vector, index, since
+        self.until: int | None = None
+        self.ending: _Ending | None = None
+
+    def add_shot(self, position: int, frame: Frame | None) -> None:
+        if frame is not None:
+            self._shots.append((position - self.since, frame))
+
+    def latest(self, tape: list[_Taped], offset: int) -> Any:
+        """Its last observation."""
+        if tape and offset + len(tape) > self.since:
+            return self._vector.observation(tape[-1].observations, self.index)
+        return self._steps[0].observations[None] if self._steps else self._open[None].observation
+
+    def take_from(self, tape: list[_Taped], offset: int) -> list[Logged]:
+        """The record of its steps on a tape that begins at the position `offset`."""
+        start, index, vector = self.stop, self.index, self._vector
+        until = None if self.until is None else self.until - offset
+        steps = tape[self.since + start - offset : until]
+        self.stop = stop = start + len(steps)
+        if not self._has_news():
+            return []
+        if not steps:
+            return [self._record({}, [], {None: None})]
+        sent, seen, paid, told, outputs = zip(*steps, strict=True)
+        observations = _shares(seen, index, vector.observation_space)
+        infos = [each.get(index, {}) for each in told]
+        logs: dict[AgentID, AgentLog] = {None: {}}
+        if (end := self.ending) is not None:
+            observations[-1], infos[-1] = end.observation, end.info
+            if end.observation is None:
+                del observations[-1], infos[-1]
+            flags = {"terminateds": end.terminated, "truncateds": end.truncated}
+            logs[ALL] = {name: (_times(stop, 1), [True]) for name in flags if flags[name]}
+        if not start:
+            reset = self._steps.pop()
+            observations.insert(0, reset.observations[None])
+            infos.insert(0, reset.infos[None])
+        rewards, acted = _shares(paid, index), _times(start, len(steps))
+        observed = _times(start + bool(start), len(observations))
+        logs[None] = {
+            "observations": (observed, observations),
+            "rewards": (_times(start + 1, len(steps)), rewards),
+            "actions": (acted, _shares(sent, index, vector.action_space)),
+            "outputs": (acted, [_outputs_of(each, index) if each else {} for each in outputs]),
+        }
+        if any(infos):
+            logs[None]["infos"] = observed, infos
+        record = self._record(logs, rewards, {None: None})
+        if end is None:
+            self._open = {None: Open(stop, stop, observations[-1], infos[-1], [], [])}
+        return [record]
+
+    def _roster(self, agents: ByAgent) -> dict[str, Any]:
+        return {
+            "agent_episode_ids": {None: self.id},
+            "observation_spaces": {None: self._vector.observation_space},
+            "action_spaces": {None: self._vector.action_space},
+        }
+
+
+def _times(first: int, count: int) -> array[int]:
+    return array("q", range(first, first + count))
+
+
+def _shares(batches: Iterable[Any], index: int, space: Any = None) -> list[Any]:
+    return [b[index] if type(b) is np.ndarray else share_of(b, index, space) for b in batches]
+
+
+def _outputs_of(outputs: Any, index: int) -> Any:
+    """A list has a row for each env, and a dict or tuple has parts, such as an LSTM's state."""
+    if type(outputs) is dict:
+        return {key: _outputs_of(part, index) for key, part in outputs.items()}
+    if isinstance(outputs, tuple):
+        return tuple(_outputs_of(part, index) for part in outputs)
+    return outputs[index]
+
+
+class VectorScribe(Scribe):
+    """For Gymnasium's vector envs and Stable-Baselines3's."""
+
+    def _start(self) -> None:
+        super()._start()
+        self._vector = (Sb3Vector if is_vec_env(self.env) else GymnasiumVector)(self.env)
+        self._tape: list[_Taped] = []
+        self._offset = 0  # How many steps were taken off the tape.
+        self._running: dict[int, _Lane] = {}
+        self._unstamped: list[_Lane] = []
+        self._ended: list[int] = []  # The envs that have ended, and have not been reset since.
+        self._asked: list[int] = []  # Those that the present `reset` is for.
+        self._sent: Any = None
+
+    @property
+    def _position(self) -> int:
+        return self._offset + len(self._tape)
+
+    def _before_reset(self, options: Any) -> None:
+        mask = options.get("reset_mask") if isinstance(options, Mapping) else None
+        if self._is_stepping:
+            self._lose(None)
+        mask = np.ones(self._vector.size) if mask is None else flags_of(mask)
+        self._asked = np.flatnonzero(mask).tolist()
+        self._ended = [index for index in self._ended if not mask[index]]
+        for index in self._asked:
+            self._cut(index, abandoned=True)
+
+    def _after_reset(self, result: Any) -> None:
+        vector = self._vector
+        observations, infos = vector.read_reset(result)
+        if self._running and not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            self._notice_other_resets(observations)
+        for index in self._asked:
+            self._begin(index, self._position, observations, partial(vector.info, infos))
+
+    def _notice_other_resets(self, observations: Any) -> None:
+        """An env that vectorises itself may pass over the mask, and reset all."""
+        for index, lane in list(self._running.items()):
+            now = self._vector.observation(observations, index)
+            if not same(now, lane.latest(self._tape, self._offset)):
+                self._cut(index, abandoned=True)
+                self._ended = []
+
+    def _before_step(self, actions: Any) -> None:
+        self._sent = self._copy(actions) if self._running else None
+
+    def _after_step(self, result: Any) -> None:
+        vector, running, after = self._vector, self._running, self._position + 1
+        batch = vector.read_step(result)
+        for lane in self._unstamped:
+            self._stamp(lane, lane.index)
+        self._unstamped = []
+        taped = None
+        if running:
+            infos = {
+                i: info for i in running if batch.infos and (info := vector.info(batch.infos, i))
+            }
+            seen, paid = self._copy(batch.observations), self._copy(batch.rewards)
+            outputs = {} if self._outputs is None else self._outputs
+            taped = _Taped(self._sent, seen, paid, infos and self._copier.copy(infos), outputs)
+        after -= taped is None
+        filmed = [lane for lane in running.values() if lane.is_filmed] if self._camera else ()
+        waiting, ended = self._ended, (batch.terminated | batch.truncated).nonzero()[0].tolist()
+        for index in ended:
+            if (lane := running.get(index)) is not None:
+                self._end(lane, batch, after)
+        for lane in filmed:
+            if lane.ending is None or vector.autoreset != SAME_STEP:
+                self._draw(lane, after)
+        self._ended = ended
+        if vector.autoreset == SAME_STEP:
+            waiting, self._ended = ended, []
+        elif vector.autoreset != NEXT_STEP and waiting:
+            waiting, self._ended = [], sorted({*waiting, *ended})
+            self._step_on()
+        for index in waiting:
+            self._begin(index, after, batch.observations, partial(vector.first_info, batch))
+        if taped is not None:  # This comes last, so that an interrupted step is not on the tape.
+            self._tape.append(taped)
+
+    def _copy(self, batch: Any) -> Any:
+        if type(batch) is np.ndarray:
+            return self._copier.copy(batch)
+        return map_leaves(self._on_host, batch)
+
+    def _begin(self, index: int, since: int, observations: Any, info_of: Any) -> None:
+        if (key := self._next_key()) is not None:
+            seen = {None: self._copy(self._vector.observation(observations, index))}
+            first = LoggedStep(
+                seen, {None: self._copier.copy(info_of(index))}, {}, {}, {}, {}, {}, {}
+            )
+            lane = self._running[index] = _Lane(key, self._vector, index, since, first)
+            self._unstamped.append(lane)
+            self._keep(lane)
+            if lane.is_filmed:
+                self._draw(lane, since)
+
+    def _end(self, lane: _Lane, batch: Batch, until: int) -> None:
+        index = lane.index
+        observation, info = self._vector.final(batch, index)
+        flags = bool(batch.terminated[index]), bool(batch.truncated[index])
+        lane.until = until
+        lane.ending = _Ending(self._copy(observation), self._copier.copy(info), *flags)
+        self._running.pop(index).close()
+
+    def _cut(self, index: int, abandoned: bool = False, raised: str | None = None) -> None:
+        if (lane := self._running.pop(index, None)) is not None:
+            lane.until = max(self._position, lane.since)
+            lane.close(abandoned, raised)
+
+    def _draw(self, lane: _Lane, position: int) -> None:
+        def take() -> Frame | None:
+            return frame_of(self._vector.render(lane.index), mode_of(self.env))
+
+        lane.add_shot(position, self._shoot(take))
+
+    def _lose(self, error: BaseException | None) -> None:
+        for lane in self._kept:
+            if lane.until is not None and lane.until > self._position:
+                lane.until, lane.ending = max(self._position, lane.since), None
+                lane.close()
+        for index in list(self._running):
+            self._cut(index, raised=self._words(error))
+        self._ended = []
+
+    def _take(self) -> list[Any]:
+        tape, offset = self._tape, self._offset
+        self._tape, self._offset = [], self._position
+        return [record for lane in self._kept for record in lane.take_from(tape, offset)]
+
+    def _checked(self, outputs: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        size = self._vector.size
+        for name, value in outputs.items():
+            for part in [value] if isinstance(value, list) else leaves_of(value):
+                shape = (len(part),) if isinstance(part, list) else getattr(part, "shape", ())
+                if shape[:1] != (size,):
+                    got = f"the shape {tuple(shape)}" if shape else describe(part)
+                    raise ValueError(
+                        f"Expected the output {name!r} to have a row for each of the {size} envs, "
+                        f"got {got}."
+                    )
+        return outputs
+
+    def _own_settings(self) -> dict[str, Any]:
+        return {"num_envs": self._vector.size, "autoreset": self._vector.autoreset}
