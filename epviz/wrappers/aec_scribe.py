@@ -16,8 +16,6 @@ from epviz.wrappers.single_scribes import Echo, SingleScribe
 class _AecEcho(Echo):
     """`answer` holds the observations that the loop has fetched since its last step, by agent."""
 
-    answer: Any
-
     def observe(self, agent: Hashable) -> Any:
         return self.answer[agent] if agent in self.answer else self._env.observe(agent)
 

@@ -182,7 +182,7 @@ class Scribe(ABC):
         log.stamp, log.place = (self._iteration, None, round(time.time(), 3)), (index, self._steps)
 
     def _shoot(self, take: Callable[[], Frame | None]) -> Frame | None:
-        return self._camera and self._camera.shoot(take)
+        return None if self._camera is None else self._camera.shoot(take)
 
     def _send(self, actions: Any) -> None:
         taken = self._copier.taken + (0 if self._camera is None else self._camera.taken)

@@ -20,7 +20,8 @@ class Echo:
     """Stands in for an env that has been called already, and answers as it did."""
 
     def __init__(self, env: Any) -> None:
-        self._env, self.answer = env, None
+        self._env = env
+        self.answer: Any = None
 
     def step(self, *action: Any) -> Any:
         return self.answer

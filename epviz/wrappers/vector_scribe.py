@@ -202,8 +202,8 @@ class VectorScribe(Scribe):
         filmed = [lane for lane in running.values() if lane.is_filmed] if self._camera else ()
         waiting, ended = self._ended, (batch.terminated | batch.truncated).nonzero()[0].tolist()
         for index in ended:
-            if (lane := running.get(index)) is not None:
-                self._end(lane, batch, after)
+            if index in running:
+                self._end(running[index], batch, after)
         for lane in filmed:
             if lane.ending is None or vector.autoreset != SAME_STEP:
                 self._draw(lane, after)
@@ -225,7 +225,7 @@ class VectorScribe(Scribe):
 
     def _begin(self, index: int, since: int, observations: Any, info_of: Any) -> None:
         if (key := self._next_key()) is not None:
-            seen = {None: self._copy(self._vector.observation(observations, index))}
+            seen: ByAgent = {None: self._copy(self._vector.observation(observations, index))}
             first = LoggedStep(
                 seen, {None: self._copier.copy(info_of(index))}, {}, {}, {}, {}, {}, {}
             )
