@@ -12,7 +12,7 @@ from epviz.envs.driver import is_a
 from epviz.envs.playthrough import driver_class
 from epviz.envs.step_drivers import GymnasiumDriver, ParallelDriver
 from epviz.envs.vec_envs import is_vec_env
-from epviz.io.formats.capture.limits import Limits
+from epviz.io.formats.capture.quotas import Limits
 from epviz.wrappers.gymnasium_wrappers import CapturedEnv, CapturedVectorEnv
 
 

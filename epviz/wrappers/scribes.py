@@ -23,7 +23,7 @@ from epviz.envs.rendering import Camera
 from epviz.io.formats.capture import writer
 from epviz.io.formats.capture.copies import Copier
 from epviz.io.formats.capture.interrupts import Interrupts
-from epviz.io.formats.capture.limits import Limits
+from epviz.io.formats.capture.quotas import Limits
 from epviz.io.formats.capture.unwritten import StepLog, in_words
 
 IDLE = 0.25

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from epviz.io.formats.capture.limits import Limits
+from epviz.io.formats.capture.quotas import Limits
 from epviz.rllib.capturing.attaching import attach_to_algorithm, attach_when_built
 from epviz.rllib.capturing.positions import Announcer
 from epviz.rllib.versions import require_ray_for
