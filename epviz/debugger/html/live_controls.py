@@ -122,8 +122,9 @@ def _error(session: LiveSession) -> Markup:
 
 
 def _breakpoints(session: LiveSession) -> Iterator[Markup]:
+    labels = session.labelled_breakpoints
     yield tag("span", "epviz-muted epviz-live-label", "break on")
-    for label in session.labelled_breakpoints:
+    for label in labels:
         remove: dict[str, Any] = {
             "title": f"Remove this breakpoint: {label}",
             "aria_label": f"Remove {label}",
