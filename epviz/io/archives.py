@@ -10,7 +10,7 @@ import weakref
 import zipfile
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 from epviz.io.limits import Allowance, read_within
@@ -47,6 +47,16 @@ class Scratch:
             raise
         return path
 
+    def extract(self, archive: zipfile.ZipFile, folder: str, allowance: Allowance) -> Path:
+        """A new copy of one folder of a zip. Links in it become plain files."""
+        top = self._folder / str(next(self._numbers))
+        for member in archive.infolist():
+            if PurePosixPath(member.filename).is_relative_to(folder):
+                allowance.spend(member.file_size)
+                open_member(archive, member).close()
+                archive.extract(member, top)  # It keeps every name within `top`.
+        return top.joinpath(*(part for part in folder.split("/") if part != ".."))
+
 
 def _remove(folder: Path, owner: int) -> None:
     _FOLDERS.discard(folder)
@@ -56,7 +66,7 @@ def _remove(folder: Path, owner: int) -> None:
 
 def is_unpacked(path: str | Path) -> bool:
     """Whether a file is in a scratch folder, where other machines cannot see it."""
-    return Path(path).parent in _FOLDERS
+    return not _FOLDERS.isdisjoint(Path(path).parents)
 
 
 def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

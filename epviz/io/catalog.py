@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import Chunk, set_origin
 from epviz.engine.view import ChunkView
 from epviz.io.errors import LoadError, reporting
+from epviz.wording import printable
 
 
 @dataclass(frozen=True)
@@ -79,14 +81,35 @@ class Stop(NamedTuple):
         return f"The capture of {runner} stopped at {time}, {kept}, as {reason}. {missing}"
 
 
+class FileNote(NamedTuple):
+    """What was left out of a file that could be read, or what stands in for something it lacks."""
+
+    path: str
+    text: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.path}: {self.text}")
+
+
+def announce(notes: Sequence[FileNote], stacklevel: int, most: int = 5) -> None:
+    """One warning for all. `stacklevel` counts from the caller."""
+    if notes:
+        lines = list(map(str, notes[:most]))
+        if rest := len(notes[most:]):
+            lines.append(f"... and {rest:,} more in `epviz.load(path).notes`")
+        warnings.warn("\n".join(lines), stacklevel=stacklevel + 1)
+
+
 class Loaded(Sequence[Any]):
     """The chunks of some files, as stored and in order. Each is read when it is asked for.
 
     Attributes:
         problems: A `LoadError` for each file of a folder that could not be read.
+        notes: What was left out of the files that could. Each has a `path` and a `text`.
     """
 
     _stops: Sequence[Stop] = ()
+    notes: Sequence[FileNote] = ()
 
     def __init__(
         self,
@@ -94,9 +117,10 @@ class Loaded(Sequence[Any]):
         problems: Iterable[LoadError],
         beside: Sequence[Entry],
         stops: Sequence[Stop] = (),
+        notes: Iterable[FileNote] = (),
     ) -> None:
         self._listed, self._beside, self._stops = entries, beside, stops
-        self.problems = list(problems)
+        self.problems, self.notes = list(problems), list(notes)
 
     def __len__(self) -> int:
         return len(self._listed)
@@ -107,7 +131,7 @@ class Loaded(Sequence[Any]):
     def __getitem__(self, index: slice) -> Loaded: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Loaded(self._listed[index], self.problems, self._beside, self._stops)
+            return Loaded(self._listed[index], self.problems, self._beside, self._stops, self.notes)
         return self._read(self._listed[index])
 
     def __iter__(self) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import gzip
+import io
 import os
 import re
 import stat
@@ -29,7 +30,10 @@ _Walked = Iterator[tuple[str, FileStamp]]
 
 _DIGITS, _SEPARATORS = re.compile(r"(\d{1,99})"), re.compile(r"[/\\:]|^\.?$")
 _UNFINISHED = (".partial", ".part", ".tmp", ".crdownload")
-_SIDECARS = ("__MACOSX", "__pycache__", "_SUCCESS", "_metadata", "_common_metadata")
+_SIDECARS = (
+    *("__MACOSX", "__pycache__", "_SUCCESS", "_metadata", "_common_metadata"),
+    "namespace_metadata.json",
+)
 _REPORT = re.compile(
     rb"<!doctype html>.*<title>epviz report</title>"
     rb"|(\xef\xbb\xbf)?episode_id,(agent_id,module_id,)?(trial,iteration|env_t,agent_t),",
@@ -157,16 +161,18 @@ def _noting(name: str, found: _Contents) -> _Contents:
             yield bare(error)
 
 
-def _format_of(head: bytes) -> Format | None:
-    """The format of a file that starts with these bytes, None for an archive, or ValueError."""
+def _format_of(head: bytes, stream: IO[bytes]) -> Format | None:
+    """The format of a file that starts with `head`, None for an archive, or ValueError."""
     if not head:
         raise ValueError("it is empty")
     known = next((kind for kind in FORMATS if kind.knows_file(head)), None)
-    if known is not None or head.startswith((archives.GZIP, *archives.ZIP)):
+    if head.startswith((archives.GZIP, *archives.ZIP)):
         return known
     for pattern, cause in _FOREIGN.items():
-        if re.match(pattern, head, re.DOTALL):
+        if known is None and re.match(pattern, head, re.DOTALL):
             raise ValueError(cause)
+    if known := next((kind for kind in FORMATS if kind.knows_stream(stream)), known):
+        return known
     names = ", ".join(format_names())
     raise ValueError(
         f"its format is unknown. Expected an {names}, gzip or zip file, got one that starts with "
@@ -189,9 +195,10 @@ class _Unpacker(NamedTuple):
             raise ValueError("it is a pipe or a device, not a file")
         with file.path.open("rb") as stream:
             head = stream.read(HEAD_BYTES)
-        if _REPORT.match(head):  # Users keep a run's report and tables beside its files.
-            return
-        if (kind := _format_of(head)) is not None:
+            if _REPORT.match(head):  # Users keep a run's report and tables beside its files.
+                return
+            kind = _format_of(head, stream)
+        if kind is not None:
             yield kind, file
         elif head.startswith(archives.GZIP):
             yield from self._unpacked(partial(gzip.open, file.path), file)
@@ -221,11 +228,23 @@ class _Unpacker(NamedTuple):
         self.allowance.check(sum(member.file_size for member in members))
         members.sort(key=lambda member: natural_order(member.filename))
         share = file.share / len(members)
+        names = [member.filename for member in members]
+        is_unread = {folder: True for kind in FORMATS for folder in kind.folders_in(names)}
         for number, member in enumerate(members):
-            name = f"{file.name}/{member.filename}"
+            around = map(str, reversed(PurePosixPath(member.filename).parents))
+            folder = next((each for each in around if each in is_unread), None)
+            name = f"{file.name}/{folder or member.filename}".removesuffix("/.")
             part = file._replace(name=name, done=file.done + number * share, share=share)
-            opener = partial(archives.open_member, archive, member)
-            yield from _noting(name, self._unpacked(opener, part))
+            if folder is None:
+                opener = partial(archives.open_member, archive, member)
+                yield from _noting(name, self._unpacked(opener, part))
+            elif is_unread[folder]:
+                is_unread[folder] = False
+                yield from _noting(name, self._folder(archive, folder, part))
+
+    def _folder(self, archive: zipfile.ZipFile, folder: str, file: Found) -> _Contents:
+        path = self.scratch.extract(archive, folder, self.allowance)
+        yield from self.contents(file._replace(path=path, depth=file.depth + 1))
 
     def _unpacked(self, opener: Callable[[], IO[bytes] | gzip.GzipFile], file: Found) -> _Contents:
         with opener() as stream:
@@ -233,10 +252,10 @@ class _Unpacker(NamedTuple):
                 raise ValueError(
                     f"its archives are nested deeper than the limit of {limits.MAX_ARCHIVE_DEPTH}"
                 )
-            head = stream.read(HEAD_BYTES)
-            if _REPORT.match(head):
+            first = stream.read(1 << 17)
+            if _REPORT.match(head := first[:HEAD_BYTES]):
                 return
-            _format_of(head)  # A file of no known format is not worth unpacking.
-            blocks = chain([head], iter(partial(stream.read, 1 << 20), b""))
+            _format_of(head, io.BytesIO(first))  # A file of no known format is not worth unpacking.
+            blocks = chain([first], iter(partial(stream.read, 1 << 20), b""))
             path = self.scratch.write(blocks, self.allowance)
         yield from self.contents(file._replace(path=path, depth=file.depth + 1))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from epviz.io.catalog import Entry, PickledRead, Stop
+from epviz.io.catalog import Entry, FileNote, PickledRead, Stop
 from epviz.io.disk import fingerprint
 from epviz.io.errors import LoadError
 from epviz.io.file_list import temporary_database
@@ -62,6 +62,7 @@ class Index:
     Attributes:
         problems: Why each unreadable file is so.
         stops: Where captures have holes.
+        notes: What was left out of readable files.
         files_read: Those inside archives count one by one.
         kept: What must last as long as the entries do, such as unpacked files.
     """
@@ -77,6 +78,7 @@ class Index:
         self._touched_before: dict[str, Unfinished] = {}
         self.problems: list[LoadError] = []
         self.stops: list[Stop] = []
+        self.notes: list[FileNote] = []
         self.files_read = 0
         self.kept: list[object] = []
 

@@ -52,7 +52,12 @@ class Allowance:
 
 def archive_allowance(size: int) -> Allowance:
     """For a file of `size` bytes and all archives in it. A small one is thus refused soon."""
-    return Allowance(min(MAX_UNPACKED_BYTES, (1 << 30) + 200 * size))
+    return Allowance(min(MAX_UNPACKED_BYTES, declared_allowance(size).left))
+
+
+def declared_allowance(size: int) -> Allowance:
+    """For all the arrays of a file that is read piece by piece, and so is never unpacked whole."""
+    return Allowance((1 << 30) + 200 * size)
 
 
 def read_within(file: IO[bytes], limit: int) -> bytes:

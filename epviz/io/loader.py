@@ -14,10 +14,11 @@ from typing import Any, Protocol, TypeVar
 
 from epviz.io import discovery, disk
 from epviz.io.archives import Scratch, is_unpacked
-from epviz.io.catalog import Entry, Loaded, Stop
+from epviz.io.catalog import Entry, FileNote, Loaded, Stop, announce
 from epviz.io.errors import LoadError, bare, reporting
 from epviz.io.file_list import FileList, RunFile, needing_room
 from epviz.io.formats.contract import Format, Fragment, Input
+from epviz.io.formats.datasets import minari_folders
 from epviz.io.index import Index, pickled
 from epviz.io.progress import Progress
 from epviz.io.workers import Job, Workers, in_order
@@ -32,12 +33,13 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = None) -> Loaded:
     """The chunks of some files, as stored and in order. It needs no Ray, and runs no file's code.
 
-    It reads `.epv` files, captures, pickles of RLlib's episodes, states and replay buffers, and
-    RLlib's Parquet and JSON, also inside gzip and zip files. Where there are several files, those
-    that cannot be read are listed in the result's `problems`, and one warning says so.
+    It reads `.epv` files, captures, pickles of RLlib's episodes, states and replay buffers, RLlib's
+    Parquet and JSON, Minari datasets, and npz and HDF5 files of steps, also inside gzip and zip
+    files. Where there are several files, those that cannot be read are listed in the result's
+    `problems`, and one warning says so. What was left out of the others is in its `notes`.
 
     Args:
-        path: A file, a folder, a glob, or a list of those.
+        path: A file, a folder, a glob, or a list of those. Or a `MinariDataset`.
         rllib_chunks: For a capture, give the chunks that RLlib handed on, not the true episodes.
         progress: Whether to show progress. By default it appears once a load takes long.
 
@@ -48,11 +50,12 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
         FileNotFoundError: A path does not exist, or a glob matches nothing.
         LoadError: No file can be read. It is a ValueError that gives the name and the cause.
     """
+    if minari_folders.is_dataset(path):
+        return minari_folders.loaded_from(path)
     index = readable(partial(index_of, progress=progress, repeats=True), path)
-    if rllib_chunks:
-        return Loaded(index.chunks("NOT is_truth AND NOT is_fed"), index.problems, [], index.stops)
-    beside = index.chunks("handed_on")
-    return Loaded(index.chunks("NOT handed_on"), index.problems, beside, index.stops)
+    listed = index.chunks("NOT is_truth AND NOT is_fed" if rllib_chunks else "NOT handed_on")
+    beside = [] if rllib_chunks else index.chunks("handed_on")
+    return Loaded(listed, index.problems, beside, index.stops, index.notes)
 
 
 class _Listing(Protocol):
@@ -111,6 +114,7 @@ def index_of(
         with Progress(files.count, files.size, progress) as bar:
             index = Pass(bar, None).run(files.where())
     index.problems[:0] = files.problems
+    announce(index.notes, stacklevel=4)
     return index
 
 
@@ -121,6 +125,7 @@ class Remarks:
     files_read: int = 1
     problems: list[LoadError] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
+    notes: list[FileNote] = field(default_factory=list)
 
 
 _Listed = Iterable[Entry | Fragment] | LoadError
@@ -158,9 +163,11 @@ class Pass:
     def _add_file(self, number: int, members: Iterable[Callable[[], tuple[str, _Listed]]]) -> None:
         index = self._index
         read, problems, stops = index.files_read, len(index.problems), len(index.stops)
+        notes = len(index.notes)
         for wait in members:
             self._add(number, *wait())
         remarks = Remarks(index.files_read - read, index.problems[problems:], index.stops[stops:])
+        remarks.notes = index.notes[notes:]
         if remarks != Remarks():
             self.remarks[number] = remarks
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from epviz.io import discovery, disk, limits
 from epviz.io.archives import Scratch
 from epviz.io.cache import Label, RunCache
-from epviz.io.catalog import Entry
+from epviz.io.catalog import Entry, announce
 from epviz.io.errors import LoadError
 from epviz.io.file_list import FileList, RunFile, needing_room
 from epviz.io.formats.capture.folders import ROTATED_AWAY, is_rotated_away
@@ -69,6 +69,8 @@ class RunMap:
         remarks = [each for _, each in sorted(self._tracer.remarks.items())]
         self.problems = self._files.problems + [p for each in remarks for p in each.problems]
         self.stops = [stop for each in remarks for stop in each.stops]
+        self.notes = [note for each in remarks for note in each.notes]
+        announce(self.notes, stacklevel=5)
         self.files_read = self._files.count + sum(each.files_read - 1 for each in remarks)
         self.kept: list[Any] = self._tracer.indexes
         self._recent: deque[Index] = deque(maxlen=4)

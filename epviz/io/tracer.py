@@ -107,7 +107,7 @@ class Tracer:
 
     def _take(self, file: RunFile, head: Any, traces: list[Any]) -> None:
         """Takes a file from the cache, if all its pages are there and hold."""
-        mark, context, name, files_read, stops, keys = head
+        mark, context, name, files_read, stops, notes, keys = head
         if name not in (None, file.name):
             return
         for page in count(1):
@@ -120,8 +120,8 @@ class Tracer:
                 self._forget(f"= {file.number}")
                 return
         self._note(file.number, mark, context, keys)
-        if stops or files_read != 1:
-            self.remarks[file.number] = Remarks(files_read, [], stops)
+        if stops or notes or files_read != 1:
+            self.remarks[file.number] = Remarks(files_read, [], stops, notes)
 
     def _note(self, number: int, mark: int, context: int, keys: list[int]) -> None:
         self._unwritten["known"].append((number, mark, context))
@@ -169,9 +169,10 @@ class Tracer:
         self.remarks.pop(file.number, None)
         if remarks is not None:
             self.remarks[file.number] = remarks
-        # An episode that has no id is called after its file, as the user named that.
-        name, said = file.name if RUN_WIDE in keys else None, remarks or Remarks()
-        head = mark, context, name, said.files_read, said.stops, keys
+        said = remarks or Remarks()
+        # An episode that has no id, like a note, is called after its file as the user named that.
+        name = file.name if RUN_WIDE in keys or said.notes else None
+        head = mark, context, name, said.files_read, said.stops, said.notes, keys
         is_kept = self._cache and mark == _mark(label)
         for page, traces in enumerate(_pages(index.traces(file.number))):
             self._add("traces", file.number, traces)

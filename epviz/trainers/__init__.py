@@ -3,5 +3,6 @@
 from __future__ import annotations
 
 from epviz.trainers.adapter import Adapter
+from epviz.trainers.minari_datasets import MINARI
 
-ADAPTERS: list[Adapter] = []
+ADAPTERS: list[Adapter] = [MINARI]

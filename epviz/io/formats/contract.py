@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import IO, NamedTuple, Protocol, TypeVar
 
-from epviz.io.catalog import Entry, Stop
+from epviz.io.catalog import Entry, FileNote, Stop
 
 HEAD_BYTES = 1024
 
@@ -45,6 +46,10 @@ class Format(abc.ABC):
         """Whether a file is of this format, from its first `HEAD_BYTES`."""
         return False
 
+    def knows_stream(self, stream: IO[bytes]) -> bool:
+        """The same, for a format whose files may start with anything. It may seek."""
+        return False
+
     def knows_zip(self, members: list[str]) -> bool:
         """Whether a zip file with these members is of this format. Other zips are unpacked."""
         return False
@@ -52,6 +57,10 @@ class Format(abc.ABC):
     def knows_folder(self, folder: Path) -> bool:
         """Whether a folder is of this format. Other folders are searched for files."""
         return False
+
+    def folders_in(self, members: list[str]) -> Iterable[str]:
+        """Those folders of a zip file that `knows_folder` would know. Each is unpacked whole."""
+        return ()
 
     @abc.abstractmethod
     def entries(self, given: Input) -> Iterable[Entry | Fragment]:
@@ -75,6 +84,17 @@ class Fragment(abc.ABC):
         """Adds to the unfinished chunks, and gives those that no later file can add to."""
 
 
+@dataclass
+class Noted(Fragment):
+    """Tells the user what was left out of a file that could be read."""
+
+    note: FileNote
+
+    def join(self, joint: Joint) -> Iterable[Placed]:
+        joint.notes.append(self.note)
+        return ()
+
+
 class Unfinished:
     """What waits for fragments of later files. It is pickled meanwhile."""
 
@@ -90,6 +110,7 @@ class Joint(Protocol):
     """Where the fragments of a run meet, in the order of their files."""
 
     stops: list[Stop]
+    notes: list[FileNote]
 
     def unfinished(self, kind: type[U], key: str | None = None) -> U:
         """What is kept under a key, to be changed in place. At first it is `kind()`."""

@@ -1,0 +1,47 @@
+"""Minari's datasets, and the episodes that they give, as sources."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from epviz.engine import leaves
+from epviz.io.catalog import Entry, FileNote, announce, entries_in
+from epviz.io.disk import fingerprint
+from epviz.io.formats.datasets import members, minari_folders
+from epviz.io.formats.datasets.minari_episodes import COLUMNS, episode_from
+from epviz.trainers.adapter import Adapter
+
+
+def _knows(source: Any) -> bool:
+    episode = getattr(sys.modules.get("minari"), "EpisodeData", ())
+    return minari_folders.is_dataset(source) or isinstance(source, episode)
+
+
+def _entries(source: Any) -> Iterator[Entry]:
+    if minari_folders.is_dataset(source):
+        yield from entries_in(minari_folders.loaded_from(source))
+        return
+    stored = {name: getattr(source, name) for name in COLUMNS} | {"infos": source.infos or {}}
+    columns = members.mapped(_array, stored)
+    # It does not know its dataset, and every dataset numbers its episodes from 0.
+    mark = fingerprint(pickle.dumps([columns["actions"], columns["rewards"], _first(columns)]))
+    id_, left_out = f"minari@{mark >> 8:08x}/episode_{source.id}", dict[str, str]()
+    yield Entry.of(episode_from(id_, columns, (None, None), left_out), summed=True)
+    if left_out:
+        announce([FileNote(id_, members.left_out_text(left_out))], stacklevel=1)
+
+
+def _array(column: Any) -> Any:
+    return leaves.objects(column) if isinstance(column, list) else np.asarray(column)
+
+
+def _first(columns: dict[str, Any]) -> Any:
+    return members.mapped(lambda column: column[:1], columns["observations"])
+
+
+MINARI = Adapter("a Minari dataset", _knows, _entries)
