@@ -17,7 +17,7 @@ from epviz.io.disk import FileVersion
 from epviz.io.errors import LoadError, reporting
 from epviz.io.formats.contract import Format, Fragment, Input, Noted
 from epviz.io.formats.datasets import members, minari_folders
-from epviz.io.formats.datasets.conventions import Interpreter, Layout, UnclearLayout, is_column
+from epviz.io.formats.datasets.conventions import FileLayout, Interpreter, UnclearLayout, is_column
 from epviz.io.formats.datasets.hdf5_members import Hdf5File, is_hdf5
 from epviz.io.formats.datasets.npz_members import SUFFIX, npz_members
 
@@ -47,13 +47,13 @@ class Hdf5Format(Format):
         return _entries(given, is_npz=False)
 
 
-class _Opened(NamedTuple):
-    layout: Layout
+class _OpenLayout(NamedTuple):
+    layout: FileLayout
     lock: threading.Lock
 
 
 @lru_cache(maxsize=OPEN_FILES)
-def _opened(file: FileVersion, is_npz: bool, process: int) -> _Opened:
+def _opened(file: FileVersion, is_npz: bool, process: int) -> _OpenLayout:
     """By process too, since a forked one must not inherit a lock that is taken."""
     allowance = limits.declared_allowance(file.size)
     try:
@@ -67,7 +67,7 @@ def _opened(file: FileVersion, is_npz: bool, process: int) -> _Opened:
                 layout = Interpreter(hdf5.members(root), allowance, opener).layout()
     except UnclearLayout as error:
         raise LoadError(file.name, str(error)) from None
-    return _Opened(layout, threading.Lock())
+    return _OpenLayout(layout, threading.Lock())
 
 
 def _entries(given: Input, is_npz: bool) -> Iterator[Entry | Fragment]:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from epviz.io import limits
 from epviz.io.formats.datasets import members
-from epviz.io.formats.datasets.members import Member, Nest, Unread, named_leaves
-from epviz.io.formats.datasets.step_tables import Run, StepTable, jumps
+from epviz.io.formats.datasets.members import FileArray, Nest, Unread, named_leaves
+from epviz.io.formats.datasets.step_tables import EpisodeRows, StepTable, jumps
 
 NAMES = {
     "observations": ("observations", "observation", "obs"),
@@ -43,10 +43,10 @@ def is_column(name: str) -> bool:
 
 
 @dataclass
-class Layout:
+class FileLayout:
     """What a file was found to hold."""
 
-    episodes: list[tuple[StepTable, Run]] = field(default_factory=list)
+    episodes: list[tuple[StepTable, EpisodeRows]] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -60,13 +60,13 @@ class Interpreter:
 
     def __init__(self, stored: dict[str, Nest], allowance: limits.Allowance, opener: str) -> None:
         self._stored, self._allowance, self._opener = stored, allowance, opener
-        self._layout = Layout()
+        self._layout = FileLayout()
         self._found = {role: [n for n in names if n in stored] for role, names in NAMES.items()}
         if not self._found["observations"]:
             self._found |= {role: [n for n in ns if n in stored] for role, ns in _STATES.items()}
         self._names = {role: names[0] for role, names in self._found.items() if names}
 
-    def layout(self) -> Layout:
+    def layout(self) -> FileLayout:
         """Raises ValueError if the layout is unknown or ambiguous, or the file is damaged."""
         if {"columns", "num_episodes"} <= self._stored.keys():
             self._numbered()
@@ -97,7 +97,7 @@ class Interpreter:
         never = np.zeros(size + 1, bool)
         terminated, truncated, done, starts = (given.get(role, never).copy() for role in _FLAGS)
         returns = self._stored.get("episode_returns")
-        if isinstance(returns, Member) and returns.shape[:1] == (starts[:size].sum(),):
+        if isinstance(returns, FileArray) and returns.shape[:1] == (starts[:size].sum(),):
             starts[size] = True  # It has a return for the last episode too, which is thus whole.
         done[:size] |= starts[1:]
         # Of "terminated", "truncated" and "done", any two give the third.
@@ -118,7 +118,7 @@ class Interpreter:
         for start, stop in zip([0, *stops.tolist()], stops.tolist(), strict=False):
             facts = terminated[stop - 1], truncated[stop - 1]
             facts += (ended[start - 1] if start else starts[0], is_known[stop - 1])  # type: ignore[assignment]
-            self._layout.episodes.append((table, Run(start, stop, *map(bool, facts))))
+            self._layout.episodes.append((table, EpisodeRows(start, stop, *map(bool, facts))))
 
     def _unflagged(self, table: StepTable, ended: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Where a time limit may have struck in a file that has no column to say so."""
@@ -166,7 +166,7 @@ class Interpreter:
         table = self._table(rewards, len(rewards) + len(ended), "indices")
         table.has_finals = True
         for at, is_done in enumerate(ended):
-            run = Run(edges[at], edges[at + 1], is_done, False, True, False, at)
+            run = EpisodeRows(edges[at], edges[at + 1], is_done, False, True, False, at)
             self._layout.episodes.append((table, run))
 
     def _numbered(self) -> None:
@@ -201,7 +201,7 @@ class Interpreter:
                 self._require_rows(nests[role], f"{role}_{number}", len(rewards))
             table = StepTable(nests["observations"], nests["actions"], rewards, first_row=before)
             if len(rewards):
-                run = Run(0, len(rewards), ended, not ended, True, True)
+                run = EpisodeRows(0, len(rewards), ended, not ended, True, True)
                 self._layout.episodes.append((table, run))
             before += len(rewards)
 
@@ -211,7 +211,11 @@ class Interpreter:
     def _rewards(self) -> NDArray[Any]:
         name = self._names["rewards"]
         member = self._stored[name]
-        if not isinstance(member, Member) or not member.shape or math.prod(member.shape[1:]) != 1:
+        if (
+            not isinstance(member, FileArray)
+            or not member.shape
+            or math.prod(member.shape[1:]) != 1
+        ):
             self._unclear(
                 f"{name!r} is not one number a step, so it may hold several envs or agents"
             )
@@ -244,7 +248,7 @@ class Interpreter:
             if _shapes(following) != _shapes(nests["observations"]):
                 self._unclear(f"{name!r} is not shaped like {self._names['observations']!r}")
         infos = nests.get("infos")
-        if isinstance(infos, Member) and not _holds_dicts(infos):
+        if isinstance(infos, FileArray) and not _holds_dicts(infos):
             infos = {self._names["infos"]: infos}
         if infos is not None:
             infos = members.with_rows(infos, (size,), left_out, self._names["infos"])
@@ -268,7 +272,7 @@ class Interpreter:
     def _call(self) -> str:
         """With the keys that are known, and capitals where the user has to choose."""
         rewards = self._stored.get(self._names.get("rewards", ""))
-        shape = rewards.shape if isinstance(rewards, Member) else ()
+        shape = rewards.shape if isinstance(rewards, FileArray) else ()
         index = "[:]" if math.prod(shape[1:]) > 1 else "[:][:, None]"
         names = {"terminated": self._names.get("done"), **self._names}
 
@@ -291,7 +295,7 @@ class UnclearLayout(ValueError):
 
 def _described(stored: dict[str, Nest]) -> Iterator[str]:
     for path, member in named_leaves(stored):
-        is_read = isinstance(member, Member)
+        is_read = isinstance(member, FileArray)
         yield f"{path!r} {list(member.shape)} {member.dtype}" if is_read else f"{path!r} (not read)"
 
 
@@ -299,7 +303,7 @@ def _shapes(nest: Nest) -> dict[str, tuple[int, ...]]:
     return {path: member.shape[1:] for path, member in named_leaves(nest)}
 
 
-def _holds_dicts(member: Member) -> bool:
+def _holds_dicts(member: FileArray) -> bool:
     if not member.dtype.hasobject or len(member.shape) != 1:
         return False
     return all(row is None or isinstance(row, dict) for row in member.read())

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from epviz.extras import require
 from epviz.io import limits
-from epviz.io.formats.datasets.members import Member, Nest, Unread
+from epviz.io.formats.datasets.members import FileArray, Nest, Unread
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 BLOCK_BYTES = 1 << 20
@@ -101,7 +101,7 @@ class Hdf5File:
         return None
 
 
-class _Hdf5Member(Member):
+class _Hdf5Member(FileArray):
     """It keeps the block of rows that was read last, so that a chunk is not unpacked many times."""
 
     def __init__(self, file: Hdf5File, dataset: Any) -> None:

@@ -22,7 +22,7 @@ Nest = Any
 """Dicts and tuples, around members or arrays."""
 
 
-class Member(abc.ABC):
+class FileArray(abc.ABC):
     """One array of a file."""
 
     shape: tuple[int, ...]
@@ -41,7 +41,7 @@ class Member(abc.ABC):
         return _plain(self._stored(rows))
 
 
-class InMemory(Member):
+class InMemory(FileArray):
     def __init__(self, array: NDArray[Any]) -> None:
         self._array, self.shape, self.dtype = array, array.shape, array.dtype
 

@@ -111,14 +111,14 @@ def _json(path: Path) -> dict[str, Any]:
         return found
 
 
-class _About(NamedTuple):
+class _MinariFacts(NamedTuple):
     id: str | None
     episodes: Any
     spaces: tuple[Any, Any]
 
 
 @lru_cache(maxsize=8)
-def _about(file: FileVersion) -> _About:
+def _about(file: FileVersion) -> _MinariFacts:
     """From metadata.json. Before Minari 0.5, the same was in the attributes of the HDF5 file."""
     file.require_unchanged()
     if file.path.name == METADATA:
@@ -133,10 +133,12 @@ def _about(file: FileVersion) -> _About:
         with at(f"its {key}"):
             found.append(space_from(stored.get(key)))
     id_ = stored.get("dataset_id")
-    return _About(id_ if isinstance(id_, str) else None, stored.get("total_episodes"), (*found,))
+    return _MinariFacts(
+        id_ if isinstance(id_, str) else None, stored.get("total_episodes"), (*found,)
+    )
 
 
-class _Listed(NamedTuple):
+class _MinariEpisode(NamedTuple):
     number: int
     steps: int
     paid: float | None
@@ -175,7 +177,7 @@ def dataset_entries(given: Input, chosen: list[int] | None = None) -> Iterator[E
 
 def _in_hdf5(
     version: FileVersion, chosen: list[int] | None, left_out: dict[str, str]
-) -> Iterator[_Listed]:
+) -> Iterator[_MinariEpisode]:
     file, allowance = Hdf5File(version.path), limits.declared_allowance(version.size)
     with file.opened() as root:
         names = {name: EPISODE.fullmatch(name) for name in root}
@@ -189,7 +191,7 @@ def _in_hdf5(
                 members.require_readable(stored, "")
                 rewards = members.read_rows(stored["rewards"], None, allowance)
                 paid = members.numbers(rewards, "rewards")
-            yield _Listed(number, len(paid), float(paid.sum(dtype=float)), (version,), name)
+            yield _MinariEpisode(number, len(paid), float(paid.sum(dtype=float)), (version,), name)
 
 
 def _group(file: Hdf5File, root: Any, name: str) -> Any:
@@ -205,7 +207,7 @@ def _require_columns(names: Iterable[str]) -> None:
         raise ValueError(f"expected Minari's {members.listing(map(repr, missing), 5)}, got {found}")
 
 
-def _in_folders(data: Path, name: str, chosen: list[int] | None) -> Iterator[_Listed]:
+def _in_folders(data: Path, name: str, chosen: list[int] | None) -> Iterator[_MinariEpisode]:
     if chosen is None:
         names = (child.name for child in data.iterdir())
         chosen = sorted(int(each) for each in names if re.fullmatch(r"0|[1-9][0-9]*", each))
@@ -220,7 +222,7 @@ def _in_folders(data: Path, name: str, chosen: list[int] | None) -> Iterator[_Li
             steps = _facts_beside(parts[0].path).get("total_steps")
             if type(steps) is not int or not 0 <= steps < 1 << 40:
                 steps = len(_arrow_episode(parts, _allowance(parts))["rewards"])
-        yield _Listed(number, steps, None, parts)
+        yield _MinariEpisode(number, steps, None, parts)
 
 
 def _facts_beside(part: Path) -> dict[str, Any]:
@@ -247,7 +249,7 @@ class _MinariRead:
 
     id: str
     metadata: FileVersion
-    listed: _Listed
+    listed: _MinariEpisode
 
     def __call__(self) -> SingleAgentEpisode:
         own, name = self.listed, self.metadata.name

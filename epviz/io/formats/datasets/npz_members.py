@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.io import archives, limits
-from epviz.io.formats.datasets.members import InMemory, Member, Nest, Unread, mapped
+from epviz.io.formats.datasets.members import FileArray, InMemory, Nest, Unread, mapped
 from epviz.io.formats.pickles import unpickler
 from epviz.io.formats.pickles.pickled_episodes import inert
 
@@ -79,11 +79,11 @@ def _unpickled(stream: IO[bytes]) -> Nest:
     return mapped(_column, array.item())  # numpy wraps a dict of columns in an array with no axes.
 
 
-def _column(value: Any) -> Member:
+def _column(value: Any) -> FileArray:
     return InMemory(leaves.objects(value) if isinstance(value, list) else np.asarray(value))
 
 
-class _NpyMember(Member):
+class _NpyMember(FileArray):
     """Its bytes are gone through once, when it is first read, which also tests their checksum."""
 
     def __init__(

@@ -17,7 +17,7 @@ from epviz.rollouts.places import PLACE
 from epviz.rollouts.splitting import SAME_STEP, split
 
 
-class Run(NamedTuple):
+class EpisodeRows(NamedTuple):
     """The rows of one episode, and how it began and ended."""
 
     start: int
@@ -42,7 +42,7 @@ class StepTable:
     outputs: dict[str, Nest] = field(default_factory=dict)
     first_row: int = 0  # The steps of the file's earlier tables.
 
-    def episode(self, run: Run, prefix: str, allowance: limits.Allowance) -> Chunk:
+    def episode(self, run: EpisodeRows, prefix: str, allowance: limits.Allowance) -> Chunk:
         def read(nest: Nest, rows: slice = slice(run.start, run.stop)) -> Nest:
             return (
                 None if nest is None else mapped(batched, members.read_rows(nest, rows, allowance))
