@@ -197,6 +197,13 @@ def clone(leaf: Array) -> Array:
     return leaf.clone() if is_tensor(leaf) else leaf.copy()
 
 
+def trimmed(leaf: Array) -> Array:
+    """`leaf`, or a copy if it is a view of a larger tensor, all of which a pickle would hold."""
+    return (
+        leaf.clone() if is_tensor(leaf) and leaf.untyped_storage().nbytes() > leaf.nbytes else leaf
+    )
+
+
 def read_only(leaf: Array) -> Array:
     """Locks a numpy array in place. torch has no such lock."""
     if isinstance(leaf, np.ndarray):

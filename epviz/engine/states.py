@@ -11,9 +11,9 @@ from epviz.engine.columns import Column, column_of
 from epviz.engine.construction import infos_column, settle
 from epviz.engine.errors import UnsupportedError, Violation
 from epviz.engine.film import Film, Frame, readable
-from epviz.engine.leaves import Device
+from epviz.engine.leaves import Device, trimmed
 from epviz.engine.track import End, Track
-from epviz.engine.values import copied, freeze, thaw
+from epviz.engine.values import copied, freeze, map_leaves, thaw
 from epviz.engine.window import Window
 
 VERSION = 1
@@ -101,7 +101,8 @@ def window_from_state(state: Mapping[str, Any]) -> Window:
 
 def _everything(column: Column) -> Any:
     """A list of values, or for a packed column a batch, which is never a list at the top."""
-    return column.read(0, len(column))
+    values = column.read(0, len(column))
+    return map_leaves(trimmed, values) if column.packed else values
 
 
 def _track_state(track: Track) -> dict[str, Any]:

@@ -30,10 +30,9 @@ class AgentGroup(NamedTuple):
     terminated: Mask
     truncated: Mask
     active: Mask | None  # T or T + 1 rows.
-
-    @property
-    def shares_rewards(self) -> bool:
-        return bool(self.rewards.shape[2] < len(self.roles))
+    shares_rewards: bool  # Each goes to all agents that are there.
+    next_infos: Any = None
+    next_active: Mask | None = None  # Who is to act after each row.
 
     @property
     def acted(self) -> Mask:
@@ -140,6 +139,7 @@ def group_of(
         axes.flags("terminated", terminated),
         axes.flags("truncated", truncated),
         None if active is None else axes.flags("active", active, extra_row=True),
+        rewards.shape[2] < len(roles),
     )
 
 

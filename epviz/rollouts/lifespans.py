@@ -77,6 +77,8 @@ class Lifespans:
         active, (row, env, agent) = self.group.active, self._index(self._last)
         if active is None or (lone and not self.has_gaps):
             return np.ones(len(row), bool)
+        if self.group.next_active is not None:
+            return self.group.next_active[row, env, agent]
         waits = self._counts < self._last + 1 - self._joined
         ever_waits, repeats = (
             np.bincount(agent, lives, self.shape[2]) > 0 for lives in (waits, self._counts > 1)
@@ -118,6 +120,11 @@ class Lifespans:
         infos = None
         if group.infos is not None:
             infos = _infos(group.infos, seen_at, finals[~self._followed[closed]])
+            if group.next_infos is not None:
+                for row, info in zip(
+                    finals, _infos(group.next_infos, last, finals[:0]), strict=True
+                ):
+                    infos[row] = info
         stock = Stock(observations, actions, rewards, outputs, infos, device)
         stock.set_infos(finals[self.stands_in[closed]].tolist(), STAND_IN)
         return stock

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.engine import leaves
-from epviz.engine.bulk_episodes import Life, EpisodeFrame, Role, episodes_from
+from epviz.engine.bulk_episodes import EpisodeFrame, Life, Role, episodes_from
 from epviz.engine.chunks import Chunk, note_violations
 from epviz.engine.errors import AgentID, Violation, violation
 from epviz.engine.spaces import space_for
 from epviz.rollouts.boundaries import Edges, Extents, extents_of
-from epviz.rollouts.layouts import Axes, AgentGroup, device_among, group_of
+from epviz.rollouts.layouts import AgentGroup, Axes, device_among, group_of
 from epviz.rollouts.lifespans import Lifespans
 from epviz.rollouts.places import PLACE, RolloutPlace
 from epviz.wording import LONE_AGENT
@@ -221,7 +221,7 @@ def _busy_resets(groups: Sequence[AgentGroup], extents: Extents) -> Iterator[tup
     envs, rows = np.divmod(extents.resets, steps)
     for group in groups:
         flagged: Any = (group.terminated[rows, envs] | group.truncated[rows, envs]).any(1)
-        paid = np.zeros_like(flagged) if group.paid is None else group.paid[rows, envs].any(1)
+        paid: Any = np.zeros_like(flagged) if group.paid is None else group.paid[rows, envs].any(1)
         for at in np.flatnonzero(flagged | paid):
             row, env = int(rows[at]), int(envs[at])
             # Row 0 has only the episode after it.

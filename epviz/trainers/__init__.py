@@ -4,5 +4,6 @@ from __future__ import annotations
 
 from epviz.trainers.adapter import Adapter
 from epviz.trainers.minari_datasets import MINARI
+from epviz.trainers.torchrl_batches import TORCHRL
 
-ADAPTERS: list[Adapter] = [MINARI]
+ADAPTERS: list[Adapter] = [MINARI, TORCHRL]
