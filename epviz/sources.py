@@ -23,6 +23,7 @@ from epviz.io.run_map import RunMap
 from epviz.io.trained import Span, Trained
 from epviz.trainers import ADAPTERS
 from epviz.trainers.matches import Pairing
+from epviz.trainers.pairing import on_true_clock, paired
 from epviz.wording import shorten
 
 __all__ = ["chunks_of"]
@@ -156,7 +157,11 @@ def record_of(entries: list[Entry]) -> EpisodeRecord:
         return EpisodeRecord(own, own)  # The user has changed some of its chunks.
     is_edited = whole and {(e.start, e.stop) for e in whole} != {(e.start, e.stop) for e in given}
     truth, chunks = read(whole) if is_edited else own, read(handed_on)
-    if given[0].is_truth and (fed := [entry.read() for entry in entries if entry.is_fed]):
+    fed = [entry.read() for entry in entries if entry.is_fed]
+    if fed and isinstance(pairing := fed[0], Pairing):
+        stored = on_true_clock(pairing, truth)
+        return EpisodeRecord(own, truth, stored, given[0].is_truth, pairing=pairing)
+    if given[0].is_truth and fed:
         return EpisodeRecord(own, truth, chunks, True, False, *placed(fed, truth, chunks))
     return EpisodeRecord(own, truth, chunks, given[0].is_truth)
 
@@ -215,7 +220,7 @@ class _Gathered(list[list[Entry]]):
         groups: dict[str, list[Entry]] = {}
         for entry in self._entries(source):
             groups.setdefault(entry.episode_id, []).append(entry)
-        super().__init__(groups.values())
+        super().__init__(paired(groups).values())
 
     def ids_at(self, positions: Sequence[int]) -> list[str]:
         return [self[at][0].episode_id for at in positions]
@@ -252,9 +257,10 @@ class _Gathered(list[list[Entry]]):
                 yield from self._entries(part)
         else:
             hint = " Record an env with `epviz.record(env)`." if hasattr(source, "step") else ""
+            others = f" It may also be {', or '.join(adapter.name for adapter in ADAPTERS)}."
             raise TypeError(
                 "Expected an episode (epviz's or RLlib's), a list of them, a replay buffer or a "
-                f"path, got {type(source).__name__}.{hint}"
+                f"path, got {type(source).__name__}.{hint or others}"
             )
 
     def _with_its_run(self, chunk: Chunk) -> Iterator[Entry]:

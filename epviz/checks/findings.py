@@ -12,6 +12,7 @@ from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView
 from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Trained
+from epviz.trainers.matches import Pairing
 from epviz.views.view_sets import ViewSet
 
 Severity = Literal["error", "warning", "info"]
@@ -163,6 +164,7 @@ class Evidence:
         views: The merged views of each module that has any.
         given_views: As the user passed them.
         trained: The rows that a Learner was seen to get.
+        pairing: What a trainer's own buffer has of `own`, if one was given with a capture.
         lives: Each agent in each of `chunks` that knows it. `own_lives` is the same for `own`.
         own_settings: Those of each of `own`.
     """
@@ -174,8 +176,9 @@ class Evidence:
         views: Mapping[Any, ViewSet],
         given_views: Any,
         trained: Sequence[Trained] = (),
+        pairing: Pairing | None = None,
     ) -> None:
-        self.trained = trained
+        self.trained, self.pairing = trained, pairing
         self.chunks, self.truth, self.own = chunks, truth, truth or chunks
         self.views, self.given_views = views, given_views
         self.lives = lives_by_agent(chunks)

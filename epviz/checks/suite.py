@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from epviz.checks import (
+    buffered,
     carry_over,
     causes,
     fidelity,
@@ -32,6 +33,7 @@ from epviz.engine.view import ChunkView
 from epviz.io.catalog import Stop
 from epviz.io.trained import Trained
 from epviz.sources import EpisodeRecord
+from epviz.trainers.matches import Pairing
 from epviz.views.inputs import modules_in
 from epviz.views.view_sets import ViewSet, require_known_modules, views_if_given
 
@@ -48,6 +50,7 @@ CHECKS: list[Check] = [
     structure.edges,
     structure.columns,
     payloads.values,
+    buffered.against_the_buffer,
     model_inputs.lookback,
     model_inputs.acting_and_training,
     trained_steps.as_sampled,
@@ -97,16 +100,20 @@ def check_stops(stops: Iterable[Stop]) -> list[Finding]:
 
 def notes_on(record: EpisodeRecord) -> tuple[Any, ...]:
     """What each of `RUN_CHECKS` needs of an episode. Their `chunks` are the best record of it."""
+    if record.pairing and not record.is_captured:  # The capture may have these very steps too.
+        return (None,) * len(RUN_CHECKS)
     episode = Evidence(tuple(map(ChunkView, record.truth)), (), {}, None, record.trained)
     return tuple(kind.note(episode) for kind in RUN_CHECKS)
 
 
 def check_record(record: EpisodeRecord, views: Any = None) -> list[Finding]:
     """What happened to an episode, and then what else cutting or slicing it has caused."""
+    # A buffer's chunks are as a trainer stores them, so the checks of RLlib's do not apply.
+    rllibs, seen = () if record.pairing else record.handed_on, (record.trained, record.pairing)
     if record.own is record.truth:
-        return check_episode(record.truth, record.handed_on, views, None, record.trained)
+        return check_episode(record.truth, rllibs, views, None, *seen)
     charged: set[tuple[AgentID, int]] = set()
-    found = check_episode(record.truth, record.handed_on, views, charged, record.trained)
+    found = check_episode(record.truth, rllibs, views, charged, *seen)
     known = {(f.code, f.agent_id, env_t) for f in found for env_t in f.env_ts}
     caused = check_episode(record.own, (), views, charged)
     found += (f for f in caused if (f.code, f.agent_id, f.env_t) not in known)
@@ -119,6 +126,7 @@ def check_episode(
     views: Any = None,
     charged: set[tuple[AgentID, int]] | None = None,
     trained: Sequence[Trained] = (),
+    pairing: Pairing | None = None,
 ) -> list[Finding]:
     """The findings of one episode, from its chunks in order.
 
@@ -127,7 +135,7 @@ def check_episode(
     chunks, truth = (handed_on, own) if handed_on else (own, ())
     seen, true = tuple(map(ChunkView, chunks)), tuple(map(ChunkView, truth))
     by_module = _views_by_module(views, own, chunks)
-    episode = Evidence(seen, true, by_module, views, trained)
+    episode = Evidence(seen, true, by_module, views, trained, pairing)
     report = Report(own[0].id_, charged)
     for check in CHECKS:
         check.run(episode, report)

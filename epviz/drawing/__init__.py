@@ -59,7 +59,7 @@ def timeline(
     if not chunks:
         raise ValueError("Expected at least one episode to draw, got none.")
     extras = Extras(signal_names(signals), ActionNames(action_names), gamma, lambda_)
-    lanes = Lanes(chunks, Beneath(records[0].handed_on if len(records) == 1 else ()), learnings)
+    lanes = Lanes(chunks, Beneath.of(records[0]) if len(records) == 1 else None, learnings)
     first = lanes.start if start is None else max(operator.index(start), lanes.start)
     last = lanes.stop if stop is None else min(operator.index(stop), lanes.stop)
     if first > last:

@@ -18,6 +18,8 @@ from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.view import AgentView, ChunkView, agents_in
 from epviz.sources import EpisodeRecord
 
+BUFFER_CHUNK = "trainer's buffer, piece"
+
 
 @dataclass(frozen=True, eq=False)
 class Lane:
@@ -99,6 +101,13 @@ class Beneath(NamedTuple):
     findings: Sequence[Any] | None = None  # Those of the replay that made these chunks.
     truth: Chunks = ()  # What RLlib was given. Verdicts cover it, whatever is cut or sliced.
     learning: Learnt | None = None  # That of the other episode.
+
+    @staticmethod
+    def of(record: EpisodeRecord) -> Beneath:
+        """What RLlib handed on of an episode, or what another trainer's buffer has of it."""
+        if record.pairing is None:
+            return Beneath(record.handed_on)
+        return Beneath(record.handed_on, BUFFER_CHUNK)
 
 
 class Flag(NamedTuple):

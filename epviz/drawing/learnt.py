@@ -16,11 +16,15 @@ from epviz.engine.sums import amounts
 from epviz.engine.view import AgentView, ChunkView, Values, lives_of
 from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Flags, Floats, Trained, folded
+from epviz.rollouts.places import place_of
 from epviz.sources import EpisodeRecord
+from epviz.trainers.habits import habits_of
 from epviz.views.advantages import gae
 
 VALUE_OUTPUTS = "vf_preds", "value", "values"
 """The extra model outputs that are taken for the value of an observation."""
+STORED_OUTPUTS = "advantages", "value_targets"
+"""Those under which a trainer's buffer has what it computed."""
 _PPO_DEFAULTS = 0.99, 1.0
 
 Asked = tuple[float | None, float | None]
@@ -43,6 +47,7 @@ class Learnt:
     Attributes:
         fed: False if no Learner was seen to get anything of it.
         cuts: The env steps at which the chunks that reached a Learner end.
+        buffered: The chunks that a trainer's buffer has of it. They may be the episode itself.
         scores: What the policy that `show` was given makes of it, once that was asked for.
     """
 
@@ -51,6 +56,9 @@ class Learnt:
         self.fed, self.cuts = FedSteps(record), sorted(stop for _, stop in record.reached)
         self.spans = {(chunk.start, chunk.stop) for chunk in self.truth}
         self.settings = settings_of(record.truth[0])
+        self.is_paired = bool(record.pairing and record.handed_on)
+        self.buffered = list(map(ChunkView, record.handed_on)) if self.is_paired else self.truth
+        self.habits = habits_of(self.buffered[0].episode)
         self._agents: dict[Hashable, Taught] = {}
         self.scores: Scores | None = None
 
@@ -62,8 +70,18 @@ class Learnt:
 
     @cached_property
     def has_values(self) -> bool:
-        lives = (life for chunk in self.truth for life in chunk.agents.values())
+        lives = (life for chunk in self._all for life in chunk.agents.values())
         return any(rows.value is not None for rows in self.trained) or any(map(_value_key, lives))
+
+    @cached_property
+    def has_stored_advantages(self) -> bool:
+        """Whether a trainer other than RLlib left its own, beside the values."""
+        lives = (life for c in self.buffered if place_of(c.episode) for life in c.agents.values())
+        return any(STORED_OUTPUTS[0] in life.output_names for life in lives)
+
+    @property
+    def _all(self) -> list[ChunkView]:
+        return self.truth + self.buffered * self.is_paired
 
     def __getitem__(self, agent: Hashable) -> Taught:
         if agent not in self._agents:
@@ -75,7 +93,8 @@ class Learnt:
         numbers, assumed = [], []
         for name, chosen, default in zip(("gamma", "lambda_"), asked, _PPO_DEFAULTS, strict=True):
             seen = (getattr(one, name) for one in reversed(self.trained if rows is None else rows))
-            known = [x for x in (chosen, *seen, self.settings.config.get(name)) if x is not None]
+            recorded = getattr(self.habits, name), self.settings.config.get(name)
+            known = [x for x in (chosen, *seen, *recorded) if x is not None]
             numbers.append(float(known[0] if known else default))
             assumed += [] if known else [name.rstrip("_")]
         return Discount(numbers[0], numbers[1], tuple(assumed))
@@ -95,7 +114,7 @@ class Taught:
     """
 
     def __init__(self, learning: Learnt, agent: Hashable) -> None:
-        self._learning = learning
+        self._learning, self._agent = learning, agent
         self.batches = [rows for rows in learning.trained if rows.agent_id == agent]
         self.has_learners_values = any(rows.value is not None for rows in self.batches)
         lives = [life for life in lives_of(agent, learning.truth) if life.steps]
@@ -116,6 +135,8 @@ class Taught:
         self.has_other_rewards = False
         if self.batches:
             self._take_rows()
+        if learning.is_paired:
+            self.value = np.where(np.isnan(self.value), self.stored(*VALUE_OUTPUTS), self.value)
         self._follows = self.until[:-1] == self.env_t[1:]
         known = self._follows & ~np.isnan(self.value[1:])
         self.next_value[:-1][known] = self.value[1:][known]
@@ -163,6 +184,18 @@ class Taught:
             if (column := getattr(rows, name)) is not None:
                 where, held = self._places(rows)
                 found[where] = column[held] if np.ndim(column) else column
+        return found
+
+    def stored(self, *keys: str) -> Floats:
+        """The first of some outputs that the trainer's buffer has. With no key, its reward."""
+        found = np.full(len(self.env_t), np.nan)
+        for life in lives_of(self._agent, self._learning.buffered):
+            steps, key = life.steps, next((key for key in keys if key in life.output_names), None)
+            at = self.env_t.searchsorted(life.observed_at(steps))
+            if key is not None:
+                found[at] = numbers_of(life.outputs[key], steps)
+            elif not keys:
+                found[at] = amounts(life.rewards(steps.start, steps.stop), range(len(steps)))
         return found
 
     def discount(self, asked: Asked) -> Discount:

@@ -15,7 +15,7 @@ from epviz.checks.distributions import DIST_INPUTS, Choices, choices_of, drawn_i
 from epviz.drawing.action_names import NO_NAMES, ActionNames
 from epviz.drawing.briefs import scalar
 from epviz.drawing.lanes import Lane, Lanes
-from epviz.drawing.learnt import Asked, Taught, numbers_of, value_in
+from epviz.drawing.learnt import STORED_OUTPUTS, Asked, Taught, numbers_of, value_in
 from epviz.drawing.scores import Scored, Scorer, Scores, stacked
 from epviz.engine.values import descend, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, Ints
@@ -144,6 +144,8 @@ def chosen_signals(lanes: Lanes, extras: Extras) -> tuple[str, ...]:
         return SCORED[:3]
     if not learning.has_values:
         return ("trained",) if learning.fed else ()
+    if learning.has_stored_advantages:
+        return "value", "advantage"
     is_guess = learning.discount(extras.asked).assumed and len(lanes.own) == 1
     return ("value",) if is_guess else ("value", "advantage")
 
@@ -196,6 +198,10 @@ def _read(lanes: Lanes, lane: Lane, name: str, extras: Extras) -> Signal | None:
         if not learning.has_values:
             return None
         taught = learning[lane.agent]
+        if name == "advantage" and learning.has_stored_advantages:
+            own = taught.own(life)
+            stored = Curve(taught.env_t[own], taught.stored(STORED_OUTPUTS[0])[own])
+            return Signal(stored, "as in the trainer's buffer", True)
         return _value(taught, life) if name == "value" else _advantage(taught, life, asked)
     if name == "trained":
         return _trained(learning[lane.agent], life) if learning.fed else None

@@ -171,7 +171,7 @@ def write_run(
             continue
         (worst if len(worst) < most else filmed).append(at)
         seen |= codes
-        lanes = Lanes(record.own, Beneath(record.handed_on), [Learnt(record)])
+        lanes = Lanes(record.own, Beneath.of(record), [Learnt(record)])
         title = f"Episode {at + 1:,} of {len(episodes):,}: {episodes.ids[at]}"
         view = View(lanes.start, lanes.stop, extras=extras)
         sections[title] = Section(title, lanes, found, listed[at].coverage, flags_of(found), view)

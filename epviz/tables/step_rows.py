@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from epviz.checks.distributions import choices_of
 from epviz.checks.fed_steps import FedSteps
 from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
+from epviz.engine.chunks import Chunk
 from epviz.engine.leaves import is_object, to_host
 from epviz.engine.sums import amounts
 from epviz.engine.values import map_leaves, path_text
@@ -74,6 +75,8 @@ class StepRows:
         views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
         lives = lives_by_agent(views).values()
         cells = joined([self._cells(*part, fed) for agent in lives for part in own_steps(agent)])
+        if record.pairing and record.handed_on:
+            cells = _with_stored(cells, self._stored(record.handed_on))
         order = np.argsort(cells.get("env_t", ()), kind="stable").tolist()
         stamp = stamp_of(chunks)
         same = {"episode_id": str(chunks[0].id_), "trial": stamp.trial}
@@ -81,12 +84,16 @@ class StepRows:
         ordered = {name: [values[at] for at in order] for name, values in cells.items()}
         return {name: [value] * len(order) for name, value in same_for_all} | ordered
 
+    def _stored(self, chunks: Sequence[Chunk]) -> Cells:
+        lives = (life for chunk in chunks for life in ChunkView(chunk).agents.values())
+        return joined([StepRows()._cells(life, life.steps, None) for life in lives])
+
     @property
     def missing(self) -> list[str]:
         """The paths that were asked for, and that no observation had."""
         return [path for path in self._wanted if not any(_under(x, path) for x in self.leaves)]
 
-    def _cells(self, life: AgentView, steps: range, fed: FedSteps) -> Cells:
+    def _cells(self, life: AgentView, steps: range, fed: FedSteps | None) -> Cells:
         # An agent that ends while an action is waiting has not ended after the step before that.
         size, end = len(steps), life.end if steps.stop == life.acted.stop else None
         cells: Cells = {
@@ -132,6 +139,16 @@ class StepRows:
                     yield name, list(leaf)
                 else:
                     yield from _spread(name, leaf)
+
+
+def _with_stored(cells: Cells, stored: Cells) -> Cells:
+    """The true steps, with what only the trainer's buffer has of each."""
+    rows = {
+        key: row for row, key in enumerate(zip(stored["agent_id"], stored["agent_t"], strict=True))
+    }
+    found = [rows.get(key) for key in zip(cells["agent_id"], cells["agent_t"], strict=True)]
+    names = (n for n in stored if n in ("logp", "entropy", *_STORED) or n.startswith("outputs/"))
+    return {n: [None if row is None else stored[n][row] for row in found] for n in names} | cells
 
 
 def _under(path: str, wanted: str) -> bool:

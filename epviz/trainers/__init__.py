@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from epviz.trainers.adapter import Adapter
 from epviz.trainers.minari_datasets import MINARI
+from epviz.trainers.sb3_buffers import SB3
 from epviz.trainers.torchrl_batches import TORCHRL
 
-ADAPTERS: list[Adapter] = [MINARI, TORCHRL]
+ADAPTERS: list[Adapter] = [SB3, MINARI, TORCHRL]

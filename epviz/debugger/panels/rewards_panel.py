@@ -10,6 +10,7 @@ import numpy as np
 from markupsafe import Markup
 
 from epviz.checks import ledger
+from epviz.checks.buffered import stored_account
 from epviz.checks.coverage import Coverage, coverage_of
 from epviz.checks.fed_steps import FedSteps
 from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
@@ -19,6 +20,7 @@ from epviz.debugger.session.viewport import Cursor
 from epviz.drawing.layout import listed
 from epviz.engine.view import ChunkView, agents_in, lives_of
 from epviz.report import markup
+from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
 MAX_AGENTS = 12
@@ -38,10 +40,15 @@ class _Books(NamedTuple):
     coverage: Coverage
     fed: FedSteps
     accounts: dict[Hashable, Account]
+    record: EpisodeRecord
 
     def account(self, agent: Hashable) -> Account:
         if agent not in self.accounts:
-            self.accounts[agent] = ledger.account(agent, self.chunks, self.truth, self.fed)
+            self.accounts[agent] = (
+                stored_account(agent, self.record)
+                if self.record.pairing and self.truth
+                else ledger.account(agent, self.chunks, self.truth, self.fed)
+            )
         return self.accounts[agent]
 
 
@@ -61,7 +68,7 @@ def _books(session: Session, other: bool) -> _Books:
     coverage = coverage_of(record)
     has_sides = handed_on if coverage.is_of_other_trainer else record.is_captured
     sides = (handed_on, truth) if has_sides or record.is_replay else (truth, [])
-    return _Books(*sides, coverage, FedSteps(record), {})
+    return _Books(*sides, coverage, FedSteps(record), {}, record)
 
 
 def render(session: Session) -> Markup:

@@ -12,7 +12,7 @@ from epviz.checks.distributions import LOGP
 from epviz.debugger.session import Session
 from epviz.drawing.briefs import number, scalar
 from epviz.drawing.lanes import Lane
-from epviz.drawing.learnt import Asked, Taught
+from epviz.drawing.learnt import STORED_OUTPUTS, VALUE_OUTPUTS, Asked, Learnt, Taught
 from epviz.io.trained import Trained
 from epviz.report import markup
 from epviz.report.markup import aside, bad, heading, join, muted, paragraph, tag
@@ -20,10 +20,15 @@ from epviz.views.advantages import gae
 from epviz.wording import count
 
 _TITLE = "What this step taught"
+_STORED_TITLE = "What the trainer stored"
 _SEEN = "trained on", "recorded"
 _AS_SHOWN = "in this chunk", "computed"
 _UNCUT = "uncut", "computed"
 _NOT_HELD = "No train batch was seen to hold this step."
+_BOOTSTRAPPED = "At a time limit, the trainer adds the discounted last value to the reward."
+_MAY_BE_BOOTSTRAPPED = (
+    "If the episode ran out of time, this reward includes the discounted last value."
+)
 _LINES = "reward", "value", "value target", "advantage"
 
 Columns = dict[tuple[str, str], list[float]]
@@ -32,6 +37,8 @@ Columns = dict[tuple[str, str], list[float]]
 def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
     lanes, asked = session.state.lanes, session.extras.asked
     learning = lanes.learning_of(lane)
+    if learning.has_stored_advantages or learning.is_paired:
+        return heading(_STORED_TITLE) + _as_stored(learning, lane, agent_t)
     if not (learning.has_values or learning.fed):
         if learning.settings.evaluation:
             return heading(_TITLE) + aside("Nothing: an evaluation episode is never trained on.")
@@ -76,6 +83,25 @@ def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
     )
 
 
+def _as_stored(learning: Learnt, lane: Lane, agent_t: int) -> Markup:
+    """A buffer does not show whether a step was trained on, or how often."""
+    taught = learning[lane.agent]
+    at, rewards = taught.at(lane.life.env_t(agent_t)), taught.stored()
+    if at is None or math.isnan(rewards[at]):
+        return aside("Nothing that was seen: this step is not in the buffer.")
+    advantage, target = (taught.stored(key)[at] for key in STORED_OUTPUTS)
+    numbers = [rewards[at], taught.stored(*VALUE_OUTPUTS)[at], target, advantage]
+    notes = ["Whether the step was trained on was not seen."]
+    if not math.isnan(advantage):
+        notes.append("The advantage is as stored, before any standardising in the update.")
+    is_last = at == len(rewards) - 1 and learning.truth[-1].is_done
+    if learning.habits.adds_bootstrap and is_last and learning.is_paired:
+        notes += [_BOOTSTRAPPED] * (not taught.is_terminated)
+    elif learning.habits.adds_bootstrap and is_last:
+        notes.append(_MAY_BE_BOOTSTRAPPED)
+    return _table({("in the buffer", "recorded"): numbers}) + aside(" ".join(notes))
+
+
 def _is_other(rows: Trained, row: int, taught: Taught, asked: Asked) -> bool:
     """Whether the Learner had another estimator or discount than the computed columns."""
     if rows.value is None or rows.reward is None or rows.advantage is None:
@@ -115,6 +141,8 @@ def _table(columns: Columns) -> Markup:
     rows = []
     for line, numbers in zip(_LINES, zip(*columns.values(), strict=True), strict=True):
         cells = ["" if math.isnan(x) else f"{x + 0.0:.4g}" for x in numbers]
+        if not any(cells):
+            continue
         if line == "advantage":
             cells = [(markup.good if x > 0 else bad)(number(x, True)) for x in numbers]
         rows.append(markup.row([line, *cells]))

@@ -123,7 +123,8 @@ class State(Viewport):
             return ()
         record, other = self._records
         is_own = self.cursor is None or self.lanes.is_own(self.cursor.lane)
-        return (record if is_own or other is None else other).handed_on
+        record = record if is_own or other is None else other
+        return () if record.pairing else record.handed_on
 
     def chunks_of(self, episode: int) -> Chunks:
         """Those that `open` would show."""
@@ -279,7 +280,7 @@ class State(Viewport):
 
     def _show(self, records: _Records, operations: list[Operation]) -> None:
         record, other = records
-        beneath = Beneath(record.handed_on)
+        beneath = Beneath.of(record)
         if other is not None:
             above, below = self.side_names
             beneath = Beneath(other.own, below, above, is_another=True, learning=Learnt(other))

@@ -1,0 +1,234 @@
+"""A wrapper's capture held against the trainer's own buffer."""
+
+import copy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from stable_baselines3 import A2C, DQN, PPO, SAC
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+import epviz
+from epviz.sources import chunks_of, episodes_of
+from tests.trainers.sb3_runs import ENVS, model_of, vec_env
+
+
+def trained(folder, kind, name, outside=None, steps=192, every=1, **options):
+    env = epviz.capture(vec_env(name), folder, every=every)
+    model = model_of(kind, outside(env) if outside else env, **options).learn(steps)
+    env.close()
+    return model
+
+
+def records(*sources):
+    episodes = episodes_of(list(sources))
+    return [episodes.record(at) for at in range(len(episodes))]
+
+
+def matched(found):
+    """How many steps were matched, and how many were not."""
+    pairings = [record.pairing for record in found]
+    steps = sum(len(match.steps) for one in pairings for match in one.matches)
+    return steps, sum(one.unmatched for one in pairings)
+
+
+def told(*sources):
+    findings = epviz.check(list(sources))
+    assert not any("RLlib" in str(finding) for finding in findings)
+    return {(finding.code, finding.severity) for finding in findings}
+
+
+def stacked(env):
+    return VecFrameStack(env, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "outside", "not_compared"),
+    [
+        (PPO, "cart", None, ()),
+        (PPO, "cart", VecNormalize, ("observations", "rewards")),
+        (PPO, "cart", stacked, ()),
+        (PPO, "lake", None, ()),
+        (PPO, "dict", None, ()),
+        (A2C, "narrow", None, ()),
+        (A2C, "pendulum", VecNormalize, ("observations", "rewards")),
+        (PPO, "image", None, ()),
+        (DQN, "image", stacked, ()),
+        (DQN, "cart", None, ()),
+        (SAC, "narrow", None, ()),
+        (SAC, "pendulum", VecNormalize, ()),
+    ],
+)
+def test_a_healthy_run_matches_whole_with_no_finding(tmp_path, kind, name, outside, not_compared):
+    model = trained(tmp_path, kind, name, outside)
+    buffer = model.rollout_buffer if kind in (PPO, A2C) else model.replay_buffer
+    for source in model, buffer:
+        found = records(tmp_path, source)
+        assert matched(found) == (96, 0)
+        assert {record.pairing.not_compared for record in found if record.handed_on} == {
+            not_compared
+        }
+        # The buffer has the last 48 of each env's 96 steps.
+        for record in found:
+            began = record.truth[0].custom_data["epviz_capture"]["first_step"]
+            held = [t for c in record.handed_on for t in range(c.env_t_started, c.env_t)]
+            assert held == [t for t in range(record.truth[0].env_t) if began + t >= 48]
+        assert epviz.check([tmp_path, source]) == []
+
+
+@pytest.fixture(scope="module")
+def ppo(tmp_path_factory):
+    return (folder := tmp_path_factory.mktemp("ppo")), trained(folder, PPO, "cart")
+
+
+@pytest.fixture(scope="module")
+def dqn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dqn")
+    return folder, trained(folder, DQN, "cart", buffer_size=400).replay_buffer
+
+
+def overwrite_flags(buffer):
+    buffer.dones[:] = 0
+
+
+def keep_resets(buffer):
+    buffer.next_observations[:95] = buffer.observations[1:96]
+
+
+def forget_timeouts(buffer):
+    buffer.timeouts[:] = 0
+
+
+def end_early(buffer):
+    buffer.dones[3, 0] = 1
+
+
+def add_bonus(buffer):
+    buffer.rewards[30, 1] += 1
+
+
+def halve_rewards(buffer):
+    buffer.rewards /= 2
+
+
+def change_observation(buffer):
+    buffer.observations[3, 0, 2] += 1
+
+
+def shift_actions(buffer):
+    buffer.actions[1:96] = buffer.actions[:95].copy()
+
+
+@pytest.mark.parametrize(
+    ("bug", "code", "severity"),
+    [
+        (overwrite_flags, "autoreset", "error"),
+        (keep_resets, "autoreset", "error"),
+        (forget_timeouts, "lost-bootstrap", "error"),
+        (end_early, "changed-ending", "warning"),
+        (add_bonus, "changed-reward", "warning"),
+        (halve_rewards, "changed-reward", "warning"),
+        (change_observation, "changed-observation", "warning"),
+        (shift_actions, "changed-action", "warning"),
+    ],
+)
+def test_a_buffer_with_a_bug_still_matches_and_the_bug_is_named(dqn, bug, code, severity):
+    folder, buffer = dqn[0], copy.deepcopy(dqn[1])
+    bug(buffer)
+    assert matched(records(folder, buffer)) == (192, 0)
+    assert told(folder, buffer) == {(code, severity)}
+
+
+def test_a_finding_is_at_the_true_step(dqn):
+    folder, buffer = dqn[0], copy.deepcopy(dqn[1])
+    buffer.rewards[3, 1] = 5
+    (finding,) = epviz.check([folder, buffer])
+    (true,) = chunks_of(folder, finding.episode_id)
+    np.testing.assert_array_equal(true.get_observations(finding.env_t), buffer.observations[3, 1])
+    assert "earned +1, but the trainer's buffer has +5." in finding.message
+
+
+def test_a_time_limit_with_no_value_added_is_a_lost_bootstrap(ppo):
+    buffer = copy.deepcopy(ppo[1].rollout_buffer)
+    buffer.rewards[:] = 1
+    assert told(ppo[0], buffer) == {("lost-bootstrap", "warning")}
+
+
+def test_a_buffer_of_another_run_is_not_paired(ppo, dqn):
+    found = records(ppo[0], dqn[1])
+    assert matched(found) == (0, 192)
+    findings = epviz.check([ppo[0], dqn[1]])
+    assert findings == []
+    assert any("not found in the capture" in limit for limit in findings.limits)
+
+
+def test_a_capture_that_leaves_episodes_out_matches_the_others(tmp_path):
+    model = trained(tmp_path, DQN, "cart", every=3, buffer_size=400)
+    kept = sum(map(len, epviz.load(tmp_path)))
+    assert matched(records(tmp_path, model)) == (kept, 192 - kept)
+    assert told(tmp_path, model) == set()
+
+
+def test_the_table_has_the_true_steps_with_the_buffers_numbers(ppo):
+    rows = epviz.table(list(ppo), per="step")
+    assert len(rows) == 192
+    assert set(rows["reward"]) == {1}
+    assert rows["trained"].isna().all()
+    advantages = ppo[1].rollout_buffer.advantages.ravel()
+    assert sorted(rows["advantage"].dropna()) == sorted(advantages)
+
+
+class Walk(gym.Env):
+    """Every episode is the same."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (1,)), spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([self.t]), 1.0, False, self.t == 3, {}
+
+
+def looped(folder, make, mode, steps=62):
+    """Each row's observation, action, reward, flags and next observation, as `step` gave them."""
+    env = epviz.capture(gym.vector.SyncVectorEnv([make] * 2, autoreset_mode=mode), folder)
+    (observation, _), rows = env.reset(seed=0), []
+    env.action_space.seed(0)
+    for _ in range(steps):
+        after, reward, terminated, truncated, _ = env.step(action := env.action_space.sample())
+        rows.append((observation, action, reward, terminated, truncated, after))
+        observation = after
+    env.close()
+    return list(map(np.stack, zip(*rows, strict=True)))
+
+
+def topics(*sources):
+    return {(finding.code, finding._topic) for finding in epviz.check(list(sources))}
+
+
+@pytest.mark.parametrize("make", [ENVS["cart"], ENVS["pendulum"], ENVS["lake"], Walk])
+def test_the_autoreset_bugs_of_a_loop_are_named(tmp_path, make):
+    def found(folder, arrays, autoreset, spare=0, **more):
+        episodes = epviz.from_rollout(*arrays, autoreset=autoreset, **more)
+        assert matched(records(folder, episodes))[1] <= spare
+        return topics(folder, episodes) - topics(folder)
+
+    *arrays, _ = looped(folder := tmp_path / "next", make, "NextStep")
+    assert found(folder, arrays, "next-step") == set()
+    assert found(folder, arrays, "same-step") == {("autoreset", "reset as transition")}
+    *arrays, after = looped(folder := tmp_path / "same", make, "SameStep")
+    assert found(folder, arrays, "same-step") == set()
+    bug = found(folder, arrays, "same-step", next_observations=after)
+    assert bug == {("autoreset", "reset as final")}
+    assert ("autoreset", "step as reset") in found(folder, arrays, "next-step", spare=1)
+
+
+def test_steps_that_fit_in_several_places_are_not_paired(tmp_path):
+    *arrays, _ = looped(tmp_path, Walk, "SameStep")
+    episodes = epviz.from_rollout(*(rows[:9] for rows in arrays), autoreset="same-step")
+    assert matched(records(tmp_path, episodes)) == (0, 18)
+    assert any("several places" in limit for limit in epviz.check([tmp_path, episodes]).limits)
