@@ -400,3 +400,22 @@ def test_tables_the_command_line_and_saving(path, tmp_path):
     assert (result.exit_code, "3 episodes" in result.output) == (0, True)
     epviz.save(load(path), tmp_path / "again.epv")
     assert_steps(load(tmp_path / "again.epv"), NEXT)
+
+
+def test_a_damaged_heap_of_text_is_an_error_and_no_endless_loop(path):
+    words = np.array(list("abcdefghi"), h5py.string_dtype())
+    data = bytearray(hdf5(path, D4RL | {"observations": words}).read_bytes())
+    assert load(path)[1].get_observations(0) == "d"
+    entry = data.index(b"GCOL") + 16
+    data[entry : entry + 16] = bytes(16)
+    (broken := path.with_name("broken")).write_bytes(data)
+    with pytest.raises(LoadError, match="damaged"):
+        load(broken)[0]
+
+
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+def test_many_heaps_of_text_are_read(path, version):
+    words = ["x" * (row * 37 % 5003) for row in range(300)]
+    with h5py.File(path, "w", libver=version) as file:
+        file.update(obs=words, acts=np.zeros(300), rews=np.zeros(300), dones=np.zeros(300))
+    assert load(path)[0].get_observations()[:-1].tolist() == words

@@ -255,7 +255,10 @@ def test_damage_costs_one_episode_and_a_lost_one_is_noted(copy_of, name):
     [
         ('{"dataset', "metadata.json is damaged"),
         ("[]", "expected an object"),
-        ('{"action_space": {"type": "Box"}}', "action_space: it lacks 'shape'"),
+        (
+            '{"action_space": {"type": "Box"}}',
+            "action_space in its metadata is damaged: it lacks 'shape'",
+        ),
         ('{"action_space": {"type": "Box", "shape": [1e10], "dtype": "f4"}}', "beyond the limits"),
     ],
 )

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
+import os
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -31,6 +34,28 @@ def is_hdf5(stream: IO[bytes]) -> bool:
         offset = 2 * offset or 512
 
 
+class _Guarded(io.BufferedReader):
+    """HDF5 can loop for ever on a damaged heap, which is where it keeps text and ragged rows.
+
+    So the sizes of a heap's entries are tested as HDF5 reads it.
+    """
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self.tell(), super().readinto(buffer)
+        if bytes(memoryview(buffer)[:8]) == b"GCOL\1\0\0\0":
+            self.seek(start + 8)
+            size = int.from_bytes(self.read(8), "little")
+            heap, at = self.read(min(max(size - 16, 0), os.fstat(self.fileno()).st_size)), 0
+            while at + 16 <= len(heap):
+                index, length = struct.unpack_from("<H6xQ", heap, at)
+                step = 16 + length + -length % 8 if index else length
+                if not 0 < step <= len(heap) - at:
+                    raise OSError("an entry of a heap has an impossible size")
+                at += step
+            self.seek(start + count)
+        return count
+
+
 class Hdf5File:
     """It is open only while it is read, and never locked, so its owner can still write to it."""
 
@@ -45,7 +70,10 @@ class Hdf5File:
             yield self._root
             return
         try:
-            with self._path.open("rb") as stream, self._h5py.File(stream, "r") as self._root:
+            with (
+                _Guarded(io.FileIO(self._path)) as stream,
+                self._h5py.File(stream, "r") as self._root,
+            ):
                 yield self._root
         except OSError as error:
             if error.errno:

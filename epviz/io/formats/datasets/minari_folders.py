@@ -130,7 +130,7 @@ def _about(file: FileVersion) -> _MinariFacts:
             }
     found = []
     for key in _SPACES:
-        with at(f"its {key}"):
+        with at(f"the {key} in its metadata is damaged"):
             found.append(space_from(stored.get(key)))
     id_ = stored.get("dataset_id")
     return _MinariFacts(
