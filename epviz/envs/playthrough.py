@@ -18,7 +18,7 @@ from epviz.engine.view import AgentView, ChunkView
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
 from epviz.envs.buffer_watch import BufferWatch
-from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, env_attribute
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, env_attribute, is_a
 from epviz.envs.infos import without_large_objects
 from epviz.envs.policies import Choice, Situation
 from epviz.envs.rendering import take_frame
@@ -29,7 +29,7 @@ from epviz.envs.step_drivers import (
     TurnBasedDriver,
     turn_based_game,
 )
-from epviz.envs.vec_envs import OnlyEnv, is_vec_env
+from epviz.envs.sub_envs import Flock
 from epviz.wording import named
 
 ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]
@@ -39,7 +39,12 @@ MAX_SILENCE = 100_000
 
 
 class Arena:
-    """An env, and how it is to be played. Bad arguments are refused before the env is touched."""
+    """An env, and how it is to be played. Bad arguments are refused before the env is touched.
+
+    Attributes:
+        env: The env, or the first of a vector env's.
+        size: How many episodes can be played side by side.
+    """
 
     def __init__(
         self,
@@ -50,7 +55,14 @@ class Arena:
         views: Any,
         device: Any,
     ) -> None:
-        self.env = OnlyEnv(env) if is_vec_env(env) and env.num_envs == 1 else env
+        if is_a(env, "torchrl", "EnvBase"):
+            raise TypeError(
+                "Expected an env that takes actions, got a TorchRL env, which takes TensorDicts. "
+                "Let it play itself, and pass the result on: epviz.show(env.rollout(100, policy))."
+            )
+        self._flock = Flock.of(env)
+        self._envs = [env] if self._flock is None else self._flock.envs
+        self.env, self.size = self._envs[0], len(self._envs)
         self._driver_class = driver_class(self.env)
         if seed is not None:
             require_int("seed", seed, least=0)
@@ -62,15 +74,20 @@ class Arena:
         self._policy, self._seed, self._mapping, self._views = policy, seed, mapping, views
         self._device = None if device is None else resolve_device(device)
 
-    def playthrough(self, number: int, again: Any = None) -> "Playthrough":
-        """Episode `number`, before its reset. Played `again`, its agents keep their modules."""
+    def playthrough(self, number: int, again: Any = None, index: int = 0) -> "Playthrough":
+        """Episode `number` on an env, before its reset. Played `again`, it keeps its modules."""
         seed = None if self._seed is None else int(self._seed) + number
-        driver = self._driver_class(self.env)
+        driver = self._driver_class(self._envs[index])
         chooser = Chooser(self._policy, self._views, self._device, driver, seed)
         lives = () if again is None else ChunkView(again).agents.values()
         # A mapping may draw at random, or hash the episode's id.
         modules = {life.id: life.module_id for life in lives if life.module_id is not None}
         return Playthrough(driver, chooser, seed, self._mapping or chooser.mapping, modules)
+
+    def step_together(self, plays: Mapping[int, "Playthrough"]) -> None:
+        """Has a vector env take the actions that some of its envs' playthroughs have chosen."""
+        if self._flock is not None:
+            self._flock.step({index: play.env_action() for index, play in plays.items()})
 
 
 class Playthrough:
@@ -96,6 +113,8 @@ class Playthrough:
         self._buffers = BufferWatch()
         self._observed_at = 0  # the latest env step at which any agent observed
         self._last_frame: Frame | None = None
+        self._actions: ByAgent = {}
+        self._kept: dict[Hashable, Choice] = {}
         self.started = False
         self.doing = "resetting the env"
         self.episode: Any
@@ -168,10 +187,20 @@ class Playthrough:
             driver.end_early()
             self._keep_violations()
 
-    def step_as_chosen(self) -> None:
+    def choose_all(self, is_alone: bool) -> None:
+        """Unless it `is_alone`, the policy is asked for other envs before this one is stepped."""
         choices = {agent: self.choose(agent) for agent in self.latest.actors}
         actions = {agent: choice.action for agent, (choice, _) in choices.items()}
-        self.step(actions, {agent: kept for agent, (_, kept) in choices.items()})
+        self._actions = actions if is_alone else map_leaves(_unshared, actions)
+        self._kept = {agent: kept for agent, (_, kept) in choices.items()}
+        self.doing = f"taking env step {self.driver.env_t + 1}"
+
+    def env_action(self) -> Any:
+        """What was chosen, as the env's `step` takes it."""
+        return self._actions if self.driver.multi_agent else self._actions[None]
+
+    def step_as_chosen(self) -> None:
+        self.step(self._actions, self._kept)
 
     def keep_frame(self) -> None:
         """An env that has begun another game no longer shows this one."""
@@ -259,11 +288,6 @@ def driver_class(env: Any) -> type[Driver]:
     if not all(callable(getattr(env, name, None)) for name in ("reset", "step")):
         hint = " Call it to make one." if callable(env) else ""
         raise TypeError(f"Expected an env with reset() and step(), got {describe(env)}.{hint}")
-    if isinstance(env, gymnasium.vector.VectorEnv) or is_vec_env(env):
-        raise TypeError(
-            f"Expected one env, got a vector env of {env.num_envs}. Pass a single env, and "
-            "`episodes=` for several episodes."
-        )
     if hasattr(env, "agent_iter") and hasattr(env, "last"):
         return AecDriver
     action_space = getattr(env, "action_space", None)

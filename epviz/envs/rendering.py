@@ -15,7 +15,7 @@ from epviz.envs.driver import describe, is_a
 DREW_NOTHING = "The env's render() returned nothing. It has to return a picture or text."
 _MODES = ("rgb_array", "ansi")
 # Where wrappers keep their env: Gymnasium's and PettingZoo's, RLlib's for PettingZoo,
-# Stable-Baselines3's, and our `OnlyEnv`.
+# Stable-Baselines3's, and our sub-envs.
 _INSIDE = ("env", "aec_env", "par_env", "venv", "_envs")
 _MAX_WRAPPERS = 100
 

@@ -12,8 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.typing import NDArray
 
 from epviz.engine.leaves import is_tensor, to_host
-from epviz.engine.values import map_leaves, rebuild
-from epviz.envs.driver import env_attribute
+from epviz.engine.values import leaves_of, map_leaves, rebuild
 
 NEXT_STEP, SAME_STEP, DISABLED = "next_step", "same_step", "disabled"
 FINAL_OBS, FINAL_INFO = "final_obs", "final_info"
@@ -67,6 +66,10 @@ class Vector(ABC):
     def __init__(self, env: Any) -> None:
         self.env, self.size = env, int(env.num_envs)
 
+    @property
+    def render_mode(self) -> Any:
+        return getattr(self.env, "render_mode", None)
+
     # Reading what it returned
 
     @abstractmethod
@@ -114,10 +117,6 @@ class Vector(ABC):
     def action_masks(self, index: int) -> Any:
         """The env's method of that name, if it has one."""
         return None
-
-    def _batched(self, actions: list[Any]) -> Any:
-        space, on_host = self.action_space, partial(map_leaves, to_host)
-        return concatenate(space, list(map(on_host, actions)), create_empty_array(space, self.size))
 
 
 class GymnasiumVector(Vector):
@@ -180,11 +179,12 @@ class GymnasiumVector(Vector):
 
     def reset(self, seed: int | None) -> tuple[Any, Any]:
         observations, infos = self.read_reset(self.env.reset(seed=seed))
-        self._like = observations
+        self._like = leaves_of(observations)[0]  # An env on tensors wants tensors.
         return observations, infos
 
     def step(self, actions: list[Any]) -> Batch:
-        batch = self._batched(actions)
+        space, actions = self.action_space, map_leaves(to_host, actions)
+        batch = concatenate(space, actions, create_empty_array(space, self.size))
         if is_tensor(self._like):
             batch = map_leaves(lambda leaf: tensor_like(self._like, leaf), batch)
         return self.read_step(self.env.step(batch))
@@ -195,8 +195,10 @@ class GymnasiumVector(Vector):
         return self.read_reset(self.env.reset(options={"reset_mask": ended.copy()}))
 
     def action_masks(self, index: int) -> Any:
-        if type(self.env.unwrapped) is SyncVectorEnv:
-            return env_attribute(self.env.unwrapped.envs[index], "action_masks")
+        if isinstance(self.env.unwrapped, SyncVectorEnv):
+            env = self.env.unwrapped.envs[index]
+            if env.has_wrapper_attr("action_masks"):
+                return env.get_wrapper_attr("action_masks")
         return None
 
 
@@ -245,7 +247,7 @@ class Sb3Vector(Vector):
         return self.read_reset(self.env.reset())
 
     def step(self, actions: list[Any]) -> Batch:
-        return self.read_step(self.env.step(np.asarray(actions)))
+        return self.read_step(self.env.step(np.asarray(list(map(to_host, actions)))))
 
     def action_masks(self, index: int) -> Any:
         has_them = hasattr(self.env, "has_attr") and self.env.has_attr("action_masks")
@@ -265,38 +267,3 @@ def tensor_like(like: Any, values: Any) -> Any:
     import torch
 
     return torch.as_tensor(values, device=like.device)
-
-
-_first = partial(map_leaves, lambda batch: batch[0])
-
-
-class OnlyEnv(gymnasium.Env[Any, Any]):
-    """The one env of a `VecEnv`, as seen through all of its wrappers."""
-
-    def __init__(self, envs: Any) -> None:
-        self._envs = envs
-        self.observation_space, self.action_space = envs.observation_space, envs.action_space
-        self.render_mode, self._has_restarted = getattr(envs, "render_mode", None), False
-        if hasattr(envs, "has_attr") and envs.has_attr("action_masks"):
-            self.action_masks = lambda: envs.env_method("action_masks")[0]
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        self._has_restarted = False
-        if seed is not None:
-            self._envs.seed(seed)
-        return _first(self._envs.reset()), self._envs.unwrapped.reset_infos[0]
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
-        observations, rewards, (done,), (info,) = self._envs.step(np.asarray([action]))
-        info, self._has_restarted = dict(info), bool(done)
-        # At an end it has reset already, and returns the next episode's first observation.
-        observation = info.pop("terminal_observation") if done else _first(observations)
-        truncated = bool(info.pop("TimeLimit.truncated", False))
-        return observation, rewards[0], bool(done) and not truncated, truncated, info
-
-    def render(self) -> Any:
-        """The end of an episode has no frame, since the env shows the next one by then.
-
-        The `VecEnv`'s own `render` would drop text.
-        """
-        return None if self._has_restarted else self._envs.env_method("render")[0]

@@ -17,6 +17,7 @@ from epviz.envs.masks import fit_mask, mask_in
 from epviz.envs.playthrough import Arena, ModuleMapping
 from epviz.envs.policies import Choice
 from epviz.envs.rendering import why_no_frames
+from epviz.envs.vec_envs import is_vec_env
 from epviz.live.breakpoints import MAX_EPISODES, Halt, breakpoints_of, none_hit, shown_id
 from epviz.live.line import LineOfPlay
 from epviz.live.replay_script import script_of
@@ -61,7 +62,7 @@ class Game:
         render: bool | None = None,
     ) -> None:
         """With no seed it draws one, since an episode cannot be played again without."""
-        if seed is None and takes_seed(getattr(env, "reset", None)):
+        if seed is None and (is_vec_env(env) or takes_seed(getattr(env, "reset", None))):
             seed = secrets.randbelow(10**6)
         self._env = env
         self._arena = Arena(env, policy, seed, agent_to_module_mapping_fn, views, device)

@@ -1,7 +1,8 @@
 """`record`: run an env, and keep what happened as episodes."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from epviz.engine.errors import require_int
@@ -32,7 +33,8 @@ def record(
 
     Args:
         env: The env. It is reset for each episode, unless it has just begun another game by
-            itself, and it is not closed.
+            itself, and it is not closed. A vector env (Gymnasium's, Stable-Baselines3's or VMAS)
+            plays an episode on each of its envs, and is then reset for the next round.
         policy: A function from an observation to an action. It also gets the agent's id and info
             if it has parameters named `agent_id` (or `agent`) and `info`. A dict gives each agent
             id or module id its own policy. None plays at random, within the `"action_mask"` of the
@@ -55,7 +57,7 @@ def record(
             or a list of those. A warning says if none ever held.
 
     Returns:
-        A `MultiAgentEpisode` for each episode, or a `SingleAgentEpisode` for a Gymnasium env.
+        A `MultiAgentEpisode` for each episode, or a `SingleAgentEpisode` for a single-agent env.
 
     Example:
         >>> from epviz.envs.examples import TicTacToe
@@ -73,16 +75,14 @@ def record(
     if render and (problem := why_no_frames(arena.env)):
         raise ValueError(problem)
 
-    plays: list[Playthrough] = []
+    match = _Match(arena, max_steps, render, breakpoints)
+    plays, is_hit = match.plays, False
     try:
-        for number in range(episodes):
-            resumes = bool(plays) and plays[-1].driver.restarted
-            plays.append(arena.playthrough(number))
-            if is_hit := _play(plays[-1], resumes, max_steps, render, breakpoints):
-                break
+        while len(plays) < episodes and not is_hit:
+            is_hit = match.play_round(min(arena.size, episodes - len(plays)))
     except (Exception, KeyboardInterrupt) as error:
         if plays:  # Otherwise an argument is wrong, and the env has not been touched.
-            doing = f"{plays[-1].doing} in episode {len(plays) - 1}"
+            doing = f"{plays[match.busy_with].doing} in episode {match.busy_with}"
             _explain(error, doing, [play.salvage() for play in plays if play.started])
         raise
     if render and not any(ChunkView(play.episode).film for play in plays):
@@ -92,28 +92,59 @@ def record(
     return [play.episode for play in plays]
 
 
-def _play(
-    play: Playthrough,
-    resumes: bool,
-    max_steps: int | None,
-    render: bool,
-    breakpoints: Sequence[Breakpoint],
-) -> bool:
-    """Plays one episode, and returns whether a breakpoint stopped it."""
-    lookout = Lookout(play)
-    lookout.watch(breakpoints)
-    play.reset(resumes)
-    while True:
-        if render:
-            play.keep_frame()
-        is_last = not play.running or play.driver.env_t == max_steps
-        if breakpoints and lookout.look(is_last) is not None:
-            return True
-        if is_last:
-            return False
-        play.step_as_chosen()
-        if max_steps is None:
-            play.stop_if_stalled()
+@dataclass
+class _Match:
+    """Plays round after round. A round is one episode, or one on each env of a vector env.
+
+    Attributes:
+        busy_with: The number of the episode that was last worked on.
+    """
+
+    arena: Arena
+    max_steps: int | None
+    render: bool
+    breakpoints: Sequence[Breakpoint]
+    plays: list[Playthrough] = field(default_factory=list)
+    busy_with: int = 0
+
+    def play_round(self, size: int) -> bool:
+        """Returns whether a breakpoint was hit. The first episode that hits one is the last."""
+        first, is_hit = len(self.plays), False
+        resumes = bool(first) and self.plays[-1].driver.restarted
+        going = {index: self.arena.playthrough(first + index, index=index) for index in range(size)}
+        self.plays += going.values()
+        lookouts = {index: Lookout(play) for index, play in going.items()}
+        for index, play in self._each(first, going):
+            lookouts[index].watch(self.breakpoints)
+            play.reset(resumes)
+        while True:
+            for index, play in self._each(first, going):
+                if self.render:
+                    play.keep_frame()
+                is_last = not play.running or play.driver.env_t == self.max_steps
+                if self.breakpoints and lookouts[index].look(is_last) is not None:
+                    is_hit, going = True, {i: one for i, one in going.items() if i < index}
+                    del self.plays[first + index + 1 :]
+                    break
+                if is_last:
+                    del going[index]
+            if not going:
+                return is_hit
+            self._step(first, going)
+
+    def _step(self, first: int, going: dict[int, Playthrough]) -> None:
+        for _, play in self._each(first, going):
+            play.choose_all(len(going) == 1)
+        self.arena.step_together(going)
+        for _, play in self._each(first, going):
+            play.step_as_chosen()
+            if self.max_steps is None:
+                play.stop_if_stalled()
+
+    def _each(self, first: int, going: dict[int, Playthrough]) -> Iterator[tuple[int, Playthrough]]:
+        for index, play in list(going.items()):
+            self.busy_with = first + index
+            yield index, play
 
 
 def _explain(error: BaseException, doing: str, episodes: list[Any]) -> None:

@@ -12,6 +12,7 @@ from epviz.envs.driver import is_a
 from epviz.envs.playthrough import driver_class
 from epviz.envs.step_drivers import GymnasiumDriver, ParallelDriver
 from epviz.envs.vec_envs import is_vec_env
+from epviz.envs.vmas_envs import vmas_inside
 from epviz.io.formats.capture.quotas import Limits
 from epviz.wrappers.gymnasium_wrappers import CapturedEnv, CapturedVectorEnv
 
@@ -55,7 +56,7 @@ def _wrapper_for(env: Any) -> Any:
         )
     if isinstance(env, gymnasium.vector.VectorEnv):
         return CapturedVectorEnv
-    if is_a(env, "vmas", "Environment") or is_a(env, "torchrl", "EnvBase"):
+    if vmas_inside(env) is not None or is_a(env, "torchrl", "EnvBase"):
         raise TypeError(
             f"epviz.capture cannot wrap {type(env).__name__}, an env on tensors. Pass TorchRL's "
             "batches to epviz.show as they are, or your loop's tensors to epviz.from_rollout."

@@ -105,8 +105,6 @@ def test_a_vec_env_of_one_env_is_recorded_as_that_env_played(timed_out):
     assert (episode.is_terminated, episode.is_truncated) == (not timed_out, timed_out)
     assert list(episode.get_infos()) == [{"level": 1}, {}, {}]
     assert (env.seeds, episode.get_return(), epviz.check(episode)) == ([7, 8], 2, [])
-    with pytest.raises(TypeError, match="vector env of 4"):
-        record(VecEnv(4))
 
 
 class OnDevice(torch.Tensor):

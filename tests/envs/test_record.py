@@ -177,7 +177,6 @@ def test_a_dict_space_keyed_by_agent_is_split():
         ("CartPole-v1", {}, TypeError, r"gymnasium.make\('CartPole-v1'\)"),
         (TicTacToe, {}, TypeError, r"TicTacToe\(\)"),
         (lambda: None, {}, TypeError, "Call it"),
-        (gymnasium.make_vec("CartPole-v1", 2), {}, TypeError, "vector env of 2"),
         (TicTacToe(), {"episodes": 0}, ValueError, "episodes must be at least 1"),
         (TicTacToe(), {"max_steps": 1e3}, TypeError, "max_steps must be an int"),
         (TicTacToe(), {"seed": -1}, ValueError, "seed must be at least 0"),
