@@ -11,9 +11,14 @@ from epviz.envs.driver import ByAgent
 
 
 class BufferWatch:
-    """Watches one episode, and reports each agent's leaf once."""
+    """Watches one episode, and reports each agent's leaf once.
 
-    def __init__(self) -> None:
+    Args:
+        has_objects: Whether the copies hold foreign objects, and not their reprs.
+    """
+
+    def __init__(self, has_objects: bool = True) -> None:
+        self._has_objects = has_objects
         self._last: dict[Keys, tuple[Any, Any]] = {}
         self._reused: set[Keys] = set()
 
@@ -35,7 +40,7 @@ class BufferWatch:
         self._last[path] = leaf, kept
         if type(before) is not type(leaf) or path in self._reused:
             return False
-        if type(leaf) is dict:
+        if type(leaf) is dict or (leaf.dtype.hasobject and not self._has_objects):
             changed = leaf is before and not same(kept, was)
         else:
             apart = leaf.flags.owndata and before.flags.owndata  # Far quicker, and most common.

@@ -26,8 +26,8 @@ class VmasVector(Vector):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self.agents: list[str] = [agent.name for agent in env.agents]
-        self.observation_space = spaces.Dict(self._by_name(env.observation_space.spaces))
-        self.action_space = spaces.Dict(self._by_name(env.action_space.spaces))
+        self.observation_space = _converted(self._by_name(env.observation_space.spaces))
+        self.action_space = _converted(self._by_name(env.action_space.spaces))
 
     def _by_name(self, values: Any) -> dict[str, Any]:
         parts = [values[name] for name in self.agents] if isinstance(values, dict) else values
@@ -63,3 +63,14 @@ class VmasVector(Vector):
             for agent in self.agents
         )
         return self.read_step(self.env.step([tensor_like(self.env, batch) for batch in batches]))
+
+
+def _converted(space: Any) -> Any:
+    """VMAS declares its spaces with the old Gym. This gives Gymnasium's."""
+    if isinstance(parts := getattr(space, "spaces", space), dict):
+        return spaces.Dict([(key, _converted(part)) for key, part in parts.items()])
+    if hasattr(space, "nvec"):
+        return spaces.MultiDiscrete(space.nvec)
+    if hasattr(space, "n"):
+        return spaces.Discrete(space.n)
+    return spaces.Box(space.low, space.high, dtype=space.dtype)

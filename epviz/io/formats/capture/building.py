@@ -96,7 +96,7 @@ def replayed(start: int, facts: Facts, steps: list[LoggedStep]) -> Chunk:
     if unreset := missed_resets(facts):
         _drop_false_endings(dict(enumerate(steps, start + 1 if start else 0)), unreset)
     opened = {agent: Open(*parts) for agent, parts in first.get("open", {}).items()}
-    _settle_outputs(steps, opened, roster)
+    _settle_outputs(steps, opened, roster, "place" in first)
     multi_agent = bool(first.get("multi_agent"))
     return from_log(first["id"], roster, start, opened, steps, violations_in(facts), multi_agent)
 
@@ -113,17 +113,20 @@ def _drop_false_endings(steps: dict[int, LoggedStep], unreset: list[int]) -> Non
         step.truncateds.pop(ALL, None)
 
 
-def _settle_outputs(steps: list[LoggedStep], opened: dict[AgentID, Open], roster: Roster) -> None:
+def _settle_outputs(
+    steps: list[LoggedStep], opened: dict[AgentID, Open], roster: Roster, by_agent: bool
+) -> None:
     """Keeps the outputs that all of a module's actions have: random ones have none.
 
-    A random action reaches the env unchanged, so it is its own model action.
+    A random action reaches the env unchanged, so it is its own model action. A wrapper does not
+    know which agents share a model, so its outputs are settled `by_agent`.
     """
     taken = [(agent, *last.acted) for agent, last in opened.items() if last.acted]
     for step in steps:
         taken += ((a, action, step.outputs.setdefault(a, {})) for a, action in step.actions.items())
     by_module: dict[Any, list[tuple[Any, ...]]] = {}
     for act in taken:
-        by_module.setdefault(roster.module_ids.get(act[0]), []).append(act)
+        by_module.setdefault(act[0] if by_agent else roster.module_ids.get(act[0]), []).append(act)
     for acts in by_module.values():
         kept = set.intersection(*(set(outputs) for *_, outputs in acts)) - {MODEL_ACTIONS}
         if any(

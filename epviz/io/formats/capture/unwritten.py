@@ -55,7 +55,7 @@ class StepLog(ABC):
         self._open: dict[AgentID, Open] = {}
         self._violations: list[tuple[Any, ...]] = []
         self._mishaps: list[tuple[str, int, int]] = []
-        self._buffers = BufferWatch()
+        self._buffers = BufferWatch(has_objects=False)
         self._alive: dict[AgentID, None] = {}  # As of the last record, like `_open`.
         self._ended: set[AgentID] = set()
 
