@@ -53,7 +53,8 @@ class Scribe(ABC):
     """Logs what passes through a wrapper. What fails here costs episodes, and never the run.
 
     A wrapper calls `reset`, or `send` and then `receive`. A copy, whether by pickle or by fork,
-    starts afresh in a folder of its own, and keeps episodes from its next reset on.
+    starts afresh in a folder of its own, and keeps episodes from its next reset on. Users' pickles
+    name the subclasses.
     """
 
     def __init__(self, env: Any, limits: Mapping[str, Any]) -> None:
@@ -203,7 +204,7 @@ class Scribe(ABC):
         if (target := self._outputs if after_step else self._noted) is None:
             text = "leaves out outputs that were noted after a step, since it holds no such step."
             self._sink.warn("outputs", text)
-        elif self._kept:
+        else:
             self._merge(target, map_leaves(self._on_host, dict(outputs)))
 
     def _merge(self, target: dict[Any, Any], outputs: dict[Any, Any]) -> None:
@@ -284,8 +285,10 @@ class Scribe(ABC):
         time.sleep(writer.INTERVAL if waits and threading.main_thread().is_alive() else 0)
         with self._lock:
             self._is_watched = False
-            if steps == self._steps or not threading.main_thread().is_alive():
+            if not threading.main_thread().is_alive():
                 self._safely(self._write, self._sink.flush)
+            elif steps == self._steps:
+                self._safely(self._write, self._sink.flush_soon)
             else:
                 self._watch_for_idling()
 

@@ -85,7 +85,7 @@ def test_vmas_is_recorded_as_it_plays_the_same_actions(options):
     lives = [[episode.agent_episodes[name] for episode in episodes] for name in names]
     env.reset(seed=5)
     for t in range(3):
-        actions = [torch.stack([torch.as_tensor(e.get_actions(t)) for e in own]) for own in lives]
+        actions = [torch.tensor(np.stack([e.get_actions(t) for e in own])) for own in lives]
         seen, paid, *_ = env.step(actions)
         for at, own in enumerate(lives):
             key = names[at] if options else at
