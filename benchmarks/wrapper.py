@@ -2,8 +2,9 @@
 
     python -m benchmarks.wrapper
 
-Two runs with one seed take turns, an iteration at a time, so a busy machine slows both alike. The
-times are the process's CPU time, which includes the thread that writes when the loop pauses.
+Two runs with one seed take turns, an iteration at a time, so a busy machine slows both alike. Even
+so, their whole times differ by a few percent by chance. So it also times just the calls that differ:
+the env's `step`, the callback, and the writing. All times are CPU time.
 """
 
 from __future__ import annotations
@@ -23,16 +24,17 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 import epviz
+from epviz.wrappers import scribes
 
 ENV = "CartPole-v1"
-ROLLOUT, ITERATIONS = 1024, 24  # A rollout's env steps, of all envs together.
+ROLLOUT, ITERATIONS = 2048, 4  # A rollout's env steps, of all envs together.
 
 
 class NoteOutputs(BaseCallback):
     def _on_step(self) -> bool:
         policy: Any = self.model.policy
         outputs = {
-            "value": self.locals["values"],
+            "vf_preds": self.locals["values"],
             "action_logp": self.locals["log_probs"],
             "action_dist_inputs": policy.action_dist.distribution.logits,
         }
@@ -41,58 +43,73 @@ class NoteOutputs(BaseCallback):
         return True
 
 
-def ppo(env: Any, callback: Any = None) -> Callable[[], Any]:
-    model = PPO("MlpPolicy", env, n_steps=ROLLOUT // env.num_envs, seed=0, device="cpu")
-    random = torch.get_rng_state()
+class Run:
+    """Iterations of PPO, or of random actions.
 
-    def iterate() -> None:
-        nonlocal random
-        torch.set_rng_state(random)
-        np.random.seed(model.num_timesteps)
-        model.learn(ROLLOUT, callback, reset_num_timesteps=False)
-        random = torch.get_rng_state()
+    Attributes:
+        whole: The seconds that they took, and `in_calls` those in the env, callback and writing.
+    """
 
-    return iterate
+    def __init__(self, env: Any, trains: bool, callback: Any = None) -> None:
+        self.env, self._callback, self.whole, self.in_calls = env, callback, 0.0, 0.0
+        self._model = None
+        if trains:
+            self._model = PPO("MlpPolicy", env, n_steps=ROLLOUT // env.num_envs, seed=0)
+        else:
+            env.reset(seed=0)
+        self._random = torch.get_rng_state()
+        env.step = partial(self._timed, env.step)
+        if callback is not None:
+            callback._on_step = partial(self._timed, callback._on_step)
 
+    def _timed(self, work: Callable[..., Any], *args: Any) -> Any:
+        start = time.thread_time()
+        result = work(*args)
+        self.in_calls += time.thread_time() - start
+        return result
 
-def random_steps(env: Any) -> Callable[[], Any]:
-    size, rng = getattr(env, "num_envs", 0), np.random.default_rng(0)
-    env.reset(seed=0)
+    def iterate(self, number: int) -> None:
+        torch.set_rng_state(self._random)
+        np.random.seed(number)
+        start = time.process_time()
+        if self._model is None:
+            self._play()
+        else:
+            self._model.learn(ROLLOUT, self._callback, reset_num_timesteps=False)
+        self.whole += time.process_time() - start
+        self._random = torch.get_rng_state()
 
-    def iterate() -> None:
-        for action in rng.integers(2, size=(ROLLOUT // size, size) if size else ROLLOUT):
-            _, _, terminated, truncated, _ = env.step(action)
+    def _play(self) -> None:
+        size = getattr(self.env, "num_envs", 0)
+        for action in np.random.randint(2, size=(ROLLOUT // size, size) if size else ROLLOUT):
+            _, _, terminated, truncated, _ = self.env.step(action)
             if not size and (terminated or truncated):
-                env.reset()
+                self._timed(self.env.reset)
 
-    return iterate
-
-
-def compare(label: str, bare: Callable[[], Any], wrapped: Callable[[], Any], env: Any) -> None:
-    """`env` is the wrapped one."""
-    spent = [0.0, 0.0]
-    for turn in range(ITERATIONS):
-        for side in (turn % 2, 1 - turn % 2):
-            start = time.process_time()
-            (bare, wrapped)[side]()
-            if side:
-                flush(env)
-            spent[side] += time.process_time() - start
-    env.close()
-    before, after = (seconds / ITERATIONS / ROLLOUT * 1e6 for seconds in spent)
-    print(f"{label:<46}{before:>8.1f}{after:>9.1f}{after / before - 1:>9.1%}", flush=True)
+    def flush(self) -> None:
+        env, before = self.env, self.in_calls
+        self._timed(env.flush if hasattr(env, "flush") else partial(env.env_method, "flush"))
+        self.whole += self.in_calls - before
 
 
-def flush(env: Any) -> None:
-    """So that no writing falls into the other run's turn."""
-    env.flush() if hasattr(env, "flush") else env.env_method("flush")
+def compare(label: str, bare: Run, wrapped: Run) -> None:
+    for number in range(ITERATIONS):
+        for run in (bare, wrapped) if number % 2 else (wrapped, bare):
+            run.iterate(number)
+            if run is wrapped:
+                run.flush()
+    wrapped.env.close()
+    added, scale = wrapped.in_calls - bare.in_calls, 1e6 / ITERATIONS / ROLLOUT
+    times = f"{bare.whole * scale:>9.1f}{added * scale:>10.1f}"
+    print(f"{label:<44}{times}{added / bare.whole:>8.1%}{wrapped.whole / bare.whole:>12.3f}")
 
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
+    scribes.IDLE = 60.0  # The writing is timed in `flush`, so no thread may do it first.
     captured = partial(epviz.capture, folder=folder)
-    ppo(make_vec_env(ENV))()  # Warms torch up.
-    print(f"{'Microseconds an env step':<46}{'bare':>8}{'wrapped':>9}{'cost':>9}")
+    Run(make_vec_env(ENV), True).iterate(0)  # Warms torch up.
+    print(f"{'For each env step':<44}{'bare, us':>9}{'added, us':>10}{'cost':>8}{'whole runs':>12}")
     for size in (1, 8):
         make = partial(make_vec_env, ENV, size)
         for label, env, callback in (
@@ -100,13 +117,12 @@ def main(folder: Path) -> None:
             ("the VecEnv, with outputs", captured(make()), NoteOutputs()),
             ("each env", make(wrapper_class=captured), None),
         ):
-            compare(f"PPO on {size}, round {label}", ppo(make()), ppo(env, callback), env)
+            compare(f"PPO on {size}, round {label}", Run(make(), True), Run(env, True, callback))
     for label, bare in (
         ("one env", partial(gymnasium.make, ENV)),
         ("a SyncVectorEnv of 8", partial(gymnasium.make_vec, ENV, 8, "sync")),
     ):
-        env = captured(bare())
-        compare(f"No training, round {label}", random_steps(bare()), random_steps(env), env)
+        compare(f"No training, round {label}", Run(bare(), False), Run(captured(bare()), False))
 
 
 if __name__ == "__main__":

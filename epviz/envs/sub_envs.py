@@ -49,7 +49,7 @@ class Flock:
         """Each env that has an action here gets the result from its own next `step`."""
         vector, batch = self.vector, self._batch
         revived = None
-        if batch is not None and (ended := batch.terminated | batch.truncated).any():
+        if batch is not None and (ended := batch.ended):
             revived = vector.revive(ended)
         everyone = [
             actions[index] if index in actions else self._random(index, revived)
@@ -64,7 +64,7 @@ class Flock:
             self.step({index: action})
         self._stepped.remove(index)
         vector, batch = self.vector, self._batch
-        flags = bool(batch.terminated[index]), bool(batch.truncated[index])
+        flags = batch.terminated[index], batch.truncated[index]
         observation, info = vector.final(batch, index) if any(flags) else self.first(index)
         return observation, vector.reward(batch.rewards, index), *flags, info
 
@@ -77,7 +77,7 @@ class Flock:
 
     def _has_ended(self, index: int) -> bool:
         batch = self._batch
-        return batch is not None and bool(batch.terminated[index] or batch.truncated[index])
+        return batch is not None and (batch.terminated[index] or batch.truncated[index])
 
     def _random(self, index: int, revived: tuple[Any, Any] | None) -> Any:
         observation, info = self.first(index)

@@ -9,7 +9,6 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
-from numpy.typing import NDArray
 
 from epviz.engine.leaves import is_tensor, to_host
 from epviz.engine.values import leaves_of, map_leaves, rebuild
@@ -43,13 +42,20 @@ def share_of(batch: Any, index: int, space: Any = None) -> Any:
 
 
 class Batch(NamedTuple):
-    """What a vector env's step returned. The flags are on the host."""
+    """What a vector env's step returned. The flags are lists, which are quicker than small arrays."""
 
     observations: Any
     rewards: Any
-    terminated: NDArray[np.bool_]
-    truncated: NDArray[np.bool_]
+    terminated: list[bool]
+    truncated: list[bool]
     infos: Any
+
+    @property
+    def ended(self) -> list[int]:
+        """The indices of the envs whose episodes it has ended."""
+        if True not in self.terminated and True not in self.truncated:
+            return []
+        return [at for at, flag in enumerate(self.terminated) if flag or self.truncated[at]]
 
 
 class Vector(ABC):
@@ -110,7 +116,7 @@ class Vector(ABC):
     def step(self, actions: list[Any]) -> Batch:
         """Takes an action for each env."""
 
-    def revive(self, ended: NDArray[np.bool_]) -> tuple[Any, Any] | None:
+    def revive(self, ended: list[int]) -> tuple[Any, Any] | None:
         """Resets the envs that cannot be stepped otherwise. Gives what `reset` does."""
         return None
 
@@ -136,8 +142,8 @@ class GymnasiumVector(Vector):
         self._drawn = None
         observations, rewards, terminated, truncated, infos = result
         batch = Batch(observations, rewards, flags_of(terminated), flags_of(truncated), infos)
-        if self.autoreset is None and (ended := batch.terminated | batch.truncated).any():
-            info = self._whole_info(infos, int(ended.argmax()))
+        if self.autoreset is None and (ended := batch.ended):
+            info = self._whole_info(infos, ended[0])
             self.autoreset = SAME_STEP if FINAL_OBS in info else NEXT_STEP
         return batch
 
@@ -189,10 +195,12 @@ class GymnasiumVector(Vector):
             batch = map_leaves(lambda leaf: tensor_like(self._like, leaf), batch)
         return self.read_step(self.env.step(batch))
 
-    def revive(self, ended: NDArray[np.bool_]) -> tuple[Any, Any] | None:
+    def revive(self, ended: list[int]) -> tuple[Any, Any] | None:
         if self.autoreset != DISABLED:
             return None
-        return self.read_reset(self.env.reset(options={"reset_mask": ended.copy()}))
+        return self.read_reset(
+            self.env.reset(options={"reset_mask": np.isin(range(self.size), ended)})
+        )
 
     def action_masks(self, index: int) -> Any:
         if isinstance(self.env.unwrapped, SyncVectorEnv):
@@ -217,10 +225,11 @@ class Sb3Vector(Vector):
     def read_step(self, result: Any) -> Batch:
         observations, rewards, dones, infos = result
         dones = flags_of(dones)
-        if not np.count_nonzero(dones):
+        if True not in dones:
             return Batch(observations, rewards, dones, dones, infos)
-        truncated = dones & flags_of([info.get(_TIMED_OUT, False) for info in infos])
-        return Batch(observations, rewards, dones & ~truncated, truncated, infos)
+        truncated = [done and bool(infos[at].get(_TIMED_OUT)) for at, done in enumerate(dones)]
+        terminated = [done and not truncated[at] for at, done in enumerate(dones)]
+        return Batch(observations, rewards, terminated, truncated, infos)
 
     def info(self, infos: Any, index: int) -> dict[Any, Any]:
         info = dict(infos[index])
@@ -258,8 +267,13 @@ class Sb3Vector(Vector):
         return self.env.env_method(method, **chosen)[0]
 
 
-def flags_of(values: Any) -> NDArray[np.bool_]:
-    return np.array(values if type(values) is np.ndarray else to_host(values), bool)
+def flags_of(values: Any) -> list[bool]:
+    flags: list[bool]
+    if type(values) is np.ndarray and values.dtype.kind == "b" and values.ndim == 1:
+        flags = values.tolist()
+    else:
+        flags = np.asarray(to_host(values), bool).ravel().tolist()
+    return flags
 
 
 def tensor_like(like: Any, values: Any) -> Any:

@@ -122,7 +122,7 @@ class Scribe(ABC):
         if outputs is not None:
             if not isinstance(outputs, Mapping):
                 raise TypeError(
-                    'Expected the outputs as a dict, such as {"value": ...}, got '
+                    'Expected the outputs as a dict, such as {"vf_preds": ...}, got '
                     f"{describe(outputs)}."
                 )
             self._safely(self._attach, self._checked(outputs), after_step)
@@ -197,7 +197,8 @@ class Scribe(ABC):
         self._outputs, self._noted = self._noted, {}
         self._after_step(result)
         self._steps += 1
-        self._watch_for_idling()
+        if not self._is_watched:
+            self._watch_for_idling()
 
     def _attach(self, outputs: Mapping[Any, Any], after_step: bool) -> None:
         self._notes_late = after_step
@@ -278,11 +279,11 @@ class Scribe(ABC):
         steps = None
         while steps != self._steps and threading.main_thread().is_alive():
             steps = self._steps
-            time.sleep(IDLE)
+            threading.main_thread().join(IDLE)  # It ends early if Python is exiting.
         with self._lock:
             # A step whose outputs are still to come waits for them, but not for ever.
             waits = self._notes_late and self._outputs == {}
-        time.sleep(writer.INTERVAL if waits and threading.main_thread().is_alive() else 0)
+        threading.main_thread().join(writer.INTERVAL if waits else 0)
         with self._lock:
             self._is_watched = False
             if not threading.main_thread().is_alive():
@@ -311,7 +312,7 @@ class Capturing:
         """Attaches what only the training loop knows.
 
         Args:
-            outputs: What the policy put out for the next `step`, by name, such as "value",
+            outputs: What the policy put out for the next `step`, by name, such as "vf_preds",
                 "action_logp" and "action_dist_inputs". For a vector env each has a row for each
                 env. For a PettingZoo env it is a dict of such dicts by agent.
             iteration: Episodes that take their first step from now on belong to it.

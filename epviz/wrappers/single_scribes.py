@@ -169,7 +169,7 @@ class SingleScribe(Scribe):
         for agent, own in outputs.items():
             if not isinstance(own, Mapping):
                 raise TypeError(
-                    'Expected the outputs by agent, such as {agent_id: {"value": ...}}, got '
+                    'Expected the outputs by agent, such as {agent_id: {"vf_preds": ...}}, got '
                     f"{describe(own)} under {agent!r}."
                 )
         return {agent: dict(own) for agent, own in outputs.items()}

@@ -33,14 +33,8 @@ from epviz.io.formats.capture.unwritten import Logged
 from epviz.wrappers.scribes import Scribe, WrappedLog
 
 
-class _Taped(NamedTuple):
-    """Copies of one step's batches."""
-
-    actions: Any
-    observations: Any
-    rewards: Any
-    infos: dict[int, Any]  # Of the kept episodes that have any, by the env's index.
-    outputs: dict[str, Any]
+_Taped = tuple[Any, Any, Any, dict[int, Any], Any]
+"""Copies of a step's actions, observations and rewards, its infos by index, and its outputs."""
 
 
 class _Ending(NamedTuple):
@@ -70,7 +64,7 @@ class _Lane(WrappedLog):
     def latest(self, tape: list[_Taped], offset: int) -> Any:
         """Its last observation."""
         if tape and offset + len(tape) > self.since:
-            return self._vector.observation(tape[-1].observations, self.index)
+            return self._vector.observation(tape[-1][1], self.index)
         return self._steps[0].observations[None] if self._steps else self._open[None].observation
 
     def take_from(self, tape: list[_Taped], offset: int) -> list[Logged]:
@@ -159,7 +153,7 @@ class VectorScribe(Scribe):
         mask = options.get("reset_mask") if isinstance(options, Mapping) else None
         if self._is_stepping:
             self._lose(None)
-        mask = np.ones(self._vector.size) if mask is None else flags_of(mask)
+        mask = [True] * self._vector.size if mask is None else flags_of(mask)
         self._asked = np.flatnonzero(mask).tolist()
         self._ended = [index for index in self._ended if not mask[index]]
         for index in self._asked:
@@ -185,28 +179,33 @@ class VectorScribe(Scribe):
         self._sent = self._copy(actions) if self._running else None
 
     def _after_step(self, result: Any) -> None:
-        vector, running, after = self._vector, self._running, self._position + 1
-        batch = vector.read_step(result)
-        for lane in self._unstamped:
-            self._stamp(lane, lane.index)
-        self._unstamped = []
-        taped = None
-        if running:
-            infos = {
-                i: info for i in running if batch.infos and (info := vector.info(batch.infos, i))
-            }
+        batch, taped = self._vector.read_step(result), None
+        if self._unstamped:
+            for lane in self._unstamped:
+                self._stamp(lane, lane.index)
+            self._unstamped = []
+        if self._running:
+            infos = {}
+            for index in self._running if batch.infos else ():
+                if info := self._vector.info(batch.infos, index):
+                    infos[index] = self._copier.copy(info)
             seen, paid = self._copy(batch.observations), self._copy(batch.rewards)
-            outputs = {} if self._outputs is None else self._outputs
-            taped = _Taped(self._sent, seen, paid, infos and self._copier.copy(infos), outputs)
-        after -= taped is None
-        filmed = [lane for lane in running.values() if lane.is_filmed] if self._camera else ()
-        waiting, ended = self._ended, (batch.terminated | batch.truncated).nonzero()[0].tolist()
+            taped = self._sent, seen, paid, infos, self._outputs
+        if (ended := batch.ended) or self._ended or self._camera is not None:
+            self._turn_over(batch, ended, self._position + (taped is not None))
+        if taped is not None:  # This comes last, so that an interrupted step is not on the tape.
+            self._tape.append(taped)
+
+    def _turn_over(self, batch: Batch, ended: list[int], position: int) -> None:
+        """Ends, films and begins episodes, at the tape's position after this step."""
+        vector, waiting = self._vector, self._ended
+        filmed = [lane for lane in self._running.values() if lane.is_filmed] if self._camera else ()
         for index in ended:
-            if index in running:
-                self._end(running[index], batch, after)
+            if index in self._running:
+                self._end(self._running[index], batch, position)
         for lane in filmed:
             if lane.ending is None or vector.autoreset != SAME_STEP:
-                self._draw(lane, after)
+                self._draw(lane, position)
         self._ended = ended
         if vector.autoreset == SAME_STEP:
             waiting, self._ended = ended, []
@@ -214,13 +213,12 @@ class VectorScribe(Scribe):
             waiting, self._ended = [], sorted({*waiting, *ended})
             self._step_on()
         for index in waiting:
-            self._begin(index, after, batch.observations, partial(vector.first_info, batch))
-        if taped is not None:  # This comes last, so that an interrupted step is not on the tape.
-            self._tape.append(taped)
+            self._begin(index, position, batch.observations, partial(vector.first_info, batch))
 
     def _copy(self, batch: Any) -> Any:
-        if type(batch) is np.ndarray:
-            return self._copier.copy(batch)
+        if type(batch) is np.ndarray and not batch.dtype.hasobject:
+            self._copier.taken += batch.nbytes
+            return batch.copy()
         return map_leaves(self._on_host, batch)
 
     def _begin(self, index: int, since: int, observations: Any, info_of: Any) -> None:
@@ -238,7 +236,7 @@ class VectorScribe(Scribe):
     def _end(self, lane: _Lane, batch: Batch, until: int) -> None:
         index = lane.index
         observation, info = self._vector.final(batch, index)
-        flags = bool(batch.terminated[index]), bool(batch.truncated[index])
+        flags = batch.terminated[index], batch.truncated[index]
         lane.until = until
         lane.ending = _Ending(self._copy(observation), self._copier.copy(info), *flags)
         self._running.pop(index).close()

@@ -1,5 +1,7 @@
 """Captures of vector envs, against the account that each of their envs keeps."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -155,3 +157,18 @@ def test_a_step_whose_results_went_elsewhere_ends_the_episodes(tmp_path):
     lengths = [len(account_of(episode)) - 1 for episode in epviz.load(tmp_path)]
     assert lengths[:3] == [1, 1, 1]
     assert len(lengths) > 3
+
+
+def test_a_stored_capture_opens():
+    found = []
+    for episode in epviz.load(Path(__file__).parents[1] / "data" / "version-2-wrapper"):
+        where, values = settings_of(episode), list(episode.get_extra_model_outputs("vf_preds"))
+        found.append(
+            (account_of(episode), where.env_index, where.first_step, where.iteration, values)
+        )
+    assert sorted(found) == [
+        ([472, 1, 1], 1, 0, 0, [0, 0.5]),
+        ([511, 1, 1, 1], 1, 3, 1, [1.5, 2, 2.5]),
+        ([636, 1, 1], 0, 4, 1, [2, 2.5]),
+        ([849, 1, 1, 1], 0, 0, 0, [0, 0.5, 1]),
+    ]
