@@ -7,14 +7,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from epviz.checks.across import Basis, RunCheck, account_of
 from epviz.checks.findings import Evidence, Finding
 from epviz.checks.resets import explanations
-from epviz.checks.resets.merges import merging_of
+from epviz.checks.resets.merges import is_one_path, merging_of
 from epviz.checks.resets.outlines import Outline, outline_of
 from epviz.checks.resets.seams import ResetBug, Seam, Suspicion, suspicion_of
 from epviz.sources import Episodes
@@ -50,6 +50,14 @@ class _Thinned(Generic[T]):
     def kept(self) -> list[T]:
         return [item for item, _ in self.items]
 
+    def basis(self, among: Iterable[T] | None = None) -> Basis:
+        """The episodes of all items, or of some."""
+        chosen, joined = set(map(id, self.kept if among is None else among)), Basis()
+        for item, basis in self.items:
+            if id(item) in chosen:
+                joined.join(basis)
+        return joined
+
 
 @dataclass
 class _Ended:
@@ -70,15 +78,16 @@ class _Stream:
         self._finals: list[_Ended] = []
         self._final_prints: list[int] = []
         self._middles: list[int] = []
-        self._column = Basis()  # The episodes of an env, if all so far have one step.
-        self._flagged, self._unflagged = Basis(), Counter[str]()
+        self._singles: _Thinned[tuple[Outline, Outline]] = _Thinned()  # One-step neighbours.
+        self._kinds: Counter[str] = Counter()  # Of the longer episodes.
 
     def add(self, position: int, outcome: Outcome, outline: Outline) -> None:
         self._all.add(outline, position, outcome)
         if outline.leaps.env_ts:
             self._leaping.add(outline, position, outcome, outline.leaps.env_ts[0])
         before, is_chance = self._before(outline)
-        self._count_flags(position, outcome, outline, before is None)
+        self._kinds["ended"] += bool(outline.ending) and outline.steps > 1
+        self._kinds["unflagged"] += not outline.ending and outline.steps >= MIN_FLAGGED
         if before is None:
             self._openers.add(outline, position, outcome)
         elif before.outline.steps > 1:
@@ -87,6 +96,8 @@ class _Stream:
             seams = self._seams.setdefault((old.ending, old.has_final), _Thinned())
             end = old.rows[1] - (0 if old.column is None else old.rows[0])
             seams.add((Seam(old, outline, is_chance), start), before.position, before.outcome, end)
+        elif outline.column is not None:
+            self._singles.add((before.outline, outline), position, outcome, 1)
         self._previous = _Ended(outline, position, outcome) if outline.ending else None
         if self._previous and outline.column is None:
             self._finals.append(self._previous)
@@ -114,19 +125,6 @@ class _Stream:
             previous = self._finals.pop(at)
         return previous, is_chance
 
-    def _count_flags(self, position: int, outcome: Outcome, outline: Outline, opens: bool) -> None:
-        if outline.column is None:
-            return
-        if opens:
-            self._column = Basis()
-            self._unflagged["envs"] += not outline.ending and outline.steps >= MIN_FLAGGED
-        is_single = bool(outline.ending) and outline.steps == 1
-        self._unflagged["longer"] += bool(outline.ending) and not is_single
-        if is_single:
-            self._column.add(position, outcome, None, 1)
-            if self._column.episodes == MIN_FLAGGED // 2 and not self._flagged.episodes:
-                self._flagged = self._column
-
     def findings(self) -> Iterator[Finding]:
         found: dict[Any, tuple[Suspicion, Basis, str | None]] = {}
         for (ending, _), seams in self._seams.items():
@@ -141,13 +139,16 @@ class _Stream:
                 found[kind] = suspicion if suspicion.is_proved else known, basis, ending
         for suspicion, basis, ending in found.values():
             yield explanations.of_seams(suspicion, basis, ending)
-        if self._flagged.episodes and self._unflagged["envs"] and not self._unflagged["longer"]:
-            yield explanations.of_reused_flags(self._flagged, self._unflagged["envs"])
+        if self._has_reused_flags():
+            yield explanations.of_reused_flags(self._singles.basis(), self._kinds["unflagged"])
         elif not found and (merging := merging_of(self._leaping.kept, self._all.kept)):
-            basis = Basis()
-            for _, one in self._leaping.items:
-                basis.join(one)
-            yield explanations.of_merging(merging, basis)
+            yield explanations.of_merging(merging, self._leaping.basis(merging.outlines))
+
+    def _has_reused_flags(self) -> bool:
+        """Each env then has the flag of its last step in all rows."""
+        if len(singles := self._singles.kept) < MIN_FLAGGED or self._kinds["ended"]:
+            return False
+        return bool(self._kinds["unflagged"]) or is_one_path(singles)
 
 
 class Resets(RunCheck):

@@ -113,20 +113,22 @@ def _signs(suspicion: Suspicion, basis: Basis) -> str:
 def of_merging(merging: Merging, basis: Basis) -> Finding:
     how = "into one small region, as at a reset"
     if merging.period:
-        how = f"and tend to do so every {merging.period:,} env steps, as at a time limit"
+        how = f"mostly {merging.period:,} env steps after a start or a jump, as at a time limit"
     message = (
         "Done flags seem to be lost, so that episodes run together. The observations jump at least "
-        f"{merging.leaps:,} times in the middle of an episode, {how}. Returns and values then run "
+        f"{count(merging.leaps, 'time')} in the middle of an episode, {how}. Returns and values then run "
         "across the resets. An env that teleports or respawns the agent is correct to look so."
     )
     return basis.finding("autoreset", "warning", message, _KEEP_FLAGS, "flags lost")
 
 
 def of_reused_flags(basis: Basis, unflagged: int) -> Finding:
+    how = "although its observations run on from each row to the next"
+    if unflagged:
+        how = f"and {count(unflagged, 'env')} in none"
     message = (
-        "The done flags seem to be overwritten by those of the last step. One env has a flag in "
-        f"every row, and {count(unflagged, 'env')} in none. That is correct only if some envs play "
-        "nothing but one-step episodes."
+        "The done flags seem to be overwritten by those of the last step. An env has a flag in "
+        f"every row, {how}. An env that plays nothing but one-step episodes is correct to look so."
     )
     fix = "Store a copy of the flags at each step, since the env writes into the same array again."
     return basis.finding("autoreset", "warning", message, fix, "flags reused")

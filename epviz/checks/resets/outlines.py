@@ -21,6 +21,7 @@ HEAD, TAIL = 3, 4
 MAX_LEAPS = 8
 _BLOCK = 256
 _MAX_STEPS = 50_000
+_BREAKS = ("observation-mismatch",)
 
 
 class Leaps(NamedTuple):
@@ -42,6 +43,7 @@ class Outline(NamedTuple):
     first: int  # The fingerprints of three observations.
     middle: int
     last: int
+    is_fine: bool  # The first has numbers with many digits, which chance does not repeat.
     points: bytes  # The sketches of the head and the tail, and the size of a usual step.
     unpaid: tuple[bool, int, bool]  # The first step, how many in between, and the last.
     leaps: Leaps
@@ -112,6 +114,7 @@ def outline_of(episode: Evidence) -> Outline | None:
         first,
         middle,
         last,
+        not np.allclose(path[0], path[0].round(3), 0, 1e-5),
         _packed(np.vstack([edges, closing, usual])),
         (bool(unpaid[0]), int(unpaid[1:-1].sum()), bool(unpaid[-1])),
         _leaps(life, path, sizes(moves, usual), unpaid),
@@ -156,14 +159,21 @@ def _packed(points: Floats) -> bytes:
 
 
 def _leaps(life: AgentView, path: Floats, moved: Floats, unpaid: NDArray[np.bool_]) -> Leaps:
-    """A reset step that is stored pays 0. Where that is rare, such a step need not be as large."""
+    """The large steps, unless there is a surer sign of resets.
+
+    A reset that is stored as a step pays 0, and one that is not breaks the chain of observations.
+    """
     if len(moved) < 8:
         return Leaps()
     around = np.maximum.reduce([moved[:-4], moved[1:-3], moved[3:-1], moved[4:]])
     own = moved[2:-2]
     is_leap = own > 2 * np.maximum(around, 1)
-    if unpaid.mean() < 0.125:
-        is_leap |= unpaid[2 : len(moved) - 2] & (own > np.minimum(moved[1:-3], moved[3:-1]))
-    rows = (np.flatnonzero(is_leap) + 2)[:MAX_LEAPS]
+    rows, idle = np.flatnonzero(is_leap) + 2, np.flatnonzero(unpaid[: len(moved)])
+    if 0 < len(idle) < len(moved) / 8 and moved[idle].mean() > 1.5 * moved.mean():
+        rows = idle
+    breaks = (one.env_t for one in life.chunk.violations if one.code in _BREAKS)
+    if known := {at - 1 - life.steps.start for at in map(life.step_at, breaks) if at}:
+        rows = np.array(sorted(row for row in known if 0 <= row < len(moved)), int)
+    rows = rows[:MAX_LEAPS]
     env_ts = (life.env_t(life.steps.start + row + 1) for row in rows.tolist())
     return Leaps(tuple(env_ts), _packed(np.stack([path[rows], path[rows + 1]], 1)))

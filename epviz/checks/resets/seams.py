@@ -18,6 +18,8 @@ from epviz.checks.resets.outlines import HEAD, TAIL, Outline, sizes, unpacked
 
 ENOUGH, PROOF = 10.0, 40.0
 """Evidence is counted in bits: 10 is a chance of about 1 in 1,000."""
+FINE = 6.0
+"""What it adds that two observations agree in numbers with many digits."""
 MIN_DISTINCT = 8
 """A proof takes so many different observations, since a fixed start can also be the goal."""
 
@@ -71,14 +73,14 @@ class _Signs:
     def __init__(self, seams: Sequence[Seam]) -> None:
         self.seams, self.size = seams, len(seams)
         width = seams[0].before.width
-        before, after = (unpacked([seam[side].points for seam in seams], width) for side in (0, 1))  # type: ignore[union-attr]
+        before = unpacked([seam.before.points for seam in seams], width)
+        after = unpacked([seam.after.points for seam in seams], width)
         self._usual = (before[:, -1] + after[:, -1]).mean(0) / 2
         self._path = np.concatenate([before[:, HEAD : HEAD + TAIL], after[:, :HEAD]], 1)
         self._moved = sizes(np.diff(self._path, axis=1), self._usual)
         # How far a start is from the end of another episode, with which it has nothing to do.
-        self._apart = sizes(
-            after[:, 0] - np.roll(self._path[:, TAIL - 1], self.size // 2, 0), self._usual
-        )
+        ends = np.roll(self._path[:, TAIL - 1], self.size // 2, 0) if seams[1:] else before[:, 0]
+        self._apart = sizes(after[:, 0] - ends, self._usual)
 
     def jump(self, spot: Spot) -> float:
         """That this step is the largest around the seam."""
@@ -111,14 +113,15 @@ class _Signs:
     def running_on(self) -> float:
         """That the gap is a usual step, and shorter than the way from another episode's end."""
         gap = self._moved[:, Spot.GAP]
-        wins = int((gap < self._apart).sum())
-        is_so = wins >= 0.75 * self.size and self.is_gap_usual
-        return surprise(wins, self.size, 0.5) if is_so else 0.0
+        wins, unequal = int((gap < self._apart).sum()), int((gap != self._apart).sum())
+        is_so = wins >= 0.7 * unequal and self.is_gap_usual
+        return surprise(wins, unequal, 0.5) if is_so else 0.0
 
     @property
     def is_gap_usual(self) -> bool:
         means = self._moved.mean(0)
-        return bool(means[Spot.GAP] <= 1.3 * max(means[Spot.THIRD_LAST], means[Spot.SECOND], 1))
+        usual = max(means[Spot.THIRD_LAST], means[Spot.SECOND], 1)
+        return bool(means[Spot.GAP] <= max(1.3 * usual, means.max() / 2))
 
     @property
     def is_smooth(self) -> bool:
@@ -129,20 +132,19 @@ class _Signs:
         """The step that looks most like a reset."""
         spots = Spot.SECOND_LAST, Spot.LAST, Spot.FIRST
         bits, spot = max((self.jump(spot) + self.narrowing(spot), spot) for spot in spots)
-        return (spot, bits) if bits >= 4 else (None, 0.0)
+        return (spot, bits) if bits >= min(4, 2 * self.size) else (None, 0.0)
 
 
 def suspicion_of(seams: Sequence[Seam], openers: Sequence[Outline]) -> Suspicion | None:
     """Of seams after episodes that ended alike. `openers` are the first episodes of their envs."""
-    if len(seams) < 2:
-        return None
     chained = [seam for seam in seams if seam.is_chained]
     share, chance = len(chained) / len(seams), np.mean([seam.is_chance for seam in seams])
     # Where episodes of several envs are mixed, the first of each env has none before it.
     least = 0.5 if seams[0].before.column is None else 0.9
-    if len(chained) > 1 and share >= least and share - chance >= 0.3:
-        chance = (chance * len(seams) + 0.25) / (len(seams) + 1)
-        return _of_chained(_Signs(chained), surprise(len(chained), len(seams), chance))
+    if share >= least and share - chance >= 0.3:
+        bits = surprise(len(chained), len(seams), (chance * len(seams) + 0.25) / (len(seams) + 1))
+        fine = {seam.after.first for seam in chained if seam.after.is_fine and not seam.is_chance}
+        return _of_chained(_Signs(chained), bits + FINE * min(len(fine), 2))
     return _of_unchained(_Signs(seams), openers)
 
 
@@ -151,15 +153,14 @@ def _of_chained(signs: _Signs, bits: float) -> Suspicion | None:
     first, last = signs.unpaid(Spot.FIRST), signs.unpaid(Spot.LAST)
     distinct = len({seam.after.first for seam in signs.seams})
     before = signs.seams[0].before
-    if spot is None and (signs.is_smooth or bits + (first or 0) < ENOUGH):
-        return None
-    if bits + jump + (first or 0) < ENOUGH:
+    if (spot is None and signs.is_smooth) or bits + jump + (first or 0) < ENOUGH:
         return None
     is_sure = bits + jump >= PROOF and jump >= ENOUGH and distinct >= MIN_DISTINCT
     found = Suspicion(ResetBug.AS_FINAL, True, distinct == 1, spot)
     if spot is Spot.FIRST or (spot is None and first):
         if first is None or before.declared == "next-step":
             return found._replace(bug=ResetBug.EARLY)
+        is_sure &= first >= ENOUGH  # Where most steps pay 0, early flags look the same.
         return found._replace(bug=ResetBug.AS_TRANSITION, is_unpaid=True, is_proved=is_sure)
     # An env that ends by itself may pay 0 for that, and may move the agent anywhere as it does.
     if spot is Spot.SECOND_LAST or (last and spot and before.ending == "truncated"):
