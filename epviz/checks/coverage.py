@@ -8,6 +8,7 @@ from itertools import compress
 
 from epviz.checks.fed_steps import merged
 from epviz.checks.fidelity import rewriting_pieces
+from epviz.checks.findings import is_without_rllib
 from epviz.engine.view import ChunkView, Provenance
 from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Span
@@ -230,11 +231,7 @@ def coverage_of(record: EpisodeRecord) -> Coverage:
 
 def is_of_other_trainer(record: EpisodeRecord) -> bool:
     """Whether it is known that no RLlib is behind an episode. A replay of it is RLlib's."""
-    first = record.truth[0]
-    is_other = (
-        record.pairing or place_of(first) or getattr(settings_of(first), "trainer_unknown", False)
-    )
-    return bool(is_other) and not (record.is_replay or ChunkView(first).provenance.replayed)
+    return not record.is_replay and is_without_rllib(record.truth[0])
 
 
 def _of_other_trainer(
@@ -244,8 +241,8 @@ def _of_other_trainer(
     pairing, has_ended = record.pairing, any(chunk.is_done for chunk in truth)
     facts = {
         _OTHER: True,
-        ENV_STEPS: getattr(settings, "trainer_unknown", False),
-        STORED: stored or not getattr(settings, "trainer_unknown", False),
+        ENV_STEPS: settings.trainer_unknown,
+        STORED: stored or not settings.trainer_unknown,
         ENDINGS: has_ended,
         _MIDWAY: truth[0].start > 0,
         _START_UNSEEN: place and not place.start_seen and not truth[0].start,

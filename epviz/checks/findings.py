@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from epviz.engine.chunks import Chunk
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView
 from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Trained
+from epviz.rollouts.places import place_of
 from epviz.trainers.matches import Pairing
 from epviz.views.view_sets import ViewSet
 
@@ -215,6 +217,12 @@ def lives_by_agent(chunks: Iterable[ChunkView]) -> dict[AgentID, list[AgentView]
 def is_out_of_step(report: Report) -> bool:
     """Whether RLlib and the env disagree on when episodes begin, so that any value may differ."""
     return report.has_any("autoreset", "missed-reset")
+
+
+def is_without_rllib(chunk: Chunk) -> bool:
+    """Whether it is known to come from another trainer, so that RLlib's settings are no fix."""
+    is_other = place_of(chunk) is not None or settings_of(chunk).trainer_unknown
+    return is_other and not ChunkView(chunk).provenance.replayed
 
 
 def is_rllibs(chunk: ChunkView) -> bool:

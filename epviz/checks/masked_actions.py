@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from epviz.checks.findings import Evidence, Report, finds
+from epviz.checks.findings import Evidence, Report, finds, is_without_rllib
 from epviz.engine import leaves
 from epviz.engine.values import NUMBERS, map_leaves
 from epviz.engine.view import AgentView, ChunkView, Ints, Values
@@ -22,8 +22,9 @@ BY_POLICY = "policy"
 
 _FIX = (
     "Have the policy choose only among the actions that the mask allows, by giving the others a "
-    "logit of -inf for instance. RLlib's default modules and random actions do not read masks."
+    "logit of -inf for instance."
 )
+_IN_RLLIB = " RLlib's default modules and random actions do not read masks."
 
 
 @finds("masked-action")
@@ -41,7 +42,8 @@ def forbidden(episode: Evidence, report: Report) -> None:
                 )
                 if life.end is not None and life.end.env_t == env_t + 1:
                     message += " Its episode ended in that step."
-                report.add("masked-action", "warning", agent, taken, message, _FIX, cause=BY_POLICY)
+                fix = _FIX + _IN_RLLIB * (not is_without_rllib(chunk.episode))
+                report.add("masked-action", "warning", agent, taken, message, fix, cause=BY_POLICY)
 
 
 def forbidden_actions(life: AgentView) -> dict[int, Any]:

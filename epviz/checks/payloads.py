@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from epviz.checks.findings import Evidence, Report, Severity, finds
+from epviz.checks.findings import Evidence, Report, Severity, finds, is_without_rllib
 from epviz.checks.masked_actions import BY_POLICY
 from epviz.engine import leaves
 from epviz.engine.columns import Column, Packed
@@ -17,6 +17,7 @@ from epviz.engine.errors import AgentID
 from epviz.engine.values import descend, leaves_of, parts_of
 from epviz.engine.view import AgentView, ChunkView, Ints, Provenance, Values
 from epviz.io.formats.capture import MODEL_ACTIONS
+from epviz.rollouts.places import place_of
 from epviz.wording import named
 
 BLOCK_ELEMENTS = 1 << 24
@@ -27,10 +28,9 @@ _OURS = (Provenance.RECORDED, Provenance.CUT, Provenance.SLICED)
 _NO_TIMES: Ints = np.zeros(0, np.int64)
 _FINITE = frozenset(("obs", "actions", "rewards"))
 """A model's outputs may be infinite on purpose, as the logits of masked actions are."""
-_FIT_ACTIONS = (
-    "Clip or rescale the model's actions before the env gets them. RLlib does that with "
-    "config.environment(normalize_actions=True)."
-)
+_FIT_ACTIONS = "Clip or rescale the model's actions before the env gets them."
+_NORMALIZE = " RLlib does that with config.environment(normalize_actions=True)."
+_EXPLORE = " In RLlib, keep `explore` the same throughout."
 
 
 @finds("non-finite", "out-of-space", "shape-drift")
@@ -51,12 +51,16 @@ class _Scan:
     def __init__(self, report: Report, agent: AgentID) -> None:
         self.report, self.agent, self.unclipped = report, agent, False
         self.sampled = self.typed = False
+        self.episode: Any = None
         self.rows: Column | None = None  # The block that is being scanned, and its env steps.
         self.row_times = _NO_TIMES
         self.layouts: dict[str, Any] = {}  # The first shape or nesting that each path had.
 
     def subject(self, path: str) -> str:
         return f"The leaf {path!r} of {named(self.agent)}"
+
+    def for_rllib(self, advice: str) -> str:
+        return "" if is_without_rllib(self.episode) else advice
 
     def life(self, life: AgentView, chunk: ChunkView) -> None:
         imported = chunk.inferred
@@ -68,6 +72,9 @@ class _Scan:
         # Our cut or slice of RLlib's chunk is known by an output that only its runners add.
         theirs = chunk.provenance not in _OURS or "weights_seq_no" in outputs
         self.unclipped = (imported or (self.sampled and theirs)) and MODEL_ACTIONS not in outputs
+        if not self.unclipped and (self.sampled or "action_logp" in outputs):
+            self.unclipped = place_of(chunk.episode) is not None  # Other trainers do the same.
+        self.episode = chunk.episode
         self.typed = chunk.provenance is not Provenance.IMPORTED  # JSON has no dtypes.
         start, stop = life.t_started, life.held.stop
         observations, actions = life.observations, life.actions
@@ -172,7 +179,7 @@ class _Scan:
             )
             fix = "Pad it to one shape, or declare a Sequence space for it."
             if space is None and "NoneType" in (layout, first):
-                fix = "Give it a value at every step. In RLlib, keep `explore` the same throughout."
+                fix = "Give it a value at every step." + self.for_rllib(_EXPLORE)
             severity: Severity = "warning" if space is None else "error"
             self.report.add("shape-drift", severity, self.agent, times, message, fix, path)
         elif (expected := _declared(space)) not in (None, layout):
@@ -243,7 +250,7 @@ class _Scan:
             )
             fix, cause = "Clip the values, or widen the space.", "bounds"
             if self.sampled and path.partition("/")[0] == "actions":
-                fix, cause = _FIT_ACTIONS, BY_POLICY
+                fix, cause = _FIT_ACTIONS + self.for_rllib(_NORMALIZE), BY_POLICY
             elif leaf.dtype.kind == "f" and np.dtype(space.dtype).kind != "f":
                 fix, cause = "Round and clip the values, or declare a Box of floats.", "fractions"
             where = self.agent, times[rows]

@@ -36,6 +36,14 @@ _SEED_APART = (
     "or add the `worker_index` and `vector_index` of its config to the seed. Do not seed numpy or "
     "torch alike on all runners."
 )
+_SEED_ANY_ONCE = (
+    "Seed each env once: pass `seed` to its first `reset` only, and have the env use no fixed one. "
+    "An env that is meant to start alike needs no change."
+)
+_SEED_ANY_APART = (
+    "Give each env a seed of its own, such as `seed + index`, and have it draw from "
+    "`self.np_random` after `super().reset(seed=seed)`."
+)
 
 
 @dataclass
@@ -91,6 +99,7 @@ class Repeats(RunCheck):
         self._starts, self._sights, self._plays = _Sample(), _Sample(), _Sample()
         self._runners: set[int | None] = set()
         self._envs = 1
+        self._is_other = False  # Whether the trainer is known not to be RLlib.
 
     @staticmethod
     def note(episode: Evidence) -> Any:
@@ -119,11 +128,11 @@ class Repeats(RunCheck):
         if is_whole is None:
             return None
         whole = (sight, tuple(later), actions) if is_whole else None
-        return settings.num_envs or 1, start, tuple(at_start), whole
+        return settings.num_envs or (place.env + 1 if place else 1), start, tuple(at_start), whole
 
     def add(self, position: int, outcome: Outcome, note: Any) -> None:
         envs, start, at_start, whole = note
-        self._envs = max(self._envs, envs)
+        self._envs, self._is_other = max(self._envs, envs), outcome.coverage.is_of_other_trainer
         if len(self._runners) < 16 * MAX_FOLLOWED:
             self._runners.add(outcome.stamp.runner)
         self._starts.add(start, at_start, 0, position, outcome)
@@ -146,8 +155,11 @@ class Repeats(RunCheck):
                 "them, although the numbers observed look drawn at random. The env seems to get "
                 "the same seed at every reset. An env with a fixed start is correct to do so."
             )
-            yield basis.finding("repeated-episodes", "warning", message, _SEED_ONCE, "each reset")
+            fix = _SEED_ANY_ONCE if self._is_other else _SEED_ONCE
+            yield basis.finding("repeated-episodes", "warning", message, fix, "each reset")
             return
+        size = f"{count(runners, 'runner')} of {count(self._envs, 'env')}"
+        size = count(envs, "env") if self._is_other else size
         samples = (self._plays, "observations and actions"), (self._starts, "observation")
         for sample, what in samples:
             for copies in sorted({envs, runners, self._envs} - {1}, reverse=True):
@@ -155,14 +167,12 @@ class Repeats(RunCheck):
                     message = (
                         f"Of {len(sample.kinds):,} different episodes that were compared by their "
                         f"first {what}, {len(kinds):,} were played exactly {copies:,} times. The "
-                        f"run has {count(runners, 'runner')} of {count(self._envs, 'env')}, so "
+                        f"run has {size}, so "
                         "these seem to share a seed, and add no new data. That is correct only if "
                         "you repeat episodes on purpose."
                     )
-                    basis = _joined(kinds)
-                    yield basis.finding(
-                        "repeated-episodes", "warning", message, _SEED_APART, "envs"
-                    )
+                    basis, fix = _joined(kinds), _SEED_ANY_APART if self._is_other else _SEED_APART
+                    yield basis.finding("repeated-episodes", "warning", message, fix, "envs")
                     return
 
 

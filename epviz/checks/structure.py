@@ -11,6 +11,7 @@ from epviz.checks.findings import (
     Report,
     finds,
     is_out_of_step,
+    is_without_rllib,
 )
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView, agents_in, lives_of
@@ -73,10 +74,11 @@ def columns(episode: Evidence, report: Report) -> None:
 
 def _other_outputs(report: Report, other: AgentView, life: AgentView) -> None:
     bare = next((one for one in (life, other) if not one.outputs), None)
+    who = "A trainer" if is_without_rllib(life.episode) else "RLlib"
     keys = sorted(map(str, life.outputs.keys() ^ other.outputs.keys()))
     message = (
         f"Agents {other.id!r} and {life.id!r} share the module {life.module_id!r}, but only one of "
-        f"them has {keys}. RLlib would build columns of unequal length."
+        f"them has {keys}. {who} would build columns of unequal length."
     )
     fix, cause = "Record the same extra outputs for both, or give them modules of their own.", ""
     if bare and bare.chunk.provenance.cut_by_rllib and bare.crossing is not None:

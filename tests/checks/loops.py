@@ -126,7 +126,7 @@ def played(name, mode, envs=4, steps=300, seed=0):
     return dict(zip(names, map(np.stack, zip(*rows, strict=True)), strict=True))
 
 
-def _shifted(by):
+def shifted(by):
     def change(flags):
         padded = np.pad(flags, ((1, 1), (0, 0)))
         return padded[1 - by : len(padded) - 1 - by]
@@ -179,8 +179,8 @@ BUGGY = {
     "Reset observation as final": (SAME, (SAME, "returned"), AS_FINAL),
     "The same in an offline file": (SAME, "returned", AS_FINAL),
     "Wrongly declared next-step": (SAME, (NEXT,), DECLARED),
-    "Flags a row late": (SAME, (SAME, None, _shifted(1)), LATE),
-    "Flags a row early": (SAME, (SAME, None, _shifted(-1)), EARLY),
+    "Flags a row late": (SAME, (SAME, None, shifted(1)), LATE),
+    "Flags a row early": (SAME, (SAME, None, shifted(-1)), EARLY),
     "Flags lost": (SAME, (SAME, None, np.zeros_like), LOST),
 }
 

@@ -116,8 +116,9 @@ def of_merging(merging: Merging, basis: Basis) -> Finding:
         how = f"mostly {merging.period:,} env steps after a start or a jump, as at a time limit"
     message = (
         "Done flags seem to be lost, so that episodes run together. The observations jump at least "
-        f"{count(merging.leaps, 'time')} in the middle of an episode, {how}. Returns and values then run "
-        "across the resets. An env that teleports or respawns the agent is correct to look so."
+        f"{count(merging.leaps, 'time')} in the middle of an episode, {how}. Returns and values "
+        "then run across the resets. An env that teleports or respawns the agent is correct to "
+        "look so."
     )
     return basis.finding("autoreset", "warning", message, _KEEP_FLAGS, "flags lost")
 

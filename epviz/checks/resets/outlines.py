@@ -167,7 +167,8 @@ def _leaps(life: AgentView, path: Floats, moved: Floats, unpaid: NDArray[np.bool
         return Leaps()
     around = np.maximum.reduce([moved[:-4], moved[1:-3], moved[3:-1], moved[4:]])
     own = moved[2:-2]
-    is_leap = own > 2 * np.maximum(around, 1)
+    # On a grid, a usual move stands out among steps that go nowhere. So it has to be rare too.
+    is_leap = (own > 2 * np.maximum(around, 1)) & (own > 1.25 * np.sort(moved)[len(moved) * 7 // 8])
     rows, idle = np.flatnonzero(is_leap) + 2, np.flatnonzero(unpaid[: len(moved)])
     if 0 < len(idle) < len(moved) / 8 and moved[idle].mean() > 1.5 * moved.mean():
         rows = idle

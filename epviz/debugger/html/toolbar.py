@@ -7,6 +7,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from epviz.checks.findings import is_without_rllib
 from epviz.checks.suite import check_stops
 from epviz.debugger.html.picker import picker
 from epviz.debugger.session import Session
@@ -172,6 +173,8 @@ def _signals(session: Session) -> Markup:
         for name, asked, usual in zip(("gamma", "lambda"), extras.asked, known, strict=False)
     )
     ending = muted("For values and advantages, capture the Learner or record the output vf_preds.")
+    if is_without_rllib(lanes.own[0]):
+        ending = muted("For values and advantages, give the policy's output vf_preds.")
     if "advantage" in offered:
         ending = join(muted("For computed advantages:"), _group(fields))
     menu = tag("div", "epviz-options", options)

@@ -9,6 +9,7 @@ import numpy as np
 from markupsafe import Markup
 
 from epviz.checks.distributions import LOGP
+from epviz.checks.findings import is_without_rllib
 from epviz.debugger.session import Session
 from epviz.drawing.briefs import number, scalar
 from epviz.drawing.lanes import Lane
@@ -44,6 +45,11 @@ def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
             return heading(_TITLE) + aside("Nothing: an evaluation episode is never trained on.")
         if learning.settings.learner:
             return heading(_TITLE) + aside(_NOT_HELD)
+        if is_without_rllib(lane.life.episode):
+            return heading(_TITLE) + aside(
+                "Not known: the policy left no value. An output called vf_preds or value lets the "
+                "debugger compute advantages."
+            )
         return heading(_TITLE) + aside(
             "Not known: no Learner was seen with this episode, and the model left no value. "
             "epviz.rllib.capture records the Learner. An extra model output called vf_preds or "
