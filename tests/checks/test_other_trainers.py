@@ -5,8 +5,10 @@ import json
 import gymnasium as gym
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import epviz
+from epviz import cli
 from epviz.debugger.panels import PANELS
 from epviz.envs.examples import TicTacToe
 from epviz.rollouts.splitting import split
@@ -97,7 +99,9 @@ def test_no_screen_or_report_speaks_of_rllib(kind, folder, tmp_path):
     texts += [
         p.render(session) for p in PANELS if p.title in ("Findings", "Rewards", "Policy", "Step")
     ]
-    epviz.export(source, tmp_path / "report.html")
+    if kind == "rollout":
+        epviz.save(source, source := tmp_path / "rollout.epv")
+    CliRunner().invoke(cli.app, ["export", str(source), "-o", str(tmp_path / "report.html")])
     page = (tmp_path / "report.html").read_text()
     assert len(texts) == 5 and "Not seen: " in page
     assert ("start not seen" in page and "4 partial episodes left out" in page) == (
