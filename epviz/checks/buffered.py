@@ -204,6 +204,9 @@ def _values(
         for path, (other, undo) in form.items():
             a, b = ours[path], undo(theirs[other])
             wrong = np.flatnonzero(_differs(a, b, 1.0))
+            if path.endswith("action_mask") and held.true.end:
+                # Nobody acts on the last observation, and TorchRL stores no real mask for it.
+                wrong = wrong[start + wrong < held.true.steps.stop]
             if len(wrong):
                 times = held.true.observed_at(range(start, stop))[wrong]
                 leaf = f" in {path!r}" * bool(path)

@@ -17,6 +17,7 @@ class Habits(NamedTuple):
         adds_bootstrap: It adds the discounted value of the last observation to the reward of a step
             that ran out of time, and then treats every end alike.
         never_bootstraps: It takes every end for a termination.
+        normalises: A normaliser of rewards is among the wrappers of its env.
         lacks_last_flag: Whether the piece's last step ended the episode is not stored.
     """
 
@@ -24,6 +25,7 @@ class Habits(NamedTuple):
     lambda_: float | None = None
     adds_bootstrap: bool = False
     never_bootstraps: bool = False
+    normalises: bool = False
     lacks_last_flag: bool = False
 
 

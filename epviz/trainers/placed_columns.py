@@ -9,6 +9,7 @@ import numpy as np
 
 from epviz.engine.view import Ints
 from epviz.trainers.aligning import Aligner, Channel, Hashes, Leg, Placement, blended, hashes
+from epviz.trainers.habits import habits_of
 from epviz.trainers.matches import Match, Recoding
 from epviz.trainers.recodings import Undo, action_undoings, counterpart, reshapings
 from epviz.trainers.tapes import StoredTape, TrueSteps, action_hashes
@@ -156,11 +157,12 @@ def are_rewards_rescaled(columns: Sequence[PlacedColumn]) -> bool:
     true = np.concatenate([one.truth.rewards[one.true_rows] for one in columns])
     stored = np.concatenate([one.stored.rewards[one.rows] for one in columns])
     paid = np.isfinite(true) & np.isfinite(stored) & (true != 0)
-    if paid.sum() < 2:
+    if not paid.any():
         return False
     own, theirs = hashes(stored[paid]), hashes(true[paid])
     if not _is_rewritten(np.isin(own, theirs), own, theirs):
         return False
     factor = stored[paid] / true[paid]
     low, high = np.quantile(factor, [0.25, 0.75])
-    return bool(low > 0 and high / low > 1 + 1e-6)
+    is_known = habits_of(columns[0].stored.lives[0].episode).normalises
+    return bool(low > 0 and (is_known or high / low > 1 + 1e-6))

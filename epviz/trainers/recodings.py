@@ -39,10 +39,12 @@ def counterpart(path: str, true: Any, stored: Any) -> str | None:
 
 
 def reshapings(stored: Shape, true: Shape) -> Iterator[Undo]:
-    """Each that fits the shapes: as it is, channels first, the newest of some frames, one-hot."""
+    """Each that fits the shapes: as it is, one-hot, channels first, the newest of some frames."""
     size = int(np.prod(true))
     if stored == true or (np.prod(stored) == size and min(len(stored), len(true)) < 2):
         yield partial(_reshaped, true)
+    if stored and stored[-1] > 1 and np.prod(stored[:-1]) == size:
+        yield partial(_hot, true)
     orders = [tuple(range(len(stored)))]
     if len(stored) >= 3:
         orders.append((*range(len(stored) - 3), *np.roll(range(len(stored))[-3:], -1).tolist()))
@@ -53,8 +55,6 @@ def reshapings(stored: Shape, true: Shape) -> Iterator[Undo]:
             wider = [(a, b) for a, b in zip(shape, frame, strict=True) if a != b]
             if len(wider) <= 1 and all(a % b == 0 for a, b in wider):
                 yield partial(_newest, order, frame, true)
-    if stored and stored[-1] > 1 and np.prod(stored[:-1]) == size:
-        yield partial(_hot, true)
 
 
 def action_undoings(stored: Shape, true: Shape, space: Any, path: str) -> Iterator[Undo]:
@@ -86,7 +86,8 @@ def _newest(order: Shape, frame: Shape, true: Shape, rows: NDArray[Any]) -> NDAr
 
 
 def _hot(true: Shape, rows: NDArray[Any]) -> NDArray[Any]:
-    return _reshaped(true, rows.argmax(-1))
+    is_hot = (np.count_nonzero(rows, axis=-1) == 1) & (rows.max(-1) == 1)
+    return _reshaped(true, np.where(is_hot, rows.argmax(-1), -1))
 
 
 def _unscaled(space: spaces.Box, rows: NDArray[Any]) -> NDArray[Any]:

@@ -45,7 +45,10 @@ def _entries(source: Any) -> Iterator[Entry]:
     # The ids are the same at each reading, and others once the buffer has changed.
     content = arrays["actions"], arrays["rewards"], leaves_of(arrays["observations"])[0][:1]
     prefix = f"buffer-{zlib.crc32(b''.join(part.tobytes() for part in content)):08x}"
-    space = buffer.observation_space
+    normaliser = model and model.get_vec_normalize_env()
+    habits = habits._replace(normalises=bool(normaliser and normaliser.norm_reward))
+    # `VecNormalize` leaves the env's bounds as they are, and `VecFrameStack` reorders them.
+    space = _unbounded(buffer.observation_space)
     for chunk, _, rows in split(
         **arrays, autoreset=SAME_STEP, observation_space=space, id_prefix=prefix
     ):
@@ -68,9 +71,6 @@ def _rollout(buffer: Any, model: Any) -> tuple[dict[str, Any], Habits]:
     if goes_on := goes_on and model.num_timesteps > model._num_timesteps_at_start:
         ends[-1] = model._last_episode_starts
         observations = _with_last(observations, model._last_obs)
-    space = buffer.action_space
-    if isinstance(space, spaces.Box):  # The env got these clipped.
-        space = spaces.Box(-np.inf, np.inf, space.shape, buffer.actions.dtype)
     outputs = {key: read(name) for name, key in _OUTPUTS.items()}
     if buffer.full and (buffer.returns.any() or buffer.advantages.any()):
         outputs |= {key: read(name) for name, key in _TARGETS.items()}
@@ -82,7 +82,7 @@ def _rollout(buffer: Any, model: Any) -> tuple[dict[str, Any], Habits]:
         "truncated": None,
         "outputs": outputs,
         "starts": starts[0] > 0,
-        "action_space": space,
+        "action_space": _unbounded(buffer.action_space),  # The env got them clipped.
         "endings_known": False,
     }
     discount = float(buffer.gamma), float(buffer.gae_lambda)
@@ -136,6 +136,13 @@ def _rows(buffer: Any, stored: Any, rows: Any, space: Any) -> Any:
         stored = stored.reshape(envs, size, -1).swapaxes(0, 1)
     found = stored.reshape(size, envs, *(() if space is None else space.shape))[rows]
     return found if space is None or isinstance(space, spaces.Box) else found.astype(space.dtype)
+
+
+def _unbounded(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _unbounded(part)) for key, part in space.items()])
+    is_real = isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
+    return spaces.Box(-np.inf, np.inf, space.shape, space.dtype) if is_real else space
 
 
 def _with_last(observations: Any, last: Any) -> Any:

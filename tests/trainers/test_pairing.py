@@ -5,9 +5,12 @@ import copy
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
+from pettingzoo.classic import tictactoe_v3
 from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from torchrl.envs import GymWrapper, PettingZooWrapper
 
 import epviz
 from epviz.sources import chunks_of, episodes_of
@@ -74,7 +77,7 @@ def test_a_healthy_run_matches_whole_with_no_finding(tmp_path, kind, name, outsi
             began = record.truth[0].custom_data["epviz_capture"]["first_step"]
             held = [t for c in record.handed_on for t in range(c.env_t_started, c.env_t)]
             assert held == [t for t in range(record.truth[0].env_t) if began + t >= 48]
-        assert epviz.check([tmp_path, source]) == []
+        assert epviz.check([tmp_path, source]) == epviz.check(source) == []
 
 
 @pytest.fixture(scope="module")
@@ -232,3 +235,29 @@ def test_steps_that_fit_in_several_places_are_not_paired(tmp_path):
     episodes = epviz.from_rollout(*(rows[:9] for rows in arrays), autoreset="same-step")
     assert matched(records(tmp_path, episodes)) == (0, 18)
     assert any("several places" in limit for limit in epviz.check([tmp_path, episodes]).limits)
+
+
+@pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL")
+@pytest.mark.parametrize("name", ["lake", "pendulum", "turns"])
+def test_a_torchrl_rollout_matches_with_its_one_hots_and_masks(tmp_path, name):
+    if name == "turns":
+        env = epviz.capture(tictactoe_v3.env(), tmp_path)
+        wrapped = PettingZooWrapper(env, use_mask=True, categorical_actions=True, seed=0)
+    else:
+        wrapped = GymWrapper(env := epviz.capture(ENVS[name](), tmp_path))
+        wrapped.set_seed(0)
+    torch.manual_seed(0)
+    batch = wrapped.rollout(40, break_when_any_done=False)
+    env.flush()
+    steps, unmatched = matched(records(tmp_path, batch))
+    assert (steps >= 39, unmatched) == (True, 0)  # A player may still wait for its next turn.
+    assert told(tmp_path, batch) == set()
+    batch["next", *["player_1"] * (name == "turns"), "reward"][2] += 3
+    assert told(tmp_path, batch) == {("changed-reward", "warning")}
+
+
+def test_a_step_that_is_left_out_is_lost(tmp_path):
+    *arrays, _ = looped(tmp_path, ENVS["pendulum"], "SameStep")
+    episodes = epviz.from_rollout(*(np.delete(a, 16, 0) for a in arrays), autoreset="same-step")
+    lost = [f for f in epviz.check([tmp_path, episodes]) if f.code == "lost-transition"]
+    assert [finding.env_ts for finding in lost] == [(5,), (5,)]
