@@ -18,7 +18,7 @@ from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.view import AgentView, ChunkView, agents_in
 from epviz.sources import EpisodeRecord
 
-BUFFER_CHUNK = "trainer's buffer, piece"
+BUFFER_CHUNK = "trainer's buffer, chunk"
 
 
 @dataclass(frozen=True, eq=False)

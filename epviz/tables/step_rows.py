@@ -25,6 +25,7 @@ from epviz.engine.leaves import is_object, to_host
 from epviz.engine.sums import amounts
 from epviz.engine.values import map_leaves, path_text
 from epviz.engine.view import AgentView, ChunkView, Values
+from epviz.rollouts.places import place_of
 from epviz.sources import EpisodeRecord
 from epviz.tables.frames import FLAG, REAL, TEXT, WHOLE, Cells, cells_of, joined
 from epviz.tables.outcome_rows import plain_id
@@ -106,6 +107,8 @@ class StepRows:
         }
         for flag in ("terminated", "truncated"):
             cells[flag] = [False] * (size - 1) + [end is not None and bool(getattr(end, flag))]
+            if end is not None and (place := place_of(life.episode)) and not place.ending_known:
+                cells[flag][-1] = None
         for key, output in life.outputs.items():
             held = range(max(steps.start, output.steps.start), steps.stop)
             for keys, leaf in host_leaves(output, held):

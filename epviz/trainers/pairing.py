@@ -91,16 +91,16 @@ def _row_after(column: PlacedColumn, piece: int, match: Match) -> int:
 
 
 def _columns(groups: Groups) -> dict[str, list[StoredTape]]:
-    """By rollout. Only what is in memory can be a buffer, so no file is read to find out."""
+    """By rollout. An episode that cannot be read says so in its own turn."""
     lives: dict[tuple[str, int, AgentID], dict[int, AgentView]] = defaultdict(dict)
     for entries in groups.values():
         if any(entry.is_truth or entry.handed_on for entry in entries):
             continue
-        for entry in entries:
-            if place := place_of(chunk := entry.read()):
-                for life in ChunkView(as_multi_agent(chunk)).agents.values():
-                    if life.steps:
-                        row = place.first_row + entry.start
+        with suppress(LoadError):
+            for chunk in [entry.read() for entry in entries]:
+                if place := place_of(chunk):
+                    row = place.first_row + ChunkView(chunk).start
+                    for life in _lives([as_multi_agent(chunk)]):
                         lives[place.rollout, place.env, life.id][row] = life
     found: dict[str, list[StoredTape]] = defaultdict(list)
     for (rollout, env, _), by_row in lives.items():
@@ -109,7 +109,7 @@ def _columns(groups: Groups) -> dict[str, list[StoredTape]]:
 
 
 def _true_steps(groups: Groups, ids: Sequence[str]) -> tuple[list[TrueSteps], list[str]]:
-    """With the episodes of wrappers' captures. One that cannot be read says so in its own turn."""
+    """With the episodes of wrappers' captures."""
     kinds: dict[Hashable, TrueSteps] = {}
     captured = []
     for id_ in ids:

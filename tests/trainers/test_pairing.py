@@ -14,6 +14,7 @@ from torchrl.envs import GymWrapper, PettingZooWrapper
 
 import epviz
 from epviz.sources import chunks_of, episodes_of
+from tests.debugger.support import Page
 from tests.trainers.sb3_runs import ENVS, model_of, vec_env
 
 
@@ -180,6 +181,25 @@ def test_the_table_has_the_true_steps_with_the_buffers_numbers(ppo):
     assert rows["trained"].isna().all()
     advantages = ppo[1].rollout_buffer.advantages.ravel()
     assert sorted(rows["advantage"].dropna()) == sorted(advantages)
+
+
+def test_the_debugger_draws_the_buffer_beneath_and_shows_its_numbers(ppo, tmp_path):
+    folder, buffer = ppo[0], copy.deepcopy(ppo[1].rollout_buffer)
+    buffer.rewards[20, 0] = 3
+    d = epviz.show([folder, buffer])
+    (finding,) = epviz.check([folder, buffer])
+    d.episode = finding.episode_id
+    d.cursor = "agent", finding.env_t
+    page = Page(d, "Policy")
+    assert page.row("reward") == ["reward", "3"]
+    assert page.row("value target")[1] == f"{buffer.returns[20, 0]:.4g}"
+    assert f"log-probability is {buffer.log_probs[20, 0]:.4g}" in page.text
+    assert d.signals == ["value", "advantage"]
+    # The episode ran out of time, and the value that was added to its last reward is no change.
+    assert Page(d, "Rewards").rows()[1] == ["agent", "16", "15", "0", "1", "0"]
+    d.cut()
+    assert d.findings == [finding]
+    assert "buffer, chunk 1" in d.export(tmp_path / "report.html").read_text()
 
 
 class Walk(gym.Env):

@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 import epviz
 from epviz.rollouts.places import place_of
 from epviz.sources import chunks_of, episodes_of
+from tests.debugger.support import Page
 from tests.trainers.sb3_runs import model_of, vec_env
 
 LEAN = {
@@ -111,6 +112,19 @@ def test_the_table_has_the_buffers_numbers_and_claims_no_training():
     for column, name in {**names, "value_target": "returns"}.items():
         np.testing.assert_array_equal(rows[column].to_numpy(float), getattr(buffer, name).ravel())
     assert rows["trained"].isna().all()
+
+
+def test_an_ending_that_is_not_known_is_never_called_a_termination():
+    model = model_of(PPO, vec_env("cart")).learn(96)
+    rows = epviz.table(model, per="step")
+    assert rows["terminated"].isna().sum() == sum(piece.is_done for piece in pieces(model)) > 0
+    assert not rows["terminated"].any()
+    d = epviz.show(model)
+    d.episode = 0
+    d.cursor = "agent", len(d.chunks[0])
+    assert "is done here" in Page(d, "Step").text
+    marks = {trace.name for trace in epviz.timeline(d.chunks).data if len(trace.x)}
+    assert marks & {"terminated", "truncated", "ended"} == {"ended"}
 
 
 def test_a_buffer_is_read_while_it_fills_and_before_the_update():

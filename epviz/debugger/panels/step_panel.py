@@ -20,6 +20,7 @@ from epviz.engine.values import Keys, path_text
 from epviz.engine.view import AgentView
 from epviz.report import markup
 from epviz.report.markup import bold, guarded, heading, join, muted, tag
+from epviz.rollouts.places import place_of
 from epviz.wording import count
 
 MAX_PARTS = 12
@@ -148,6 +149,8 @@ def _notes(lane: Lane, agent_t: int | None, env_t: int) -> Iterator[str]:
         yield "This transition is still open at the right edge (hanging end)."
     if (end := life.end) is not None and end.env_t == env_t:
         flags = [flag for flag in ("terminated", "truncated") if getattr(end, flag)]
+        if (place := place_of(life.episode)) and not place.ending_known:
+            flags = []
         repeat = " It was waiting, so its last observation is repeated." if end.repeated else ""
         yield f"{name} is {' and '.join(flags) or 'done'} here.{repeat}"
 

@@ -105,7 +105,13 @@ def _as_stored(learning: Learnt, lane: Lane, agent_t: int) -> Markup:
         notes += [_BOOTSTRAPPED] * (not taught.is_terminated)
     elif learning.habits.adds_bootstrap and is_last:
         notes.append(_MAY_BE_BOOTSTRAPPED)
-    return _table({("in the buffer", "recorded"): numbers}) + aside(" ".join(notes))
+    logp = taught.stored(LOGP)[at]
+    chance = f"The action's log-probability is {logp:.4g}, as sampled."
+    return join(
+        _table({("in the buffer", "recorded"): numbers}),
+        None if math.isnan(logp) else paragraph(chance),
+        aside(" ".join(notes)),
+    )
 
 
 def _is_other(rows: Trained, row: int, taught: Taught, asked: Asked) -> bool:

@@ -12,6 +12,7 @@ from epviz.drawing.briefs import brief, number
 from epviz.drawing.labels import text_width
 from epviz.drawing.rows.kind import Row
 from epviz.drawing.traces import Point
+from epviz.rollouts.places import place_of
 
 if TYPE_CHECKING:
     from epviz.drawing.layout import Layout
@@ -38,6 +39,8 @@ class Marks:
             if (end := row.lane.life.end) is not None and end.env_t == stop:
                 kind = "terminated" if end.terminated else "truncated" if end.truncated else "ended"
                 both = " and truncated" if end.terminated and end.truncated else ""
+                if (place := place_of(row.lane.episode)) and not place.ending_known:
+                    kind, both = "ended", ""
                 self.points[kind].append(Point(stop, row.y, "", (row.name, stop, kind + both)))
 
     def _cells(self, row: Row, start: int, stop: int) -> None:
