@@ -17,7 +17,7 @@ from epviz.engine.bulk_episodes import EpisodeFrame, Life, Role, episodes_from
 from epviz.engine.chunks import Chunk, note_violations
 from epviz.engine.errors import AgentID, Violation, violation
 from epviz.engine.spaces import space_for
-from epviz.rollouts.boundaries import Edges, Extents, extents_of
+from epviz.rollouts.boundaries import Edges, Extents, by_cell, extents_of
 from epviz.rollouts.layouts import AgentGroup, Axes, device_among, group_of
 from epviz.rollouts.lifespans import Lifespans
 from epviz.rollouts.places import PLACE, RolloutPlace
@@ -181,6 +181,11 @@ def split_groups(
         return []
     extents = extents_of(groups, edges, mode == NEXT_STEP, lone)
     if not (count := len(extents.first)):
+        if any(g.paid is not None and by_cell(g.paid)[:, extents.resets].any() for g in groups):
+            raise ValueError(
+                'With autoreset="next-step" this rollout has no step, only resets, but one of them '
+                'has a reward. If its rows are steps, pass autoreset="same-step".'
+            )
         return []
     spans = [Lifespans(group, extents, lone) for group in groups]
 

@@ -182,6 +182,42 @@ def test_dead_late_and_waiting_agents_give_what_stepping_gives(mode, sticky, wai
     assert compared > 150
 
 
+def noise(seed):
+    """Arguments whose flags follow no protocol, and their total reward."""
+    rng = np.random.default_rng(seed)
+    steps, envs, agents = rng.integers(1, [9, 3, 4])
+    axes = (steps, envs) if seed % 4 == 0 else (steps, envs, agents)
+
+    def flags(chance, shape=axes):
+        return rng.random(shape) < chance
+
+    rewards = flags(0.6) * rng.integers(1, 9, axes)
+    seen = rng.random((steps + seed % 2, *axes[1:], 2))
+    optional = {
+        "active": flags(rng.random()),
+        "done": flags(0.2, axes[:2]),
+        "starts": flags(0.5, envs),
+        "next_observations": rng.random((*axes, 2)),
+    }
+    return epviz.from_rollout(
+        *(seen, rewards, rewards, flags(0.2), flags(0.1)),
+        autoreset=rng.choice(list(MODES)),
+        agents=agents if axes[2:] else None,
+        **{name: value for name, value in optional.items() if rng.random() < 0.5},
+    ), rewards.sum()
+
+
+def test_no_flags_can_lose_a_reward():
+    with pytest.raises(ValueError, match="only resets, but one of them has a reward"):
+        lone([1], [0], "next-step", done_before=True)
+    for seed in range(150):
+        episodes, total = noise(seed)
+        aside = sum(np.sum(v.data["reward"]) for one in episodes for v in one.violations)
+        assert sum(ChunkView(one).paid() for one in episodes) + aside == total, seed
+        for episode in episodes:
+            episode.validate()
+
+
 def column(*values):
     return np.array(values)[:, None]
 
