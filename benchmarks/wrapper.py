@@ -3,7 +3,7 @@
     python -m benchmarks.wrapper
 
 Two runs with one seed take turns, an iteration at a time, so a busy machine slows both alike. Even
-so, their whole times differ by a few percent by chance. So it also times just the calls that differ:
+so, their whole times differ by a few percent by chance. So it also times the calls that differ:
 the env's `step`, the callback, and the writing. All times are CPU time.
 """
 
@@ -22,6 +22,7 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import set_random_seed
 
 import epviz
 from epviz.wrappers import scribes
@@ -52,12 +53,11 @@ class Run:
 
     def __init__(self, env: Any, trains: bool, callback: Any = None) -> None:
         self.env, self._callback, self.whole, self.in_calls = env, callback, 0.0, 0.0
-        self._model = None
+        self._model, self._rng = None, np.random.default_rng(0)
         if trains:
             self._model = PPO("MlpPolicy", env, n_steps=ROLLOUT // env.num_envs, seed=0)
         else:
             env.reset(seed=0)
-        self._random = torch.get_rng_state()
         env.step = partial(self._timed, env.step)
         if callback is not None:
             callback._on_step = partial(self._timed, callback._on_step)
@@ -68,20 +68,18 @@ class Run:
         self.in_calls += time.thread_time() - start
         return result
 
-    def iterate(self, number: int) -> None:
-        torch.set_rng_state(self._random)
-        np.random.seed(number)
+    def iterate(self) -> None:
+        set_random_seed(int(self._rng.integers(2**31)))
         start = time.process_time()
         if self._model is None:
             self._play()
         else:
             self._model.learn(ROLLOUT, self._callback, reset_num_timesteps=False)
         self.whole += time.process_time() - start
-        self._random = torch.get_rng_state()
 
     def _play(self) -> None:
         size = getattr(self.env, "num_envs", 0)
-        for action in np.random.randint(2, size=(ROLLOUT // size, size) if size else ROLLOUT):
+        for action in self._rng.integers(2, size=(ROLLOUT // size, size) if size else ROLLOUT):
             _, _, terminated, truncated, _ = self.env.step(action)
             if not size and (terminated or truncated):
                 self._timed(self.env.reset)
@@ -95,7 +93,7 @@ class Run:
 def compare(label: str, bare: Run, wrapped: Run) -> None:
     for number in range(ITERATIONS):
         for run in (bare, wrapped) if number % 2 else (wrapped, bare):
-            run.iterate(number)
+            run.iterate()
             if run is wrapped:
                 run.flush()
     wrapped.env.close()
@@ -106,9 +104,9 @@ def compare(label: str, bare: Run, wrapped: Run) -> None:
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
-    scribes.IDLE = 60.0  # The writing is timed in `flush`, so no thread may do it first.
+    scribes.IDLE = 10.0  # The writing is timed in `flush`, so no thread may do it first.
     captured = partial(epviz.capture, folder=folder)
-    Run(make_vec_env(ENV), True).iterate(0)  # Warms torch up.
+    Run(make_vec_env(ENV), True).iterate()  # Warms torch up.
     print(f"{'For each env step':<44}{'bare, us':>9}{'added, us':>10}{'cost':>8}{'whole runs':>12}")
     for size in (1, 8):
         make = partial(make_vec_env, ENV, size)

@@ -25,9 +25,13 @@ class BufferWatch:
     def see(self, field: str, returned: ByAgent, copies: ByAgent, env_t: int) -> list[Violation]:
         """Takes the env's own "observations" or "infos", and copies of them that never change."""
         found = []
+        leaves: list[tuple[Keys, Any, Any]]
         for agent, kept in copies.items():
             value = returned.get(agent)
-            leaves = list(_arrays((agent, field), value, kept))
+            if type(value) is type(kept) is np.ndarray:
+                leaves = [((agent, field), value, kept)]
+            else:
+                leaves = list(_arrays((agent, field), value, kept))
             if field == "infos" and type(value) is dict:  # RLlib keeps this very dict.
                 leaves.insert(0, ((agent, field), value, kept))
             for path, leaf, copy in leaves:

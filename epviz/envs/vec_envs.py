@@ -42,7 +42,7 @@ def share_of(batch: Any, index: int, space: Any = None) -> Any:
 
 
 class Batch(NamedTuple):
-    """What a vector env's step returned. The flags are lists, which are quicker than small arrays."""
+    """What a vector env's step returned. Lists of flags are quicker than small arrays."""
 
     observations: Any
     rewards: Any

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 
 from epviz.wrappers.scribes import Capturing
-from epviz.wrappers.single_scribes import SingleScribe
+from epviz.wrappers.single_scribes import GymnasiumScribe
 from epviz.wrappers.vector_scribe import VectorScribe
 
 
@@ -17,7 +17,7 @@ class CapturedEnv(
     def __init__(self, env: Any, **limits: Any) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, **limits)
         gymnasium.Wrapper.__init__(self, env)
-        self._scribe = SingleScribe(env, limits)
+        self._scribe = GymnasiumScribe(env, limits)
 
     def reset(self, **kwargs: Any) -> Any:
         return self._scribe.reset(self.env.reset, **kwargs)

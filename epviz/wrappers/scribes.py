@@ -14,6 +14,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from epviz.engine.errors import require_int
 from epviz.engine.film import Frame
 from epviz.engine.leaves import is_tensor, to_host
@@ -206,7 +208,7 @@ class Scribe(ABC):
             text = "leaves out outputs that were noted after a step, since it holds no such step."
             self._sink.warn("outputs", text)
         else:
-            self._merge(target, map_leaves(self._on_host, dict(outputs)))
+            self._merge(target, {k: map_leaves(self._on_host, v) for k, v in outputs.items()})
 
     def _merge(self, target: dict[Any, Any], outputs: dict[Any, Any]) -> None:
         target.update(outputs)
@@ -214,10 +216,14 @@ class Scribe(ABC):
     def _on_host(self, leaf: Any) -> Any:
         """A copy, in numpy if it is another library's array."""
         if is_tensor(leaf):
-            leaf = to_host(leaf)[()]
+            try:
+                leaf = leaf.numpy(force=True)  # One call to torch, where `to_host` makes six.
+            except TypeError:  # numpy lacks its dtype.
+                leaf = to_host(leaf)
         elif hasattr(leaf, "__array__"):
-            leaf = leaf.__array__()[()]
-        return self._copier.copy(leaf)
+            leaf = leaf.__array__()
+        is_number = type(leaf) is np.ndarray and not leaf.ndim
+        return self._copier.copy(leaf[()] if is_number else leaf)
 
     def _step_on(self) -> None:
         self._sink.warn(
@@ -279,11 +285,11 @@ class Scribe(ABC):
         steps = None
         while steps != self._steps and threading.main_thread().is_alive():
             steps = self._steps
-            threading.main_thread().join(IDLE)  # It ends early if Python is exiting.
+            time.sleep(IDLE)
         with self._lock:
             # A step whose outputs are still to come waits for them, but not for ever.
             waits = self._notes_late and self._outputs == {}
-        threading.main_thread().join(writer.INTERVAL if waits else 0)
+        time.sleep(writer.INTERVAL if waits and threading.main_thread().is_alive() else 0)
         with self._lock:
             self._is_watched = False
             if not threading.main_thread().is_alive():

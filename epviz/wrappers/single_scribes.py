@@ -6,14 +6,19 @@ from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from epviz.engine.assembly import LoggedStep
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
+from epviz.engine.transitions import ALL
 from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_a
 from epviz.envs.playthrough import driver_class
 from epviz.envs.rendering import layers_of, take_frame
+from epviz.wrappers.lone_logs import LastStep, LoneLog
 from epviz.wrappers.scribes import Scribe, WrappedLog
 
 _NOTHING: ByAgent = {}
+_FLAGS = bool, np.bool_
 
 
 class Echo:
@@ -49,28 +54,26 @@ class _PlayedLog(WrappedLog):
 
     def _roster(self, agents: ByAgent) -> dict[str, Any]:
         spaces = {agent: self._spaces[agent] for agent in agents if agent in self._spaces}
-        multi_agent = self._driver.multi_agent
-        ids = {agent: f"{self.id}-{agent}" if multi_agent else self.id for agent in agents}
         return {
-            "multi_agent": multi_agent,
-            "agent_episode_ids": ids,
-            "modules": dict.fromkeys(agents if multi_agent else (), DEFAULT_MODULE_ID),
+            "multi_agent": True,
+            "agent_episode_ids": {agent: f"{self.id}-{agent}" for agent in agents},
+            "modules": dict.fromkeys(agents, DEFAULT_MODULE_ID),
             "observation_spaces": {agent: pair[0] for agent, pair in spaces.items()},
             "action_spaces": {agent: pair[1] for agent, pair in spaces.items()},
         }
 
 
 class SingleScribe(Scribe):
-    """For a Gymnasium env, or a PettingZoo parallel env."""
+    """For a PettingZoo parallel env. The scribes of other single envs build on it."""
 
     def _start(self) -> None:
         super()._start()
         self._kind, self._echo = driver_class(self.env), Echo(self.env)
         self._driver: Any = None  # Of the running episode, whether or not it is kept.
-        self._log: _PlayedLog | None = None
+        self._log: Any = None
         self._has_ended = False
         self._sent = _NOTHING
-        self._restarts = any(is_a(e, "gymnasium", "Autoreset") for e in layers_of(self.env))
+        self._restarts = False  # Whether a step after the end is a reset.
 
     def _before_reset(self, options: Any) -> None:
         self._close(abandoned=True)
@@ -85,9 +88,7 @@ class SingleScribe(Scribe):
 
     def _before_step(self, actions: Any) -> None:
         if self._log is not None:
-            self._sent = self._copier.copy(
-                dict(actions) if self._kind.multi_agent else {None: actions}
-            )
+            self._sent = self._copier.copy(dict(actions))
             if not self._log.stop:
                 self._stamp(self._log, 0)
 
@@ -164,8 +165,6 @@ class SingleScribe(Scribe):
         self._close(raised=self._words(error))
 
     def _checked(self, outputs: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        if not self._kind.multi_agent:
-            return {None: dict(outputs)}
         for agent, own in outputs.items():
             if not isinstance(own, Mapping):
                 raise TypeError(
@@ -177,6 +176,69 @@ class SingleScribe(Scribe):
     def _merge(self, target: dict[Any, Any], outputs: dict[Any, Any]) -> None:
         for agent, own in outputs.items():
             target.setdefault(agent, {}).update(own)
+
+
+class GymnasiumScribe(SingleScribe):
+    def _start(self) -> None:
+        super()._start()
+        self._restarts = any(is_a(env, "gymnasium", "Autoreset") for env in layers_of(self.env))
+
+    def _begin(self, key: str | None, step: EnvResult) -> None:
+        if key is not None:
+            observation, info = step.observations[None], step.infos[None]
+            seen, told = self._copier.copy(observation), self._copier.copy(info)
+            spaces = self._driver.space("observation", None), self._driver.space("action", None)
+            self._log = LoneLog(key, seen, told, spaces)
+            self._keep(self._log)
+            self._log.watch("observations", {None: observation}, {None: seen})
+            self._log.watch("infos", {None: info}, {None: told})
+        self._settle()
+
+    def _before_step(self, actions: Any) -> None:
+        if self._log is not None:
+            self._sent = self._copier.copy(actions)
+            if not self._log.stop:
+                self._stamp(self._log, 0)
+
+    def _after_step(self, result: Any) -> None:
+        if self._log is None or not _goes_on(result):
+            super()._after_step(result)
+            return
+        self._driver.env_t += 1
+        self._add_row(self._log, result[0], result[1], result[4])
+        if self._log.is_filmed:
+            self._draw()
+
+    def _add(self, log: Any, step: EnvResult, actions: Any, outputs: Any) -> None:
+        self._add_row(log, step.observations[None], step.rewards[None], step.infos[None])
+        if step.ends(None):
+            _, seen, _, told, _ = log.rows[-1]
+            log.ending = LastStep(seen, told, step.terminateds[ALL], step.truncateds[ALL])
+
+    def _add_row(self, log: LoneLog, observation: Any, reward: Any, info: Any) -> None:
+        copy = self._copier.copy
+        seen, told = copy(observation), copy(info) if info else _NOTHING
+        log.rows.append((self._sent, seen, copy(reward), told, self._outputs))
+        log.stop += 1
+        log.watch("observations", {None: observation}, {None: seen})
+        if info:
+            log.watch("infos", {None: info}, {None: told})
+
+    def _checked(self, outputs: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        return outputs
+
+    def _merge(self, target: dict[Any, Any], outputs: dict[Any, Any]) -> None:
+        target.update(outputs)
+
+
+def _goes_on(result: Any) -> bool:
+    """Whether it is a step in due form that ends nothing, on which a driver has nothing to say."""
+    if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+        return False
+    terminated, truncated = result[2:4]
+    return (
+        type(terminated) in _FLAGS and type(truncated) in _FLAGS and not (terminated or truncated)
+    )
 
 
 def _raised(flags: ByAgent) -> ByAgent:

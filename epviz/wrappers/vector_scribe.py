@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from epviz.engine.agent_logs import AgentLog
-from epviz.engine.assembly import LoggedStep, Open
-from epviz.engine.errors import AgentID
 from epviz.engine.film import Frame
-from epviz.engine.transitions import ALL
 from epviz.engine.values import leaves_of, map_leaves, same
-from epviz.envs.driver import ByAgent, describe
+from epviz.envs.driver import describe
 from epviz.envs.rendering import frame_of, mode_of
 from epviz.envs.vec_envs import (
     NEXT_STEP,
@@ -30,32 +25,24 @@ from epviz.envs.vec_envs import (
     share_of,
 )
 from epviz.io.formats.capture.unwritten import Logged
-from epviz.wrappers.scribes import Scribe, WrappedLog
-
+from epviz.wrappers.lone_logs import LastStep, LoneLog
+from epviz.wrappers.scribes import Scribe
 
 _Taped = tuple[Any, Any, Any, dict[int, Any], Any]
 """Copies of a step's actions, observations and rewards, its infos by index, and its outputs."""
 
 
-class _Ending(NamedTuple):
-    observation: Any  # None if the vector env has not kept it.
-    info: Any
-    terminated: bool
-    truncated: bool
-
-
-class _Lane(WrappedLog):
+class _Lane(LoneLog):
     """One env's episode, as a stretch of the tape.
 
     Attributes:
         since: The tape's position of its first step, and `until` that after its last.
     """
 
-    def __init__(self, key: str, vector: Vector, index: int, since: int, first: LoggedStep) -> None:
-        super().__init__(key, first)
+    def __init__(self, key: str, vector: Vector, index: int, since: int, *first: Any) -> None:
+        super().__init__(key, first[0], first[1], (vector.observation_space, vector.action_space))
         self._vector, self.index, self.since = vector, index, since
         self.until: int | None = None
-        self.ending: _Ending | None = None
 
     def add_shot(self, position: int, frame: Frame | None) -> None:
         if frame is not None:
@@ -65,57 +52,23 @@ class _Lane(WrappedLog):
         """Its last observation."""
         if tape and offset + len(tape) > self.since:
             return self._vector.observation(tape[-1][1], self.index)
-        return self._steps[0].observations[None] if self._steps else self._open[None].observation
+        return self._latest[0]
 
     def take_from(self, tape: list[_Taped], offset: int) -> list[Logged]:
         """The record of its steps on a tape that begins at the position `offset`."""
-        start, index, vector = self.stop, self.index, self._vector
-        until = None if self.until is None else self.until - offset
-        steps = tape[self.since + start - offset : until]
-        self.stop = stop = start + len(steps)
-        if not self._has_news():
-            return []
+        index, until = self.index, None if self.until is None else self.until - offset
+        steps = tape[self.since + self.stop - offset : until]
         if not steps:
-            return [self._record({}, [], {None: None})]
-        sent, seen, paid, told, outputs = zip(*steps, strict=True)
-        observations = _shares(seen, index, vector.observation_space)
-        infos = [each.get(index, {}) for each in told]
-        logs: dict[AgentID, AgentLog] = {None: {}}
-        if (end := self.ending) is not None:
-            observations[-1], infos[-1] = end.observation, end.info
-            if end.observation is None:
-                del observations[-1], infos[-1]
-            flags = {"terminateds": end.terminated, "truncateds": end.truncated}
-            logs[ALL] = {name: (_times(stop, 1), [True]) for name in flags if flags[name]}
-        if not start:
-            reset = self._steps.pop()
-            observations.insert(0, reset.observations[None])
-            infos.insert(0, reset.infos[None])
-        rewards, acted = _shares(paid, index), _times(start, len(steps))
-        observed = _times(start + bool(start), len(observations))
-        logs[None] = {
-            "observations": (observed, observations),
-            "rewards": (_times(start + 1, len(steps)), rewards),
-            "actions": (acted, _shares(sent, index, vector.action_space)),
-            "outputs": (acted, [_outputs_of(each, index) if each else {} for each in outputs]),
-        }
-        if any(infos):
-            logs[None]["infos"] = observed, infos
-        record = self._record(logs, rewards, {None: None})
-        if end is None:
-            self._open = {None: Open(stop, stop, observations[-1], infos[-1], [], [])}
-        return [record]
-
-    def _roster(self, agents: ByAgent) -> dict[str, Any]:
-        return {
-            "agent_episode_ids": {None: self.id},
-            "observation_spaces": {None: self._vector.observation_space},
-            "action_spaces": {None: self._vector.action_space},
-        }
-
-
-def _times(first: int, count: int) -> array[int]:
-    return array("q", range(first, first + count))
+            return self._take_columns()
+        self.stop += len(steps)
+        actions, observations, rewards, infos, outputs = zip(*steps, strict=True)
+        return self._take_columns(
+            _shares(actions, index, self._vector.action_space),
+            _shares(observations, index, self._vector.observation_space),
+            _shares(rewards, index),
+            [each.get(index, {}) for each in infos],
+            [_outputs_of(each, index) if each else {} for each in outputs],
+        )
 
 
 def _shares(batches: Iterable[Any], index: int, space: Any = None) -> list[Any]:
@@ -125,7 +78,10 @@ def _shares(batches: Iterable[Any], index: int, space: Any = None) -> list[Any]:
 def _outputs_of(outputs: Any, index: int) -> Any:
     """A list has a row for each env, and a dict or tuple has parts, such as an LSTM's state."""
     if type(outputs) is dict:
-        return {key: _outputs_of(part, index) for key, part in outputs.items()}
+        return {
+            key: part[index] if type(part) is np.ndarray else _outputs_of(part, index)
+            for key, part in outputs.items()
+        }
     if isinstance(outputs, tuple):
         return tuple(_outputs_of(part, index) for part in outputs)
     return outputs[index]
@@ -223,11 +179,9 @@ class VectorScribe(Scribe):
 
     def _begin(self, index: int, since: int, observations: Any, info_of: Any) -> None:
         if (key := self._next_key()) is not None:
-            seen: ByAgent = {None: self._copy(self._vector.observation(observations, index))}
-            first = LoggedStep(
-                seen, {None: self._copier.copy(info_of(index))}, {}, {}, {}, {}, {}, {}
-            )
-            lane = self._running[index] = _Lane(key, self._vector, index, since, first)
+            seen = self._copy(self._vector.observation(observations, index))
+            info = self._copier.copy(info_of(index))
+            lane = self._running[index] = _Lane(key, self._vector, index, since, seen, info)
             self._unstamped.append(lane)
             self._keep(lane)
             if lane.is_filmed:
@@ -238,7 +192,7 @@ class VectorScribe(Scribe):
         observation, info = self._vector.final(batch, index)
         flags = batch.terminated[index], batch.truncated[index]
         lane.until = until
-        lane.ending = _Ending(self._copy(observation), self._copier.copy(info), *flags)
+        lane.ending = LastStep(self._copy(observation), self._copier.copy(info), *flags)
         self._running.pop(index).close()
 
     def _cut(self, index: int, abandoned: bool = False, raised: str | None = None) -> None:
@@ -269,6 +223,8 @@ class VectorScribe(Scribe):
     def _checked(self, outputs: Mapping[Any, Any]) -> Mapping[Any, Any]:
         size = self._vector.size
         for name, value in outputs.items():
+            if getattr(value, "shape", ())[:1] == (size,):
+                continue
             for part in [value] if isinstance(value, list) else leaves_of(value):
                 shape = (len(part),) if isinstance(part, list) else getattr(part, "shape", ())
                 if shape[:1] != (size,):

@@ -154,6 +154,26 @@ def test_frames_are_those_of_the_recording(tmp_path):
         assert [episode.get_frame(t) for episode in captured] == [first, None, last]
 
 
+def test_a_gymnasium_envs_outputs_and_reused_buffers_are_kept(tmp_path):
+    buffer = np.zeros(1)
+    env = epviz.capture(ScriptedGym((buffer, {}), *[(buffer, 1.0, False, False, {})] * 2), tmp_path)
+    env.reset()
+    for t in (1, 2):
+        buffer[0] = t
+        env.note({"vf_preds": torch.tensor(t, dtype=torch.bfloat16)}, iteration=t)
+        env.step(0)
+        env.note({"late": -t}, after_step=True)
+        env.flush()
+    (episode,) = epviz.load(tmp_path)
+    assert np.ravel(episode.get_observations()).tolist() == [0, 1, 2]
+    assert [list(episode.get_extra_model_outputs(k)) for k in ("vf_preds", "late")] == [
+        [1, 2],
+        [-1, -2],
+    ]
+    assert violations(episode) == [("reused-buffer", None, 1)]
+    assert settings_of(episode).iteration == 1
+
+
 def test_steps_after_the_end_are_left_out_with_a_warning(tmp_path):
     env = epviz.capture(Walk(), tmp_path)
     (recorded,) = epviz.record(env, seed=0)
