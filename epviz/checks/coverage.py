@@ -109,6 +109,11 @@ class Coverage:
         return 0 < self.facts[_OTHER] == self.episodes
 
     @property
+    def is_second_hand(self) -> bool:
+        """Whether another trainer stored it, so that its resets show only beside other episodes."""
+        return self.is_of_other_trainer and not self.facts[ENV_STEPS]
+
+    @property
     def not_seen(self) -> list[str]:
         missing = [stage for stage in self._stages if stage not in self.seen]
         return missing + [ENDINGS] * (not self.facts[ENDINGS])

@@ -14,6 +14,7 @@ from epviz.checks.findings import (
     Report,
     Severity,
     finds,
+    is_without_rllib,
 )
 from epviz.checks.masked_actions import forbidden_actions
 from epviz.engine import Violation
@@ -28,6 +29,10 @@ _SLICES = (Provenance.SLICED, Provenance.RLLIB_SLICE, Provenance.REPLAYED_SLICE)
 _MOVE_ON = (
     "Have step() return an observation for each agent that is to act next, or end the episode "
     'with "__all__".'
+)
+_KEEP_FLAGS = (
+    "If an episode ended there, its done flag was lost: store both `terminated` and `truncated`. "
+    "Otherwise keep all rows of an episode, in the order in which they were made."
 )
 _REJOIN = (
     "Join and slice RLlib's chunks after epviz.from_rllib, not with RLlib's own methods. Its "
@@ -117,6 +122,8 @@ def set_aside(episode: Evidence, report: Report) -> None:
             severity, fix = _special(violation) or (severity, fix)
             if fix == _REJOIN and chunk.provenance.replayed:  # Nobody has joined these.
                 fix = blame(chunk, "chunks")[1]
+            if violation.code == "observation-mismatch" and is_without_rllib(chunk.episode):
+                fix = _KEEP_FLAGS
             topic = violation.data["leaf"] if code == "reused-buffer" else violation.code
             where = violation.agent_id, violation.env_t
             report.add(code, severity, *where, violation.message, fix, topic)

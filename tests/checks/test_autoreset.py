@@ -2,7 +2,9 @@
 
 import json
 import pickle
+from itertools import pairwise
 
+import msgpack
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from epviz.checks import resets
 from epviz.testing import assert_clean
 from tests.checks import loops
 from tests.checks.loops import BUGGY, ENVS, HEALTHY, NEXT, SAME, autoresets, played, rollout, stored
+from tests.io.test_offline_parquet import parquet
 
 # The observations of these envs do not show these resets. docs/autoreset.md says so.
 HIDDEN = {
@@ -85,12 +88,31 @@ def test_a_file_of_three_short_episodes(tmp_path, seen, words):
     rows = [
         {"obs": [now], "actions": 0, "rewards": float(now < 3), "new_obs": [then]}
         | {"terminateds": False, "truncateds": now == 2}
-        for now, then in zip(seen, seen[1:], strict=False)
+        for now, then in pairwise(seen)
     ]
     (path := tmp_path / "steps.json").write_text("\n".join(map(json.dumps, rows)))
     (finding,) = epviz.check(path)
     assert finding.severity == "warning" and words in finding.message
     assert epviz.check(path) == [finding]  # From the cache.
+
+
+def test_a_file_of_whole_episodes(tmp_path):
+    def item(episode):
+        columns = {
+            "observations": episode.get_observations()[:, 2].tolist(),
+            "infos": [{}] * (len(episode) + 1),
+            "actions": [0] * len(episode),
+            "rewards": episode.get_rewards().tolist(),
+        }
+        held = {"lookback": 0, "finalized": False, "space": None}
+        state = {"id_": episode.id_, "t_started": 0, "is_terminated": False}
+        state |= {name: {"data": data, **held} for name, data in columns.items()}
+        return msgpack.packb(state | {"is_truncated": episode.is_truncated})
+
+    for following, bugs in (("real", 0), ("returned", 1)):
+        episodes = rollout(played("Pendulum", SAME, *SIZE), SAME, following)
+        (path := tmp_path / following).write_bytes(parquet({"item": list(map(item, episodes))}))
+        assert [loops.AS_FINAL in one.message for one in autoresets(path)] == [True] * bugs
 
 
 def test_flags_as_cleanrl_keeps_them_and_the_fix():

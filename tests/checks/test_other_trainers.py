@@ -109,3 +109,23 @@ def test_no_screen_or_report_speaks_of_rllib(kind, folder, tmp_path):
     )
     for text in (*texts, page):
         assert "RLlib" not in text and "Learner" not in text and "handed on" not in text
+
+
+def test_an_episode_of_a_rollout_gets_no_tick_for_what_only_the_run_shows():
+    debugger = epviz.show(rollout(played("Pendulum", NEXT, 2, 120), SAME, "returned"))
+    debugger.episode = 1
+    (panel,) = (panel for panel in PANELS if panel.title == "Findings")
+    text = panel.render(debugger._session)
+    assert "taken alone" in text and "✓" not in text
+
+
+def test_a_dataset_with_a_lost_flag(tmp_path):
+    columns = {name: column[:, 0] for name, column in played("Taxi", SAME, 1, 270).items()}
+    names = {"observations": "seen", "next_observations": "real", "terminals": "terminated"}
+    names |= {"actions": "actions", "rewards": "rewards", "timeouts": "truncated"}
+    columns["truncated"] = columns["truncated"] & (np.arange(270) != 149)
+    np.savez(tmp_path / "steps.npz", **{key: columns[name] for key, name in names.items()})
+    found = epviz.check(tmp_path / "steps.npz")
+    assert found.not_seen[:3] == ["env steps", "model inputs", "train batches"]
+    assert "its done flag was lost" in found[0].fix
+    assert [(one.code, one.env_t) for one in found] == [("chunk-gap", 50), ("autoreset", 50)]

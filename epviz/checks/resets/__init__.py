@@ -6,10 +6,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from epviz.checks.across import Basis, RunCheck, account_of
 from epviz.checks.findings import Evidence, Finding
@@ -31,81 +31,85 @@ MIN_FLAGGED = 16
 
 @dataclass
 class _Thinned(Generic[T]):
-    """Items spread evenly over all that were added, each with its episode."""
+    """Items spread evenly over all that were added."""
 
-    items: list[tuple[T, Basis]] = field(default_factory=list)
+    kept: list[T] = field(default_factory=list)
     _added: int = 0
     _stride: int = 1
 
-    def add(self, item: T, position: int, outcome: Outcome, env_t: int = 0) -> None:
+    def add(self, item: T) -> None:
         if self._added % self._stride == 0:
-            basis = Basis()
-            basis.add(position, outcome, None, env_t)
-            self.items.append((item, basis))
-            if len(self.items) == MAX_KEPT:
-                self.items, self._stride = self.items[::2], 2 * self._stride
+            self.kept.append(item)
+            if len(self.kept) == MAX_KEPT:
+                self.kept, self._stride = self.kept[::2], 2 * self._stride
         self._added += 1
 
-    @property
-    def kept(self) -> list[T]:
-        return [item for item, _ in self.items]
 
-    def basis(self, among: Iterable[T] | None = None) -> Basis:
-        """The episodes of all items, or of some."""
-        chosen, joined = set(map(id, self.kept if among is None else among)), Basis()
-        for item, basis in self.items:
-            if id(item) in chosen:
-                joined.join(basis)
-        return joined
+class _Met(NamedTuple):
+    """An episode, and where it is in the run."""
 
-
-@dataclass
-class _Ended:
     outline: Outline
     position: int
     outcome: Outcome
+
+    def count_in(self, basis: Basis, env_t: int) -> None:
+        basis.add(self.position, self.outcome, None, env_t)
+
+
+class _Seams:
+    """Those after episodes that ended alike. A sample is judged, and all are counted."""
+
+    def __init__(self) -> None:
+        self.sample: _Thinned[Seam] = _Thinned()
+        # By whether only chained seams count, and whether it is their later episode that does.
+        self.bases: defaultdict[tuple[bool, bool], Basis] = defaultdict(Basis)
+
+    def add(self, before: _Met, after: _Met, is_chance: bool) -> None:
+        self.sample.add(seam := Seam(before.outline, after.outline, is_chance))
+        for is_chained in {False, seam.is_chained}:
+            before.count_in(self.bases[is_chained, False], before.outline.stop)
+            after.count_in(self.bases[is_chained, True], 0)
 
 
 class _Stream:
     """Episodes that were stored in one way, and whose observations can be compared."""
 
     def __init__(self) -> None:
-        self._seams: dict[tuple[str | None, bool], _Thinned[tuple[Seam, Basis]]] = {}
-        self._openers: _Thinned[Outline] = _Thinned()
-        self._leaping: _Thinned[Outline] = _Thinned()
+        self._seams: defaultdict[tuple[str | None, bool], _Seams] = defaultdict(_Seams)
         self._all: _Thinned[Outline] = _Thinned()
-        self._previous: _Ended | None = None
-        self._finals: list[_Ended] = []
+        self._openers: _Thinned[Outline] = _Thinned()
+        self._leaping: _Thinned[_Met] = _Thinned()
+        self._singles: _Thinned[tuple[Outline, Outline]] = _Thinned()  # One-step neighbours.
+        self._flagged = Basis()  # The episodes of those.
+        self._kinds: Counter[str] = Counter()  # Of the longer episodes.
+        self._previous: _Met | None = None
+        self._finals: list[_Met] = []
         self._final_prints: list[int] = []
         self._middles: list[int] = []
-        self._singles: _Thinned[tuple[Outline, Outline]] = _Thinned()  # One-step neighbours.
-        self._kinds: Counter[str] = Counter()  # Of the longer episodes.
 
-    def add(self, position: int, outcome: Outcome, outline: Outline) -> None:
-        self._all.add(outline, position, outcome)
+    def add(self, met: _Met) -> None:
+        outline = met.outline
+        self._all.add(outline)
         if outline.leaps.env_ts:
-            self._leaping.add(outline, position, outcome, outline.leaps.env_ts[0])
-        before, is_chance = self._before(outline)
+            self._leaping.add(met)
         self._kinds["ended"] += bool(outline.ending) and outline.steps > 1
         self._kinds["unflagged"] += not outline.ending and outline.steps >= MIN_FLAGGED
+        before, is_chance = self._before(outline)
         if before is None:
-            self._openers.add(outline, position, outcome)
+            self._openers.add(outline)
         elif before.outline.steps > 1:
-            old, start = before.outline, Basis()
-            start.add(position, outcome, None, 0)
-            seams = self._seams.setdefault((old.ending, old.has_final), _Thinned())
-            end = old.rows[1] - (0 if old.column is None else old.rows[0])
-            seams.add((Seam(old, outline, is_chance), start), before.position, before.outcome, end)
+            self._seams[before.outline.ending, before.outline.has_final].add(before, met, is_chance)
         elif outline.column is not None:
-            self._singles.add((before.outline, outline), position, outcome, 1)
-        self._previous = _Ended(outline, position, outcome) if outline.ending else None
-        if self._previous and outline.column is None:
-            self._finals.append(self._previous)
+            self._singles.add((before.outline, outline))
+            before.count_in(self._flagged, 1)
+        self._previous = met if outline.ending else None
+        if outline.ending and outline.column is None:
+            self._finals.append(met)
             self._final_prints.append(outline.last)
             self._middles.append(outline.middle)
             del self._finals[:-MAX_KEPT], self._final_prints[:-MAX_KEPT], self._middles[:-MAX_KEPT]
 
-    def _before(self, outline: Outline) -> tuple[_Ended | None, bool]:
+    def _before(self, outline: Outline) -> tuple[_Met | None, bool]:
         """The episode that it follows, and whether it would seem to follow the middle of one.
 
         A file does not say which env played an episode, so any ending that fits is taken.
@@ -128,21 +132,29 @@ class _Stream:
     def findings(self) -> Iterator[Finding]:
         found: dict[Any, tuple[Suspicion, Basis, str | None]] = {}
         for (ending, _), seams in self._seams.items():
-            if suspicion := suspicion_of([seam for seam, _ in seams.kept], self._openers.kept):
+            if suspicion := suspicion_of(seams.sample.kept, self._openers.kept):
                 # What a false final observation costs depends on the ending. The rest does not.
                 kind = suspicion.bug, suspicion.bug is ResetBug.AS_FINAL and ending
                 known, basis, _ = found.get(kind, (suspicion, Basis(), None))
-                is_start = suspicion.bug in (ResetBug.AS_TRANSITION, ResetBug.EARLY)
-                for (seam, start), end in seams.items:
-                    if seam.is_chained or not suspicion.is_chained:
-                        basis.join(start if is_start else end)
+                basis.join(seams.bases[suspicion.is_chained, suspicion.is_at_start])
                 found[kind] = suspicion if suspicion.is_proved else known, basis, ending
         for suspicion, basis, ending in found.values():
             yield explanations.of_seams(suspicion, basis, ending)
         if self._has_reused_flags():
-            yield explanations.of_reused_flags(self._singles.basis(), self._kinds["unflagged"])
-        elif not found and (merging := merging_of(self._leaping.kept, self._all.kept)):
-            yield explanations.of_merging(merging, self._leaping.basis(merging.outlines))
+            yield explanations.of_reused_flags(self._flagged, self._kinds["unflagged"])
+        elif not found:
+            yield from self._merged()
+
+    def _merged(self) -> Iterator[Finding]:
+        if merging := merging_of([met.outline for met in self._leaping.kept], self._all.kept):
+            basis, chosen = Basis(), set(merging.outlines)
+            for met in self._leaping.kept:
+                if met.outline in chosen:
+                    leaps = met.outline.leaps.env_ts
+                    met.count_in(
+                        basis, next((t for t in leaps if t >= (merging.period or 0)), leaps[0])
+                    )
+            yield explanations.of_merging(merging, basis)
 
     def _has_reused_flags(self) -> bool:
         """Each env then has the flag of its last step in all rows."""
@@ -163,7 +175,7 @@ class Resets(RunCheck):
 
     def add(self, position: int, outcome: Outcome, note: Outline) -> None:
         kind = note.width, note.declared, note.column is None
-        account_of(self._streams, kind, _Stream).add(position, outcome, note)
+        account_of(self._streams, kind, _Stream).add(_Met(note, position, outcome))
 
     def findings(self, run: Episodes) -> Iterator[Finding]:
         for stream in self._streams.values():

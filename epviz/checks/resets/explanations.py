@@ -6,7 +6,7 @@ from epviz.checks.across import Basis
 from epviz.checks.findings import Finding, Severity
 from epviz.checks.resets.merges import Merging
 from epviz.checks.resets.seams import ResetBug, Spot, Suspicion
-from epviz.wording import count
+from epviz.wording import count, sentence
 
 _OWN_ROW = (
     "Store in each row the `terminated` and `truncated` that the step on that row's observation "
@@ -86,15 +86,15 @@ def of_seams(suspicion: Suspicion, basis: Basis, ending: str | None) -> Finding:
         cost = _COSTS[ending or "done"]
         if suspicion.is_fixed:
             excuse = "An env with a fixed start that is also its goal is correct to look so."
-    parts = claim.format(is_=verbs[0], are=verbs[1]) + ".", _signs(suspicion, basis), cost
+    parts = claim.format(is_=verbs[0], are=verbs[1]) + ".", _signs(suspicion), cost
     message = " ".join(parts if is_proved else (*parts, excuse))
     severity: Severity = "error" if is_proved else "warning"
     topic = ending if bug is ResetBug.AS_FINAL else None
     return basis.finding("autoreset", severity, message, _FIXES[bug], bug.value, topic or "")
 
 
-def _signs(suspicion: Suspicion, basis: Basis) -> str:
-    is_start = suspicion.bug in (ResetBug.AS_TRANSITION, ResetBug.EARLY)
+def _signs(suspicion: Suspicion) -> str:
+    is_start = suspicion.is_at_start
     step, signs = "first step" if is_start else "last step", []
     if suspicion.is_chained:
         own, other = (
@@ -107,7 +107,7 @@ def _signs(suspicion: Suspicion, basis: Basis) -> str:
     if suspicion.is_unpaid:
         signs.append(f"the {step} pays 0")
     listed = ", and ".join(filter(None, (", ".join(signs[:-1]), signs[-1])))
-    return f"Over {count(basis.episodes, 'episode')}, {listed}."
+    return f"{sentence(listed)}."
 
 
 def of_merging(merging: Merging, basis: Basis) -> Finding:

@@ -12,6 +12,7 @@ from epviz.checks.findings import Evidence
 from epviz.checks.sightings import Table, actors, fingerprint, rewards_of, table_of
 from epviz.engine.view import AgentView, ChunkView, Provenance
 from epviz.rollouts.places import place_of
+from epviz.wording import LONE_AGENT
 
 Floats = NDArray[np.float64]
 WIDTH = 12
@@ -52,6 +53,11 @@ class Outline(NamedTuple):
     def width(self) -> int:
         return len(self.points) // (4 * (HEAD + TAIL + 1))
 
+    @property
+    def stop(self) -> int:
+        """Its last env step."""
+        return self.rows[1] - (0 if self.column is None else self.rows[0])
+
     def is_after(self, other: Outline) -> bool:
         """Whether it is the next episode in the same column of a rollout."""
         return self.column == other.column and 0 <= self.rows[0] - other.rows[1] <= 1
@@ -70,10 +76,13 @@ def sizes(changes: Floats, usual: Floats) -> Floats:
 
 
 def outline_of(episode: Evidence) -> Outline | None:
-    """None for what epviz saw an env do itself, and for RLlib's own chunks."""
+    """None for what epviz saw an env do itself, and for an episode in several chunks."""
     head, tail = episode.own[0], episode.own[-1]
     place = place_of(head.episode)
-    if episode.own_settings[0].captured or not (place or head.provenance is Provenance.IMPORTED):
+    is_rows = place is not None or head.provenance is Provenance.IMPORTED
+    # RLlib's offline files may hold whole single-agent episodes, too.
+    is_packed = head.provenance is Provenance.RLLIB_CUT and list(head.agents) == [LONE_AGENT]
+    if episode.own_settings[0].captured or not (is_rows or is_packed) or (place and head.start):
         return None
     if head is not tail or not (lives := _in_step(episode)):
         return None
@@ -85,8 +94,11 @@ def outline_of(episode: Evidence) -> Outline | None:
     body = shown if len(shown) <= _MAX_STEPS + TAIL else shown[:_MAX_STEPS]
     try:
         with np.errstate(all="ignore"):
-            blocks = [body[at : at + _BLOCK] for at in range(0, len(body), _BLOCK)]
-            path = np.concatenate([_sketch(_seen(lives, steps)) for steps in blocks])
+            opening = _seen(lives, body[:_BLOCK])
+            later = (
+                _seen(lives, body[at : at + _BLOCK]) for at in range(_BLOCK, len(body), _BLOCK)
+            )
+            path = np.concatenate([_sketch(opening), *map(_sketch, later)])
             end = path if body is shown else _sketch(_seen(lives, shown[-TAIL:]))
     except ValueError:  # The observations are no numbers, or their shape changes.
         return None
@@ -100,7 +112,7 @@ def outline_of(episode: Evidence) -> Outline | None:
         paid = rewards_of(one, one.steps)
         unpaid &= False if paid is None else paid == 0
     first, middle, last = (
-        fingerprint(_seen(lives, shown[at : at + 1]))
+        fingerprint(opening, at) if at < _BLOCK else fingerprint(_seen(lives, shown[at : at + 1]))
         for at in (0, (len(shown) - 1) // 2, len(shown) - 1)
     )
     start = head.start if place is None else place.first_row
@@ -114,10 +126,10 @@ def outline_of(episode: Evidence) -> Outline | None:
         first,
         middle,
         last,
-        not np.allclose(path[0], path[0].round(3), 0, 1e-5),
+        bool(np.abs(path[0] - path[0].round(3)).max() > 1e-5),
         _packed(np.vstack([edges, closing, usual])),
         (bool(unpaid[0]), int(unpaid[1:-1].sum()), bool(unpaid[-1])),
-        _leaps(life, path, sizes(moves, usual), unpaid),
+        _leaps(life, path, sizes(moves, usual), unpaid) if is_rows else Leaps(),
     )
 
 
@@ -144,7 +156,8 @@ def _seen(lives: list[AgentView], steps: range) -> Table:
 
 def _sketch(seen: Table) -> Floats:
     rows = np.concatenate([_narrow(leaf) for leaf in seen.values()], 1)
-    return np.nan_to_num(_narrow(rows), posinf=0, neginf=0).clip(-1e30, 1e30)
+    rows = _narrow(rows)
+    return np.where(np.abs(rows) < 1e30, rows, 0)
 
 
 def _narrow(rows: NDArray[Any]) -> Floats:

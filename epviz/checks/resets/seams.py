@@ -58,6 +58,11 @@ class Suspicion(NamedTuple):
     is_unpaid: bool = False  # The step in question pays 0, which others rarely do.
     is_proved: bool = False
 
+    @property
+    def is_at_start(self) -> bool:
+        """Whether the false step is an episode's first, rather than its last."""
+        return self.bug in (ResetBug.AS_TRANSITION, ResetBug.EARLY)
+
 
 def surprise(hits: float, trials: int, chance: float) -> float:
     """The bits against getting so many hits by chance. It is 0 for no more than are expected."""

@@ -74,11 +74,14 @@ def render(session: Session) -> Markup:
     coverage, rerun = diagnosis.coverage, session.state.rerun
     verdict = finding_list(session)
     steps = steps_of(session.state.record().truth)
+    is_one_of_several = len(session.state.episodes) > 1
     if not diagnosis.findings and (coverage.limits or session.state.episodes.stops):
         verdict = paragraph(f"There is no finding in {steps}, as far as they were seen.")
+    elif not diagnosis.findings and is_one_of_several and coverage.is_second_hand:
+        verdict = paragraph(f"There is no finding in {steps}, taken alone.")
     elif not diagnosis.findings:
         verdict = paragraph(markup.good(f"✓ Nothing is wrong in what was seen of {steps}."))
-    others = "The Run screen has the findings of all episodes." * (len(session.state.episodes) > 1)
+    others = "The Run screen has the findings of all episodes." * is_one_of_several
     return join(
         markup.note(f"These are the findings of a replay with {rerun}.") * (rerun is not None),
         stale_note(session),
