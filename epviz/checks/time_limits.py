@@ -51,10 +51,11 @@ class TimeLimits(RunCheck):
     @staticmethod
     def note(episode: Evidence) -> Any:
         last = episode.chunks[-1]
-        if episode.settings.evaluation or last.stop < MIN_LENGTH:
+        place = place_of(last.episode)
+        if episode.settings.evaluation or (place and not place.ending_known):
             return None
-        if (place := place_of(last.episode)) and not place.ending_known:
-            return None
+        if last.stop < MIN_LENGTH:  # Many of these show that a game is just short.
+            return (last.stop, last.terminated, ()) if place and place.start_seen else None
         if place and not place.start_seen:  # It is at least this long.
             return last.stop, False, None
         if not last.terminated:

@@ -99,7 +99,7 @@ def test_a_file_of_three_short_episodes(tmp_path, seen, words):
 def test_a_file_of_whole_episodes(tmp_path):
     def item(episode):
         columns = {
-            "observations": episode.get_observations()[:, 2].tolist(),
+            "observations": episode.get_observations().tolist(),
             "infos": [{}] * (len(episode) + 1),
             "actions": [0] * len(episode),
             "rewards": episode.get_rewards().tolist(),
@@ -158,6 +158,6 @@ def test_memory_does_not_grow_with_the_run(monkeypatch):
     monkeypatch.setattr(resets, "MAX_KEPT", 16)
     monkeypatch.setattr(resets.Resets, "findings", measured)
     episodes = rollout(played("CartPole", NEXT, 4, 2000), SAME, "returned")
-    for part in (episodes[:32], episodes):
+    for part in (episodes[:64], episodes):
         assert loops.AS_TRANSITION in autoresets(part)[0].message
     assert len(episodes) > 320 and sizes[1] < 2 * sizes[0]

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MAX_KEPT = 512
 """The most seams of one kind that are judged, and the most endings that wait for a start."""
+FEW = 32
+"""So many episodes show how a run's episodes usually start and end."""
 MIN_FLAGGED = 16
 """It takes so many rows to say that an env has a flag in all of them, or in none."""
 
@@ -33,6 +35,7 @@ MIN_FLAGGED = 16
 class _Thinned(Generic[T]):
     """Items spread evenly over all that were added."""
 
+    most: int = field(default_factory=lambda: MAX_KEPT)
     kept: list[T] = field(default_factory=list)
     _added: int = 0
     _stride: int = 1
@@ -40,7 +43,7 @@ class _Thinned(Generic[T]):
     def add(self, item: T) -> None:
         if self._added % self._stride == 0:
             self.kept.append(item)
-            if len(self.kept) == MAX_KEPT:
+            if len(self.kept) == self.most:
                 self.kept, self._stride = self.kept[::2], 2 * self._stride
         self._added += 1
 
@@ -76,8 +79,8 @@ class _Stream:
 
     def __init__(self) -> None:
         self._seams: defaultdict[tuple[str | None, bool], _Seams] = defaultdict(_Seams)
-        self._all: _Thinned[Outline] = _Thinned()
-        self._openers: _Thinned[Outline] = _Thinned()
+        self._all: _Thinned[Outline] = _Thinned(FEW)
+        self._openers: _Thinned[Outline] = _Thinned(FEW)
         self._leaping: _Thinned[_Met] = _Thinned()
         self._singles: _Thinned[tuple[Outline, Outline]] = _Thinned()  # One-step neighbours.
         self._flagged = Basis()  # The episodes of those.

@@ -22,6 +22,7 @@ HEAD, TAIL = 3, 4
 MAX_LEAPS = 8
 _BLOCK = 256
 _MAX_STEPS = 50_000
+_PACKED = Provenance.RLLIB_CUT, Provenance.RLLIB_SLICE
 _BREAKS = ("observation-mismatch",)
 
 
@@ -81,7 +82,7 @@ def outline_of(episode: Evidence) -> Outline | None:
     place = place_of(head.episode)
     is_rows = place is not None or head.provenance is Provenance.IMPORTED
     # RLlib's offline files may hold whole single-agent episodes, too.
-    is_packed = head.provenance is Provenance.RLLIB_CUT and list(head.agents) == [LONE_AGENT]
+    is_packed = head.provenance in _PACKED and list(head.agents) == [LONE_AGENT]
     if episode.own_settings[0].captured or not (is_rows or is_packed) or (place and head.start):
         return None
     if head is not tail or not (lives := _in_step(episode)):
