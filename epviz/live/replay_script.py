@@ -207,7 +207,12 @@ class _Writer:
             arguments["max_episode_steps"] = spec.max_episode_steps or -1
         if not (module := type(env.unwrapped).__module__).startswith(("gymnasium.", "__")):
             self.imports.add(f"import {_dotted(module)}")  # That may be what registers it.
-        lines = [f"env = gymnasium.make({', '.join([repr(spec.id), *self._keywords(arguments)])})"]
+        call = ", ".join([repr(spec.id), *self._keywords(arguments)])
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            if env is not env.unwrapped:  # Its spec does not list the vector wrappers.
+                raise UnwritableError(type(env).__name__)
+            return [f"return gymnasium.make_vec({call})"]
+        lines = [f"env = gymnasium.make({call})"]
         for wrapper in spec.additional_wrappers:
             if wrapper.kwargs is None:
                 raise UnwritableError(wrapper.name)

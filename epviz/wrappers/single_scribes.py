@@ -210,15 +210,18 @@ class GymnasiumScribe(SingleScribe):
             self._draw()
 
     def _add(self, log: Any, step: EnvResult, actions: Any, outputs: Any) -> None:
-        self._add_row(log, step.observations[None], step.rewards[None], step.infos[None])
-        if step.ends(None):
-            _, seen, _, told, _ = log.rows[-1]
-            log.ending = LastStep(seen, told, step.terminateds[ALL], step.truncateds[ALL])
+        flags = (step.terminateds[ALL], step.truncateds[ALL]) if step.ends(None) else None
+        self._add_row(log, step.observations[None], step.rewards[None], step.infos[None], flags)
 
-    def _add_row(self, log: LoneLog, observation: Any, reward: Any, info: Any) -> None:
+    def _add_row(
+        self, log: LoneLog, observation: Any, reward: Any, info: Any, flags: Any = None
+    ) -> None:
         copy = self._copier.copy
         seen, told = copy(observation), copy(info) if info else _NOTHING
-        log.rows.append((self._sent, seen, copy(reward), told, self._outputs))
+        row = self._sent, seen, copy(reward), told, self._outputs
+        # Ctrl-C lands in calls and loops, so it cannot part an ending from its row.
+        log.ending = flags and LastStep(seen, told, *flags)
+        log.rows.append(row)
         log.stop += 1
         log.watch("observations", {None: observation}, {None: seen})
         if info:

@@ -72,6 +72,14 @@ def test_the_debugger_follows_the_first_env_and_rewinds(kind):
     assert account_of(game.episode)[2:] == [0]
 
 
+@pytest.mark.parametrize("mode", ["sync", "vector_entry_point"])
+def test_the_debuggers_test_script_makes_the_vector_env_again(mode):
+    game, script = Game(gym.make_vec("CartPole-v1", 3, mode)), {}
+    game.run()
+    exec(game.test_script(), script)
+    assert_episodes_equal(script["replay"](), game.episode)
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"dict_spaces": True, "terminated_truncated": True, "continuous_actions": False}],
