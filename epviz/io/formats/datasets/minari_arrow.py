@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from epviz.extras import require
 from epviz.io import limits
 from epviz.io.formats.datasets.members import Nest
 from epviz.io.formats.offline import parquet
-from epviz.io.formats.offline.cells import Cells, at
+from epviz.io.formats.offline.cells import at
 
 _MAGIC = b"ARROW1"
 _ACTED_ON = (b"ARROW:extension:name", b"ARROW:experimental_compression")
@@ -40,19 +41,9 @@ def arrow_columns(parts: list[Path], allowance: limits.Allowance) -> dict[str, N
 
 
 def _from_parquet(arrow: Any, data: bytes, allowance: limits.Allowance) -> tuple[Any, Any]:
-    """With the footer made inert, and the sizes tested first, as for RLlib's Parquet."""
-    library, file = require("pyarrow.parquet", "offline"), io.BytesIO(data)
-    footer = parquet._footer(file, len(data), Cells(allowance.left))
-    footer = footer.replace(parquet._SCHEMA, parquet._INERT_SCHEMA)
-    footer = footer.replace(parquet._NAME, parquet._INERT_NAME)
-    metadata = library.read_metadata(io.BytesIO(parquet.MAGIC + footer))
-    fields = parquet._stored_fields(arrow, metadata)
-    stated = map(metadata.row_group, range(metadata.num_row_groups))
-    allowance.check(sum(max(group.total_byte_size, group.num_rows, 0) for group in stated))
-    library.ParquetFile(file, metadata=metadata, pre_buffer=False).scan_contents()
-    size, shared = parquet._survey(metadata)
-    allowance.spend(size)
-    reader = library.ParquetFile(file, metadata=metadata, read_dictionary=shared, pre_buffer=False)
+    if (opened := parquet.open_parquet(io.BytesIO(data), allowance)) is None:
+        raise ValueError("it is a table that epviz wrote, and no episode")
+    reader, fields = opened
     groups = [reader.read_row_group(n, use_threads=False) for n in range(reader.num_row_groups)]
     return arrow.concat_tables(groups), fields
 
@@ -97,6 +88,12 @@ def _unpacked_sizes(header: bytes, body: Any) -> Iterator[int]:
             yield max(number("<i8", offset, body), 0) if length else 0
 
 
+def _shape(stated: bytes, size: int) -> list[int]:
+    """Minari writes a shape as text, such as "2,3". In 0.5.0 it wrote a byte for each axis."""
+    text = [int(part) for part in stated.split(b",") if part.isdigit()]
+    return text if text and math.prod(text) == size else list(stated)
+
+
 def _values(arrow: Any, array: Any, field: Any, allowance: limits.Allowance) -> Nest:
     """`field` is the writer's description, which has the shape of an info."""
     types, kind = arrow.types, array.type
@@ -117,7 +114,7 @@ def _values(arrow: Any, array: Any, field: Any, allowance: limits.Allowance) -> 
         if len(set(sizes.tolist())) != 1:
             return leaves.objects(np.split(flat, np.cumsum(sizes)[:-1]))
         stated = ((field and field.metadata) or {}).get(b"shape")
-        shape = [sizes[0]] if stated is None else [int(n) for n in stated.split(b",") if n]
+        shape = [sizes[0]] if stated is None else _shape(stated, sizes[0])
         return flat.reshape(len(array), *shape, *flat.shape[1:])
     if kind.num_fields:
         raise ValueError(f"it has a column of {kind}, which Minari does not write")

@@ -74,6 +74,8 @@ def decoded(stored: Nest, space: Any, allowance: limits.Allowance) -> Nest:
     shape = getattr(space, "shape", None)
     if (space is None or len(shape or ()) > 1) and _is_jpeg(stored, shape):
         return _images(stored, shape, allowance)
+    if stored.shape == (shape or ()):  # Minari 0.5.0 gives an episode's only action no step axis.
+        return stored[None]
     if shape is not None and stored.ndim == 2 and stored.shape[1] == math.prod(shape):
         return stored.reshape(len(stored), *shape)
     return stored

@@ -35,29 +35,41 @@ _RAGGED = (b"ray.data.arrow_variable_shaped_tensor", b"arrow.variable_shape_tens
 _PICKLED = b"ray.data.arrow_pickled_object"
 
 
-def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[str, Any]]:
-    """Each row with its place. Lists of numbers come as arrays; compressed cells stay packed."""
+def open_parquet(file: IO[bytes], allowance: limits.Allowance) -> tuple[Any, dict[str, Any]] | None:
+    """pyarrow's reader of a file that is whole and within the limit, and the writer's fields.
+
+    It is None for one of epviz's own tables, which users keep beside a run's files.
+    """
     arrow, parquet = require("pyarrow", "offline"), require("pyarrow.parquet", "offline")
-    end = file.seek(0, io.SEEK_END)
-    footer = _footer(file, end, cells).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
+    footer = _footer(file, allowance).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
     with at("its Parquet footer is damaged"):
         metadata = parquet.read_metadata(io.BytesIO(MAGIC + footer))
-        if TABLE_MARK in (metadata.metadata or ()):  # Users keep a run's tables beside its files.
-            return
+        if TABLE_MARK in (metadata.metadata or ()):
+            return None
         stored = _stored_fields(arrow, metadata)
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         stated = sum(max(group.total_byte_size, group.num_rows, 0) for group in groups)
-    cells.spend(stated)
+    allowance.spend(stated)
     with at("it is damaged"):
         # Asking for a damaged column's metadata aborts the process, whereas this scan raises. It
         # keeps nothing in memory.
         parquet.ParquetFile(file, metadata=metadata, pre_buffer=False).scan_contents()
         size, shared = _survey(metadata)
-    cells.spend(max(size - stated, 0))
+    allowance.spend(max(size - stated, 0))
     with at("its Parquet footer is damaged"):
         reader = parquet.ParquetFile(
             file, metadata=metadata, read_dictionary=shared, pre_buffer=False
         )
+    return reader, stored
+
+
+def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[str, Any]]:
+    """Each row with its place. Lists of numbers come as arrays; compressed cells stay packed."""
+    arrow, end = require("pyarrow", "offline"), file.seek(0, io.SEEK_END)
+    if (opened := open_parquet(file, cells)) is None:
+        return
+    reader, stored = opened
+    metadata = reader.metadata
     # Before pyarrow 25, a batch with text in a struct or list cannot span two row groups.
     batches = (
         batch
@@ -83,8 +95,9 @@ def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[st
         raise ValueError(f"it is damaged: it announces {metadata.num_rows} rows, and has {done}")
 
 
-def _footer(file: IO[bytes], size: int, cells: Cells) -> bytes:
+def _footer(file: IO[bytes], allowance: limits.Allowance) -> bytes:
     """The file's metadata, with the length and the magic that follow it."""
+    size = file.seek(0, io.SEEK_END)
     file.seek(max(size - 8, 0))
     tail = file.read(8)
     if tail[4:] == b"PARE":
@@ -92,7 +105,7 @@ def _footer(file: IO[bytes], size: int, cells: Cells) -> bytes:
     length = int.from_bytes(tail[:4], "little") + 8
     if tail[4:] != MAGIC or length > size - len(MAGIC):
         raise ValueError("it has no Parquet footer, so it is cut short or still being written")
-    cells.spend(length)
+    allowance.spend(length)
     file.seek(size - length)
     return file.read(length)
 
