@@ -15,8 +15,9 @@ import typer
 from epviz.checks.scan import scan
 from epviz.checks.summary import RunSummary
 from epviz.cli.notebooks import open_lab, place_course, place_notebook
-from epviz.cli.terminal import fail, text_of
-from epviz.io.errors import DAMAGE, LoadError
+from epviz.cli.terminal import fail, plain_warnings, text_of
+from epviz.io.catalog import FileNote
+from epviz.io.errors import DAMAGE, LoadError, brief
 from epviz.report import page
 from epviz.rllib.cluster import ClusterError, connect
 from epviz.sources import episodes_of
@@ -128,7 +129,7 @@ def show(
         bool, typer.Option("--follow", help="Keep up with training. There may be no file yet.")
     ] = False,
 ) -> None:
-    """Open a capture, an .epv file or RLlib's files in the debugger, in JupyterLab."""
+    """Open a capture, a dataset, .epv or RLlib's files in the debugger, in JupyterLab."""
     import nbformat  # It is slow to import, which the other commands need not wait for.
     from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
@@ -155,18 +156,20 @@ def check(
     ignore: _Ignore = None,
     rule: _Rules = None,
 ) -> None:
-    """Look for lost or wrong data in a capture, .epv files or RLlib's files.
+    """Look for lost or wrong data in a capture, a dataset, .epv files or RLlib's files.
 
     Exits with 0 if there are no errors, 1 if there are, and 2 if some input cannot be read.
     """
     if progress is None and sys.stderr.isatty():
         progress = True
     summary, failure = RunSummary(), None
+    notes: list[FileNote] = []
     try:
         named, rules = _read_views(views), _read_rules(rule)
         codes = [code.strip() for given in ignore or () for code in given.split(",")]
         workers = contextlib.nullcontext() if ray is None else connect(ray)
-        with contextlib.redirect_stdout(sys.stderr), workers as ready:  # Stdout is the report's.
+        aside = contextlib.redirect_stdout(sys.stderr)  # Stdout is the report's.
+        with aside, workers as ready, plain_warnings() as notes:
             summary = scan(paths, named, ready, progress, codes, rules)
     except (OSError, ValueError, ImportError, ClusterError) as error:
         failure = str(error)
@@ -178,7 +181,8 @@ def check(
     if failure is not None:
         typer.echo(f"Error: {printable(failure)}", err=True)
     if as_json:
-        typer.echo(json.dumps(report | {"failure": failure}, indent=2))
+        report |= {"failure": failure, "notes": [note._asdict() for note in notes]}
+        typer.echo(json.dumps(report, indent=2))
     elif has_results:
         encoding = sys.stdout.encoding or "utf-8"
         typer.echo(text_of(report).encode(encoding, "backslashreplace").decode(encoding))
@@ -196,14 +200,14 @@ def export(
     try:
         page.require_report_path(output)
         named = _read_views(views)
-        with warnings.catch_warnings(action="ignore"):  # The report lists the unreadable files.
-            found = episodes_of(path)
         verb = "Replaced" if output.exists() else "Wrote"
-        done = page.export(found, output, episodes, named, progress=sys.stderr.isatty())
+        with plain_warnings():
+            found = episodes_of(path)
+            done = page.export(found, output, episodes, named, progress=sys.stderr.isatty())
     except (ValueError, OSError, ImportError) as error:
         fail(str(error), 2)
     for problem in done.problems:
-        typer.echo(printable(str(problem)), err=True)
+        typer.echo(printable(brief(str(problem))), err=True)
     typer.echo(printable(f"{verb} {output}. {done.sentence}"))
     if done.misfit is not None:
         fail(done.misfit, 2)
@@ -235,7 +239,7 @@ def table(
     try:
         require_table_path(output)
         rows = TableRows(per, leaf or observations)
-        with warnings.catch_warnings(action="ignore"):  # The unreadable files are listed below.
+        with plain_warnings():
             found = episodes_of(paths)
         if not found:
             raise ValueError(f"There is no episode in {', '.join(paths)}.{found.why_empty()}")
@@ -243,10 +247,11 @@ def table(
             raise ValueError(f"Cannot write {output}: the run is read from it.")
         verb = "Replaced" if output.exists() else "Wrote"
         shown = sys.stderr.isatty() or None if progress is None else progress
-        write_table(output, rows.schema, rows.batches(found, shown))
+        with plain_warnings():
+            write_table(output, rows.schema, rows.batches(found, shown))
     except (ValueError, OSError, ImportError) as error:
         fail(str(error), 2)
-    for line in (*map(str, found.problems), *rows.remarks()):
+    for line in (*(brief(str(problem)) for problem in found.problems), *rows.remarks()):
         typer.echo(printable(line), err=True)
     size = f"{count(rows.size, 'row')} and {count(len(rows.schema.kinds), 'column')}"
     read = count(len(found) - len(rows.problems), "episode")

@@ -1,11 +1,16 @@
 """What the commands tell people: errors, and a check's report from the one for programs."""
 
+import contextlib
 import textwrap
+import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import typer
 
 from epviz.checks.summary import lost_in_words, run_wide_in_words
+from epviz.io.catalog import FileNote, NotesWarning
+from epviz.io.errors import UnreadableWarning
 from epviz.wording import count, printable, shorten
 
 _WIDTH = 100  # It does not follow the screen.
@@ -18,12 +23,38 @@ def fail(message: str, status: int = 1) -> NoReturn:
     raise typer.Exit(status)
 
 
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[list[FileNote]]:
+    """Prints warnings as lines on stderr, each once. Gives the notes of the files when listed."""
+    notes: list[FileNote] = []
+    printed: set[str] = set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        listed = message.notes if isinstance(message, NotesWarning) else ()
+        notes.extend(listed)
+        for line in map(str, listed) if listed else [printable(str(message))]:
+            if line not in printed:
+                printed.add(line)
+                typer.echo(f"Note: {line}", err=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("ignore", UnreadableWarning)
+        warnings.showwarning = show
+        yield notes
+
+
 def text_of(report: dict[str, Any]) -> str:
     """The worst findings first, then the unreadable files, what was seen, and a closing line."""
     blocks = [_finding(group, report["episodes"]) for group in report["findings"]]
     if files := report["unreadable"]:
         title = f"{typer.style('unreadable', fg='red', bold=True)}: {count(len(files), 'file')}"
-        blocks.append([title, *(_item(f"{file['path']}: {file['cause']}") for file in files)])
+        blocks.append([title])
+        for file in files:
+            cause, *advice = file["cause"].split("\n")
+            blocks[-1].append(_item(f"{file['path']}: {cause}"))
+            if len(files) == 1 and not report["episodes"]:  # It has code, so it is not wrapped.
+                blocks[-1] += (f"  {printable(line)}" for line in advice)
     if report["episodes"]:
         ignored = [f"Ignored: {', '.join(report['ignored'])}."] * bool(report["ignored"])
         blocks.append([*report["evidence"], *ignored])

@@ -91,13 +91,21 @@ class FileNote(NamedTuple):
         return printable(f"{self.path}: {self.text}")
 
 
+class NotesWarning(UserWarning):
+    """It shows the first few of its notes. The command line prints them all."""
+
+    notes: Sequence[FileNote] = ()
+
+
 def announce(notes: Sequence[FileNote], stacklevel: int, most: int = 5) -> None:
     """One warning for all. `stacklevel` counts from the caller."""
     if notes:
         lines = list(map(str, notes[:most]))
         if rest := len(notes[most:]):
-            lines.append(f"... and {rest:,} more in `epviz.load(path).notes`")
-        warnings.warn("\n".join(lines), stacklevel=stacklevel + 1)
+            lines.append(f"... and {rest:,} more, which the command `epviz check` lists")
+        warning = NotesWarning("\n".join(lines))
+        warning.notes = notes
+        warnings.warn(warning, stacklevel=stacklevel + 1)
 
 
 class Loaded(Sequence[Any]):
@@ -105,11 +113,9 @@ class Loaded(Sequence[Any]):
 
     Attributes:
         problems: A `LoadError` for each file of a folder that could not be read.
-        notes: What was left out of the files that could. Each has a `path` and a `text`.
     """
 
     _stops: Sequence[Stop] = ()
-    notes: Sequence[FileNote] = ()
 
     def __init__(
         self,
@@ -117,10 +123,9 @@ class Loaded(Sequence[Any]):
         problems: Iterable[LoadError],
         beside: Sequence[Entry],
         stops: Sequence[Stop] = (),
-        notes: Iterable[FileNote] = (),
     ) -> None:
         self._listed, self._beside, self._stops = entries, beside, stops
-        self.problems, self.notes = list(problems), list(notes)
+        self.problems = list(problems)
 
     def __len__(self) -> int:
         return len(self._listed)
@@ -131,7 +136,7 @@ class Loaded(Sequence[Any]):
     def __getitem__(self, index: slice) -> Loaded: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Loaded(self._listed[index], self.problems, self._beside, self._stops, self.notes)
+            return Loaded(self._listed[index], self.problems, self._beside, self._stops)
         return self._read(self._listed[index])
 
     def __iter__(self) -> Any:

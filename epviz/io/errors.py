@@ -33,6 +33,15 @@ class LoadError(ValueError):
         return f"Cannot read {printable(self.path)}: {cause}"
 
 
+class UnreadableWarning(UserWarning):
+    """Some of several files cannot be read. The command line lists those itself."""
+
+
+def brief(text: str) -> str:
+    """A problem for a list of several: without the lines of advice that may follow its first."""
+    return text.partition("\n")[0]
+
+
 def bare(error: LoadError) -> LoadError:
     """A copy to keep. The original's traceback holds on to all that was read of the file."""
     return LoadError(error.path, error.cause)

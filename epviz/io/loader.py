@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 from epviz.io import discovery, disk
 from epviz.io.archives import Scratch, is_unpacked
 from epviz.io.catalog import Entry, FileNote, Loaded, Stop, announce
-from epviz.io.errors import LoadError, bare, reporting
+from epviz.io.errors import LoadError, UnreadableWarning, bare, brief, reporting
 from epviz.io.file_list import FileList, RunFile, needing_room
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.datasets import minari_folders
@@ -36,7 +36,7 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
     It reads `.epv` files, captures, pickles of RLlib's episodes, states and replay buffers, RLlib's
     Parquet and JSON, Minari datasets, and npz and HDF5 files of steps, also inside gzip and zip
     files. Where there are several files, those that cannot be read are listed in the result's
-    `problems`, and one warning says so. What was left out of the others is in its `notes`.
+    `problems`, and one warning says so. Another names what was left out of the others.
 
     Args:
         path: A file, a folder, a glob, or a list of those. Or a `MinariDataset`.
@@ -55,7 +55,7 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
     index = readable(partial(index_of, progress=progress, repeats=True), path)
     listed = index.chunks("NOT is_truth AND NOT is_fed" if rllib_chunks else "NOT handed_on")
     beside = [] if rllib_chunks else index.chunks("handed_on")
-    return Loaded(listed, index.problems, beside, index.stops, index.notes)
+    return Loaded(listed, index.problems, beside, index.stops)
 
 
 class _Listing(Protocol):
@@ -88,12 +88,12 @@ def readable(open_paths: Callable[[list[Any]], R], path: Any) -> R:
     if problems:
         count = f"{len(problems):,} of {len(problems) + index.files_read:,}"
         text = f"{count} files could not be read. `epviz.load(path).problems` has them all."
-        warnings.warn(text + _listed(problems), stacklevel=3)
+        warnings.warn(text + _listed(problems), UnreadableWarning, stacklevel=3)
     return index
 
 
 def _listed(problems: list[LoadError], most: int = 5) -> str:
-    lines = [f"{problem.path}: {problem.cause}" for problem in problems[:most]]
+    lines = [f"{problem.path}: {brief(problem.cause)}" for problem in problems[:most]]
     if len(problems) > most:
         lines.append(f"... and {len(problems) - most:,} more")
     return "".join(f"\n  {printable(line)}" for line in lines)

@@ -106,7 +106,7 @@ def test_every_way_of_storing_gives_the_same(path, monkeypatch, writer, is_large
         monkeypatch.setattr(hdf5_members, "BLOCK_BYTES", 32)
     loaded = load(WRITERS[writer](path, D4RL | {"next_observations": NEXT}))
     assert_steps(pickle.loads(pickle.dumps(loaded)), NEXT)
-    assert (endings(loaded), loaded.notes) == (ENDINGS, [])
+    assert endings(loaded) == ENDINGS
     assert [place_of(episode).start_seen for episode in loaded] == [False, True, True]
 
 
@@ -137,7 +137,6 @@ def test_stable_baselines_expert_data(opened):
     loaded = opened(columns | {"episode_starts": STARTS[:9], "episode_returns": [1.5, 9, 7.5]})
     assert_steps(loaded)
     assert all(episode.is_done and place_of(episode).start_seen for episode in loaded)
-    assert loaded.notes == []
 
 
 def test_rows_that_do_not_follow_on(opened):
@@ -163,7 +162,7 @@ def test_nests_infos_and_other_columns(opened):
     columns |= {"infos/qpos": NEXT, "infos/short": [1], "log_probs": -ROWS, "states": ROWS}
     with pytest.warns(UserWarning, match="Left out 'infos/short' .*; 'metadata'") as caught:
         loaded = opened(columns | {"metadata/policy/bias": ROWS, "metadata/algorithm": "SAC"})
-    assert (len(caught), caught[0].filename, len(loaded[1:].notes)) == (1, __file__, 1)
+    assert (len(caught), caught[0].filename) == (1, __file__)
     seen = loaded[1].get_observations(1)
     assert (seen["arm"]["angle"].tolist(), seen["task"]) == ([104, -4], "4")
     assert loaded[1].get_infos(1)["qpos"].tolist() == NEXT[4].tolist()

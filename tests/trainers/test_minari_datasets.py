@@ -133,7 +133,7 @@ def test_folders_and_objects_read_as_minari_reads_them(datasets, name):
     ways = [dataset, data, data.parent, *data.glob("*.hdf5")]
     for loaded in map(load, ways):
         assert_same(pickle.loads(pickle.dumps(loaded)), dataset)
-        assert (loaded.problems, loaded.notes) == ([], [])
+        assert loaded.problems == []
         assert loaded[0].observation_space == dataset.observation_space
         assert loaded[0].action_space == dataset.action_space
     assert len({load(way)[0].id_ for way in ways}) == 1

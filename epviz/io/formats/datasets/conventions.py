@@ -114,11 +114,27 @@ class Interpreter:
             last[: max(size - 1, 0)] |= self._unflagged(table, ended)
         last[size - 1] = True
         stops = np.flatnonzero(last[:size]) + 1
+        resets = truncated if self._outlasts_goals(terminated, truncated) else ended
+        is_start = np.concatenate([starts[:1], resets])
         self._allowance.spend(_EPISODE_BYTES * len(stops))
         for start, stop in zip([0, *stops.tolist()], stops.tolist(), strict=False):
-            facts = terminated[stop - 1], truncated[stop - 1]
-            facts += (ended[start - 1] if start else starts[0], is_known[stop - 1])  # type: ignore[assignment]
+            facts = terminated[stop - 1], truncated[stop - 1], is_start[start], is_known[stop - 1]
             self._layout.episodes.append((table, EpisodeRows(start, stop, *map(bool, facts))))
+
+    def _outlasts_goals(self, terminated: NDArray[np.bool_], truncated: NDArray[np.bool_]) -> bool:
+        """Whether the env seems to go on after "terminated", as D4RL's AntMaze does at its goal."""
+        repeats = np.count_nonzero(terminated[1:] & terminated[:-1])
+        periods = np.diff(np.flatnonzero(truncated))
+        if len(periods) < 2 or np.ptp(periods) or not repeats:
+            return False
+        if not terminated[np.argmax(truncated) : np.flatnonzero(truncated)[-1]].any():
+            return False
+        self._layout.notes.append(
+            f"Its timeouts come every {periods[0]:,} rows whatever terminates between them, and "
+            f"{repeats:,} terminal flags follow straight on another. The env may have gone on "
+            "without a reset. Each flag still ends an episode."
+        )
+        return True
 
     def _unflagged(self, table: StepTable, ended: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Where a time limit may have struck in a file that has no column to say so."""
@@ -263,10 +279,11 @@ class Interpreter:
 
     def _unclear(self, why: str) -> NoReturn:
         keys = members.listing(_described(self._stored), 30) or "nothing"
+        modules = sorted({"numpy", self._opener.partition(".")[0]})
         raise UnclearLayout(
             f"its layout is unknown or ambiguous: {why}. It holds {keys}.\n"
             "If these are steps, arrange them as [T, envs, ...] and say which is which:\n"
-            f"  data = {self._opener}\n  {self._call()}"
+            f"  import epviz, {', '.join(modules)}\n  data = {self._opener}\n  {self._call()}"
         )
 
     def _call(self) -> str:
@@ -274,19 +291,32 @@ class Interpreter:
         rewards = self._stored.get(self._names.get("rewards", ""))
         shape = rewards.shape if isinstance(rewards, FileArray) else ()
         index = "[:]" if math.prod(shape[1:]) > 1 else "[:][:, None]"
-        names = {"terminated": self._names.get("done"), **self._names}
-
-        def column(role: str) -> str:
-            return f"data[{names.get(role) or role.upper()!r}]{index}"
-
-        arguments = list(map(column, ("observations", "actions", "rewards", "terminated")))
-        arguments += [column("truncated") if "truncated" in names else "None"]
-        arguments += ['autoreset="same-step"']
-        if "next_observations" in names:
-            arguments += [f"next_observations={column('next_observations')}"]
+        code = {role: _code(self._stored[name], name, index) for role, name in self._names.items()}
+        terminated, truncated, done, starts = map(code.get, _FLAGS)
+        if starts and not done:
+            done = f"numpy.concatenate([{starts}[1:], 0 * {starts}[:1]])"
+        if terminated:
+            truncated = truncated or (done and f"{done} > {terminated}")
+        elif truncated:
+            code["terminated"] = f"{done} > {truncated}" if done else f"0 * {truncated}"
+        elif done:
+            code["terminated"] = done
+        roles = "observations", "actions", "rewards", "terminated"
+        arguments = [code.get(role) or _code(None, role.upper(), index) for role in roles]
+        arguments += [str(truncated), 'autoreset="same-step"']
+        if "next_observations" in code:
+            arguments += [f"next_observations={code['next_observations']}"]
         if math.prod(shape[2:]) > 1:
             arguments += [f"agents={shape[2]}"]
         return f"episodes = epviz.from_rollout({', '.join(arguments)})"
+
+
+def _code(nest: Nest, path: str, index: str) -> str:
+    """The expression for a column of `data`. A group is spelt out as a dict."""
+    if not isinstance(nest, dict):
+        return f"data[{path!r}]{index}"
+    parts = (f"{key!r}: {_code(part, f'{path}/{key}', index)}" for key, part in nest.items())
+    return f"{{{', '.join(parts)}}}"
 
 
 class UnclearLayout(ValueError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -87,9 +88,8 @@ def loaded_from(dataset: Any) -> Loaded:
     with reporting(folder):
         given = Input(folder.absolute(), str(folder))
         listed = list(dataset_entries(given, chosen)) if chosen else []
-    notes = [item.note for item in listed if isinstance(item, Noted)]
-    announce(notes, stacklevel=3)
-    return Loaded([item for item in listed if isinstance(item, Entry)], (), (), (), notes)
+    announce([item.note for item in listed if isinstance(item, Noted)], stacklevel=3)
+    return Loaded([item for item in listed if isinstance(item, Entry)], (), ())
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -245,7 +245,7 @@ def _arrow_episode(parts: Iterable[FileVersion], allowance: limits.Allowance) ->
 
 @dataclass
 class _MinariRead:
-    """Reads one episode. Users' pickles of what `load` gives name this class."""
+    """Reads one episode. Users' pickles of what `load` gives name it, and `_MinariEpisode`."""
 
     id: str
     metadata: FileVersion
@@ -268,7 +268,7 @@ class _MinariRead:
                     raise ValueError(f"it announces {own.steps:,} steps, and has {len(episode):,}")
         episode.custom_data.update(copied(facts))
         if left_out:
-            announce([FileNote(name, members.left_out_text(left_out))], stacklevel=1)
+            warnings.warn(str(FileNote(name, members.left_out_text(left_out))), stacklevel=1)
         return episode
 
     def _stored(
