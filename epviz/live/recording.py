@@ -135,6 +135,7 @@ class _Match:
     def _step(self, first: int, going: dict[int, Playthrough]) -> None:
         for _, play in self._each(first, going):
             play.choose_all(len(going) == 1)
+        self.busy_with = first + min(going)  # A vector env does not tell which of its envs raised.
         self.arena.step_together(going)
         for _, play in self._each(first, going):
             play.step_as_chosen()
