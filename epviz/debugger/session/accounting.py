@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from epviz.checks import Finding, ledger
+from epviz.checks.buffered import against_the_buffer
 from epviz.checks.coverage import is_of_other_trainer
 from epviz.checks.fed_steps import FedSteps
 from epviz.checks.ledger import Fate
@@ -20,7 +21,6 @@ from epviz.sources import EpisodeRecord
 from epviz.wording import count
 
 _UNSETTLING = "discarded-steps", "missed-reset", "autoreset", "changed-reward", "rllib-exception"
-_MISSTORED = *_UNSETTLING, "lost-transition", "changed-observation", "changed-action"
 _WORDS = {
     Fate.TRAINED: "trained on",
     Fate.DROPPED: "of a module that was not trained",
@@ -147,7 +147,7 @@ def _in_the_buffer(
         return balance
     if findings is None:
         return Balance(f"the stored steps are not checked yet{edit}", balance.balanced and None)
-    if codes := dict.fromkeys(f.code for f in findings if f.code in _MISSTORED):
+    if codes := dict.fromkeys(f.code for f in findings if f.code in against_the_buffer.codes):
         text = f"the stored steps are not what the env did ({', '.join(codes)})"
         return Balance(text + edit, False)
     return balance
