@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epviz.checks.across import Basis, RunCheck, account_of
+from epviz.checks.fed_steps import VALUE_OUTPUTS
 from epviz.checks.findings import Evidence, Finding, amount
 from epviz.checks.sightings import actors, fingerprint, rewards_of, scalars_of, table_of
 from epviz.engine.columns import Rows
@@ -27,7 +28,6 @@ Floats = NDArray[np.float64]
 MAX_STATES = 2048
 """So many last states are remembered. Envs that run side by side end episodes in between."""
 TOLERANCE = 1e-4
-_VALUES = "vf_preds", "values", "value"
 _TARGETS = "value_targets", "value_target", "returns"
 _ADVANTAGES = "advantages", "advantage"
 
@@ -216,7 +216,7 @@ def _estimates(life: AgentView, steps: range) -> tuple[Floats, Floats] | None:
         found = next((scalars_of(outputs[name], steps) for name in names if name in outputs), None)
         return found if found is not None and np.isfinite(found).all() else None
 
-    values, targets = column(_VALUES), column(_TARGETS)
+    values, targets = column(VALUE_OUTPUTS), column(_TARGETS)
     values = np.zeros(len(steps)) if values is None else values
     if targets is None and (advantages := column(_ADVANTAGES)) is not None:
         targets = advantages + values

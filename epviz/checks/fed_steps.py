@@ -13,6 +13,8 @@ from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Floats, Span, Trained
 from epviz.sources import EpisodeRecord
 
+VALUE_OUTPUTS = "vf_preds", "value", "values"
+"""The outputs that are taken for the value of an observation. The first that is there counts."""
 NOT_SEEN, PASSED_OVER = -2, -1
 
 

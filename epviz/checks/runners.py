@@ -99,6 +99,14 @@ _TOLD: dict[str, _Told] = {
         "RLlib began this episode without a reset of the env, in the middle of another episode.",
         _SET_ALL,
     ),
+    Mishap.STEPPED_ON: _Told(
+        "missed-reset",
+        "warning",
+        "The episode ended at env step {stop}, and the loop called step again with no reset. The "
+        "steps from there to the next reset were not captured.",
+        "Call reset once an episode is terminated or truncated. If the env resets itself, put the "
+        "capture inside the wrapper that does so.",
+    ),
     Mishap.LAST_OBSERVATION: _Told(
         "autoreset",
         "error",

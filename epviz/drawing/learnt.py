@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from epviz.checks.fed_steps import NOT_SEEN, FedSteps
+from epviz.checks.fed_steps import NOT_SEEN, VALUE_OUTPUTS, FedSteps
 from epviz.drawing.briefs import scalar
 from epviz.drawing.scores import Scorer, Scores
 from epviz.engine.sums import amounts
@@ -21,10 +21,8 @@ from epviz.sources import EpisodeRecord
 from epviz.trainers.habits import habits_of
 from epviz.views.advantages import gae
 
-VALUE_OUTPUTS = "vf_preds", "value", "values"
-"""The extra model outputs that are taken for the value of an observation."""
 STORED_OUTPUTS = "advantages", "value_targets"
-"""Those under which a trainer's buffer has what it computed."""
+"""The outputs under which a trainer's buffer has what it computed."""
 _PPO_DEFAULTS = 0.99, 1.0
 
 Asked = tuple[float | None, float | None]

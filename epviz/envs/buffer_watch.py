@@ -9,6 +9,8 @@ from epviz.engine.errors import Violation, violation
 from epviz.engine.values import Keys, parts_of, path_text, same
 from epviz.envs.driver import ByAgent
 
+_NO_LEAF = None, None
+
 
 class BufferWatch:
     """Watches one episode, and reports each agent's leaf once.
@@ -39,8 +41,17 @@ class BufferWatch:
                     found.append(_violation(path, leaf, env_t))
         return found
 
+    def passes(self, path: Keys, leaf: Any, kept: Any) -> bool:
+        """Takes the usual case at little cost: a new array after another. Else call `see`."""
+        before = self._last.get(path, _NO_LEAF)[0]
+        are_arrays = type(leaf) is type(before) is np.ndarray
+        if are_arrays and leaf is not before and leaf.base is before.base is None:
+            self._last[path] = leaf, kept
+            return True
+        return False
+
     def _is_reused(self, path: Keys, leaf: Any, kept: Any) -> bool:
-        before, was = self._last.get(path, (None, None))
+        before, was = self._last.get(path, _NO_LEAF)
         self._last[path] = leaf, kept
         if type(before) is not type(leaf) or path in self._reused:
             return False

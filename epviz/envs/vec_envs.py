@@ -17,6 +17,8 @@ NEXT_STEP, SAME_STEP, DISABLED = "next_step", "same_step", "disabled"
 FINAL_OBS, FINAL_INFO = "final_obs", "final_info"
 """The keys in an info under which a vector env that resets at once keeps the step's own results."""
 _TERMINAL, _TIMED_OUT = "terminal_observation", "TimeLimit.truncated"  # Stable-Baselines3's.
+_BREAK_BOUNDS = {"VecFrameStack", "NormalizeObservation"}
+"""Vector wrappers that change the observations, and leave or misplace the env's bounds."""
 _MODES = {mode.replace("_", ""): mode for mode in (NEXT_STEP, SAME_STEP, DISABLED)}
 
 
@@ -29,6 +31,25 @@ def autoreset_of(env: Any) -> str | None:
     # The attribute comes first, since Gymnasium's vector envs share one dict of metadata.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return _MODES.get(str(getattr(mode, "value", mode)).replace("_", "").lower())
+
+
+def unbounded(space: Any) -> Any:
+    """The space without the bounds of its real numbers."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return gymnasium.spaces.Dict([(key, unbounded(part)) for key, part in space.items()])
+    if isinstance(space, gymnasium.spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return gymnasium.spaces.Box(-np.inf, np.inf, space.shape, space.dtype)  # type: ignore[arg-type]
+    return space
+
+
+def _true_space(env: Any, space: Any) -> Any:
+    """The observation space, without its bounds if one of the env's layers makes them untrue."""
+    while env is not None:
+        kinds = {kind.__name__ for kind in env.__class__.__mro__}
+        if kinds & _BREAK_BOUNDS or ("VecNormalize" in kinds and env.norm_obs):
+            return unbounded(space)
+        env = getattr(env, "venv", None) if is_vec_env(env) else getattr(env, "env", None)
+    return space
 
 
 def share_of(batch: Any, index: int, space: Any = None) -> Any:
@@ -129,7 +150,7 @@ class GymnasiumVector(Vector):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self.autoreset = autoreset_of(env)
-        self.observation_space = env.single_observation_space
+        self.observation_space = _true_space(env, env.single_observation_space)
         self.action_space = env.single_action_space
         self._drawn: Any = None  # Since the last reset or step.
 
@@ -217,7 +238,8 @@ class Sb3Vector(Vector):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.observation_space = _true_space(env, env.observation_space)
+        self.action_space = env.action_space
 
     def read_reset(self, result: Any) -> tuple[Any, Any]:
         return result, self._reset_infos()

@@ -17,7 +17,7 @@ from epviz.checks.digest import (
     stamp_of,
 )
 from epviz.checks.distributions import choices_of
-from epviz.checks.fed_steps import FedSteps
+from epviz.checks.fed_steps import VALUE_OUTPUTS, FedSteps
 from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
 from epviz.engine.chunks import Chunk
@@ -34,11 +34,11 @@ MAX_SPREAD = 64
 """An observation's leaf has a column for each number up to so many, and else one of arrays."""
 
 _STORED = {
-    "value": "outputs/vf_preds",
-    "advantage": "outputs/advantages",
-    "value_target": "outputs/value_targets",
+    "value": VALUE_OUTPUTS,
+    "advantage": ("advantages",),
+    "value_target": ("value_targets",),
 }
-"""Where no Learner was seen, the outputs under which RLlib stores the same."""
+"""Where no Learner was seen, the outputs that hold the same. The first that is there counts."""
 
 STEP_COLUMNS = {
     "episode_id": TEXT,
@@ -120,7 +120,9 @@ class StepRows:
         if (choices := choices_of(life, steps)) is not None:
             before, after = choices.steps.start - steps.start, steps.stop - choices.steps.stop
             cells["entropy"] = [None] * before + choices.entropy().tolist() + [None] * after
-        cells |= {name: cells[output] for name, output in _STORED.items() if output in cells}
+        for name, keys in _STORED.items():
+            if found := [key for key in keys if f"outputs/{key}" in cells]:
+                cells[name] = cells[f"outputs/{found[0]}"]
         if fed:
             times = fed.times(life, steps).tolist()
             cells["trained"] = [None if math.isnan(n) else int(n) for n in times]

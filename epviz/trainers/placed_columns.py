@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -108,7 +109,7 @@ class PlacedColumn:
                     compares_rewards,
                     self._skipped(before, leg) if rows.start == leg.start else 0,
                     is_last and self._reset_follows(leg, after),
-                    is_last and self._ends_on_reset(leg, piece),
+                    is_last and self._ends_on_reset(leg, after, piece),
                 )
                 yield true.episode_id, piece, match
 
@@ -130,7 +131,15 @@ class PlacedColumn:
             return True
         return self._aligner.is_reset(leg.stop, leg.episode)
 
-    def _ends_on_reset(self, leg: Leg, piece: int) -> bool:
+    @cached_property
+    def _has_reset_rows(self) -> bool:
+        legs, edges = self.placement.legs, self.truth.tape.edges
+        return any(
+            leg.true_rows.stop == edges[leg.episode + 1] and self._reset_follows(leg, after)
+            for leg, after in pairwise(legs)
+        )
+
+    def _ends_on_reset(self, leg: Leg, after: Leg | None, piece: int) -> bool:
         if leg.stop != self.stored.edges[piece + 1]:
             return False
         lives, later = self.truth.lives, leg.episode + 1
@@ -141,8 +150,11 @@ class PlacedColumn:
                 own == int(self.truth.finals[p][leg.episode]) for p, own in stored.items()
             )
             return not is_true and (meets or is_first)
-        # The observations cannot be compared, but the true episodes do not meet in one.
-        if not meets or later == len(lives) or not self.truth.tape.follows[later]:
+        # The observations cannot be compared, but the true episodes do not meet in one. The next
+        # row must be the next episode's first, since a reset's row starts from the final one too.
+        if not meets or after is None or not self._are_neighbours(leg, after):
+            return False
+        if (after.start, after.shift) != (leg.stop, leg.shift) or self._has_reset_rows:
             return False
         return any(own[-1] != lives[later].seen[p][0] for p, own in lives[later - 1].seen.items())
 

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from epviz.engine.values import leaves_of, zip_leaves
+from epviz.envs.vec_envs import unbounded
 from epviz.io.catalog import Entry
 from epviz.rollouts.splitting import SAME_STEP, split
 from epviz.trainers.adapter import Adapter
@@ -48,7 +49,7 @@ def _entries(source: Any) -> Iterator[Entry]:
     normaliser = model and model.get_vec_normalize_env()
     habits = habits._replace(normalises=bool(normaliser and normaliser.norm_reward))
     # `VecNormalize` leaves the env's bounds as they are, and `VecFrameStack` reorders them.
-    space = _unbounded(buffer.observation_space)
+    space = unbounded(buffer.observation_space)
     for chunk, _, rows in split(
         **arrays, autoreset=SAME_STEP, observation_space=space, id_prefix=prefix
     ):
@@ -82,7 +83,7 @@ def _rollout(buffer: Any, model: Any) -> tuple[dict[str, Any], Habits]:
         "truncated": None,
         "outputs": outputs,
         "starts": starts[0] > 0,
-        "action_space": _unbounded(buffer.action_space),  # The env got them clipped.
+        "action_space": unbounded(buffer.action_space),  # The env got them clipped.
         "endings_known": False,
     }
     discount = float(buffer.gamma), float(buffer.gae_lambda)
@@ -136,13 +137,6 @@ def _rows(buffer: Any, stored: Any, rows: Any, space: Any) -> Any:
         stored = stored.reshape(envs, size, -1).swapaxes(0, 1)
     found = stored.reshape(size, envs, *(() if space is None else space.shape))[rows]
     return found if space is None or isinstance(space, spaces.Box) else found.astype(space.dtype)
-
-
-def _unbounded(space: Any) -> Any:
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _unbounded(part)) for key, part in space.items()])
-    is_real = isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
-    return spaces.Box(-np.inf, np.inf, space.shape, space.dtype) if is_real else space
 
 
 def _with_last(observations: Any, last: Any) -> Any:

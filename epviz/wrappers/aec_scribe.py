@@ -134,7 +134,7 @@ class AecScribe(SingleScribe):
         self._echo.answer = {}
         if self._driver is None:
             if self._has_ended:
-                self._step_on()
+                self._step_on(self._ended_log)
             return
         if self._is_move:
             self._driver.moved()

@@ -15,6 +15,7 @@ from epviz.envs.vec_envs import is_vec_env
 from epviz.envs.vmas_envs import vmas_inside
 from epviz.io.formats.capture.quotas import Limits
 from epviz.wrappers.gymnasium_wrappers import CapturedEnv, CapturedVectorEnv
+from epviz.wrappers.sb3_wrapper import CapturedVecEnv
 
 
 def capture(
@@ -62,8 +63,6 @@ def _wrapper_for(env: Any) -> Any:
             "batches to epviz.show as they are, or your loop's tensors to epviz.from_rollout."
         )
     if is_vec_env(env):
-        from epviz.wrappers.sb3_wrapper import CapturedVecEnv
-
         return CapturedVecEnv
     driver = driver_class(env)
     if issubclass(driver, AecDriver | ParallelDriver):

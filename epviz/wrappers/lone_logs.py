@@ -36,6 +36,10 @@ class LoneLog(WrappedLog):
         self.ending: LastStep | None = None
         self._latest, self._spaces = (observation, info), spaces
 
+    def watch_observation(self, returned: Any, copy: Any) -> None:
+        if not self._buffers.passes((None, "observations"), returned, copy):
+            self.watch("observations", {None: returned}, {None: copy})
+
     def take(self) -> list[Logged]:
         rows, self.rows = self.rows, []
         self.stop = self._start + len(rows)  # Ctrl-C may have come between a row and its count.

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-import signal
-import sys
 import threading
 import time
 import weakref
@@ -22,7 +19,7 @@ from epviz.engine.leaves import is_tensor, to_host
 from epviz.engine.values import map_leaves
 from epviz.envs.driver import describe
 from epviz.envs.rendering import Camera
-from epviz.io.formats.capture import writer
+from epviz.io.formats.capture import Mishap, writer
 from epviz.io.formats.capture.copies import Copier
 from epviz.io.formats.capture.interrupts import Interrupts
 from epviz.io.formats.capture.quotas import Limits
@@ -39,12 +36,21 @@ class WrappedLog(StepLog):
 
     Attributes:
         is_closed: It gets no more steps.
+        was_stepped_on: The loop went on after its end, with no reset.
     """
 
-    is_closed = False
+    is_closed = was_stepped_on = False
 
     def close(self, abandoned: bool = False, raised: str | None = None) -> None:
         self.is_closed, self._abandoned, self.raised = True, abandoned, raised
+
+    def step_on(self) -> None:
+        self.was_stepped_on = True
+        self._mishaps.append((Mishap.STEPPED_ON.value, self._length, self._length))
+
+    @property
+    def _length(self) -> int:
+        return self.stop
 
     def _has_news(self) -> bool:
         self._written = {}  # No trainer's chunks will refer to these.
@@ -122,7 +128,7 @@ class Scribe(ABC):
             require_int("iteration", iteration, least=0)
             self._iteration = int(iteration)
         if outputs is not None:
-            if not isinstance(outputs, Mapping):
+            if not isinstance(outputs, (dict, Mapping)):  # The first is far quicker to test.
                 raise TypeError(
                     'Expected the outputs as a dict, such as {"vf_preds": ...}, got '
                     f"{describe(outputs)}."
@@ -208,24 +214,31 @@ class Scribe(ABC):
             text = "leaves out outputs that were noted after a step, since it holds no such step."
             self._sink.warn("outputs", text)
         else:
-            self._merge(target, {k: map_leaves(self._on_host, v) for k, v in outputs.items()})
+            self._merge(target, {name: self._on_host(part) for name, part in outputs.items()})
 
     def _merge(self, target: dict[Any, Any], outputs: dict[Any, Any]) -> None:
         target.update(outputs)
 
     def _on_host(self, leaf: Any) -> Any:
-        """A copy, in numpy if it is another library's array."""
+        """A copy, with other libraries' arrays in numpy."""
         if is_tensor(leaf):
-            try:
-                leaf = leaf.numpy(force=True)  # One call to torch, where `to_host` makes six.
-            except TypeError:  # numpy lacks its dtype.
+            try:  # Forcing takes four calls to torch, and `to_host` six.
+                leaf = leaf.numpy(force=leaf.requires_grad or not leaf.is_cpu)
+            except (TypeError, RuntimeError):  # numpy lacks its dtype or its kind of view.
                 leaf = to_host(leaf)
         elif hasattr(leaf, "__array__"):
             leaf = leaf.__array__()
+        elif isinstance(leaf, (dict, tuple, list)):
+            return map_leaves(self._on_host, leaf)
         is_number = type(leaf) is np.ndarray and not leaf.ndim
         return self._copier.copy(leaf[()] if is_number else leaf)
 
-    def _step_on(self) -> None:
+    def _step_on(self, log: WrappedLog | None) -> None:
+        """The loop has stepped an env after its episode, of which this is the log if it is kept."""
+        if log is not None and not log.was_stepped_on:
+            log.step_on()
+            if log not in self._kept:
+                self._kept.append(log)
         self._sink.warn(
             "ended",
             "leaves out the steps that an env takes after its episode has ended. The loop did not "
@@ -276,7 +289,6 @@ class Scribe(ABC):
     def _watch_for_idling(self) -> None:
         if not self._is_watched and self._kept:
             self._is_watched = True
-            _exit_when_terminated()
             # Python waits for it on exit, in a worker process too, where `atexit` does not run.
             is_exiting = not threading.main_thread().is_alive()
             threading.Thread(target=self._write_when_idle, name="epviz", daemon=is_exiting).start()
@@ -329,19 +341,6 @@ class Capturing:
     def flush(self) -> None:
         """Writes all steps so far, so that the folder can be read at once."""
         self._scribe.flush()
-
-
-def _exit_when_terminated() -> None:
-    """A parent that exits terminates its daemon workers. They then exit in order, and so write."""
-    is_main = threading.current_thread() is threading.main_thread()
-    is_worker = is_main and multiprocessing.current_process().daemon
-    if is_worker and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _exit)
-
-
-def _exit(number: int, frame: Any) -> None:
-    signal.signal(number, signal.SIG_DFL)
-    sys.exit(128 + number)
 
 
 def _start_afresh() -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from epviz.engine.assembly import LoggedStep
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
@@ -72,6 +73,7 @@ class SingleScribe(Scribe):
         self._driver: Any = None  # Of the running episode, whether or not it is kept.
         self._log: Any = None
         self._has_ended = False
+        self._ended_log: Any = None  # That of the episode that has ended, if it is kept.
         self._sent = _NOTHING
         self._restarts = False  # Whether a step after the end is a reset.
 
@@ -105,7 +107,7 @@ class SingleScribe(Scribe):
             self._has_ended = False
             self._after_reset((result[0], result[4]))
         elif self._has_ended:
-            self._step_on()
+            self._step_on(self._ended_log)
 
     def _begin(self, key: str | None, step: EnvResult) -> None:
         if key is not None:
@@ -149,6 +151,7 @@ class SingleScribe(Scribe):
             if self._log is not None:
                 self._log.add_violations(found)
         if not driver.running:
+            self._ended_log = self._log
             self._close()
             self._has_ended = True
 
@@ -187,10 +190,10 @@ class GymnasiumScribe(SingleScribe):
         if key is not None:
             observation, info = step.observations[None], step.infos[None]
             seen, told = self._copier.copy(observation), self._copier.copy(info)
-            spaces = self._driver.space("observation", None), self._driver.space("action", None)
+            spaces = _space(self.env, "observation_space"), _space(self.env, "action_space")
             self._log = LoneLog(key, seen, told, spaces)
             self._keep(self._log)
-            self._log.watch("observations", {None: observation}, {None: seen})
+            self._log.watch_observation(observation, seen)
             self._log.watch("infos", {None: info}, {None: told})
         self._settle()
 
@@ -223,7 +226,7 @@ class GymnasiumScribe(SingleScribe):
         log.ending = flags and LastStep(seen, told, *flags)
         log.rows.append(row)
         log.stop += 1
-        log.watch("observations", {None: observation}, {None: seen})
+        log.watch_observation(observation, seen)
         if info:
             log.watch("infos", {None: info}, {None: told})
 
@@ -232,6 +235,11 @@ class GymnasiumScribe(SingleScribe):
 
     def _merge(self, target: dict[Any, Any], outputs: dict[Any, Any]) -> None:
         target.update(outputs)
+
+
+def _space(env: Any, name: str) -> Any:
+    space = getattr(env, name, None)
+    return space if isinstance(space, Space) else None
 
 
 def _goes_on(result: Any) -> bool:

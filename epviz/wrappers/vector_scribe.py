@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from epviz.engine.film import Frame
-from epviz.engine.values import leaves_of, map_leaves, same
+from epviz.engine.values import leaves_of, same
 from epviz.envs.driver import describe
 from epviz.envs.rendering import frame_of, mode_of
 from epviz.envs.vec_envs import (
@@ -43,6 +43,11 @@ class _Lane(LoneLog):
         super().__init__(key, first[0], first[1], (vector.observation_space, vector.action_space))
         self._vector, self.index, self.since = vector, index, since
         self.until: int | None = None
+
+    @property
+    def _length(self) -> int:
+        """`stop` counts only the steps that were taken off the tape."""
+        return self.stop if self.until is None else self.until - self.since
 
     def add_shot(self, position: int, frame: Frame | None) -> None:
         if frame is not None:
@@ -96,6 +101,7 @@ class VectorScribe(Scribe):
         self._tape: list[_Taped] = []
         self._offset = 0  # How many steps were taken off the tape.
         self._running: dict[int, _Lane] = {}
+        self._latest: dict[int, _Lane] = {}  # Each env's latest episode, if it is kept.
         self._unstamped: list[_Lane] = []
         self._ended: list[int] = []  # The envs that have ended, and have not been reset since.
         self._asked: list[int] = []  # Those that the present `reset` is for.
@@ -166,8 +172,9 @@ class VectorScribe(Scribe):
         if vector.autoreset == SAME_STEP:
             waiting, self._ended = ended, []
         elif vector.autoreset != NEXT_STEP and waiting:
+            for index in waiting:
+                self._step_on(self._latest.get(index))
             waiting, self._ended = [], sorted({*waiting, *ended})
-            self._step_on()
         for index in waiting:
             self._begin(index, position, batch.observations, partial(vector.first_info, batch))
 
@@ -175,13 +182,15 @@ class VectorScribe(Scribe):
         if type(batch) is np.ndarray and not batch.dtype.hasobject:
             self._copier.taken += batch.nbytes
             return batch.copy()
-        return map_leaves(self._on_host, batch)
+        return self._on_host(batch)
 
     def _begin(self, index: int, since: int, observations: Any, info_of: Any) -> None:
+        self._latest.pop(index, None)
         if (key := self._next_key()) is not None:
             seen = self._copy(self._vector.observation(observations, index))
             info = self._copier.copy(info_of(index))
             lane = self._running[index] = _Lane(key, self._vector, index, since, seen, info)
+            self._latest[index] = lane
             self._unstamped.append(lane)
             self._keep(lane)
             if lane.is_filmed:
@@ -223,7 +232,7 @@ class VectorScribe(Scribe):
     def _checked(self, outputs: Mapping[Any, Any]) -> Mapping[Any, Any]:
         size = self._vector.size
         for name, value in outputs.items():
-            if getattr(value, "shape", ())[:1] == (size,):
+            if (shape := getattr(value, "shape", ())) and shape[0] == size:
                 continue
             for part in [value] if isinstance(value, list) else leaves_of(value):
                 shape = (len(part),) if isinstance(part, list) else getattr(part, "shape", ())

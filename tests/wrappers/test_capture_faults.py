@@ -90,13 +90,15 @@ envs = AsyncVectorEnv([lambda: epviz.capture(Walk(), sys.argv[1]), lambda: own],
 envs.reset(seed=1)
 envs.step(np.ones(2, int))
 envs.step(np.ones(2, int))
+envs.close()
+own.step(0)
 raise KeyboardInterrupt
 """
 
 
-def test_a_process_and_its_workers_write_without_close(tmp_path):
+def test_workers_write_when_closed_and_a_process_without_that(tmp_path):
     command = [sys.executable, "-c", SCRIPT, str(tmp_path)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=60)
     assert b"KeyboardInterrupt" in done.stderr
     actions = sorted(account_of(episode)[1:] for episode in epviz.load(tmp_path))
-    assert actions == [[0], [1, 1], [1, 1]]
+    assert actions == [[0, 0], [1, 1], [1, 1]]

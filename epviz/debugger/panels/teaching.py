@@ -9,11 +9,12 @@ import numpy as np
 from markupsafe import Markup
 
 from epviz.checks.distributions import LOGP
+from epviz.checks.fed_steps import VALUE_OUTPUTS
 from epviz.checks.findings import is_without_rllib
 from epviz.debugger.session import Session
 from epviz.drawing.briefs import number, scalar
 from epviz.drawing.lanes import Lane
-from epviz.drawing.learnt import STORED_OUTPUTS, VALUE_OUTPUTS, Asked, Learnt, Taught
+from epviz.drawing.learnt import STORED_OUTPUTS, Asked, Learnt, Taught
 from epviz.io.trained import Trained
 from epviz.report import markup
 from epviz.report.markup import aside, bad, heading, join, muted, paragraph, tag

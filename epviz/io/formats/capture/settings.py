@@ -35,7 +35,7 @@ ByAgent = dict[AgentID, Any]
 
 
 class Mishap(StrEnum):
-    """A way in which RLlib parted from what the env did. Files hold the values."""
+    """A way in which RLlib or another loop parted from what the env did. Files hold the values."""
 
     # Why some steps reached no chunk
     ENOUGH_EPISODES = "enough-episodes"
@@ -50,6 +50,8 @@ class Mishap(StrEnum):
     # The env was reset in the step that ended its episode
     LAST_OBSERVATION = "last-observation"
     FIRST_STEP = "first-step"
+    # A loop went on stepping an env whose episode had ended
+    STEPPED_ON = "stepped-on"
 
 
 @dataclass(frozen=True)
