@@ -15,9 +15,19 @@ from epviz.engine.chunks import Chunk, as_given, as_multi_agent, pass_on_times, 
 from epviz.engine.rllib_layout.conversion import as_ours, is_episode, is_replay_buffer
 from epviz.engine.view import ChunkView
 from epviz.io.cache import Label, RunCache
-from epviz.io.catalog import Entry, Loaded, Stop, entries_in, stops_in, stored_with
+from epviz.io.catalog import (
+    Entry,
+    FileNote,
+    Loaded,
+    Stop,
+    entries_in,
+    notes_in,
+    stops_in,
+    stored_with,
+)
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.placing import placed
+from epviz.io.formats.datasets import minari_folders
 from epviz.io.loader import index_of, readable
 from epviz.io.run_map import RunMap
 from epviz.io.trained import Span, Trained
@@ -68,7 +78,7 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
         self.name = name  # Of the source, for a report.
         self._run, self._order = run, range(len(run)) if order is None else order
         self.problems, self.stops = run.problems, list(dict.fromkeys(run.stops))
-        self.cache = run.cache
+        self.notes, self.cache = list(dict.fromkeys(run.notes)), run.cache
 
     def __len__(self) -> int:
         return len(self._order)
@@ -215,6 +225,7 @@ class _Gathered(list[list[Entry]]):
     def __init__(self, source: Any) -> None:
         self.problems: list[LoadError] = []
         self.stops: list[Stop] = []
+        self.notes: list[FileNote] = []
         self.cache = RunCache()
         self._linked: set[str] = set()
         groups: dict[str, list[Entry]] = {}
@@ -241,10 +252,13 @@ class _Gathered(list[list[Entry]]):
         if is_path(source):
             index = readable(partial(index_of, repeats=True), source)
             listed, beside = index.chunks("NOT is_stray"), index.chunks("is_fed")
-            source = Loaded(listed, index.problems, beside, index.stops)
+            source = Loaded(listed, index.problems, beside, index.stops, index.notes)
+        elif minari_folders.is_dataset(source):
+            source = minari_folders.loaded_from(source)
         if isinstance(source, Loaded):
             self.problems += source.problems
             self.stops += stops_in(source)
+            self.notes += notes_in(source)
             yield from entries_in(source)
         elif adapter := next((one for one in ADAPTERS if one.knows(source)), None):
             yield from adapter.entries(source)

@@ -13,7 +13,7 @@ from epviz.engine.errors import AgentID
 from epviz.engine.sums import amounts
 from epviz.engine.view import AgentView, ChunkView, End, Values
 from epviz.io.trained import Flags, Floats
-from epviz.rollouts.places import STAND_IN, place_of
+from epviz.rollouts.places import place_of
 from epviz.sources import EpisodeRecord
 from epviz.trainers.habits import habits_of
 from epviz.trainers.matches import Match, Pairing, Recoding
@@ -77,8 +77,7 @@ class _Held(NamedTuple):
         """Whether the piece says what the last of the steps led to."""
         if not self.ends_piece:
             return not self.ends_truth
-        info = self.stored.infos[self.stored.steps.stop]
-        return not (isinstance(info, dict) and STAND_IN.keys() <= info.keys())
+        return not self.stored.is_stand_in(self.stored.steps.stop)
 
 
 @finds(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 from epviz.engine.chunks import Chunk
 from epviz.engine.errors import AgentID
-from epviz.engine.view import AgentView, ChunkView, Provenance
+from epviz.engine.view import AgentView, ChunkView
 from epviz.io.formats.capture import settings_of
 from epviz.io.trained import Trained
-from epviz.rollouts.places import place_of
+from epviz.rollouts.places import DATASET, place_of
 from epviz.trainers.matches import Pairing
 from epviz.views.view_sets import ViewSet
 
@@ -31,9 +30,6 @@ KEEP_WHOLE = f"Keep episodes whole with {WHOLE_EPISODES}."
 ONE_LEARNER = "Use config.learners(num_learners=1), or 0, so that no chunk is sliced."
 AFTER_WARM_UP = "After sample(random_actions=True), start anew with sample(force_reset=True)."
 JOIN_EARLIER = "Give the newcomer its first observation a step before the last agent ends."
-# A Minari episode lies in no rollout, so only its id says where it is from.
-_MINARI_ID = re.compile(r"@[0-9a-f]{8}/episode_\d+$")
-_FROM_A_DATASET = Provenance.IMPORTED, Provenance.CUT, Provenance.SLICED
 ONE_COPY = "Keep one copy of these steps, since training on all of them counts them again."
 
 
@@ -225,10 +221,10 @@ def is_out_of_step(report: Report) -> bool:
 
 def is_without_rllib(chunk: Chunk) -> bool:
     """Whether it is known to come from another trainer, so that RLlib's settings are no fix."""
-    if place_of(chunk) is not None or settings_of(chunk).trainer_unknown:
+    is_others = place_of(chunk) is not None or DATASET in chunk.custom_data
+    if is_others or settings_of(chunk).trainer_unknown:
         return not ChunkView(chunk).provenance.replayed
-    is_minaris = _MINARI_ID.search(str(chunk.id_)) is not None
-    return is_minaris and ChunkView(chunk).provenance in _FROM_A_DATASET
+    return False
 
 
 def is_rllibs(chunk: ChunkView) -> bool:

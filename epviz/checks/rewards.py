@@ -24,6 +24,7 @@ from epviz.checks.model_inputs import enough_lookback
 from epviz.checks.runners import code_of
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView, Ints, lives_of
+from epviz.rollouts.places import place_of
 from epviz.wording import named, sentence
 
 # The fix for each cause of a lost transition.
@@ -208,6 +209,8 @@ def _orphans(episode: Evidence, report: Report, agent: AgentID, account: Account
     early = account.env_t <= next((t.env_t(t.held.start) for t in lives if t.held), np.inf)
     # A record that starts midway cannot tell a newcomer from an agent that was already waiting.
     from_the_start = episode.own[0].start <= 0 or not lives[0].held.start
+    if place := place_of(episode.own[0].episode):
+        from_the_start &= place.start_seen
     for chosen, when, fix in (
         (
             orphaned & early & from_the_start,

@@ -202,7 +202,7 @@ def _track(own: AgentColumns) -> Track:
     """An agent's columns, not yet stamped."""
     track = Track(own.episode_id, own.module_id)
     track.observations = column_of(own.observations)
-    track.infos = infos_column(own.infos, len(own.observations))
+    track.infos = infos_column(own.infos, len(track.observations))
     track.actions, track.rewards = column_of(own.actions), column_of(own.rewards)
     track.extras = {key: column_of(values) for key, values in own.outputs.items()}
     return track

@@ -24,13 +24,17 @@ PAST = 128
 """How many earlier observation times a chunk remembers, to say which lookback would reach them."""
 
 
+STAND_IN = {"stand_in": "The rollout lacks this observation, so the one before it is repeated."}
+"""The info of a last observation that was not seen."""
+
+
 class End(NamedTuple):
     """How an agent finished. Both flags are False when an import does not say."""
 
     env_t: int
     terminated: bool
     truncated: bool
-    repeated: bool = False  # Terminated while waiting: the last observation is a repeat.
+    repeated: bool = False  # The last observation is a repeat: it was waiting, or it is a stand-in.
     named: bool = False  # Truncated by its own flag as well as by "__all__". RLlib minds that.
 
 

@@ -28,7 +28,7 @@ from epviz.engine.mappings import Thawed
 from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.sums import amounts, total
-from epviz.engine.track import End, Hanging, Track
+from epviz.engine.track import STAND_IN, End, Hanging, Track
 from epviz.engine.values import on_host
 from epviz.engine.window import Provenance
 
@@ -327,6 +327,11 @@ class AgentView:
     def step_at(self, env_t: int) -> int | None:
         """The agent step of the observation made at `env_t`."""
         return self._step(self._track.row_at(env_t))
+
+    def is_stand_in(self, agent_t: int) -> bool:
+        """Whether an observation only repeats the one before it, since the source lacked it."""
+        info = self.infos[agent_t]
+        return isinstance(info, dict) and STAND_IN.items() <= info.items()
 
     def last_step_by(self, env_t: int) -> int | None:
         """The agent step of the last held observation at or before `env_t`."""

@@ -116,6 +116,7 @@ class Loaded(Sequence[Any]):
     """
 
     _stops: Sequence[Stop] = ()
+    _notes: Sequence[FileNote] = ()
 
     def __init__(
         self,
@@ -123,9 +124,10 @@ class Loaded(Sequence[Any]):
         problems: Iterable[LoadError],
         beside: Sequence[Entry],
         stops: Sequence[Stop] = (),
+        notes: Sequence[FileNote] = (),
     ) -> None:
         self._listed, self._beside, self._stops = entries, beside, stops
-        self.problems = list(problems)
+        self.problems, self._notes = list(problems), notes
 
     def __len__(self) -> int:
         return len(self._listed)
@@ -136,7 +138,8 @@ class Loaded(Sequence[Any]):
     def __getitem__(self, index: slice) -> Loaded: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Loaded(self._listed[index], self.problems, self._beside, self._stops)
+            listed = self._listed[index]
+            return Loaded(listed, self.problems, self._beside, self._stops, self._notes)
         return self._read(self._listed[index])
 
     def __iter__(self) -> Any:
@@ -199,3 +202,7 @@ def stored_with(loaded: Loaded, episode_id: str) -> list[Entry]:
 
 def stops_in(loaded: Loaded) -> Sequence[Stop]:
     return loaded._stops
+
+
+def notes_in(loaded: Loaded) -> Sequence[FileNote]:
+    return loaded._notes

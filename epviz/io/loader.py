@@ -55,7 +55,7 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
     index = readable(partial(index_of, progress=progress, repeats=True), path)
     listed = index.chunks("NOT is_truth AND NOT is_fed" if rllib_chunks else "NOT handed_on")
     beside = [] if rllib_chunks else index.chunks("handed_on")
-    return Loaded(listed, index.problems, beside, index.stops)
+    return Loaded(listed, index.problems, beside, index.stops, index.notes)
 
 
 class _Listing(Protocol):

@@ -69,7 +69,8 @@ class RunMap:
         remarks = [each for _, each in sorted(self._tracer.remarks.items())]
         self.problems = self._files.problems + [p for each in remarks for p in each.problems]
         self.stops = [stop for each in remarks for stop in each.stops]
-        announce([note for each in remarks for note in each.notes], stacklevel=5)
+        self.notes = [note for each in remarks for note in each.notes]
+        announce(self.notes, stacklevel=5)
         self.files_read = self._files.count + sum(each.files_read - 1 for each in remarks)
         self.kept: list[Any] = self._tracer.indexes
         self._recent: deque[Index] = deque(maxlen=4)

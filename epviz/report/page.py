@@ -193,6 +193,7 @@ def write_run(
     sentence += " The capture does not hold the whole run." * bool(stops)
     misfit = next((misfit_text(one) for one in checked if one.misfit is not None), None)
     notes = [f"Source: {episodes.name}.", sentence, *stops[:20], *map(str, problems[:20])]
+    notes += map(str, episodes.notes[:20])
     head = join(findings_table(run, chosen.trial), evidence(run, chosen.trial))
     overview = tag("div", "epviz-wrong", head)
     if len(episodes) > 1:

@@ -12,11 +12,11 @@ from epviz.engine import leaves
 from epviz.engine.bulk_episodes import Life, Stock, Strand
 from epviz.engine.errors import Violation, violation
 from epviz.engine.leaves import Array, Device
+from epviz.engine.track import STAND_IN, End
 from epviz.engine.values import leaves_of, map_leaves, zip_leaves
-from epviz.engine.view import End
 from epviz.rollouts.boundaries import Cells, Extents, MaskIndex, by_cell
+from epviz.rollouts.continuity import jumps_of
 from epviz.rollouts.layouts import AgentGroup, Mask, gathered
-from epviz.rollouts.places import STAND_IN
 
 
 class Lifespans:
@@ -159,13 +159,40 @@ class Lifespans:
             spots, first = marks.at[starts[life] : stops[life]], int(self._first[life])
             data = {"env_t": spots + 1 - first}
             if group.paid is not None:
-                data["reward"] = leaves.to_host(gathered(group.rewards, self._reward_index(spots)))
+                data["reward"] = _on_host(self._reward_index(spots), group.rewards)
             problem = (
-                f"acts or is paid in {len(spots)} of the rollout's rows after it finished at env "
-                f"step {self._last[life] + 1 - first}. Those rows are set aside."
+                f"it acts or is paid in {len(spots)} of the rollout's rows after it finished at "
+                f"env step {self._last[life] + 1 - first}. Those rows are set aside."
             )
             agent, env_t = group.roles[self.agent[life]].agent_id, int(spots[0]) + 1 - first
             yield int(self.episode[life]), violation("after-done", agent, env_t, problem, data)
+
+    def mismatches(self, lone: bool) -> Iterator[tuple[int, Violation]]:
+        """By episode, where an agent acts on another observation than its last action led to."""
+        group, acted = self.group, self.group.acted
+        if group.next_observations is None:
+            return
+        jumps = np.zeros(self.shape, bool)
+        jumps[:-1] = jumps_of(group) & acted[:-1] & acted[1:]
+        marks = MaskIndex(by_cell(jumps))
+        starts, stops = marks.rank(self._joined), marks.rank(self._last)
+        for life in np.flatnonzero(starts < stops):
+            spots = marks.at[starts[life] : stops[life]]
+            rows, envs, _ = at = self._index(spots)
+            lost = map_leaves(partial(_on_host, at), group.next_observations)
+            problem = (
+                f"the next observation in row {rows[0]:,} of env {envs[0]} is not the observation "
+                f"in row {rows[0] + 1:,}, and no flag ends the episode between them."
+            )
+            data = {"rows": rows, "next_observations": lost}
+            agent, env_t = group.roles[self.agent[life]].agent_id, spots[0] + 1 - self._first[life]
+            who = None if lone else agent
+            found = violation("observation-mismatch", who, int(env_t), problem, data)
+            yield int(self.episode[life]), found
+
+
+def _on_host(index: tuple[Cells, ...], leaf: Array) -> Any:
+    return leaves.to_host(gathered(leaf, index))
 
 
 def _spans(marks: MaskIndex, starts: Cells, stops: Cells) -> tuple[Cells, Cells]:
@@ -197,7 +224,7 @@ def _infos(nest: Any, index: tuple[Cells, ...], unseen: Cells) -> list[Any]:
             return [dict(zip(part, one, strict=True)) for one in values]
         if isinstance(part, tuple):
             return list(zip(*map(each, part), strict=True))
-        taken = leaves.to_host(gathered(part, (np.minimum(row, rows - 1), env, agent)))
+        taken = _on_host((np.minimum(row, rows - 1), env, agent), part)
         return list(leaves.read_only(taken) if taken.ndim > 1 else taken.tolist())
 
     infos = each(nest)

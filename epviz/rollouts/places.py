@@ -9,8 +9,9 @@ from epviz.engine.chunks import Chunk
 PLACE = "epviz_rollout"
 """The key in `custom_data`. It holds a plain dict, which opens without this module."""
 
-STAND_IN = {"stand_in": "The rollout lacks this observation, so the one before it is repeated."}
-"""The info of a last observation that was not seen."""
+DATASET = "epviz_dataset"
+"""The key for an episode that a dataset holds whole, and that so lies in no rollout. Its dict has
+the "format", and under "left_out" a sentence about any members that could not be kept."""
 
 
 class RolloutPlace(NamedTuple):
@@ -31,3 +32,9 @@ def place_of(chunk: Chunk) -> RolloutPlace | None:
     if not isinstance(stored, dict) or not stored.keys() >= set(RolloutPlace._fields):
         return None
     return RolloutPlace._make(stored[name] for name in RolloutPlace._fields)
+
+
+def left_out_of(chunk: Chunk) -> str:
+    """What a dataset held of an episode that could not be kept, as a sentence, if anything."""
+    stored = chunk.custom_data.get(DATASET)
+    return str(stored.get("left_out", "")) if isinstance(stored, dict) else ""

@@ -35,9 +35,6 @@ class RolloutPiece(NamedTuple):
     rows: range
 
 
-Piece = RolloutPiece
-
-
 def from_rollout(
     observations: Any,
     actions: Any,
@@ -72,6 +69,7 @@ def from_rollout(
             Gymnasium 1.x. "same-step" if that row is the next episode's first step.
         next_observations: What each step led to, before any reset. Where an episode's last
             observation is in neither argument, the one before it stands in, and its info says so.
+            A row that the next one does not start from, with no flag between, is a violation.
         agents: The agents' ids, or their number. It makes the episodes multi-agent ones.
         active: Flags for who acted. An agent that does not is waiting, dead or yet to join.
         outputs: The policy's outputs by name, such as "action_logp", "vf_preds" or "advantages".
@@ -137,6 +135,7 @@ def split(
         starts: It may be `[T, envs]`. An episode with no flag before such a row stays unfinished.
         infos: A dict of arrays, or an array of dicts, with a row for each row of `observations`.
         breaks: `[T, envs]` flags for rows that neither follow the row before nor are known starts.
+            Without it, a row that does not start from the next observation before is reported.
         id_prefix: The rollout's id, from which those of its episodes are made. By default random.
         endings_known: False if `terminated` only means "done".
     """
@@ -164,7 +163,8 @@ def split(
         axes.env_flags("breaks", breaks),
         axes.env_flags("done_before", done_before),
     )
-    return split_groups([group], edges, autoreset, agents is None, id_prefix, endings_known)
+    lone, chained = agents is None, breaks is None
+    return split_groups([group], edges, autoreset, lone, id_prefix, endings_known, chained)
 
 
 def split_groups(
@@ -174,8 +174,14 @@ def split_groups(
     lone: bool,
     id_prefix: str | None = None,
     endings_known: bool = True,
+    chained: bool = False,
 ) -> list[RolloutPiece]:
-    """The same for several groups of agents in the same envs. `lone` is one agent with no id."""
+    """The same for several groups of agents in the same envs.
+
+    Args:
+        lone: It is one agent with no id.
+        chained: The caller takes each row to follow from the one before, and has not checked that.
+    """
     mode, device = _mode(autoreset), device_among(groups)
     if not edges.starts.size:
         return []
@@ -215,7 +221,9 @@ def split_groups(
         place = rollout, env, row, mode, *facts, endings_known
         chunk.custom_data[PLACE] = dict(zip(RolloutPlace._fields, place, strict=True))
         pieces.append(RolloutPiece(chunk, env, range(row, row + size)))
-    for episode, problem in chain(*(s.after_done() for s in spans), _busy_resets(groups, extents)):
+    problems = [_busy_resets(groups, extents), *(span.after_done() for span in spans)]
+    problems += (span.mismatches(lone) for span in spans if chained)
+    for episode, problem in chain(*problems):
         note_violations(chunks[episode], [problem])
     return pieces
 

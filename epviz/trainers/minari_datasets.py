@@ -1,4 +1,4 @@
-"""Minari's datasets, and the episodes that they give, as sources."""
+"""The episodes that a Minari dataset gives. The dataset itself is read from its folder."""
 
 from __future__ import annotations
 
@@ -10,22 +10,18 @@ from typing import Any
 import numpy as np
 
 from epviz.engine import leaves
-from epviz.io.catalog import Entry, FileNote, announce, entries_in
+from epviz.io.catalog import Entry, FileNote, announce
 from epviz.io.disk import fingerprint
-from epviz.io.formats.datasets import members, minari_folders
+from epviz.io.formats.datasets import members
 from epviz.io.formats.datasets.minari_episodes import COLUMNS, episode_from
 from epviz.trainers.adapter import Adapter
 
 
 def _knows(source: Any) -> bool:
-    episode = getattr(sys.modules.get("minari"), "EpisodeData", ())
-    return minari_folders.is_dataset(source) or isinstance(source, episode)
+    return isinstance(source, getattr(sys.modules.get("minari"), "EpisodeData", ()))
 
 
 def _entries(source: Any) -> Iterator[Entry]:
-    if minari_folders.is_dataset(source):
-        yield from entries_in(minari_folders.loaded_from(source))
-        return
     stored = {name: getattr(source, name) for name in COLUMNS} | {"infos": source.infos or {}}
     columns = members.mapped(_array, stored)
     # It does not know its dataset, and every dataset numbers its episodes from 0.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -21,6 +22,11 @@ from epviz.wording import named
 ValueFn = Callable[[Any], Any]
 _LEAST_WEIGHT = 1e-200  # Times any float32, it is still a normal float64.
 _MOST_WEIGHTS = 4096
+
+_FROM_A_STAND_IN = (
+    "The rollout lacks the observation after an agent's last step, so its advantages are "
+    "bootstrapped from the observation before. Pass `next_observations` to `from_rollout`."
+)
 
 
 def advantages(
@@ -47,6 +53,8 @@ def advantages(
     for agent in ChunkView(as_ours(chunk)).agents.values():
         if steps := agent.steps:
             terminated = agent.end is not None and agent.end.terminated
+            if not terminated and agent.is_stand_in(steps.stop):
+                warnings.warn(_FROM_A_STAND_IN, stacklevel=2)
             function: Any = _of_module(value_fn, agent) if by_module else value_fn
             values = _values(agent, function, steps.start, steps.stop + (not terminated))
             rewards = _rewards(agent, steps)

@@ -11,9 +11,10 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 import epviz
+from epviz.engine.track import STAND_IN
 from epviz.engine.values import map_leaves, same
 from epviz.engine.view import ChunkView
-from epviz.rollouts.places import STAND_IN, place_of
+from epviz.rollouts.places import place_of
 from epviz.rollouts.splitting import split
 
 MODES = {"next-step": AutoresetMode.NEXT_STEP, "same-step": AutoresetMode.SAME_STEP}
@@ -212,7 +213,7 @@ def test_no_flags_can_lose_a_reward():
         lone([1], [0], "next-step", done_before=True)
     for seed in range(150):
         episodes, total = noise(seed)
-        aside = sum(np.sum(v.data["reward"]) for one in episodes for v in one.violations)
+        aside = sum(np.sum(v.data.get("reward", 0)) for one in episodes for v in one.violations)
         assert sum(ChunkView(one).paid() for one in episodes) + aside == total, seed
         for episode in episodes:
             episode.validate()

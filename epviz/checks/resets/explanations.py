@@ -72,6 +72,9 @@ _COSTS = {
     "done": "An episode that was only truncated would have its last value bootstrapped from it.",
 }
 _STEPS = {Spot.SECOND_LAST: "last step but one", Spot.LAST: "last step", Spot.FIRST: "first step"}
+_OR_TRANSITION = "Each first step pays 0, so it may instead be that step which is the reset."
+_BLANK = "Each final observation is all zeros, which looks like a placeholder."
+_ONE_BY_ONE = "In TorchRL, use a SerialEnv or ParallelEnv of single GymEnvs in place of num_envs."
 _KEEP_FLAGS = (
     "Store both `terminated` and `truncated` at every step, and store copies of them, since an env "
     "may write into the same arrays again."
@@ -87,10 +90,15 @@ def of_seams(suspicion: Suspicion, basis: Basis, ending: str | None) -> Finding:
         if suspicion.is_fixed:
             excuse = "An env with a fixed start that is also its goal is correct to look so."
     parts = claim.format(is_=verbs[0], are=verbs[1]) + ".", _signs(suspicion), cost
-    message = " ".join(parts if is_proved else (*parts, excuse))
+    message, fix = " ".join(parts if is_proved else (*parts, excuse)), _FIXES[bug]
+    if suspicion.may_be_transition:
+        message += f" {_OR_TRANSITION}"
+        fix += f" Or else: {_FIXES[ResetBug.AS_TRANSITION]}"
+    if suspicion.is_blank:
+        message, fix = f"{message} {_BLANK}", f"{fix} {_ONE_BY_ONE}"
     severity: Severity = "error" if is_proved else "warning"
     topic = ending if bug is ResetBug.AS_FINAL else None
-    return basis.finding("autoreset", severity, message, _FIXES[bug], bug.value, topic or "")
+    return basis.finding("autoreset", severity, message, fix, bug.value, topic or "")
 
 
 def _signs(suspicion: Suspicion) -> str:

@@ -20,6 +20,7 @@ WIDTH = 12
 HEAD, TAIL = 3, 4
 """So many of the first and of the last observations are kept."""
 MAX_LEAPS = 8
+_MIN_MOVES = 8
 _BLOCK = 256
 _MAX_STEPS = 50_000
 _PACKED = Provenance.RLLIB_CUT, Provenance.RLLIB_SLICE
@@ -49,6 +50,7 @@ class Outline(NamedTuple):
     points: bytes  # The sketches of the head and the tail, and the size of a usual step.
     unpaid: tuple[bool, int, bool]  # The first step, how many in between, and the last.
     leaps: Leaps
+    is_blank: bool  # Its final observation is all zeros, and was taken for none.
 
     @property
     def width(self) -> int:
@@ -77,12 +79,12 @@ def sizes(changes: Floats, usual: Floats) -> Floats:
 
 
 def outline_of(episode: Evidence) -> Outline | None:
-    """None for what epviz saw an env do itself, and for an episode in several chunks."""
+    """None for what epviz or RLlib got from an env itself, and for an episode in several chunks."""
     head, tail = episode.own[0], episode.own[-1]
     place = place_of(head.episode)
     is_rows = place is not None or head.provenance is Provenance.IMPORTED
     # RLlib's offline files may hold whole single-agent episodes, too.
-    is_packed = head.provenance in _PACKED and list(head.agents) == [LONE_AGENT]
+    is_packed = head.provenance in _PACKED and _is_made_by_hand(head)
     if episode.own_settings[0].captured or not (is_rows or is_packed) or (place and head.start):
         return None
     if head is not tail or not (lives := _in_step(episode)):
@@ -103,7 +105,12 @@ def outline_of(episode: Evidence) -> Outline | None:
             end = path if body is shown else _sketch(_seen(lives, shown[-TAIL:]))
     except ValueError:  # The observations are no numbers, or their shape changes.
         return None
-    moves = np.abs(np.diff(path, axis=0))
+    # A library that cannot get at the final observation may leave zeros, as TorchRL does.
+    is_blank = bool(has_final and ending and not end[-1].any() and path[0].any())
+    is_blank &= path.shape[1] > 1 and not (place and place.autoreset == "next-step")
+    if is_blank:
+        has_final, shown, path, end = False, shown[:-1], path[: len(shown) - 1], end[:-1]
+    moves = np.abs(path[1:] - path[:-1])
     inner = moves[1:-1] if len(moves) > 2 else moves
     usual = inner.mean(0) if len(inner) else np.zeros(path.shape[1])
     edges = path.take(range(HEAD), 0, mode="clip")
@@ -116,6 +123,7 @@ def outline_of(episode: Evidence) -> Outline | None:
         fingerprint(opening, at) if at < _BLOCK else fingerprint(_seen(lives, shown[at : at + 1]))
         for at in (0, (len(shown) - 1) // 2, len(shown) - 1)
     )
+    may_merge = is_rows and len(moves) >= _MIN_MOVES
     start = head.start if place is None else place.first_row
     return Outline(
         place and (place.rollout, place.env),
@@ -130,8 +138,15 @@ def outline_of(episode: Evidence) -> Outline | None:
         bool(np.abs(path[0] - path[0].round(3)).max() > 1e-5),
         _packed(np.vstack([edges, closing, usual])),
         (bool(unpaid[0]), int(unpaid[1:-1].sum()), bool(unpaid[-1])),
-        _leaps(life, path, sizes(moves, usual), unpaid) if is_rows else Leaps(),
+        _leaps(life, path, sizes(moves, usual), unpaid) if may_merge else Leaps(),
+        is_blank,
     )
+
+
+def _is_made_by_hand(chunk: ChunkView) -> bool:
+    """RLlib's env runners do their own resetting, and mark each step with the weights' version."""
+    lives = chunk.agents
+    return list(lives) == [LONE_AGENT] and "weights_seq_no" not in lives[LONE_AGENT].outputs
 
 
 def _ending(chunk: ChunkView) -> str | None:
@@ -177,8 +192,6 @@ def _leaps(life: AgentView, path: Floats, moved: Floats, unpaid: NDArray[np.bool
 
     A reset that is stored as a step pays 0, and one that is not breaks the chain of observations.
     """
-    if len(moved) < 8:
-        return Leaps()
     around = np.maximum.reduce([moved[:-4], moved[1:-3], moved[3:-1], moved[4:]])
     own = moved[2:-2]
     # On a grid, a usual move stands out among steps that go nowhere. So it has to be rare too.

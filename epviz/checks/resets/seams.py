@@ -57,6 +57,8 @@ class Suspicion(NamedTuple):
     spot: Spot | None = None  # Where the observations were seen to jump.
     is_unpaid: bool = False  # The step in question pays 0, which others rarely do.
     is_proved: bool = False
+    may_be_transition: bool = False  # No step stands out, and each first one pays 0.
+    is_blank: bool = False  # Each episode before it has zeros for its final observation.
 
     @property
     def is_at_start(self) -> bool:
@@ -150,7 +152,8 @@ def suspicion_of(seams: Sequence[Seam], openers: Sequence[Outline]) -> Suspicion
         bits = surprise(len(chained), len(seams), (chance * len(seams) + 0.25) / (len(seams) + 1))
         fine = {seam.after.first for seam in chained if seam.after.is_fine and not seam.is_chance}
         return _of_chained(_Signs(chained), bits + FINE * min(len(fine), 2))
-    return _of_unchained(_Signs(seams), openers)
+    found = _of_unchained(_Signs(seams), openers)
+    return found and found._replace(is_blank=all(seam.before.is_blank for seam in seams))
 
 
 def _of_chained(signs: _Signs, bits: float) -> Suspicion | None:
@@ -161,6 +164,7 @@ def _of_chained(signs: _Signs, bits: float) -> Suspicion | None:
     if (spot is None and signs.is_smooth) or bits + jump + (first or 0) < ENOUGH:
         return None
     is_sure = bits + jump >= PROOF and jump >= ENOUGH and distinct >= MIN_DISTINCT
+    is_sure &= before.column is not None  # Otherwise it is a guess that they are neighbours.
     found = Suspicion(ResetBug.AS_FINAL, True, distinct == 1, spot)
     if spot is Spot.FIRST or (spot is None and first):
         if first is None or before.declared == "next-step":
@@ -172,6 +176,8 @@ def _of_chained(signs: _Signs, bits: float) -> Suspicion | None:
         return found._replace(bug=ResetBug.LATE, is_unpaid=spot is Spot.LAST)
     if not before.has_final:
         return found._replace(bug=ResetBug.LATE) if spot else None
+    if spot is None and first is not None and distinct > 1:
+        return found._replace(may_be_transition=True)
     return found._replace(is_proved=is_sure and before.ending == "truncated")
 
 

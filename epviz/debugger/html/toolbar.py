@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -35,7 +36,8 @@ def toolbar(session: Session) -> Markup:
     episodes = session.whole.episodes
     others = session.state.others if session.has_episode else None
     rows = [_of_run(session)] if session.on_run else [_browsing(session), _editing(session)]
-    return join(rows, _checking(session), _problems(episodes), _stops(episodes, others))
+    about_files = _problems(episodes), _file_notes(episodes), _stops(episodes, others)
+    return join(rows, _checking(session), about_files)
 
 
 def _switch(session: Session) -> Markup:
@@ -231,10 +233,22 @@ def _editing(session: Session) -> Markup:
 def _problems(episodes: Episodes) -> Markup:
     if not (problems := episodes.problems):
         return Markup()
-    lines = [str(problem) for problem in problems[:MAX_PROBLEMS]]
-    lines += [f"… and {len(problems) - MAX_PROBLEMS:,} more"] if problems[MAX_PROBLEMS:] else []
     title = f"{count(len(problems), 'file')} could not be read"
-    return tag("div", "epviz-error", markup.fold("problems", title, "\n".join(lines)))
+    return tag("div", "epviz-error", markup.fold("problems", title, "\n".join(_first(problems))))
+
+
+def _file_notes(episodes: Episodes) -> Markup:
+    if not (notes := episodes.notes):
+        return Markup()
+    title = f"{count(len(notes), 'note')} on how the files were read"
+    return tag(
+        "div", "epviz-note", markup.fold("notes", title, map(markup.paragraph, _first(notes)))
+    )
+
+
+def _first(remarks: Sequence[object]) -> list[str]:
+    rest = len(remarks[MAX_PROBLEMS:])
+    return [*map(str, remarks[:MAX_PROBLEMS]), *[f"… and {rest:,} more"] * bool(rest)]
 
 
 def _stops(episodes: Episodes, others: Episodes | None) -> Markup:

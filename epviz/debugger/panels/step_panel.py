@@ -20,7 +20,7 @@ from epviz.engine.values import Keys, path_text
 from epviz.engine.view import AgentView
 from epviz.report import markup
 from epviz.report.markup import bold, guarded, heading, join, muted, tag
-from epviz.rollouts.places import place_of
+from epviz.rollouts.places import left_out_of, place_of
 from epviz.wording import count
 
 MAX_PARTS = 12
@@ -63,6 +63,8 @@ def render(session: Session) -> Markup:
             "RLlib dropped this observation from the chunk, and kept only its time."
         )
         history = Markup()
+    elif life.is_stand_in(agent_t):
+        observation, history = muted("Not seen. The one before it stands in."), Markup()
     else:
         observation = _tree("The observation", lambda: life.observations[agent_t], pages, _link)
         followed = session.choices(_Followed).path
@@ -90,7 +92,7 @@ def _history(life: AgentView, agent_t: int, env_t: int, followed: str) -> Markup
     )
     reach = max(2, min(HISTORY_STEPS, HISTORY_ELEMENTS // leaves[path].size) // 2)
     first = max(agent_t - reach, min(life.shown.start, agent_t))
-    steps = range(first, min(agent_t + reach + 1, life.held.stop))
+    steps = range(first, min(agent_t + reach + 1, life.held.stop - life.is_stand_in(life.held[-1])))
     series = {
         life.env_t(step): leaf.ravel()
         for step in steps
@@ -151,7 +153,8 @@ def _notes(lane: Lane, agent_t: int | None, env_t: int) -> Iterator[str]:
         flags = [flag for flag in ("terminated", "truncated") if getattr(end, flag)]
         if (place := place_of(life.episode)) and not place.ending_known:
             flags = []
-        repeat = " It was waiting, so its last observation is repeated." if end.repeated else ""
+        waited = end.repeated and not life.is_stand_in(life.held[-1])
+        repeat = " It was waiting, so its last observation is repeated." if waited else ""
         yield f"{name} is {' and '.join(flags) or 'done'} here.{repeat}"
 
 
@@ -179,6 +182,8 @@ def _outcome(life: AgentView, agent_t: int, env_t: int, pages: Pages) -> Iterato
         yield heading("Infos", "none")
     else:
         yield heading("Infos") + _tree("The infos", lambda: info, pages)
+    if left_out := left_out_of(life.episode):
+        yield markup.aside(left_out)
 
 
 def _exact(reward: Any) -> str:

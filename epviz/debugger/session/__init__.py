@@ -275,7 +275,7 @@ class Session:
             return target
         state, section, error = self.state, self._section(), self.diagnosis.error
         notes = [f"Source: {state.episodes.name}.", self.balance.text]
-        notes += map(str, state.episodes.stops)
+        notes += map(str, (*state.episodes.stops, *state.episodes.notes[:20]))
         notes += [] if error is None else [f"It could not be checked: {error}"]
         page.write(target, [section], notes)
         return target

@@ -66,7 +66,9 @@ class Marks:
                     then = "no action yet"
                 else:
                     then = "final, repeated" if life.end.repeated else "final"
-                if sees:
+                if agent_t not in acted and life.is_stand_in(agent_t):
+                    then = f"observation not seen; {then.removesuffix(', repeated')}"
+                elif sees:
                     then = f"sees {brief(observations[agent_t], 120)}; {then}"
                 kind = "lookback" if env_t < edge and agent_t < own.start else "observation"
                 facts = row.name, agent_t, then

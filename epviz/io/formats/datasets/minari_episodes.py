@@ -18,7 +18,16 @@ from epviz.engine.chunks import note_violations, set_provenance
 from epviz.engine.errors import violation
 from epviz.engine.view import Provenance
 from epviz.io import limits
-from epviz.io.formats.datasets.members import Nest, by_row, flags, named_leaves, numbers, with_rows
+from epviz.io.formats.datasets.members import (
+    Nest,
+    by_row,
+    flags,
+    left_out_text,
+    named_leaves,
+    numbers,
+    with_rows,
+)
+from epviz.rollouts.places import DATASET
 
 COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 _JPEG = b"\xff\xd8\xff"
@@ -147,6 +156,8 @@ def episode_from(
         len_lookback_buffer=0,
     )
     set_provenance(episode, Provenance.IMPORTED)
+    lacks = left_out_text(left_out) if left_out else ""
+    episode.custom_data[DATASET] = {"format": "Minari", "left_out": lacks}
     for name, column in ends.items():
         if len(rows := np.flatnonzero(column[:-1])):
             problem = f"the dataset's {name!r} says that the episode ended here, but it goes on."

@@ -88,8 +88,8 @@ def loaded_from(dataset: Any) -> Loaded:
     with reporting(folder):
         given = Input(folder.absolute(), str(folder))
         listed = list(dataset_entries(given, chosen)) if chosen else []
-    announce([item.note for item in listed if isinstance(item, Noted)], stacklevel=3)
-    return Loaded([item for item in listed if isinstance(item, Entry)], (), ())
+    announce(notes := [item.note for item in listed if isinstance(item, Noted)], stacklevel=3)
+    return Loaded([item for item in listed if isinstance(item, Entry)], (), (), notes=notes)
 
 
 def _inside(folder: Path, name: str) -> Path:

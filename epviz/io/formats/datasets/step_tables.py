@@ -13,6 +13,7 @@ from epviz.engine.errors import violation
 from epviz.io import limits
 from epviz.io.formats.datasets import members
 from epviz.io.formats.datasets.members import Nest, batched, mapped, named_leaves
+from epviz.rollouts.continuity import unequal
 from epviz.rollouts.places import PLACE
 from epviz.rollouts.splitting import SAME_STEP, split
 
@@ -65,6 +66,7 @@ class StepTable:
             next_observations=one_env(following),
             outputs=one_env(read(self.outputs)),
             starts=run.start_seen,
+            breaks=False,  # Gaps are reported below, by the file's rows.
             id_prefix=prefix,
             endings_known=run.ending_known,
         )
@@ -102,16 +104,8 @@ def _add_infos(chunk: Any, stored: Nest) -> None:
 
 
 def jumps(following: Nest, seen: Nest) -> NDArray[np.bool_]:
-    """Where two columns differ by more than storing one in a shorter float would explain."""
+    """The rows in which two columns differ."""
     by_path, found = dict(named_leaves(seen)), np.zeros(1, bool)
     for path, left in named_leaves(following):
-        right = by_path[path]
-        if "f" in (left.dtype.kind, right.dtype.kind) and left.dtype != right.dtype:
-            short = min(left.dtype, right.dtype, key=lambda t: (t.kind != "f", t.itemsize))
-            left, right = left.astype(short), right.astype(short)
-        if left.dtype.hasobject:
-            same = np.array(list(map(np.array_equal, left, right)), bool)
-        else:
-            same = (left == right) | ((left != left) & (right != right))
-        found = found | ~same.all(tuple(range(1, same.ndim)))
+        found = found | unequal(left, by_path[path]).any(tuple(range(1, left.ndim)))
     return found
