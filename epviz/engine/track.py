@@ -24,10 +24,6 @@ PAST = 128
 """How many earlier observation times a chunk remembers, to say which lookback would reach them."""
 
 
-STAND_IN = {"stand_in": "The rollout lacks this observation, so the one before it is repeated."}
-"""The info of a last observation that was not seen."""
-
-
 class End(NamedTuple):
     """How an agent finished. Both flags are False when an import does not say."""
 

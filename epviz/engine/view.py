@@ -28,7 +28,7 @@ from epviz.engine.mappings import Thawed
 from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
 from epviz.engine.sums import amounts, total
-from epviz.engine.track import STAND_IN, End, Hanging, Track
+from epviz.engine.track import End, Hanging, Track
 from epviz.engine.values import on_host
 from epviz.engine.window import Provenance
 
@@ -52,6 +52,10 @@ _NO_FILM = Film()
 
 def _field(path: str) -> Any:
     return property(attrgetter(path))
+
+
+STAND_IN = {"stand_in": "The rollout lacks this observation, so the one before it is repeated."}
+"""The info of a last observation that was not seen."""
 
 
 class ChunkView:

@@ -12,8 +12,8 @@ from epviz.engine import leaves
 from epviz.engine.bulk_episodes import Life, Stock, Strand
 from epviz.engine.errors import Violation, violation
 from epviz.engine.leaves import Array, Device
-from epviz.engine.track import STAND_IN, End
 from epviz.engine.values import leaves_of, map_leaves, zip_leaves
+from epviz.engine.view import STAND_IN, End
 from epviz.rollouts.boundaries import Cells, Extents, MaskIndex, by_cell
 from epviz.rollouts.continuity import jumps_of
 from epviz.rollouts.layouts import AgentGroup, Mask, gathered

@@ -11,9 +11,8 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 import epviz
-from epviz.engine.track import STAND_IN
 from epviz.engine.values import map_leaves, same
-from epviz.engine.view import ChunkView
+from epviz.engine.view import STAND_IN, ChunkView
 from epviz.rollouts.places import place_of
 from epviz.rollouts.splitting import split
 
