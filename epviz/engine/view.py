@@ -335,7 +335,7 @@ class AgentView:
     def is_stand_in(self, agent_t: int) -> bool:
         """Whether an observation only repeats the one before it, since the source lacked it."""
         info = self.infos[agent_t]
-        return isinstance(info, dict) and STAND_IN.items() <= info.items()
+        return isinstance(info, dict) and str(info.get("stand_in")) == STAND_IN["stand_in"]
 
     def last_step_by(self, env_t: int) -> int | None:
         """The agent step of the last held observation at or before `env_t`."""

@@ -153,7 +153,7 @@ def _notes(lane: Lane, agent_t: int | None, env_t: int) -> Iterator[str]:
         flags = [flag for flag in ("terminated", "truncated") if getattr(end, flag)]
         if (place := place_of(life.episode)) and not place.ending_known:
             flags = []
-        waited = end.repeated and not life.is_stand_in(life.held[-1])
+        waited = end.repeated and not (agent_t is not None and life.is_stand_in(agent_t))
         repeat = " It was waiting, so its last observation is repeated." if waited else ""
         yield f"{name} is {' and '.join(flags) or 'done'} here.{repeat}"
 
