@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from epviz.engine.agent_logs import AgentLog
@@ -13,6 +12,8 @@ from epviz.engine.transitions import ALL
 from epviz.envs.driver import ByAgent
 from epviz.io.formats.capture.unwritten import Logged
 from epviz.wrappers.scribes import WrappedLog
+
+_OBSERVATIONS = None, "observations"
 
 
 class LastStep(NamedTuple):
@@ -36,9 +37,12 @@ class LoneLog(WrappedLog):
         self.ending: LastStep | None = None
         self._latest, self._spaces = (observation, info), spaces
 
-    def watch_observation(self, returned: Any, copy: Any) -> None:
-        if not self._buffers.passes((None, "observations"), returned, copy):
-            self.watch("observations", {None: returned}, {None: copy})
+    def watch_own(self, observation: Any, seen: Any, info: Any, told: Any) -> None:
+        """`watch` for what the env returned, each with its copy. An info of None is passed over."""
+        if not self._buffers.passes(_OBSERVATIONS, observation, seen):
+            self.watch("observations", {None: observation}, {None: seen})
+        if info is not None:
+            self.watch("infos", {None: info}, {None: told})
 
     def take(self) -> list[Logged]:
         rows, self.rows = self.rows, []
@@ -53,19 +57,20 @@ class LoneLog(WrappedLog):
         actions, observations, rewards, infos, outputs = columns
         start, stop, end = self._start, self.stop, self.ending
         logs: dict[AgentID, AgentLog] = {None: {}}
+        times = array("q", range(start, stop + 1))
         if end is not None:
             observations[-1], infos[-1] = end.observation, end.info
             if end.observation is None:
                 del observations[-1], infos[-1]
             flags = {"terminateds": end.terminated, "truncateds": end.truncated}
-            logs[ALL] = {name: (_times(stop, [True]), [True]) for name in flags if flags[name]}
+            logs[ALL] = {name: (times[-1:], [True]) for name in flags if flags[name]}
         if not start:
             observations.insert(0, self._latest[0])
             infos.insert(0, self._latest[1])
-        acted, observed = _times(start, actions), _times(start + bool(start), observations)
+        acted, observed = times[:-1], times[bool(start) :][: len(observations)]
         logs[None] = {
             "observations": (observed, observations),
-            "rewards": (_times(start + 1, rewards), rewards),
+            "rewards": (times[1:], rewards),
             "actions": (acted, actions),
             "outputs": (acted, outputs),
         }
@@ -83,7 +88,3 @@ class LoneLog(WrappedLog):
             "observation_spaces": {None: self._spaces[0]},
             "action_spaces": {None: self._spaces[1]},
         }
-
-
-def _times(first: int, values: Sequence[Any]) -> array[int]:
-    return array("q", range(first, first + len(values)))

@@ -111,7 +111,11 @@ class Scribe(ABC):
         if self._is_stepping:  # The last step's results never came through here.
             self._safely(self._lose, None)
         self._is_stepping = True
-        self._safely(self._send, actions)
+        taken = self._copier.taken + (0 if self._camera is None else self._camera.taken)
+        if (taken > self._bytes_due or time.monotonic() > self._due) and not self._sink.full:
+            self._bytes_due = taken + self._sink.file_bytes // 2
+            self._write_whole(self._sink.flush_soon)
+        self._safely(self._before_step, actions)
 
     def receive(self, step: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -136,8 +140,7 @@ class Scribe(ABC):
             self._safely(self._attach, self._checked(outputs), after_step)
 
     def flush(self) -> None:
-        with self._lock, self._interrupts.watched():
-            self._interrupts.held(self._safely, self._write, self._sink.flush)
+        self._write_whole(self._sink.flush)
 
     def close(self) -> None:
         self._safely(self._before_close)
@@ -193,14 +196,6 @@ class Scribe(ABC):
     def _shoot(self, take: Callable[[], Frame | None]) -> Frame | None:
         return None if self._camera is None else self._camera.shoot(take)
 
-    def _send(self, actions: Any) -> None:
-        taken = self._copier.taken + (0 if self._camera is None else self._camera.taken)
-        if taken > self._bytes_due or time.monotonic() > self._due:
-            self._bytes_due = taken + self._sink.file_bytes // 2
-            with self._interrupts.watched():
-                self._interrupts.held(self._write, self._sink.flush_soon)
-        self._before_step(actions)
-
     def _receive(self, result: Any) -> None:
         self._outputs, self._noted = self._noted, {}
         self._after_step(result)
@@ -226,10 +221,10 @@ class Scribe(ABC):
                 leaf = leaf.numpy(force=leaf.requires_grad or not leaf.is_cpu)
             except (TypeError, RuntimeError):  # numpy lacks its dtype or its kind of view.
                 leaf = to_host(leaf)
-        elif hasattr(leaf, "__array__"):
-            leaf = leaf.__array__()
         elif isinstance(leaf, (dict, tuple, list)):
             return map_leaves(self._on_host, leaf)
+        elif hasattr(leaf, "__array__"):
+            leaf = leaf.__array__()
         is_number = type(leaf) is np.ndarray and not leaf.ndim
         return self._copier.copy(leaf[()] if is_number else leaf)
 
@@ -274,6 +269,11 @@ class Scribe(ABC):
         return in_words(error) if isinstance(error, Exception) else None
 
     # Writing
+
+    def _write_whole(self, flush: Callable[[], None]) -> None:
+        """Ctrl-C waits until it is done."""
+        with self._lock, self._interrupts.watched():
+            self._interrupts.held(self._safely, self._write, flush)
 
     def _write(self, flush: Callable[[], None]) -> None:
         self._due, self._outputs = time.monotonic() + writer.INTERVAL, None

@@ -19,7 +19,6 @@ from epviz.wrappers.lone_logs import LastStep, LoneLog
 from epviz.wrappers.scribes import Scribe, WrappedLog
 
 _NOTHING: ByAgent = {}
-_FLAGS = bool, np.bool_
 
 
 class Echo:
@@ -193,8 +192,7 @@ class GymnasiumScribe(SingleScribe):
             spaces = _space(self.env, "observation_space"), _space(self.env, "action_space")
             self._log = LoneLog(key, seen, told, spaces)
             self._keep(self._log)
-            self._log.watch_observation(observation, seen)
-            self._log.watch("infos", {None: info}, {None: told})
+            self._log.watch_own(observation, seen, info, told)
         self._settle()
 
     def _before_step(self, actions: Any) -> None:
@@ -226,9 +224,7 @@ class GymnasiumScribe(SingleScribe):
         log.ending = flags and LastStep(seen, told, *flags)
         log.rows.append(row)
         log.stop += 1
-        log.watch_observation(observation, seen)
-        if info:
-            log.watch("infos", {None: info}, {None: told})
+        log.watch_own(observation, seen, info or None, told)
 
     def _checked(self, outputs: Mapping[Any, Any]) -> Mapping[Any, Any]:
         return outputs
@@ -244,11 +240,13 @@ def _space(env: Any, name: str) -> Any:
 
 def _goes_on(result: Any) -> bool:
     """Whether it is a step in due form that ends nothing, on which a driver has nothing to say."""
-    if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+    if type(result) is not tuple or len(result) != 5:
         return False
-    terminated, truncated = result[2:4]
+    _, _, terminated, truncated, info = result
     return (
-        type(terminated) in _FLAGS and type(truncated) in _FLAGS and not (terminated or truncated)
+        (terminated is False or terminated is np.False_)
+        and (truncated is False or truncated is np.False_)
+        and type(info) is dict
     )
 
 

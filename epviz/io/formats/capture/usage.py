@@ -31,7 +31,7 @@ class _Folder:
         self.size = 0
 
     def update(self) -> None:
-        while self.files and not self._at(self.files[0].number).exists():
+        while self.files and not os.path.exists(self._at(self.files[0].number)):  # noqa: PTH110
             self.size -= self.files.popleft().size
         if self.files:
             while self._add(self.files[-1].number + 1):
@@ -44,7 +44,7 @@ class _Folder:
 
     def _add(self, number: int) -> bool:
         try:
-            status = self._at(number).stat()
+            status = os.stat(self._at(number))  # noqa: PTH116
         except OSError:
             return False
         self.files.append(_Stored(status.st_mtime_ns, number, status.st_size))
@@ -52,11 +52,13 @@ class _Folder:
         return True
 
     def drop_oldest(self) -> None:
-        self._at(self.files[0].number).unlink(missing_ok=True)  # Another runner may be as quick.
+        # Another runner may be as quick.
+        Path(self._at(self.files[0].number)).unlink(missing_ok=True)
         self.size -= self.files.popleft().size
 
-    def _at(self, number: int) -> Path:
-        return self.path / file_name(number)
+    def _at(self, number: int) -> str:
+        """Each writer looks into all folders before each file, and a `Path` is slow to make."""
+        return f"{self.path}{os.sep}{file_name(number)}"
 
 
 class Usage:

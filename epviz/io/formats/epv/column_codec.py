@@ -98,8 +98,10 @@ class ColumnWriter:
     def _list(self, values: list[Any], path: Path) -> list[Any] | None:
         first, kinds = values[0], set(map(type, values))
         kind = type(first)
-        if len(kinds) > 1 or (kind in _FORMS and len(set(map(_FORMS[kind], values))) > 1):
+        if len(kinds) > 1:
             return self._mixed(values, list(map(_form, values)), path)
+        if kind in _FORMS and len(set(forms := list(map(_FORMS[kind], values)))) > 1:
+            return self._mixed(values, forms, path)
         if kind in _PYTHON:
             try:
                 return self._leaf("numbers", np.array(values, _PYTHON[kind]), path)
