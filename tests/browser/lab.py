@@ -188,10 +188,14 @@ class Notebook:
     def run(self, code, expression="None"):
         """Run `code` in the kernel, and return `expression`, whose repr must be a literal."""
         reply = self.page.evaluate(
-            f"""async ([code, value]) => {{
+            f"""([code, value]) => {{
                 const kernel = {PANEL}.sessionContext.session.kernel;
                 const request = {{code, user_expressions: {{value}}, store_history: false}};
-                return (await kernel.requestExecute(request).done).content;
+                // Chromium holds the promise only weakly, and may collect it before it answers.
+                return window.reply = new Promise((resolve, reject) => {{
+                    setTimeout(() => reject(new Error("The kernel did not answer.")), 120_000);
+                    kernel.requestExecute(request).done.then((r) => resolve(r.content), reject);
+                }});
             }}""",
             [code, f"repr({expression})"],
         )
