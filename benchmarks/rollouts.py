@@ -20,9 +20,12 @@ def batch_of(steps: int, envs: int, length: int, agents: int | None) -> TensorDi
     done = torch.rand(envs, steps, 1) < 1 / length
     opens = done[..., 0].roll(1, 1)
     opens[:, 0] = True
-    after = {"observation": torch.rand(*axes, 16), "reward": torch.rand(*axes, 1), "done": done}
+    seen = torch.rand(*axes, 16)
+    led_to = seen.roll(-1, 1)
+    led_to[done[..., 0]] += 1
+    after = {"observation": led_to, "reward": torch.rand(*axes, 1), "done": done}
     entries = {
-        "observation": torch.rand(*axes, 16),
+        "observation": seen,
         "action": torch.randint(9, axes),
         "next": after,
         "collector": {"traj_ids": opens.flatten().cumsum(0).reshape(envs, steps)},
