@@ -69,16 +69,6 @@ class LiveDebugger(Debugger):
 
         self._change(replace)
 
-    @property
-    def play_as(self) -> list[Hashable]:
-        """The agents that you play on the page. The policy answers for the rest."""
-        return list(self._session.played)
-
-    @play_as.setter
-    def play_as(self, agents: Any) -> None:
-        chosen = agents if isinstance(agents, list | set) else [] if agents is None else [agents]
-        self._carry_out(lambda: self._session.play_as(chosen))
-
     def step(self, actions: Any = None) -> None:
         """Take one env step. `actions`, by agent id, are played in place of the policy's.
 
@@ -102,10 +92,6 @@ class LiveDebugger(Debugger):
             ValueError: The env does not repeat its steps. The message says where it first differs.
         """
         self._change(lambda: self._session.rewind(env_t))
-
-    def next_episode(self) -> None:
-        """Reset the env with the next seed. The episode so far stays among the earlier ones."""
-        self._carry_out(self._session.next_episode)
 
     def close(self) -> None:
         """Takes the widget off the page, and pauses. The env is not closed."""
@@ -233,7 +219,8 @@ def debug(
     session.catch_up()
     debugger = LiveDebugger(session)
     if play_as is not None:
-        debugger.play_as = play_as
+        agents = play_as if isinstance(play_as, list | set) else [play_as]
+        debugger._carry_out(lambda: session.play_as(agents))
     return debugger
 
 

@@ -125,7 +125,7 @@ def test_the_policy_answers_for_the_others_and_the_users_moves_are_marked():
     click(d, "8")
     assert d.env_t == 2
     with pytest.raises(ValueError, match="'x', 'o', got 'z'"):
-        d.play_as = "z"
+        epviz.debug(TicTacToe(), play_as="z")
 
 
 def test_of_many_agents_some_are_picked_and_the_rest_left_to_the_policy():
@@ -137,7 +137,8 @@ def test_of_many_agents_some_are_picked_and_the_rest_left_to_the_policy():
     assert d.env_t == 0 and "1 action picked" in said(d)
     click(d, "Step")
     assert {agent: a for agent, a in env.got[0].items() if a} == {"a7": -1}
-    d.play_as = ["a30", "a31"]
+    do(d, "toggle_played", "'a30'")
+    do(d, "toggle_played", "'a31'")
     do(d, "pick", "'a30'", 1)
     assert d.env_t == 1
     do(d, "pick", "'a31'", 1)
