@@ -16,6 +16,8 @@ import typer.main
 
 import epviz
 from epviz import cli, course
+from epviz.checks.agent_step import AgentStep
+from epviz.checks.checking import Findings
 from epviz.checks.differences import Difference
 from epviz.debugger.live_widget import LiveDebugger
 from epviz.debugger.widget import Debugger
@@ -29,6 +31,7 @@ from epviz.rllib.replaying import Replay
 from epviz.testing import assert_episodes_equal
 from epviz.views.draft import Block, Cell, Draft, TrainBatch
 from epviz.views.inputs import Element, InputDict, MissingHistory
+from epviz.wrappers.scribes import Capturing
 from tests.engine.support import scenario
 
 DATA = Path(__file__).parent / "data"
@@ -37,6 +40,7 @@ MODULES = [epviz, epviz.rllib, epviz.testing, epviz.sources, epviz.envs.examples
 RESULTS = [
     *(Hanging, Violation, Loaded, InputDict, Element, MissingHistory, TrainBatch, Cell),
     *(Draft, Block, Difference, Replay, Debugger, course.playground.Sandbox, LiveDebugger, Halt),
+    *(Findings, AgentStep, Capturing),
 ]
 
 
