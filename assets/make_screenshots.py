@@ -2,12 +2,21 @@
 
 Run it from the repository's root, with the development dependencies installed:
 
-    python -m assets.make_screenshots
+    python -m assets.make_screenshots [SCENE ...]
+
+A guide's picture is made by running the guide's own example.
 """
 
+import io
+import os
+import sys
+import sysconfig
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from PIL import Image
 from playwright.sync_api import expect
 from ray.rllib.algorithms.ppo import PPOConfig
 
@@ -15,13 +24,15 @@ import epviz.rllib
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Lanes
 from epviz.drawing.layout import View, lay_out
-from epviz.drawing.theme import DARK, LIGHT
 from epviz.report.svg import svg_of
 from epviz.rllib.capturing.positions import Position
 from notebooks.make_capture import Nim
-from tests.browser.lab import DebuggerView, Lab, jupyterlab
+from tests.browser.lab import DebuggerView, Lab, Notebook, jupyterlab
 from tests.engine.support import scenario
 from tests.rllib.training import built, sync
+from tests.test_docs import examples_in
+
+ASSETS = Path(__file__).parent
 
 CELL = """\
 import epviz
@@ -37,15 +48,8 @@ CUT = "d.episode = 2; d.cursor = ('scout', 7); d.cut()"
 OBSERVES_AT = 9
 CAPTURE = """\
 from tests.debugger.test_files import captured
-d.views = None
 d.chunks = captured("run")
 d.cursor = ("o", 1)"""
-VIEWS = """\
-d.views = {
-    "obs/hp": epviz.ViewRequirement(),
-    "pos_stack": epviz.ViewRequirement("obs/pos", shift="-3:0"),
-    "prev_rewards": epviz.ViewRequirement("rewards", shift=-1),
-}"""
 POLICY = """\
 import epviz
 
@@ -61,21 +65,47 @@ from epviz.course.sparring import Opponent
 from pettingzoo.classic.connect_four.connect_four import env
 
 names = [f"col {column}" for column in range(7)]
-d = epviz.debug(env(render_mode="rgb_array"), Opponent(), seed=0, action_names=names)
-d.play_as, d.breakpoints = "player_0", ["reward", "masked-action"]
+game = env(render_mode="rgb_array")
+d = epviz.debug(game, Opponent(), seed=0, play_as="player_0", action_names=names)
+d.breakpoints = ["reward", "masked-action"]
 d"""
+
+CHECK = '!epviz check run.epv --no-progress; echo "Exit status: $?"'
+
+
+def save(png: bytes, name: str) -> None:
+    """With a palette, a screenshot takes a third of the space."""
+    picture = Image.open(io.BytesIO(png)).convert("RGB")
+    small = picture.quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=1, dither=Image.Dither.NONE)
+    small.save(ASSETS / f"{name}.png", optimize=True)
 
 
 def shoot(view: DebuggerView, name: str) -> None:
-    view.page.wait_for_timeout(500)
+    view.page.mouse.move(0, 0)
+    view.page.evaluate("document.activeElement.blur()")
+    view.page.wait_for_timeout(1000)
     box = view.root.bounding_box()
     clip = {
         "x": box["x"] - 6,
-        "y": box["y"] - 2,
+        "y": box["y"],
         "width": box["width"] + 12,
-        "height": box["height"] + 4,
+        "height": box["height"] + 2,
     }
-    view.page.screenshot(path=Path(__file__).parent / f"{name}.png", clip=clip)
+    save(view.page.screenshot(clip=clip), name)
+
+
+def example_of(guide: str) -> str:
+    """The code that a guide has before its picture."""
+    text = (ASSETS.parent / "docs" / "guides" / f"{guide}.md").read_text("utf-8")
+    return "\n".join(examples_in(text[: text.index("\n![")]))
+
+
+@contextmanager
+def opened(lab: Lab, cell: str) -> Iterator[Notebook]:
+    notebook = lab.open(cell, width=1400, height=2800, scale=1.5)
+    notebook.page.locator(".epviz").first.wait_for(timeout=180_000)
+    yield notebook
+    notebook.close()
 
 
 def draw_concepts() -> None:
@@ -83,7 +113,7 @@ def draw_concepts() -> None:
     for name, chunks in (("clocks", [nap]), ("slice", [nap[1:3]]), ("cut", nap.split([2]))):
         lanes = Lanes(chunks)
         figure = figure_of(lanes, lay_out(lanes, View(lanes.start, lanes.stop, width=900)))
-        (Path(__file__).parent / f"concept-{name}.svg").write_text(svg_of(figure), "utf-8")
+        (ASSETS / f"concept-{name}.svg").write_text(svg_of(figure), "utf-8")
 
 
 def train(folder: Path) -> None:
@@ -107,86 +137,138 @@ def train(folder: Path) -> None:
     runner.stop()
 
 
+def trained(lab: Lab) -> Lab:
+    """The lab, with `train`'s capture in its folder."""
+    if not (folder := lab.folder / "runs" / "capture").exists():
+        train(folder)
+    return lab
+
+
 def shoot_run(lab: Lab) -> None:
-    cell = 'import epviz\n\nd = epviz.show("runs/capture")\nd'
-    notebook = lab.open(cell, width=1400, height=1800, scale=1.5)
-    view = notebook.run_screen()
-    view.button("worst").click()
-    expect(view.root).to_contain_text("the lowest return")
-    view.page.mouse.move(0, 0)
-    view.page.evaluate("document.activeElement.blur()")
-    for theme, ink in (("dark", DARK.muted), ("light", LIGHT.muted)):
-        notebook.set_theme(theme)
-        rgb = f"rgb{tuple(bytes.fromhex(ink[1:]))}"
-        expect(view.root.locator(".xtick text").last).to_have_css("fill", rgb)
-        shoot(view, f"run-{theme}")
-    notebook.close()
+    with opened(trained(lab), 'import epviz\n\nepviz.show("runs/capture")') as notebook:
+        view = notebook.run_screen()
+        view.button("worst").click()
+        expect(view.root).to_contain_text("the lowest return")
+        shoot(view, "run-light")
 
 
 def shoot_policy(lab: Lab) -> None:
-    notebook = lab.open(POLICY, width=1400, height=1400, scale=1.5)
-    view = notebook.debugger()
-    view.tab("Policy")
-    expect(view.panel).to_contain_text("What this step taught")
-    view.page.mouse.move(0, 0)
-    shoot(view, "policy")
-    notebook.close()
+    with opened(trained(lab), POLICY) as notebook:
+        view = notebook.debugger()
+        view.tab("Policy")
+        expect(view.panel).to_contain_text("What this step taught")
+        shoot(view, "policy")
 
 
 def shoot_live(lab: Lab) -> None:
-    notebook = lab.open(LIVE, width=1400, height=1500, scale=1.5)
-    view = notebook.debugger()
+    with opened(lab, LIVE) as notebook:
+        view = notebook.debugger()
 
-    def play(column: int, env_t: int) -> None:
-        view.button(f"col {column}").click()
-        expect(view.root).to_contain_text(f"env step {env_t} ·")
+        def play(column: int, env_t: int) -> None:
+            view.button(f"col {column}").click()
+            expect(view.root).to_contain_text(f"env step {env_t} ·")
 
-    for turn, column in enumerate((0, 6, 0, 6), 1):
-        play(column, 2 * turn)
-    view.click("player_0", 4)
-    notebook.wait_for("d.cursor", ("player_0", 4))
-    view.button("Rewind to cursor").click()
-    expect(view.plot).to_contain_text("old line")
-    play(3, 6)
-    view.tab("Policy")
-    expect(view.panel).to_contain_text("about to act")
-    view.page.mouse.move(0, 0)
-    view.page.evaluate("document.activeElement.blur()")
-    shoot(view, "live")
-    notebook.close()
+        for turn, column in enumerate((0, 6, 0, 6), 1):
+            play(column, 2 * turn)
+        view.click("player_0", 4)
+        notebook.wait_for("d.cursor", ("player_0", 4))
+        view.button("Rewind to cursor").click()
+        expect(view.plot).to_contain_text("old line")
+        play(3, 6)
+        view.tab("Policy")
+        expect(view.panel).to_contain_text("about to act")
+        shoot(view, "live")
 
 
-def main() -> None:
-    draw_concepts()
-    with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab:
-        train(lab.folder / "runs" / "capture")
-        shoot_run(lab)
-        shoot_policy(lab)
-        shoot_live(lab)
-        notebook = lab.open(CELL, width=1400, height=1300, scale=1.5)
+def shoot_debugger(lab: Lab) -> None:
+    with opened(lab, CELL) as notebook:
         view = notebook.debugger()
         notebook.run(CUT)
         expect(view.plot).to_contain_text("chunk 2")
         view.click("carrier", OBSERVES_AT, chunk=1)
         expect(view.panel).to_contain_text(f"carrier at env step {OBSERVES_AT}")
-        view.page.mouse.move(0, 0)
-        view.page.evaluate("document.activeElement.blur()")
-        title = view.plot.locator(".annotation-text", has_text="chunk 1")
-        for theme, ink in (("dark", "rgb(230, 232, 235)"), ("light", "rgb(31, 35, 40)")):
-            notebook.set_theme(theme)
-            expect(title).to_have_css("fill", ink)
-            view.settle()
-            shoot(view, f"debugger-{theme}")
-        notebook.run(VIEWS)
-        view.tab("Model input")
-        expect(view.panel).to_contain_text("no longer holds")
-        shoot(view, "model-input")
+        shoot(view, "debugger-light")
         notebook.run(CAPTURE)
         view.button("1 finding").click()
         expect(view.panel).to_contain_text("lost-transition", timeout=90_000)
-        view.page.mouse.move(0, 0)
         shoot(view, "findings")
-        notebook.close()
+
+
+def shoot_flat_run(lab: Lab) -> None:
+    with opened(lab, example_of("run-does-not-learn")) as notebook:
+        view = notebook.run_screen()
+        expect(view.root).to_contain_text("constant-observation")
+        shoot(view, "guide-run")
+        view.button("show").click()
+        view.tab("Step")
+        expect(view.panel).to_contain_text("[0.0, 0.0, 0.0, 0.0]")
+
+
+def shoot_lost_reward(lab: Lab) -> None:
+    with opened(lab, example_of("lost-reward")) as notebook:
+        view = notebook.run_screen()
+        view.button("show").first.click()
+        expect(view.plot).to_contain_text("chunk 2")
+        view.tab("Findings")
+        expect(view.panel).to_contain_text("was waiting at the cut at env step 3")
+        view.tab("Rewards")
+        expect(view.panel).to_contain_text("handed on")
+        shoot(view, "guide-reward")
+
+
+def shoot_model_input(lab: Lab) -> None:
+    with opened(lab, example_of("what-the-model-saw")) as notebook:
+        view = notebook.debugger()
+        view.tab("Model input")
+        expect(view.panel).to_contain_text("no longer holds")
+        shoot(view, "model-input")
+
+
+def shoot_game(lab: Lab) -> None:
+    with opened(lab, example_of("step-through-a-game")) as notebook:
+        view = notebook.debugger()
+        shoot(view, "guide-game")
+        view.button("Rewind to cursor").click()
+        view.button("col 2").click()
+        expect(view.plot).to_contain_text("old line")
+        notebook.wait_for("d.next_actions == {'player_1': 3}", True)
+
+
+def shoot_data(lab: Lab) -> None:
+    with opened(lab, example_of("bring-your-data")) as notebook:
+        shoot(notebook.run_screen(), "guide-data")
+
+
+def shoot_ci(lab: Lab) -> None:
+    notebook = lab.open(example_of("check-in-ci"), CHECK, width=1100, scale=1.5)
+    cell = notebook.page.locator(".jp-CodeCell").nth(1)
+    expect(cell).to_contain_text("Exit status: 1", timeout=180_000)
+    notebook.page.evaluate("window.jupyterapp.shell.currentWidget.content.activeCellIndex = 0")
+    save(cell.screenshot(), "guide-ci")
+    notebook.close()
+
+
+SCENES = {
+    "ci": shoot_ci,
+    "flat-run": shoot_flat_run,
+    "lost-reward": shoot_lost_reward,
+    "model-input": shoot_model_input,
+    "game": shoot_game,
+    "data": shoot_data,
+    "debugger": shoot_debugger,
+    "live": shoot_live,
+    "run": shoot_run,
+    "policy": shoot_policy,
+}
+
+
+def main() -> None:
+    # A cell calls the `epviz` command, also where the virtual environment is not activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    draw_concepts()
+    with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab:
+        for name in sys.argv[1:] or SCENES:
+            SCENES[name](lab)
 
 
 if __name__ == "__main__":
