@@ -55,15 +55,17 @@ def paired(groups: Groups) -> Groups:
         _Gathering, {id_: _Gathering() for id_ in captured}
     )
     homes: dict[str, str] = {}  # For a piece, a true episode that has some of its steps.
-    left: Counter[str] = Counter()
+    left: Counter[str] = Counter()  # For a piece, how many of its steps have no match yet.
     ambiguous = set()
     for tapes in columns.values():
         tried = [[PlacedColumn(kind, tape) for kind in kinds] for tape in tapes]
         best = [max(some, key=lambda one: one.placement.score) for some in tried]
         is_rescaled = are_rewards_rescaled(best)
         for column, some in zip(best, tried, strict=True):
-            ids = [str(life.episode.id_) for life in column.stored.lives]
-            left.update({i: len(x.steps) for i, x in zip(ids, column.stored.lives, strict=True)})
+            lives = column.stored.lives
+            ids = [str(life.episode.id_) for life in lives]
+            for piece_id, life in zip(ids, lives, strict=True):  # An episode's chunks share an id.
+                left[piece_id] += len(life.steps)
             if not column.placement.legs and any(one.placement.is_ambiguous for one in some):
                 ambiguous.update(ids)
             for id_, piece, match in column.matches(not is_rescaled):
@@ -71,10 +73,9 @@ def paired(groups: Groups) -> Groups:
                 tallies[id_].not_compared.update(column.not_compared, ["rewards"] * is_rescaled)
                 homes[ids[piece]] = id_
                 left[ids[piece]] -= len(match.steps)
-                if match.reset_follows:
-                    after = ids[
-                        piece + bool(column.stored.starts[_row_after(column, piece, match)])
-                    ]
+                if match.reset_follows:  # That row is no true step, and no unmatched one either.
+                    ends_piece = match.steps.stop + match.offset == lives[piece].steps.stop
+                    after = ids[piece + 1 if ends_piece else piece]
                     homes.setdefault(after, id_)
                     left[after] -= 1
     for piece_id, steps in left.items():
@@ -83,11 +84,6 @@ def paired(groups: Groups) -> Groups:
         tally.is_ambiguous |= piece_id in ambiguous
     found = {id_: entries for id_, entries in groups.items() if id_ not in homes}
     return found | {id_: [*found[id_], tally.entry(id_)] for id_, tally in tallies.items()}
-
-
-def _row_after(column: PlacedColumn, piece: int, match: Match) -> int:
-    first = column.stored.lives[piece].steps.start
-    return int(column.stored.edges[piece]) + match.steps.stop + match.offset - first
 
 
 def _columns(groups: Groups) -> dict[str, list[StoredTape]]:

@@ -276,6 +276,14 @@ def test_a_torchrl_rollout_matches_with_its_one_hots_and_masks(tmp_path, name):
     assert told(tmp_path, batch) == {("changed-reward", "warning")}
 
 
+def test_an_episode_in_several_chunks_matches_whole(tmp_path):
+    *arrays, _ = looped(tmp_path, ENVS["pendulum"], "SameStep")
+    first, *rest = epviz.from_rollout(*arrays, autoreset="same-step")
+    sliced = [first[:3], first[3:], *rest]
+    assert matched(records(tmp_path, sliced)) == (arrays[2].size, 0)
+    assert epviz.check([tmp_path, sliced]).limits == epviz.check([tmp_path, first, rest]).limits
+
+
 def test_a_step_that_is_left_out_is_lost(tmp_path):
     *arrays, _ = looped(tmp_path, ENVS["pendulum"], "SameStep")
     episodes = epviz.from_rollout(*(np.delete(a, 16, 0) for a in arrays), autoreset="same-step")
