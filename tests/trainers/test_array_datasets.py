@@ -139,6 +139,24 @@ def test_stable_baselines_expert_data(opened):
     assert all(episode.is_done and place_of(episode).start_seen for episode in loaded)
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"episode_starts": np.isin(ROWS, [3, 7]), "episode_returns": [1.5, 9]},
+        {"terminals": np.isin(ROWS, [2, 6]), "episode_returns": []},
+    ],
+)
+def test_a_last_episode_that_has_no_return_stays_unfinished(opened, columns):
+    assert [episode.is_done for episode in opened(STEPS | columns)] == [True, True, False]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_fields_keep_their_names_in_any_script(path):
+    records = np.rec.fromarrays(SEEN.T, names=["位置", "v"])
+    episode = load(npz(path, D4RL | {"observations": records}))[1]
+    assert episode.get_observations(0) == {"位置": 103, "v": -3}
+
+
 def test_rows_that_do_not_follow_on(opened):
     columns = STEPS | {"terminals": ROWS == 2, "next_observations": NEXT}
     with pytest.warns(UserWarning, match="After 1 of its rows, first row 6"):

@@ -96,8 +96,8 @@ class Interpreter:
         given = {role: self._flags(role, size) for role in _FLAGS if role in self._names}
         never = np.zeros(size + 1, bool)
         terminated, truncated, done, starts = (given.get(role, never).copy() for role in _FLAGS)
-        returns = self._stored.get("episode_returns")
-        if isinstance(returns, FileArray) and returns.shape[:1] == (starts[:size].sum(),):
+        returns = self._stored.get("episode_returns") if "starts" in given else None
+        if isinstance(returns, FileArray) and returns.shape[:1] == (1 + starts[1:size].sum(),):
             starts[size] = True  # It has a return for the last episode too, which is thus whole.
         done[:size] |= starts[1:]
         # Of "terminated", "truncated" and "done", any two give the third.

@@ -51,8 +51,8 @@ def npz_members(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, Nest]
 def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo, is_wanted: bool) -> Nest:
     with archives.open_member(archive, info) as stream:
         try:
-            is_first = npy.read_magic(stream) == (1, 0)
-            read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            version = npy.read_magic(stream)
+            read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
             shape, is_fortran, dtype = read(stream)
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise ValueError(f"the header of its member {info.filename!r} is damaged") from error
@@ -64,6 +64,9 @@ def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo, is_want
             f"its member {info.filename!r} is cut short or damaged: it declares the shape {shape} "
             f"of {dtype}, and has {info.file_size - start:,} bytes"
         )
+    if version == (3, 0):  # Its fields' names are UTF-8, which only `read_array` decodes.
+        with archives.open_member(archive, info) as stream:
+            return InMemory(npy.read_array(stream, allow_pickle=False))
     return _NpyMember(path, info, start, shape, dtype, is_fortran)
 
 
