@@ -14,7 +14,10 @@ from typing import Any
 
 from epviz.io.disk import stamp_at
 
-_LIBRARIES = "numpy", "gymnasium", "tree", "safetensors", "torch", "pyarrow", "lz4", "msgpack"
+_LIBRARIES = (
+    *("numpy", "gymnasium", "tree", "safetensors", "torch"),
+    *("pyarrow", "lz4", "msgpack", "h5py", "PIL"),
+)
 _SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
 
 

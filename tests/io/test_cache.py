@@ -5,6 +5,7 @@ import gzip
 import os
 import pickle
 import random
+import runpy
 import shutil
 import sqlite3
 import subprocess
@@ -392,6 +393,17 @@ def test_other_code_has_another_cache(run, work, monkeypatch, tmp_path):
         work()
         epviz.check(run)
         assert len(work()[1]) == checks
+
+
+@pytest.mark.parametrize("library", ["numpy", "pyarrow", "h5py", "PIL"])
+def test_another_version_of_a_reading_library_has_another_cache(library, monkeypatch, tmp_path):
+    (source := tmp_path / f"{library}.py").write_text("1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, library, raising=False)
+    before = runpy.run_path(surroundings.__file__)["_PROGRAM"]
+    assert runpy.run_path(surroundings.__file__)["_PROGRAM"] == before
+    source.write_text("22")
+    assert runpy.run_path(surroundings.__file__)["_PROGRAM"] != before
 
 
 class Side(enum.Enum):
