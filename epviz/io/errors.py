@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from safetensors import SafetensorError
 
 from epviz.engine.errors import UnsupportedError
+from epviz.io.limits import too_deep
 from epviz.wording import printable
 
 DAMAGE = (
@@ -19,6 +20,7 @@ DAMAGE = (
     *(ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError),
 )
 """What reading damaged data raises, here or in the libraries."""
+_NO_MEMORY = "there is not enough memory for it"
 
 
 class LoadError(ValueError):
@@ -64,10 +66,32 @@ def reporting(name: str | os.PathLike[str], explained: bool = True) -> Iterator[
 
 def _cause(error: BaseException, explained: bool) -> str:
     if isinstance(error, MemoryError):
-        return "there is not enough memory for it"
+        return _NO_MEMORY
     if isinstance(error, OSError) and not isinstance(error, gzip.BadGzipFile):
         return str(error.strerror or error)
     kind = type(error)
     if kind in (ModuleNotFoundError, UnsupportedError) or (explained and kind is ValueError):
         return str(error)
     return f"it is cut short or damaged ({type(error).__name__}: {str(error)[:200]})"
+
+
+@contextlib.contextmanager
+def located(place: str | None) -> Iterator[None]:
+    """Turns whatever damaged data makes a decoder raise into a ValueError that says where."""
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:
+        cause = _decoding_cause(error)
+        raise ValueError(cause if place is None else f"{place}: {cause}") from error
+
+
+def _decoding_cause(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return str(too_deep())
+    if isinstance(error, MemoryError):
+        return _NO_MEMORY
+    if isinstance(error, KeyError):
+        return f"it lacks {error}"
+    return str(error) or f"it is damaged ({type(error).__name__})"

@@ -14,9 +14,9 @@ import numpy as np
 from epviz.engine import leaves
 from epviz.extras import require
 from epviz.io import limits
+from epviz.io.errors import located
 from epviz.io.formats.datasets.members import Nest
 from epviz.io.formats.offline import parquet
-from epviz.io.formats.offline.cells import at
 
 _MAGIC = b"ARROW1"
 _ACTED_ON = (b"ARROW:extension:name", b"ARROW:experimental_compression")
@@ -27,7 +27,7 @@ def arrow_columns(parts: list[Path], allowance: limits.Allowance) -> dict[str, N
     arrow = require("pyarrow", "offline")
     tables = []
     for part in parts:
-        with at(f"{part.parent.name}/{part.name}"):
+        with located(f"{part.parent.name}/{part.name}"):
             data = part.read_bytes()
             read = _from_parquet if data.startswith(parquet.MAGIC) else _from_ipc
             table, fields = read(arrow, data, allowance)

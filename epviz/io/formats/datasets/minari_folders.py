@@ -19,14 +19,13 @@ from epviz.engine.values import copied
 from epviz.io import limits
 from epviz.io.catalog import Entry, FileNote, Loaded, announce
 from epviz.io.disk import FileVersion
-from epviz.io.errors import reporting
+from epviz.io.errors import located, reporting
 from epviz.io.formats.contract import Format, Fragment, Input, Noted
 from epviz.io.formats.datasets import members
 from epviz.io.formats.datasets.hdf5_members import Hdf5File
 from epviz.io.formats.datasets.members import Nest, Unread
 from epviz.io.formats.datasets.minari_arrow import arrow_columns
 from epviz.io.formats.datasets.minari_episodes import COLUMNS, decoded, episode_from, space_from
-from epviz.io.formats.offline.cells import at
 
 MAIN, METADATA = "main_data.hdf5", "metadata.json"
 EPISODE = re.compile(r"episode_(\d{1,18})")
@@ -104,7 +103,7 @@ def _inside(folder: Path, name: str) -> Path:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file, at(f"its {METADATA} is damaged"):
+    with path.open("rb") as file, located(f"its {METADATA} is damaged"):
         found = json.loads(limits.read_within(file, limits.MAX_CELL_BYTES))
         if not isinstance(found, dict):
             raise ValueError(f"expected an object, got {type(found).__name__}")
@@ -130,7 +129,7 @@ def _about(file: FileVersion) -> _MinariFacts:
             }
     found = []
     for key in _SPACES:
-        with at(f"the {key} in its metadata is damaged"):
+        with located(f"the {key} in its metadata is damaged"):
             found.append(space_from(stored.get(key)))
     id_ = stored.get("dataset_id")
     return _MinariFacts(
@@ -186,7 +185,7 @@ def _in_hdf5(
         for number in sorted(groups) if chosen is None else chosen:
             if number not in groups:
                 raise ValueError(f"it has no episode {number}")
-            with at(name := groups[number]):
+            with located(name := groups[number]):
                 stored = file.members(_group(file, root, name), ["rewards"])
                 members.require_readable(stored, "")
                 rewards = members.read_rows(stored["rewards"], None, allowance)
@@ -212,7 +211,7 @@ def _in_folders(data: Path, name: str, chosen: list[int] | None) -> Iterator[_Mi
         names = (child.name for child in data.iterdir())
         chosen = sorted(int(each) for each in names if re.fullmatch(r"0|[1-9][0-9]*", each))
     for number in chosen:
-        with at(f"episode {number}"):
+        with located(f"episode {number}"):
             folder = _inside(data, str(number))
             found = (_PART.fullmatch(child.name) for child in folder.iterdir())
             matches = sorted(filter(None, found), key=lambda match: int(match[1]))
@@ -258,10 +257,10 @@ class _MinariRead:
             for file in own.files:
                 file.require_unchanged()
             spaces, allowance = _about(self.metadata).spaces, _allowance(own.files)
-            with at(f"episode {own.number}"):
+            with located(f"episode {own.number}"):
                 columns, facts = self._stored(allowance, left_out)
                 for key, space in zip(COLUMNS, spaces, strict=False):
-                    with at(key):
+                    with located(key):
                         columns[key] = decoded(columns[key], space, allowance)
                 episode = episode_from(self.id, columns, spaces, left_out)
                 if len(episode) != own.steps:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,27 +16,6 @@ _LZ4_MAGIC = ("BCJNG", b"BCJNG")  # How an lz4 frame begins in base64.
 _ARROW_MARK = b"\4\0\0\0list\0"  # The name of the one field that `pyarrow.serialize` writes.
 _OBJECT_BYTES = 64  # About what the smallest Python container takes.
 _NUMBERS = {int, float, bool}
-
-
-@contextmanager
-def at(place: str | None) -> Iterator[None]:
-    """Turns whatever damaged data makes a decoder raise into a ValueError that says where."""
-    try:
-        yield
-    except ModuleNotFoundError:
-        raise
-    except Exception as error:
-        raise ValueError(_cause(error) if place is None else f"{place}: {_cause(error)}") from error
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return str(limits.too_deep())
-    if isinstance(error, MemoryError):
-        return "there is not enough memory for it"
-    if isinstance(error, KeyError):
-        return f"it lacks {error}"
-    return str(error) or f"it is damaged ({type(error).__name__})"
 
 
 def is_compressed(value: Any) -> bool:

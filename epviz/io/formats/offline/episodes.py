@@ -9,8 +9,7 @@ from epviz.engine import MultiAgentEpisode, SingleAgentEpisode, Violation
 from epviz.engine.assembly import AgentColumns, multi_agent_from, single_agent_from
 from epviz.engine.chunks import Chunk
 from epviz.engine.errors import violation
-from epviz.io.errors import reporting
-from epviz.io.formats.offline.cells import at
+from epviz.io.errors import located, reporting
 from epviz.io.formats.offline.steps import ABSENT, StepRun, StoredStep, follows
 
 Times = dict[Any, list[int]]
@@ -66,7 +65,7 @@ def span(times: Times) -> tuple[int, int]:
 
 
 def episode_of(run: StepRun) -> Chunk:
-    with reporting(run.source), at(f"episode {run.episode_id}"):
+    with reporting(run.source), located(f"episode {run.episode_id}"):
         build = _multi_agent if run.multi_agent else _single_agent
         return build(run, observation_times(run))
 

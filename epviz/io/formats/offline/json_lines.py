@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from epviz.io import limits
+from epviz.io.errors import located
 from epviz.io.formats.contract import Tell
-from epviz.io.formats.offline.cells import Cells, at
+from epviz.io.formats.offline.cells import Cells
 
 SIGN = re.compile(rb"(\xef\xbb\xbf)?\s*([\[{]|\Z)|(\xff\xfe|\xfe\xff)[\0\s]*[\[{]")
 _BLANK = re.compile(r"[\s\ufeff]*")
@@ -31,7 +32,7 @@ def _documents(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[int,
     while line := file.readline(limits.MAX_CELL_BYTES + 1):
         number, position = number + 1, position + len(line)
         tell(position)
-        with at(f"line {number}"):
+        with located(f"line {number}"):
             if len(line) > limits.MAX_CELL_BYTES:
                 raise limits.too_large(limits.MAX_CELL_BYTES)
             cells.spend(len(line))
@@ -40,7 +41,7 @@ def _documents(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[int,
         try:
             document = json.loads(line, parse_float=_exact if _LONG_WHOLE.search(line) else None)
         except (ValueError, RecursionError):
-            with at(f"line {number} is no complete JSON value, and with what follows"):
+            with located(f"line {number} is no complete JSON value, and with what follows"):
                 rest = line + limits.read_within(file, limits.MAX_CELL_BYTES)
                 documents = json.loads(rest, cls=_FreeForm, line=number)
             yield from documents
@@ -64,7 +65,7 @@ class _FreeForm(json.JSONDecoder):
         while (blank := _BLANK.match(text, stop)) and blank.end() < len(text):
             line += text.count("\n", start, blank.end())
             start = blank.end()
-            with at(f"line {line}"):
+            with located(f"line {line}"):
                 try:
                     document, stop = self.raw_decode(text, start)
                 except json.JSONDecodeError as error:

@@ -11,8 +11,9 @@ from epviz.engine.chunks import Chunk
 from epviz.engine.rllib_layout.conversion import from_rllib_state
 from epviz.io import limits
 from epviz.io.catalog import Entry
+from epviz.io.errors import located
 from epviz.io.formats.contract import Format, Fragment, Input
-from epviz.io.formats.offline.cells import Cells, at
+from epviz.io.formats.offline.cells import Cells
 from epviz.io.formats.offline.json_lines import SIGN, json_records
 from epviz.io.formats.offline.parquet import MAGIC, parquet_rows
 from epviz.io.formats.offline.runs import LooseSteps
@@ -31,14 +32,14 @@ class OfflineFormat(Format):
     def entries(self, given: Input) -> Iterator[Entry | Fragment]:
         cells = Cells(limits.MAX_UNPACKED_BYTES)
         reader = StepReader(cells)
-        with given.path.open("rb", 1 << 16) as file, at(None):
+        with given.path.open("rb", 1 << 16) as file, located(None):
             records = parquet_rows if file.read(4) == MAGIC else json_records
             file.seek(0)
             for place, record in records(file, cells, given.tell):
                 if (packed := _packed_episode(record)) is None:
                     reader.add(place, record)
                 else:
-                    with at(place):
+                    with located(place):
                         entry = Entry.of(_from_state(cells.unpack(packed)))
                     yield entry
             steps = reader.steps()

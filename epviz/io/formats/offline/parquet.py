@@ -19,8 +19,9 @@ import numpy as np
 
 from epviz.extras import require
 from epviz.io import limits
+from epviz.io.errors import located
 from epviz.io.formats.contract import Tell
-from epviz.io.formats.offline.cells import Cells, at, stacked
+from epviz.io.formats.offline.cells import Cells, stacked
 from epviz.io.formats.pickles import unpickler
 
 MAGIC = b"PAR1"
@@ -42,7 +43,7 @@ def open_parquet(file: IO[bytes], allowance: limits.Allowance) -> tuple[Any, dic
     """
     arrow, parquet = require("pyarrow", "offline"), require("pyarrow.parquet", "offline")
     footer = _footer(file, allowance).replace(_SCHEMA, _INERT_SCHEMA).replace(_NAME, _INERT_NAME)
-    with at("its Parquet footer is damaged"):
+    with located("its Parquet footer is damaged"):
         metadata = parquet.read_metadata(io.BytesIO(MAGIC + footer))
         if TABLE_MARK in (metadata.metadata or ()):
             return None
@@ -50,13 +51,13 @@ def open_parquet(file: IO[bytes], allowance: limits.Allowance) -> tuple[Any, dic
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         stated = sum(max(group.total_byte_size, group.num_rows, 0) for group in groups)
     allowance.spend(stated)
-    with at("it is damaged"):
+    with located("it is damaged"):
         # Asking for a damaged column's metadata aborts the process, whereas this scan raises. It
         # keeps nothing in memory.
         parquet.ParquetFile(file, metadata=metadata, pre_buffer=False).scan_contents()
         size, shared = _survey(metadata)
     allowance.spend(max(size - stated, 0))
-    with at("its Parquet footer is damaged"):
+    with located("its Parquet footer is damaged"):
         reader = parquet.ParquetFile(
             file, metadata=metadata, read_dictionary=shared, pre_buffer=False
         )
@@ -79,14 +80,14 @@ def parquet_rows(file: IO[bytes], cells: Cells, tell: Tell) -> Iterator[tuple[st
     columns, done = _Columns(arrow, cells), 0
     while True:
         tell(end * done // max(metadata.num_rows, 1))
-        with at(f"from row {done + 1} on"):
+        with located(f"from row {done + 1} on"):
             batch = next(batches, None)
             if batch is None:
                 break
             batch.validate(full=True)
             values = {}
             for name, array in zip(batch.schema.names, batch.columns, strict=True):
-                with at(f"column {name!r}"):
+                with located(f"column {name!r}"):
                     values[name] = columns.values(array, stored.get(name), 0)
         for row in zip(*values.values(), strict=True):
             done += 1

@@ -12,7 +12,8 @@ import numpy as np
 from epviz.engine.transitions import is_reward
 from epviz.engine.values import leaves_of, same
 from epviz.io import limits
-from epviz.io.formats.offline.cells import Cells, at, is_compressed
+from epviz.io.errors import located
+from epviz.io.formats.offline.cells import Cells, is_compressed
 from epviz.io.formats.pickles.unpickler import StandIn
 
 
@@ -84,7 +85,7 @@ class StepReader:
         self._parts: list[StoredStep | int] = []  # A row's step, or an index into `_batches`.
 
     def add(self, place: str, record: Any) -> None:
-        with at(place):
+        with located(place):
             if not isinstance(record, dict):
                 raise ValueError(f"expected a step or a batch, got a {type(record).__name__}")
             kind = record.get("type")
@@ -114,7 +115,7 @@ class StepReader:
                 steps.append(part)
             else:
                 place, policy, columns = self._batches[part]
-                with at(place):
+                with located(place):
                     steps += self._split(policy, columns)
         return steps
 
@@ -126,7 +127,7 @@ class StepReader:
             name = _ALIASES.get(key, key)
             name = key if name in record else name
             if isinstance(cell, (dict, list)) or is_compressed(cell):
-                with at(f"column {key!r}"):
+                with located(f"column {key!r}"):
                     if name == "infos" and not is_compressed(cell):
                         limits.check_depth(cell)
                     else:
