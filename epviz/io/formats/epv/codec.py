@@ -22,13 +22,14 @@ from numpy.typing import NDArray
 from epviz.engine import leaves
 from epviz.engine.rllib_layout.space_dicts import space_from_dict, space_to_dict
 from epviz.extras import require
+from epviz.io.limits import MAX_DEPTH
 from epviz.io.surroundings import looks_around
 
-MAX_DEPTH = 100
-
 _WORTH_BORROWING = 1024  # Bytes. Smaller arrays are quicker to copy than to write one by one.
-_POOLED = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
-_POOL_OF = {np.dtype(f"<{code}"): np.dtype(code).name for code in _POOLED}
+_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+DTYPES = {code: np.dtype(f"<{code}") for code in _CODES}
+"""Those that have a pool or a column of their own."""
+_POOL_OF = {dtype: dtype.name for dtype in DTYPES.values()}
 _PLAIN = frozenset({type(None), bool, int, str})
 _TEXT = frozenset({str})
 _NESTED = frozenset({dict, list})

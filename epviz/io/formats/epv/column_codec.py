@@ -16,13 +16,11 @@ from numpy.typing import NDArray
 from epviz.engine.agent_logs import Stacked, as_rows
 from epviz.engine.leaves import Device
 from epviz.engine.values import NUMBERS, freeze
-from epviz.io.formats.epv.codec import Decoder, Encoder
+from epviz.io.formats.epv.codec import DTYPES, Decoder, Encoder
 
 # From so many bytes a row, deflating a leaf costs more time than it is worth.
 _WIDE_FLOATS, _WIDE = 16, 512
-_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
-_DTYPES = {code: np.dtype(f"<{code}") for code in _CODES}
-_CODE_OF = {dtype: code for code, dtype in _DTYPES.items()}
+_CODE_OF = {dtype: code for code, dtype in DTYPES.items()}
 _PYTHON = {bool: "?", int: "i8", float: "f8"}
 # What the values of a type must share to go into one column.
 _FORMS: dict[type, Callable[[Any], Hashable]] = {
@@ -205,14 +203,14 @@ class ColumnReader:
         if min(shape) < 1:
             raise ValueError(f"a column has the shape {shape}")
         if type(where) is int:
-            return np.ndarray(shape, _DTYPES[code], self._data[where < 0], max(where, ~where))
+            return np.ndarray(shape, DTYPES[code], self._data[where < 0], max(where, ~where))
         # Only its own bytes come twice.
         if len(where) > 2 and len(where) > len({part[0] for part in where}) + 1:
             raise ValueError("a column repeats itself")
         parts = []
         for name, at, size in where:
             parts.append(_part(self._data if name is None else self.earlier[name], at, size))
-        return np.ndarray(shape, _DTYPES[code], b"".join(parts))
+        return np.ndarray(shape, DTYPES[code], b"".join(parts))
 
     def _dict(self, parts: dict[str, Any]) -> dict[str, Any]:
         return {key: self.column(part) for key, part in parts.items()}

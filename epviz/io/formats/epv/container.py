@@ -27,23 +27,16 @@ LATEST = 2
 INDEX = "epviz.json"
 MAGIC = "epviz-format"
 """The name of the zip's first member, which is empty. It marks even a file that is cut short."""
-PAGE_BYTES = 1 << 20
 _OPENING, _CLOSING = f'{{"version":{VERSION},"records":[', "]}"
 
 
 class Writer:
-    """Writes records to an open file. `add` copies the value at once, so the caller may change it.
+    """Writes records to an open file, each at once and on a page of its own."""
 
-    Args:
-        per_page: The most records that are read together. More make small records cheaper.
-    """
-
-    def __init__(self, file: IO[bytes], encoder: Encoder, per_page: int = 1) -> None:
-        self._zip = zipfile.ZipFile(file, "w")
-        self._encoder, self._per_page = encoder, per_page
+    def __init__(self, file: IO[bytes], encoder: Encoder) -> None:
+        self._zip, self._encoder = zipfile.ZipFile(file, "w"), encoder
         self._index: list[dict[str, Any]] = []
-        self._lines: list[str] = []
-        self._pages = self._reels = 0
+        self._reels = 0
         self._put(MAGIC, b"")
 
     def add(self, about: dict[str, Any], value: Any, shots: Collection[Shot] = ()) -> None:
@@ -55,28 +48,20 @@ class Writer:
             about = {**about, FRAMES: self._reels}
             value = {**value, FRAMES: write_reel(self._zip, reel_name(self._reels), shots)}
             self._reels += 1
-        self._lines.append(dumps(self._encoder.encode(value)))
-        self._index.append({**about, "page": self._pages, "line": len(self._lines)})
-        if len(self._lines) >= self._per_page or self._encoder.size > PAGE_BYTES:
-            self._turn_page()
+        line, page = dumps(self._encoder.encode(value)), len(self._index)
+        pools, spaces = self._encoder.take_pools()
+        pools["json"] = Pool()
+        pools["json"].add_bytes(f"{dumps(spaces)}\n{line}".encode())
+        write_page(self._zip, page_name(page), pools)
+        self._index.append({**about, "page": page, "line": 1})
 
     def close(self) -> None:
-        if self._lines:
-            self._turn_page()
         self._put(INDEX, dumps({"version": VERSION, "records": self._index}).encode())
         self._zip.close()
 
     def abandon(self) -> None:
         """Lets go of a file that will not be completed."""
         self._zip.fp = None
-
-    def _turn_page(self) -> None:
-        pools, spaces = self._encoder.take_pools()
-        pools["json"] = Pool()
-        text = "\n".join([dumps(spaces), *self._lines]).encode()
-        pools["json"].add(np.frombuffer(text, np.uint8), borrow=True)
-        write_page(self._zip, page_name(self._pages), pools)
-        self._lines, self._pages = [], self._pages + 1
 
     def _put(self, name: str, data: bytes) -> None:
         undated = zipfile.ZipInfo(name)  # So that equal data gives equal files.

@@ -22,12 +22,13 @@ from epviz.io.errors import DAMAGE
 from epviz.io.formats.epv import container, zip_layout
 from epviz.io.formats.epv.codec import Decoder, Encoder, Pool
 from epviz.io.formats.epv.column_codec import ColumnReader, ColumnWriter
-from epviz.io.formats.epv.container import INDEX, MAGIC, PAGE_BYTES, dumps
+from epviz.io.formats.epv.container import INDEX, MAGIC, dumps
 from epviz.io.formats.epv.reels import FRAMES, MISSING, Reel, write_reel
 from epviz.io.formats.epv.zip_layout import Place
 
 RECORDS, COMMON = "records.json.z", "common.json.z"
-PER_PAGE = 256
+PER_PAGE, PAGE_BYTES = 256, 1 << 20
+_FIRST_OF_VERSION_1 = {container.page_name(0).encode(), container.reel_name(0).encode()}
 _MEMBER_BYTES = 80  # The most that a zip's directory takes for a member.
 MAX_INFLATED = 1 << 30
 CACHE_BYTES = 16 << 20
@@ -165,10 +166,7 @@ class PackedFile:
             with path.open("rb") as stream:
                 members = zip_layout.members(stream, file.size)
                 places = dict(islice(members, 2))
-                if places.keys() & {
-                    container.page_name(0).encode(),
-                    container.reel_name(0).encode(),
-                }:
+                if not _FIRST_OF_VERSION_1.isdisjoint(places):
                     return None
                 places.update(members)
             if RECORDS.encode() not in places:  # Another program may have repacked it.
