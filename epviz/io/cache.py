@@ -19,7 +19,7 @@ import sys
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,8 @@ class RunCache:
         """The value of each of a few hundred labels, or None."""
         found: dict[bytes, Any] = {}
         if self and labels:
-            names = [name for name, _ in labels]
-            query = f"SELECT name, data FROM kept WHERE shelf = ? AND name IN ({_marks(names)})"
+            names, marks = [name for name, _ in labels], ",".join("?" * len(labels))
+            query = f"SELECT name, data FROM kept WHERE shelf = ? AND name IN ({marks})"
             with self._failing_quietly(), self._connect() as db:
                 found = dict(db.execute(query, (shelf, *names)))
         return (self._value(shelf, label, found.get(label[0])) for label in labels)
@@ -131,16 +131,14 @@ class RunCache:
                     gone = array("q", (row for row, name in rows if not is_wanted(name)))
                     db.executemany("DELETE FROM kept WHERE rowid = ?", zip(gone))
 
-    def _connect(self) -> contextlib.closing[sqlite3.Connection]:
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
         """Each use has a connection of its own, so threads and forks have nothing to share."""
         if (folder := self._folder) is None:
             raise sqlite3.InterfaceError("Another thread has given the cache up.")
-        with contextlib.ExitStack() as stack:
-            db = sqlite3.connect(folder / _DATABASE, timeout=WAIT_SECONDS)
-            stack.callback(db.close)
+        with contextlib.closing(sqlite3.connect(folder / _DATABASE, timeout=WAIT_SECONDS)) as db:
             db.executescript(f"{_SCHEMA} PRAGMA max_page_count = {MAX_BYTES // 2 // 4096};")
-            stack.pop_all()
-        return contextlib.closing(db)
+            yield db
 
     @contextlib.contextmanager
     def _failing_quietly(self) -> Iterator[None]:
@@ -161,13 +159,7 @@ class _Unpacking(pickle.Unpickler):
     """It imports nothing, just as reading the run itself does not."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if "." in name:
-            return reduce(getattr, name.split("."), sys.modules[module])
-        return getattr(sys.modules[module], name)
-
-
-def _marks(values: Sequence[object]) -> str:
-    return ",".join("?" * len(values))
+        return attrgetter(name)(sys.modules[module])
 
 
 def _user() -> int:

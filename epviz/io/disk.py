@@ -141,13 +141,6 @@ def hold_version(file: FileVersion) -> HeldFile | None:
     return _HELD.get((file, os.getpid())) or hold(file.path, file.alias)
 
 
-def size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:  # Reading it will report the cause.
-        return 0
-
-
 @contextlib.contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """A file that replaces `path` once it is complete, and has that file's permissions.

@@ -211,7 +211,7 @@ class Pass:
         return partial(_parsed, kind, given), [str(given.path)]
 
     def _teller(self, file: discovery.Found) -> Callable[[int], None]:
-        scale = file.share / max(disk.size_of(file.path), 1)
+        scale = file.share / max(disk.stamp_at(str(file.path)).size, 1)
         return lambda position: self._bar.reach(file.done + min(position * scale, file.share))
 
 

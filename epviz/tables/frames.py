@@ -113,6 +113,7 @@ def _times(seconds: pd.Series) -> pd.Series:
     return pd.to_datetime((seconds * 1000).round(), unit="ms", utc=True).dt.as_unit("ms")
 
 
-def frame_of(rows: Sequence[Mapping[str, Any]], fixed: Mapping[str, str]) -> pd.DataFrame:
+def frame_of(cells: Cells, fixed: Mapping[str, str]) -> pd.DataFrame:
+    """A whole table from one batch."""
     schema = Schema(fixed)
-    return schema.frame([schema.admit(cells_of(rows))])
+    return schema.frame([schema.admit(cells)])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from epviz.checks.examiner import Examiner
 from epviz.checks.scan import outcomes
 from epviz.io.errors import LoadError
-from epviz.io.formats.capture.folders import ROTATED_AWAY
+from epviz.io.formats.capture.folders import is_rotation
 from epviz.io.progress import Progress
 from epviz.sources import Episodes, episodes_of
 from epviz.tables.frames import MAX_EXTRA, Cells, Schema, cells_of, joined, size_of
@@ -97,14 +97,14 @@ class TableRows:
     @property
     def has_failed(self) -> bool:
         """Whether something could not be read. That a capture rotates meanwhile is no failure."""
-        return any(problem.cause != ROTATED_AWAY for problem in self.problems)
+        return not all(map(is_rotation, self.problems))
 
     def remarks(self) -> list[str]:
         """What the table lacks, in sentences."""
         said = self._stops[:3]
         if self.problems:
             episodes = count(len(self.problems), "episode")
-            worst = min(self.problems, key=lambda problem: problem.cause == ROTATED_AWAY)
+            worst = min(self.problems, key=is_rotation)
             said.append(f"The table lacks what happened in {episodes}. {worst}")
         if left_out := self.schema.left_out:
             some = shorten(", ".join(map(repr, left_out)), 200)

@@ -20,7 +20,7 @@ from epviz.checks.summary import Group, Outcome, RunSummary
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
 from epviz.sources import Episodes
-from epviz.tables.frames import FRAMES, Schema, joined
+from epviz.tables.frames import FRAMES, frame_of, joined
 from epviz.tables.outcome_rows import (
     AGENT_COLUMNS,
     EPISODE_COLUMNS,
@@ -271,8 +271,7 @@ def _frame(rows: Iterable[_Packed], fixed: Mapping[str, str]) -> pd.DataFrame:
         dict(zip(keys, map(list, zip(*map(itemgetter(1), alike), strict=True)), strict=True))
         for keys, alike in itertools.groupby(rows, itemgetter(0))
     ]
-    schema = Schema(fixed)
-    return schema.frame([schema.admit(joined(parts))])
+    return frame_of(joined(parts), fixed)
 
 
 def _action_counts(taken: Sequence[_Packed]) -> ActionCounts:

@@ -4,7 +4,7 @@ import pytest
 
 from epviz.expressions import ExpressionError
 from epviz.tables.filtering import matching
-from epviz.tables.frames import frame_of
+from epviz.tables.frames import cells_of, frame_of
 
 ROWS = [
     {"iteration": 1, "total_reward": -1.0, "ending": "terminated", "return/red one": 1.0},
@@ -14,7 +14,7 @@ ROWS = [
 
 
 def kept(text):
-    return matching(frame_of(ROWS, {}), text).nonzero()[0].tolist()
+    return matching(frame_of(cells_of(ROWS), {}), text).nonzero()[0].tolist()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -174,9 +175,7 @@ class Interpreter:
         if len(ended) != len(cuts) + 1 or (cuts % 1).any() or (np.diff(edges) <= 0).any():
             raise ValueError(
                 f"expected 'indices' to split {len(rewards):,} steps into {len(ended):,} episodes, "
-                f"one for each 'terminal', got {members.listing(map(str, cuts[:9]), 9)}"
-                + ", ..."
-                * (len(cuts) > 9)
+                f"one for each 'terminal', got {reprlib.repr(cuts.tolist())}"
             )
         self._allowance.spend(_EPISODE_BYTES * len(ended))
         table = self._table(rewards, len(rewards) + len(ended), "indices")

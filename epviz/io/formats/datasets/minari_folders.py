@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.engine import SingleAgentEpisode
-from epviz.engine.values import copied
 from epviz.io import limits
 from epviz.io.catalog import Entry, FileNote, Loaded, announce
 from epviz.io.disk import FileVersion
@@ -74,7 +73,9 @@ def is_main_file(path: Path) -> bool:
     with file.opened() as root:
         name = next(filter(EPISODE.fullmatch, root), None)
         first: Any = None if name is None else file.child(root, name)
-        return isinstance(first, Unread) or (hasattr(first, "keys") and COLUMNS[3] in list(first))
+        return isinstance(first, Unread) or (
+            hasattr(first, "keys") and "terminations" in list(first)
+        )
 
 
 def is_dataset(source: Any) -> bool:
@@ -258,21 +259,22 @@ class _MinariRead:
                 file.require_unchanged()
             spaces, allowance = _about(self.metadata).spaces, _allowance(own.files)
             with located(f"episode {own.number}"):
-                columns, facts = self._stored(allowance, left_out)
+                columns, seed = self._stored(allowance, left_out)
                 for key, space in zip(COLUMNS, spaces, strict=False):
                     with located(key):
                         columns[key] = decoded(columns[key], space, allowance)
                 episode = episode_from(self.id, columns, spaces, left_out)
                 if len(episode) != own.steps:
                     raise ValueError(f"it announces {own.steps:,} steps, and has {len(episode):,}")
-        episode.custom_data.update(copied(facts))
+        if isinstance(seed, int | np.integer):
+            episode.custom_data["seed"] = int(seed)
         if left_out:
             warnings.warn(str(FileNote(name, members.left_out_text(left_out))), stacklevel=1)
         return episode
 
     def _stored(
         self, allowance: limits.Allowance, left_out: dict[str, str]
-    ) -> tuple[dict[str, Nest], dict[str, Any]]:
+    ) -> tuple[dict[str, Nest], Any]:
         """The columns, and the seed of the reset if there was one."""
         own = self.listed
         if own.group:
@@ -287,4 +289,4 @@ class _MinariRead:
         else:
             columns = _arrow_episode(own.files, allowance)
             seed = _facts_beside(own.files[0].path).get("seed")
-        return columns, {"seed": int(seed)} if isinstance(seed, int | np.integer) else {}
+        return columns, seed

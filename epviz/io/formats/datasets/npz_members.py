@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import shutil
-import struct
 import tempfile
 import tokenize
 import weakref
@@ -20,7 +19,9 @@ from numpy.typing import NDArray
 
 from epviz.engine import leaves
 from epviz.io import archives, limits
+from epviz.io.disk import FileVersion
 from epviz.io.formats.datasets.members import FileArray, InMemory, Nest, Unread, mapped
+from epviz.io.formats.epv import zip_layout
 from epviz.io.formats.pickles import unpickler
 from epviz.io.formats.pickles.pickled_episodes import inert
 
@@ -117,10 +118,8 @@ class _NpyMember(FileArray):
                 return copy, self._start
             while stream.read(1 << 20):
                 pass
-        with self._path.open("rb") as file:
-            file.seek(info.header_offset + 26)  # The sizes of the name and the extra field.
-            skipped = sum(struct.unpack("<HH", file.read(4)))
-            return self._path, file.tell() + skipped + self._start
+        place = zip_layout.place_of(FileVersion.at(self._path), info.filename)
+        return self._path, place.offset + self._start
 
     def _stored(self, rows: slice | None) -> NDArray[Any]:
         place = self._place
