@@ -34,7 +34,7 @@ class Entry:
     files: tuple[str, ...] = ()  # The paths that `read` opens.
     whole: tuple[Entry, ...] = ()  # For a copy or a part of a true episode: that as it is stored.
     is_stray: bool = False  # RLlib gave it another id than the true episode that has its steps.
-    is_fed: bool = False  # It is no chunk: `read` gives the rows that a Learner made of one.
+    is_fed: bool = False  # It is no chunk: `read` gives a Learner's rows, or a buffer's `Pairing`.
 
     @staticmethod
     def of(chunk: Chunk, summed: bool = False) -> Entry:

@@ -75,7 +75,7 @@ class RunMap:
         self.kept: list[Any] = self._tracer.indexes
         self._recent: deque[Index] = deque(maxlen=4)
         self._held: dict[int, disk.HeldFile | None] = {}
-        self._bytes_listed, self._has_listed_all = 0, False
+        self._bytes_listed, self._has_listed_all, self._is_holding = 0, False, False
 
     def _rows(self, query: str, *values: Any) -> list[Any]:
         with self._lock:
@@ -122,11 +122,12 @@ class RunMap:
 
     def hold(self) -> None:
         """Keeps the first files open, so that their episodes outlast being saved over."""
-        if not self._held:
+        if not self._is_holding:
             first = self._some(f"number <= {HELD_FILES}") if self.cache else ()
             unchanged = (f for f in first if disk.stamp_at(f.path).value == f.stamp)
             regular = (f for f in unchanged if Path(f.path).is_file())
-            self._held = {0: None} | {f.number: disk.hold(Path(f.path), f.name) for f in regular}
+            self._held = {f.number: disk.hold(Path(f.path), f.name) for f in regular}
+            self._is_holding = True
 
     def __getitem__(self, position: int) -> list[Entry]:
         query = "SELECT id, mark FROM episodes WHERE rowid = ?"

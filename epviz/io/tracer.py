@@ -76,7 +76,7 @@ class Tracer:
             self._db.executescript(_FIND_STALE)
             if not self._files.measure(_STALE)[0]:
                 break
-            self._renew(where, progress and None)
+            self._renew(where, False if progress is False else None)
         self._prune()
 
     def index(self, files: Iterable[RunFile], bar: Progress) -> tuple[Index, dict[int, Remarks]]:

@@ -75,68 +75,29 @@ class StepRows:
         chunks, fed = record.own, FedSteps(record)
         views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
         lives = lives_by_agent(views).values()
-        cells = joined([self._cells(*part, fed) for agent in lives for part in own_steps(agent)])
+        parts = (part for agent in lives for part in own_steps(agent))
+        cells = joined([_cells(*part, fed) | dict(self._observations(*part)) for part in parts])
         if record.pairing and record.handed_on:
-            cells = _with_stored(cells, self._stored(record.handed_on))
+            cells = _with_stored(cells, record.handed_on)
         order = np.argsort(cells.get("env_t", ()), kind="stable").tolist()
         stamp = stamp_of(chunks)
-        same = {"episode_id": str(chunks[0].id_), "trial": stamp.trial}
-        same_for_all = {**same, "iteration": stamp.iteration}.items()
+        same = {
+            "episode_id": str(chunks[0].id_),
+            "trial": stamp.trial,
+            "iteration": stamp.iteration,
+        }
         ordered = {name: [values[at] for at in order] for name, values in cells.items()}
-        return {name: [value] * len(order) for name, value in same_for_all} | ordered
-
-    def _stored(self, chunks: Sequence[Chunk]) -> Cells:
-        lives = (life for chunk in chunks for life in ChunkView(chunk).agents.values())
-        return joined([StepRows()._cells(life, life.steps, None) for life in lives])
+        return {name: [value] * len(order) for name, value in same.items()} | ordered
 
     @property
     def missing(self) -> list[str]:
         """The paths that were asked for, and that no observation had."""
         return [path for path in self._wanted if not any(_under(x, path) for x in self.leaves)]
 
-    def _cells(self, life: AgentView, steps: range, fed: FedSteps | None) -> Cells:
-        # An agent that ends while an action is waiting has not ended after the step before that.
-        size, end = len(steps), life.end if steps.stop == life.acted.stop else None
-        cells: Cells = {
-            "agent_id": [plain_id(life.id)] * size,
-            "module_id": [plain_id(life.module_id)] * size,
-            "env_t": life.observed_at(steps).tolist(),
-            "agent_t": list(steps),
-            "reward": amounts(life.rewards(steps.start, steps.stop), range(size)).tolist(),
-            **dict(_actions(life.actions, steps)),
-        }
-        for flag in ("terminated", "truncated"):
-            cells[flag] = [False] * (size - 1) + [end is not None and bool(getattr(end, flag))]
-            if end is not None and (place := place_of(life.episode)) and not place.ending_known:
-                cells[flag][-1] = None
-        for key, output in life.outputs.items():
-            held = range(max(steps.start, output.steps.start), steps.stop)
-            for keys, leaf in host_leaves(output, held):
-                if not is_object(leaf) and leaf.size == len(leaf):
-                    values = [None] * (size - len(held)) + leaf.ravel().tolist()
-                    cells[path_text("outputs", key, *keys)] = values
-        if "outputs/action_logp" in cells:
-            cells["logp"] = cells.pop("outputs/action_logp")
-        if (choices := choices_of(life, steps)) is not None:
-            before, after = choices.steps.start - steps.start, steps.stop - choices.steps.stop
-            cells["entropy"] = [None] * before + choices.entropy().tolist() + [None] * after
-        for name, keys in _STORED.items():
-            if found := [key for key in keys if f"outputs/{key}" in cells]:
-                cells[name] = cells[f"outputs/{found[0]}"]
-        if fed:
-            times = fed.times(life, steps).tolist()
-            cells["trained"] = [None if math.isnan(n) else int(n) for n in times]
-            for name in _STORED:
-                if not np.isnan(numbers := fed.numbers(name, life, steps)).all():
-                    cells[name] = numbers.tolist()
-        infos = life.infos.column(steps.start, steps.stop).rows()
-        cells |= cells_of([dict(scalars_in("info", info)) if info else {} for info in infos])
-        if self._all or self._wanted:
-            cells |= self._observations(life.observations, steps)
-        return cells
-
-    def _observations(self, values: Values, steps: range) -> Iterator[tuple[str, list[Any]]]:
-        for keys, leaf in host_leaves(values, steps, MAX_LEAVES if self._all else None):
+    def _observations(self, life: AgentView, steps: range) -> Iterator[tuple[str, list[Any]]]:
+        if not (self._all or self._wanted):
+            return
+        for keys, leaf in host_leaves(life.observations, steps, MAX_LEAVES if self._all else None):
             self.leaves[path := path_text(*keys)] = None
             if self._all or any(_under(path, wanted) for wanted in self._wanted):
                 name = path_text("observation", *keys)
@@ -146,8 +107,50 @@ class StepRows:
                     yield from _spread(name, leaf)
 
 
-def _with_stored(cells: Cells, stored: Cells) -> Cells:
+def _cells(life: AgentView, steps: range, fed: FedSteps | None) -> Cells:
+    # An agent that ends while an action is waiting has not ended after the step before that.
+    size, end = len(steps), life.end if steps.stop == life.acted.stop else None
+    cells: Cells = {
+        "agent_id": [plain_id(life.id)] * size,
+        "module_id": [plain_id(life.module_id)] * size,
+        "env_t": life.observed_at(steps).tolist(),
+        "agent_t": list(steps),
+        "reward": amounts(life.rewards(steps.start, steps.stop), range(size)).tolist(),
+        **dict(_actions(life.actions, steps)),
+    }
+    for flag in ("terminated", "truncated"):
+        cells[flag] = [False] * (size - 1) + [end is not None and bool(getattr(end, flag))]
+        if end is not None and (place := place_of(life.episode)) and not place.ending_known:
+            cells[flag][-1] = None
+    for key, output in life.outputs.items():
+        held = range(max(steps.start, output.steps.start), steps.stop)
+        for keys, leaf in host_leaves(output, held):
+            if not is_object(leaf) and leaf.size == len(leaf):
+                values = [None] * (size - len(held)) + leaf.ravel().tolist()
+                cells[path_text("outputs", key, *keys)] = values
+    if "outputs/action_logp" in cells:
+        cells["logp"] = cells.pop("outputs/action_logp")
+    if (choices := choices_of(life, steps)) is not None:
+        before, after = choices.steps.start - steps.start, steps.stop - choices.steps.stop
+        cells["entropy"] = [None] * before + choices.entropy().tolist() + [None] * after
+    for name, keys in _STORED.items():
+        if found := [key for key in keys if f"outputs/{key}" in cells]:
+            cells[name] = cells[f"outputs/{found[0]}"]
+    if fed:
+        times = fed.times(life, steps).tolist()
+        cells["trained"] = [None if math.isnan(n) else int(n) for n in times]
+        for name in _STORED:
+            if not np.isnan(numbers := fed.numbers(name, life, steps)).all():
+                cells[name] = numbers.tolist()
+    infos = life.infos.column(steps.start, steps.stop).rows()
+    cells |= cells_of([dict(scalars_in("info", info)) if info else {} for info in infos])
+    return cells
+
+
+def _with_stored(cells: Cells, buffered: Sequence[Chunk]) -> Cells:
     """The true steps, with what only the trainer's buffer has of each."""
+    lives = (life for chunk in buffered for life in ChunkView(chunk).agents.values())
+    stored = joined([_cells(life, life.steps, None) for life in lives])
     rows = {
         key: row for row, key in enumerate(zip(stored["agent_id"], stored["agent_t"], strict=True))
     }

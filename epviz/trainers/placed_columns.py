@@ -17,6 +17,12 @@ from epviz.trainers.tapes import StoredTape, TrueSteps, action_hashes
 
 
 class PlacedColumn:
+    """Where one column of a buffer lies among the true steps.
+
+    Attributes:
+        rows: The buffer's rows that have a place. `true_rows` has that of each.
+    """
+
     def __init__(self, truth: TrueSteps, stored: StoredTape) -> None:
         self.truth, self.stored = truth, stored
         self._forms = dict(self._observation_forms())

@@ -51,7 +51,7 @@ class LogPiece(NamedTuple):
     settings: dict[str, Any]
 
 
-class CapturedFile(Fragment):
+class Version1File(Fragment):
     """RLlib's chunks in one file of a capture, and its pieces of true episodes, from its index."""
 
     def __init__(self) -> None:

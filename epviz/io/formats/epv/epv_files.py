@@ -21,7 +21,7 @@ from epviz.io.catalog import Entry
 from epviz.io.disk import atomic, hold_version
 from epviz.io.errors import LoadError, reporting
 from epviz.io.formats.capture.folders import is_rotated_away
-from epviz.io.formats.capture.step_logs import CapturedFile
+from epviz.io.formats.capture.step_logs import Version1File
 from epviz.io.formats.capture.stretches import CaptureFile
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.epv.codec import Encoder, UnstorableError
@@ -131,7 +131,7 @@ class EpvFormat(Format):
         if listed is not None:
             yield listed
             return
-        captured = CapturedFile()
+        captured = Version1File()
         records = read_records(given.path, given.name)
         for record in records:
             try:
