@@ -11,7 +11,6 @@ from typing import Any
 from markupsafe import Markup
 
 from epviz.debugger.html.live_controls import controls, status_of
-from epviz.debugger.panels import opening
 from epviz.debugger.panels.live_panels import LIVE_PANELS
 from epviz.debugger.screen import Screen, screen_of, static
 from epviz.debugger.session.live_commands import LIVE_COMMANDS, LIVE_KEYS
@@ -213,8 +212,7 @@ def debug(
         device=device,
         render=render,
     )
-    commands = LIVE_COMMANDS._replace(of_episode={**LIVE_COMMANDS.of_episode, **opening.COMMANDS})
-    session = LiveSession(game, env, commands, LIVE_PANELS, models)
+    session = LiveSession(game, env, LIVE_COMMANDS, LIVE_PANELS, models)
     session.extras = extras
     session.catch_up()
     debugger = LiveDebugger(session)

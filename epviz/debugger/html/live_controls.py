@@ -11,7 +11,6 @@ import numpy as np
 from gymnasium import spaces
 from markupsafe import Markup
 
-from epviz.debugger.panels import opening
 from epviz.debugger.session.action_fields import blanks_of
 from epviz.debugger.session.live_commands import why_no_rewind
 from epviz.debugger.session.live_session import LiveSession
@@ -163,7 +162,7 @@ def _old_lines(session: LiveSession) -> Markup:
 def _actions(session: LiveSession) -> Iterator[Markup]:
     """The agents that the user plays come first."""
     acting = sorted(session.turns, key=lambda agent: agent not in session.played)
-    names, pages = agent_names(acting), opening.pages_of(session)
+    names, pages = agent_names(acting), session.pages
     shown, paging = pages.window("acting", len(acting), AGENTS_AT_ONCE, "agents")
     for agent in acting[shown.start : shown.stop]:
         turn = session.turns[agent]
@@ -204,7 +203,7 @@ def _options(session: LiveSession, agent: Hashable, turn: Turn) -> Iterator[Mark
     if size > OPTIONS_AT_ONCE:
         order = np.lexsort((masked, order + start != own))
     key = f"options of {agent!r}"
-    shown, paging = opening.pages_of(session).window(key, size, OPTIONS_AT_ONCE, "actions")
+    shown, paging = session.pages.window(key, size, OPTIONS_AT_ONCE, "actions")
     verb, mover = "Play" if session.plays_at_once(agent) else "Pick", session.mover(agent)
     for at in order[shown.start : shown.stop].tolist():
         action = start + at
@@ -234,7 +233,7 @@ def _fields(session: LiveSession, agent: Hashable, turn: Turn) -> Markup:
     default: Any = None if turn.choice is None else turn.choice.action
     blanks, draft = list(blanks_of(turn.space, default)), session.drafts.get(agent, {})
     key = f"fields of {agent!r}"
-    shown, paging = opening.pages_of(session).window(key, len(blanks), FIELDS_AT_ONCE, "parts")
+    shown, paging = session.pages.window(key, len(blanks), FIELDS_AT_ONCE, "parts")
     fields = []
     for at in shown:
         blank = blanks[at]

@@ -10,6 +10,15 @@ from epviz.report import markup
 class Pages(dict[str, int]):
     """The page that the user has turned each long thing to, by its key. The first is 0."""
 
+    def turn(self, key: str, by: int, last: int) -> None:
+        """It counts from where it is, so that every quick click counts."""
+        self[key] = max(min(min(self.get(key, 0), last) + by, last), 0)
+
+    def turn_to(self, key: str, text: str) -> None:
+        if not text.strip().isdecimal():
+            raise ValueError(f"Expected the number of a page, got {text!r}.")
+        self[key] = max(int(text) - 1, 0)
+
     def window(self, key: str, total: int, size: int, unit: str) -> tuple[range, Markup]:
         """The items on show, and the controls that lead to the others."""
         last = max(total - 1, 0) // size

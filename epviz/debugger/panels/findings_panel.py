@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from markupsafe import Markup
 
-from epviz.debugger.panels import opening
 from epviz.debugger.session import Panel, Session
 from epviz.drawing.briefs import steps_of
 from epviz.report import markup
@@ -18,7 +17,7 @@ _SEVERITY = {"error": "differs", "warning": "warning", "info": "padding"}
 
 def finding_list(session: Session) -> Markup:
     """Each finding with its fix. It sends the command "go"."""
-    findings, pages = session.diagnosis.findings or [], opening.pages_of(session)
+    findings, pages = session.diagnosis.findings or [], session.pages
     shown, controls = pages.window("findings", len(findings), MAX_FINDINGS, "findings")
     items = [controls]
     for index in shown:
@@ -91,4 +90,4 @@ def render(session: Session) -> Markup:
     )
 
 
-PANEL = Panel("Findings", render, {"go": go, "check": _check, **opening.COMMANDS}, _label)
+PANEL = Panel("Findings", render, {"go": go, "check": _check}, _label)

@@ -122,9 +122,7 @@ def _inputs(session: Session, lane: Lane, agent_t: int) -> Sheet:
             cells = [*input_tables.asked(key, key, view), "", markup.error_line(str(error))]
             rows.append(markup.row([*cells, *[""] * (theirs is not None), edit]))
             continue
-        rows += input_tables.rows_of(
-            lane, key, view, inputs, theirs, edit, opening.pages_of(session)
-        )
+        rows += input_tables.rows_of(lane, key, view, inputs, theirs, edit, session.pages)
         lit += _source_cells(lanes, lane, inputs.elements[key])
         if view._asked_by != "default":
             notes += (input_tables.lost_history(lanes, lane, m, inputs) for m in inputs.missing)
@@ -197,7 +195,7 @@ def _recorded(session: Session, lane: Lane, env_t: int) -> Markup:
     for other in lanes.of(lane.agent):
         same_run = other.chunk in lanes.group(lane.chunk) or lane.chunk in lanes.handed_on
         if same_run and env_t in other.life.inputs:
-            table = input_tables.recorded(other.life.inputs[env_t], opening.pages_of(session))
+            table = input_tables.recorded(other.life.inputs[env_t], session.pages)
             return markup.heading("Recorded", "as the model really got it") + table
     return Markup()
 

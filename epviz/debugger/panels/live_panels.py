@@ -15,7 +15,6 @@ from epviz.debugger.panels import (
     code_panel,
     input_panel,
     input_tables,
-    opening,
     policy_panel,
     step_panel,
 )
@@ -70,7 +69,7 @@ def _policy(session: LiveSession, shown: Callable[[], _Shown]) -> _Shown:
     known = lane.agent, turn.space, choice.outputs, choice.action, turn.mask
     html = policy_panel.choice_html(session, *known)
     if choice.outputs:
-        outputs = trees.tree(dict(choice.outputs), "outputs", pages=opening.pages_of(session))
+        outputs = trees.tree(dict(choice.outputs), "outputs", pages=session.pages)
         return head + markup.columns(html, markup.heading("Its outputs") + outputs, wide=1)
     return head + html
 
@@ -79,7 +78,7 @@ def _model_input(session: LiveSession, shown: Callable[[], _Shown]) -> _Shown:
     turn = _coming(session)
     if turn is None or turn.choice is None or turn.choice.inputs is None:
         return shown()
-    given, pages = turn.choice.inputs, opening.pages_of(session)
+    given, pages = turn.choice.inputs, session.pages
     is_batch = isinstance(given, Mapping) and all(
         getattr(leaf, "shape", ())[:1] == (1,) for leaf in leaves_of(given)
     )

@@ -12,7 +12,6 @@ from markupsafe import Markup
 
 from epviz.checks.distributions import DIST_INPUTS, LOGP, Draw, Pick, drawn_in, read_parts
 from epviz.debugger.html.densities import Bell, density
-from epviz.debugger.panels import opening
 from epviz.debugger.session import Session
 from epviz.drawing.briefs import number
 from epviz.drawing.learnt import value_in
@@ -89,7 +88,7 @@ def odds(session: Session, move: Move, parts: Parts | None, row: int = 0) -> Ite
         )
         yield markup.aside(_why_unread(move.outputs))
         return
-    move, pages = move._replace(mask=_fitted(move)), opening.pages_of(session)
+    move, pages = move._replace(mask=_fitted(move)), session.pages
     picks = [part for part in parts if isinstance(part, Pick)]
     entropy = f"entropy {sum(part.entropy()[row] for part in parts):.3g}"
     if len(picks) == len(parts):
@@ -189,7 +188,7 @@ def _options(session: Session, move: Move, pick: Pick, row: int) -> Markup:
     masked, order = _masked(probs, _mask_at(move, pick.path)), list(range(len(probs)))
     if len(order) > MAX_OPTIONS:
         order.sort(key=lambda option: (option != chosen, -probs[option]))
-    pages = opening.pages_of(session)
+    pages = session.pages
     shown, controls = pages.window(f"options {title}", len(order), MAX_OPTIONS, "options")
     lines = []
     for option in order[shown.start : shown.stop]:

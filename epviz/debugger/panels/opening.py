@@ -1,49 +1,28 @@
-"""Opening what a panel cuts short: a table's cell, and the further pages of a long value."""
+"""Opening a table's cell that is too small for its value."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from markupsafe import Markup
 
 from epviz.debugger.html import trees
-from epviz.debugger.html.paging import Pages
 from epviz.debugger.session import Command, Session
 from epviz.report import markup
 
 
 @dataclass(frozen=True)
 class _Opened:
-    pages: Pages = field(default_factory=Pages)
     cell: str | None = None
-
-
-def pages_of(session: Session) -> Pages:
-    return session.choices(_Opened).pages
-
-
-def _set_page(session: Session, key: str, page: int) -> None:
-    session.choose(_Opened, pages=Pages({**pages_of(session), key: max(page, 0)}))
-
-
-def _turn(session: Session, key: str, by: int, last: int) -> None:
-    """It counts from where it is, so that every quick click counts."""
-    _set_page(session, key, min(min(pages_of(session).get(key, 0), last) + by, last))
-
-
-def _turn_to(session: Session, key: str, text: str) -> None:
-    if not text.strip().isdecimal():
-        raise ValueError(f"Expected the number of a page, got {text!r}.")
-    _set_page(session, key, int(text) - 1)
 
 
 def _inspect(session: Session, cell: str | None) -> None:
     session.choose(_Opened, cell=cell)
 
 
-COMMANDS: dict[str, Command] = {"turn": _turn, "turn_to": _turn_to, "inspect": _inspect}
+COMMANDS: dict[str, Command] = {"inspect": _inspect}
 
 
 class Opener:
@@ -53,7 +32,7 @@ class Opener:
     """
 
     def __init__(self, session: Session) -> None:
-        self.pages, self._key = pages_of(session), session.choices(_Opened).cell
+        self.pages, self._key = session.pages, session.choices(_Opened).cell
         self.opened = Markup()
 
     def value(self, value: Any, title: str, limit: int = trees.MAX_CHIP) -> Markup:

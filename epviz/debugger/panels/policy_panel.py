@@ -10,7 +10,7 @@ from gymnasium import spaces
 from markupsafe import Markup
 
 from epviz.checks.distributions import choices_of, drawn_in
-from epviz.debugger.panels import opening, second_opinion
+from epviz.debugger.panels import second_opinion
 from epviz.debugger.panels.odds import NEIGHBOURS, Move, odds, parts_of, value_line
 from epviz.debugger.panels.teaching import what_it_taught
 from epviz.debugger.session import Panel, Session
@@ -115,4 +115,4 @@ def _nearby(life: AgentView, agent_t: int) -> list[tuple[Any, Mapping[str, Any]]
     return [(life.actions[t], life.outputs_at(t)) for t in _around(agent_t) if t in life.acted]
 
 
-PANEL = Panel("Policy", render, opening.COMMANDS | second_opinion.COMMANDS)
+PANEL = Panel("Policy", render, second_opinion.COMMANDS)

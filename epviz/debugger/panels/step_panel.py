@@ -12,7 +12,6 @@ from markupsafe import Markup
 
 from epviz.debugger.html import plots, trees
 from epviz.debugger.html.paging import Pages
-from epviz.debugger.panels import opening
 from epviz.debugger.session import Panel, Session
 from epviz.drawing.briefs import host_array
 from epviz.drawing.lanes import Lane, Lanes
@@ -42,7 +41,7 @@ def render(session: Session) -> Markup:
     if state.cursor is None:
         return markup.aside("No agent has a step here.")
     lane, env_t = state.cursor
-    life, pages = lane.life, opening.pages_of(session)
+    life, pages = lane.life, session.pages
     agent_t, seen = life.last_step_by(env_t), life.step_at(env_t) is not None
     clock = f"agent step {agent_t:,}" if seen else "skipped"
     where = f" at env step {env_t:,}, {clock}, {state.lanes.title(lane.chunk)}"
@@ -217,4 +216,4 @@ def _reward(life: AgentView, agent_t: int | None, env_t: int, pages: Pages) -> M
     return guarded("The reward", draw)
 
 
-PANEL = Panel("Step", render, {"follow": _follow, **opening.COMMANDS})
+PANEL = Panel("Step", render, {"follow": _follow})

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from markupsafe import Markup
 
-from epviz.debugger.panels import opening
 from epviz.debugger.panels.findings_panel import finding_list, go, stale_note
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.commands import whole_number
@@ -91,4 +90,4 @@ def render(session: Session) -> Markup:
     return html + finding_list(session)
 
 
-PANEL = Panel("What if", render, {"draft": _draft, "replay": _replay, "go": go, **opening.COMMANDS})
+PANEL = Panel("What if", render, {"draft": _draft, "replay": _replay, "go": go})

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from markupsafe import Markup
 
+from epviz.debugger.html.paging import Pages
 from epviz.debugger.session.accounting import Balance, with_losses
 from epviz.debugger.session.diagnosis import Diagnosis
 from epviz.debugger.session.jumps import NothingThereError
@@ -137,6 +138,11 @@ class Session:
         return self._state is not None
 
     @property
+    def pages(self) -> Pages:
+        """Those of both screens. The run holds them, since a new filter turns its list back."""
+        return self.whole.pages
+
+    @property
     def palette(self) -> Palette:
         return DARK if self.dark else LIGHT
 
@@ -241,7 +247,8 @@ class Session:
         """What a panel may depend on, beside the chunks. A move of the window is not among it."""
         state, view = self.state, replace(self.state.view, start=0, stop=0)
         known = self.models.version, self.diagnosis.findings, self.diagnosis.error
-        return self.panel, state.cursor, state.selection, view, dict(self._choices), known
+        chosen = dict(self._choices), dict(self.pages)
+        return self.panel, state.cursor, state.selection, view, chosen, known
 
     @property
     def balance(self) -> Balance:

@@ -213,6 +213,14 @@ def tab(session: Session, title: str) -> None:
     session.open_panel(title)
 
 
+def turn(session: Session, key: str, by: int, last: int) -> None:
+    session.pages.turn(key, by, last)
+
+
+def turn_to(session: Session, key: str, text: str) -> None:
+    session.pages.turn_to(key, text)
+
+
 def show_run(session: Session) -> None:
     session.on_run, session.playing, session.popup = True, False, None
 
@@ -251,7 +259,7 @@ _OF_SESSION: tuple[Command, ...] = (
     *(toggle_signal, set_discount),
 )
 _SHARED: tuple[Command, ...] = (
-    *(toggle, dismiss, escape, resize, tab, show_run, show_episode),
+    *(toggle, dismiss, escape, resize, tab, turn, turn_to, show_run, show_episode),
     *(toggle_following, Session.reload, export),
 )
 COMMANDS = CommandSets(

@@ -85,17 +85,6 @@ def choose_side(session: Session, number: int) -> None:
         run.sort_by(run.sort._replace(column=run.side))
 
 
-def turn(session: Session, key: str, by: int, last: int) -> None:
-    pages = session.whole.pages
-    pages[key] = max(min(min(pages.get(key, 0), last) + by, last), 0)
-
-
-def turn_to(session: Session, key: str, text: str) -> None:
-    if not text.strip().isdecimal():
-        raise ValueError(f"Expected the number of a page, got {text!r}.")
-    session.whole.pages[key] = max(int(text) - 1, 0)
-
-
 # Ways to an episode
 
 
@@ -167,7 +156,7 @@ def remove_chart(session: Session, name: str) -> None:
 
 
 _ALL: tuple[Command, ...] = (
-    *(type_where, where, only, choose_trial, sort_by, preset, choose_side, turn, turn_to),
+    *(type_where, where, only, choose_trial, sort_by, preset, choose_side),
     *(open_id, show_group, click_chart, drag_chart, chart_by, add_chart, remove_chart),
 )
 RUN_COMMANDS = {command.__name__: command for command in _ALL}
