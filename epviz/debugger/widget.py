@@ -29,7 +29,7 @@ from epviz.drawing.signals import Extras, chosen_signals, signal_names
 from epviz.engine.chunks import as_given
 from epviz.expressions import ExpressionError
 from epviz.sources import is_path
-from epviz.tables.episode_list import Filter, Sort, kept_by
+from epviz.tables.episode_list import kept_by
 from epviz.tables.tally import RunFacts
 from epviz.views import ViewRequirement, merge_view_requirements
 from epviz.wording import count
@@ -221,8 +221,7 @@ class Debugger(Host):
         A rule is a function of one agent's step, or text such as "reward < 0". If no step matches,
         the cursor stays and the result is False.
         """
-        whole = self._session.whole
-        if (whole.filter, whole.sort) != (Filter(), Sort()):
+        if self._session.whole.is_arranged:
             self._wait()
         result = self._change(lambda: self._session.find(rule, -1 if backwards else 1))
         if result.doubt:
@@ -303,8 +302,8 @@ class Debugger(Host):
     def _check_if_needed(self) -> None:
         """On the Episode screen, the picker needs it to know the returns of episodes in files."""
         session, whole = self._session, self._session.whole
-        is_chosen = (whole.filter, whole.sort) != (Filter(), Sort())
-        is_seen = session.on_run or is_chosen or (is_path(whole.source) and len(whole.episodes) > 1)
+        has_picker = is_path(whole.source) and len(whole.episodes) > 1
+        is_seen = session.on_run or whole.is_arranged or has_picker
         is_due = is_seen and self.comm is not None and not whole.is_complete
         if is_due or (whole.following and not self._is_closed):
             whole.start()

@@ -23,7 +23,9 @@ class Whose(Protocol):
     def module_id(self) -> Any: ...
 
 
-class _Ids(NamedTuple):
+class AgentIds(NamedTuple):
+    """A `Whose`, where no view of the agent is at hand."""
+
     id: Any
     module_id: Any
 
@@ -42,7 +44,7 @@ class ActionNames:
         """`option`, for an agent and module id and keys that a table has turned into text."""
         names = self._names or {}
         as_given = {str(key): key for key in names}
-        who = _Ids(*(as_given.get(str(id_), id_) for id_ in ids))
+        who = AgentIds(*(as_given.get(str(id_), id_) for id_ in ids))
         typed: Any = tuple(int(key) if key.removeprefix("-").isdecimal() else key for key in keys)
         # A part with only one number has no index in the table.
         paths = (typed, (*typed, 0), (*typed[:-1], 0, *typed[-1:]))

@@ -1,10 +1,9 @@
-"""Labels: what agents are called, in which order, and how wide a text is."""
+"""Labels: what agents are called, and how wide a text is."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from functools import lru_cache
 
 
@@ -23,6 +22,8 @@ def agent_names(agents: Iterable[Hashable]) -> dict[Hashable, str]:
     return {a: name if uses[name] == 1 and name.strip() else repr(a) for a, name in names.items()}
 
 
-def in_order(names: Iterable[str]) -> list[str]:
-    """Sorted as people count: "team_2" comes before "team_10"."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
+def require_among(known: Collection[Hashable], agents: Iterable[Hashable]) -> None:
+    for agent in agents:
+        if agent not in known:
+            some = ", ".join(map(repr, list(known)[:8])) + ", …" * (len(known) > 8)
+            raise ValueError(f"Expected one of the agents {some or 'none'}, got {agent!r}.")

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epviz.drawing.labels import agent_names, in_order
+from epviz.drawing.labels import agent_names, require_among
 from epviz.drawing.learnt import Learnt
 from epviz.engine import Hanging, MultiAgentEpisode, Violation
 from epviz.engine.chunks import Chunks
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.view import AgentView, ChunkView, agents_in
+from epviz.io.discovery import natural_order
 from epviz.sources import EpisodeRecord
 
 BUFFER_CHUNK = "trainer's buffer, chunk"
@@ -189,7 +190,7 @@ class Lanes:
                     for group in groups
                 ]
             if grouped:
-                order = {module: rank for rank, module in enumerate(in_order(self.modules))}
+                order = {module: natural_order(module) for module in self.modules}
                 groups = [sorted(group, key=lambda lane: order[lane.module]) for group in groups]
             self._matched = (agents, search, grouped), groups
         return self._matched[1]
@@ -228,11 +229,7 @@ class Lanes:
         if alone or (isinstance(agents, tuple) and agents in self.names):
             agents = [agents]
         chosen = tuple(dict.fromkeys(agents))
-        for agent in chosen:
-            if agent not in self.names:
-                known = ", ".join(map(repr, list(self.names)[:8])) or "none"
-                more = ", …" if len(self.names) > 8 else ""
-                raise ValueError(f"Expected one of the agents {known}{more}, got {agent!r}.")
+        require_among(self.names, chosen)
         return chosen
 
     def violations(self, chunk: int) -> dict[tuple[Lane | None, int], list[Violation]]:

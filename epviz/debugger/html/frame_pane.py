@@ -32,7 +32,7 @@ def _pane(session: Session) -> Markup:
         why = session.no_frames or _why_not_captured(session)
         return tag("div", "epviz-no-frames", why) if why else Markup()
     env_t = lanes.start if cursor is None else cursor.env_t
-    is_other = is_compared and cursor is not None and not lanes.is_own(cursor.lane)
+    is_other = session.state.is_on_other
     caption = f"env step {env_t:,}"
     if is_compared:
         caption = f"{lanes.beneath.name if is_other else lanes.beneath.name_above}, {caption}"

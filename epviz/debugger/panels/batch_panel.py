@@ -255,9 +255,9 @@ def _leave_out_unknown_columns(blocks: list[Block]) -> dict[Any, str]:
 
 def _line_of(cursor: Cursor | None, lines: list[BatchLine]) -> int | None:
     """The line of the transition that the cursor is in."""
-    if cursor is None or (agent_t := cursor.lane.life.last_step_by(cursor.env_t)) is None:
+    if cursor is None:
         return None
-    wanted = cursor.lane.agent, cursor.lane.life.env_t(agent_t)
+    wanted = cursor.lane.agent, cursor.last_observed
     cells = ((index, line.cell) for index, line in enumerate(lines) if line.cell)
     return next((index for index, cell in cells if (cell.agent_id, cell.env_t) == wanted), None)
 

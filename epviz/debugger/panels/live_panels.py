@@ -31,7 +31,7 @@ _Shown = Markup | Sheet
 def _coming(session: LiveSession) -> Turn | None:
     """The turn at the cursor, if its action is yet to be played."""
     live, cursor = session.live, session.state.cursor
-    if cursor is None or not (live.is_live and live.lanes.is_own(cursor.lane)):
+    if cursor is None or live.is_beneath or not live.is_live:
         return None
     return session.turns.get(cursor.lane.agent) if cursor.env_t == session.game.env_t else None
 
@@ -41,12 +41,10 @@ def _above(head: Markup, shown: _Shown) -> _Shown:
 
 
 def _with_take_over(session: LiveSession, shown: Callable[[], _Shown]) -> _Shown:
-    if session.state.cursor is None:
+    if (cursor := session.state.cursor) is None:
         return shown()
-    lane, env_t = session.state.cursor
-    agent_t = lane.life.last_step_by(env_t)
-    cells = session.live.taken_over.get(str(lane.episode.id_), ())
-    if agent_t is None or (lane.agent, lane.life.env_t(agent_t)) not in cells:
+    cells = session.live.taken_over.get(str(cursor.lane.episode.id_), ())
+    if (cursor.lane.agent, cursor.last_observed) not in cells:
         return shown()
     return _above(markup.note("You chose this action, in place of the policy."), shown())
 

@@ -77,8 +77,7 @@ def render(session: Session, module_id: Any) -> Markup:
 
 def go_to_row(session: Session, batch: int, env_t: int) -> None:
     state = session.state
-    is_beneath = state.cursor is not None and not state.lanes.is_own(state.cursor.lane)
-    state.approach(recorded(session)[batch].agent_id, env_t, is_beneath)
+    state.approach(recorded(session)[batch].agent_id, env_t, state.is_beneath)
 
 
 def _remarks(session: Session, fields: list[str]) -> list[str]:
@@ -89,9 +88,8 @@ def _remarks(session: Session, fields: list[str]) -> list[str]:
 
 def _line_at_cursor(session: Session, batches: list[Trained], starts: list[int]) -> int | None:
     cursor = session.state.cursor
-    if cursor is None or (agent_t := cursor.lane.life.last_step_by(cursor.env_t)) is None:
+    if cursor is None or (env_t := cursor.last_observed) is None:
         return None
-    env_t = cursor.lane.life.env_t(agent_t)
     for rows, start in zip(batches, starts, strict=False):
         if rows.agent_id == cursor.lane.agent and len(found := np.flatnonzero(rows.env_t == env_t)):
             return start + int(found[0])

@@ -54,12 +54,8 @@ class _Books(NamedTuple):
 
 def _go(session: Session, position: int, env_t: int) -> None:
     """To the agent at this position among all."""
-    session.state.jump(list(session.state.lanes.names)[position], env_t, _is_on_b(session))
-
-
-def _is_on_b(session: Session) -> bool:
-    lanes, cursor = session.state.lanes, session.state.cursor
-    return lanes.beneath.is_another and cursor is not None and not lanes.is_own(cursor.lane)
+    state = session.state
+    state.jump(list(state.lanes.names)[position], env_t, state.is_on_other)
 
 
 def _books(session: Session, other: bool) -> _Books:
@@ -74,7 +70,7 @@ def _books(session: Session, other: bool) -> _Books:
 def render(session: Session) -> Markup:
     if (cursor := session.state.cursor) is None:
         return markup.aside("No agent has a step here.")
-    other = _is_on_b(session)
+    other = session.state.is_on_other
     books = session.memo(("books", other), None, lambda: _books(session, other))
     notes = [books.coverage.unseen, *books.coverage.limits]
     if (books.truth or books.chunks)[0].inferred:
@@ -109,7 +105,7 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
         whom = "all" if known <= accounts.keys() else f"these {len(accounts)}"
         rows.append(markup.row(map(markup.bold, [whom, *map(_amount, sums.sum(axis=0))])))
     table = markup.table(["agent", "paid", *heads.values()], rows)
-    whose = ("of b" if _is_on_b(session) else "of a") * lanes.beneath.is_another
+    whose = ("of b" if session.state.is_on_other else "of a") * lanes.beneath.is_another
     return markup.heading("Totals", whose) + table
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from epviz.debugger.session import CommandSets, Panel, Session
 from epviz.debugger.session.action_fields import action_from
@@ -17,6 +17,8 @@ from epviz.debugger.session.diagnosis import MAX_UNASKED, Diagnosis
 from epviz.debugger.session.live_state import LiveState
 from epviz.debugger.session.models import Models
 from epviz.debugger.session.run_state import RunState
+from epviz.drawing.action_names import AgentIds
+from epviz.drawing.labels import require_among
 from epviz.engine.errors import require_int
 from epviz.engine.values import same
 from epviz.engine.view import ChunkView
@@ -46,13 +48,6 @@ class Goal:
     steps: int | None = None
     turns_of: frozenset[Hashable] = frozenset()
     by_page: bool = True
-
-
-class NamedAgent(NamedTuple):
-    """Whose actions are named."""
-
-    id: Hashable
-    module_id: Any
 
 
 class LiveSession(Session):
@@ -174,7 +169,7 @@ class LiveSession(Session):
         """Begins a run, which `burst` carries out. What the user has picked is its first step."""
         if goal.steps is not None:
             require_int("max_steps", goal.steps, least=0)
-        self.require_agents(goal.turns_of)
+        require_among(self.agents, goal.turns_of)
         if (self.chosen or self.drafts) and goal.steps != 0:
             self._step(None)
             if self._has_arrived(goal, 1):
@@ -284,7 +279,7 @@ class LiveSession(Session):
 
     def play_as(self, agents: Iterable[Hashable]) -> None:
         played = dict.fromkeys(agents)
-        self.require_agents(played)
+        require_among(self.agents, played)
         self.played = played
         if played and self.goal is None and not self._is_turn_of(frozenset(played)):
             self.go(Goal(turns_of=frozenset(played)))
@@ -303,16 +298,9 @@ class LiveSession(Session):
         """Those that the env declares, and those that have appeared."""
         return list(dict.fromkeys([*self._declared, *self.live.lanes.names, *self.turns]))
 
-    def require_agents(self, agents: Iterable[Hashable]) -> None:
-        known = self.agents
-        for agent in agents:
-            if agent not in known:
-                some = ", ".join(map(repr, known[:8])) + ", …" * bool(known[8:])
-                raise ValueError(f"Expected one of the agents {some}, got {agent!r}.")
-
-    def mover(self, agent: Hashable) -> NamedAgent:
+    def mover(self, agent: Hashable) -> AgentIds:
         lanes = self.live.lanes.of(agent)
-        return NamedAgent(agent, lanes[0].life.module_id if lanes else None)
+        return AgentIds(agent, lanes[0].life.module_id if lanes else None)
 
     # Breakpoints
 

@@ -53,7 +53,8 @@ class LiveState(State):
         for by_id in (self.old_lines, self.taken_over, self._histories):
             for gone in by_id.keys() - episodes.ids:
                 del by_id[gone]
-        _end_slices(self._histories.setdefault(id_, History()))
+        history = self._histories.setdefault(id_, History())
+        history.undo_to(history.before(Slice, Rerun))  # They would hide the new steps.
         self._move_to(episodes, None, len(episodes) - 1)
         if not (was_whole and span > FOLLOWED_STEPS and id_ == before):  # Else Fit was asked for.
             span = FOLLOWED_STEPS if was_whole or id_ != before else span
@@ -91,11 +92,3 @@ class LiveState(State):
     ) -> tuple[EpisodeRecord, EpisodeRecord | None]:
         line = self.old_lines.get(episodes.ids[episode])
         return episodes.record(episode), None if line is None else episodes_of(line).record(0)
-
-
-def _end_slices(history: History) -> None:
-    """A slice or a replay would hide the new steps. Redo brings it back."""
-    done = history.done
-    first = next((at for at, one in enumerate(done) if isinstance(one, Slice | Rerun)), len(done))
-    history.undone += reversed(done[first:])
-    del done[first:]

@@ -155,20 +155,27 @@ class RunState:
         facts, before = self.facts, self._listed
         if before is not None and before[0] == (facts, chosen, self.sort):
             return before[1]
-        try:
-            is_known = before is not None and before[0][:2] == (facts, chosen)
-            kept, _, error = before[1] if before and is_known else (kept_by(facts, chosen), 0, None)
-        except ExpressionError as refusal:
-            kept, error = np.zeros(len(facts.episodes), bool), refusal
+        if before is not None and before[0][:2] == (facts, chosen):  # Only the sort is new.
+            kept, _, error = before[1]
+        else:
+            try:
+                kept, error = kept_by(facts, chosen), None
+            except ExpressionError as refusal:
+                kept, error = np.zeros(len(facts.episodes), bool), refusal
         order = ranked(facts, self.sort)
         listed = Listed(kept, Order(order if kept.all() else order[kept[order]]), error)
         self._listed = (facts, chosen, self.sort), listed
         return listed
 
     @property
+    def is_arranged(self) -> bool:
+        """Whether the list is filtered or sorted, and so depends on what checking finds."""
+        return (self.filter, self.sort) != (Filter(), Sort())
+
+    @property
     def order(self) -> Sequence[int]:
         """The list, as positions in `episodes`."""
-        if (self.filter, self.sort) == (Filter(), Sort()):
+        if not self.is_arranged:
             return range(len(self.episodes))
         order, earlier = self.listed.order, self.facts.episodes
         if earlier is self.episodes:

@@ -31,17 +31,19 @@ def script_for(source: Any, episode_id: str, done: Sequence[Operation]) -> str:
 
 def variable_of(value: object) -> str | None:
     """The name of a variable of the notebook that holds this very object."""
+    return next((name for name, one in _namespace() if one is value and name[0] != "_"), None)
+
+
+def _namespace() -> list[tuple[str, Any]]:
     shell = get_ipython()
-    variables = list(shell.user_ns.items()) if shell is not None else []
-    return next((name for name, one in variables if one is value and name[0] != "_"), None)
+    return [] if shell is None else list(shell.user_ns.items())
 
 
 def _expressions_for(source: Any, episode_id: str) -> Iterator[str]:
     """The plainest first: paths, the source's variable, a list that has it, or its debugger."""
     if isinstance(source, str | os.PathLike):
         yield repr(os.fspath(source))
-    shell = get_ipython()
-    everything = list(shell.user_ns.items()) if shell is not None else []
+    everything = _namespace()
     variables = [(name, value) for name, value in everything if name[0] != "_"]
     yield from (name for name, value in variables if value is source)
     if is_path(source):

@@ -6,6 +6,7 @@ import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from epviz.checks.coverage import coverage_of
@@ -30,6 +31,14 @@ class History:
 
     done: list[Operation] = field(default_factory=list)
     undone: list[Operation] = field(default_factory=list)
+
+    def before(self, *kinds: type) -> list[Operation]:
+        """What was done before the first operation of one of these kinds."""
+        return list(takewhile(lambda operation: not isinstance(operation, kinds), self.done))
+
+    def undo_to(self, kept: list[Operation]) -> None:
+        self.undone += reversed(self.done[len(kept) :])
+        self.done = kept
 
 
 class State(Viewport):
@@ -122,8 +131,7 @@ class State(Viewport):
         if self.rerun is not None:
             return ()
         record, other = self._records
-        is_own = self.cursor is None or self.lanes.is_own(self.cursor.lane)
-        record = record if is_own or other is None else other
+        record = other if self.is_beneath and other is not None else record
         return () if record.pairing else record.handed_on
 
     def chunks_of(self, episode: int) -> Chunks:
@@ -217,11 +225,9 @@ class State(Viewport):
 
     def leave_replay(self) -> None:
         """Undo every replay, and what was done since."""
-        done = self.history.done
-        first = next((at for at, step in enumerate(done) if isinstance(step, Rerun)), len(done))
-        self._show(self._records, done[:first])
-        self.history.undone += reversed(done[first:])
-        del done[first:]
+        kept = self.history.before(Rerun)
+        self._show(self._records, kept)
+        self.history.undo_to(kept)
         self._settle(refit=True)
 
     def slice(self) -> None:

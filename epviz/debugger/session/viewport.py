@@ -21,6 +21,12 @@ class Cursor(NamedTuple):
     lane: Lane
     env_t: int
 
+    @property
+    def last_observed(self) -> int | None:
+        """The env step at which the transition that it is in began."""
+        agent_t = self.lane.life.last_step_by(self.env_t)
+        return None if agent_t is None else self.lane.life.env_t(agent_t)
+
 
 class Viewport:
     """All env steps are absolute. Whoever replaces `lanes` calls `_settle` afterwards."""
@@ -36,6 +42,16 @@ class Viewport:
     def module_id(self) -> Any:
         """That of the cursor's agent."""
         return None if self.cursor is None else self.cursor.lane.life.module_id
+
+    @property
+    def is_on_other(self) -> bool:
+        """Whether the cursor is in the episode that this one is compared with."""
+        return self.lanes.beneath.is_another and self.is_beneath
+
+    @property
+    def is_beneath(self) -> bool:
+        """Whether the cursor is in the chunks that are drawn under the episode's own."""
+        return self.cursor is not None and not self.lanes.is_own(self.cursor.lane)
 
     def shows_all(self) -> bool:
         return (self.view.start, self.view.stop) == (self.lanes.start, self.lanes.stop)
