@@ -46,7 +46,6 @@ class Learnt:
         fed: False if no Learner was seen to get anything of it.
         cuts: The env steps at which the chunks that reached a Learner end.
         buffered: The chunks that a trainer's buffer has of it. They may be the episode itself.
-        scores: What the policy that `show` was given makes of it, once that was asked for.
     """
 
     def __init__(self, record: EpisodeRecord) -> None:
@@ -58,13 +57,13 @@ class Learnt:
         self.buffered = list(map(ChunkView, record.handed_on)) if self.is_paired else self.truth
         self.habits = habits_of(self.buffered[0].episode)
         self._agents: dict[Hashable, Taught] = {}
-        self.scores: Scores | None = None
+        self._scores: Scores | None = None
 
     def scored_by(self, scorer: Scorer) -> Scores:
-        """It calls no policy yet."""
-        if self.scores is None or self.scores.scorer is not scorer:
-            self.scores = Scores(scorer, self.truth)
-        return self.scores
+        """What another policy makes of the episode. That is not called yet."""
+        if self._scores is None or self._scores.scorer is not scorer:
+            self._scores = Scores(scorer, self.truth)
+        return self._scores
 
     @cached_property
     def has_values(self) -> bool:

@@ -111,7 +111,9 @@ class Scores:
         self.until, self._decisions = -1, 0
         self._steps = self._scoring()
 
-    def advance(self, env_t: float = np.inf, progress: Callable[[int], object] = id) -> None:
+    def advance(
+        self, env_t: float = np.inf, progress: Callable[[int], object] = lambda until: None
+    ) -> None:
         """Up to an env step, or as far towards it as it may go unasked."""
         try:
             while self.until < env_t and (self._decisions < UNASKED or self.until < self._wanted):

@@ -137,11 +137,10 @@ class Signal(NamedTuple):
 def chosen_signals(lanes: Lanes, extras: Extras) -> tuple[str, ...]:
     """Unasked, an advantage that rests on a guess is shown only to compare chunks."""
     learning = lanes.learnings[0]
-    scores = extras.scorer and learning.scored_by(extras.scorer)
     if extras.signals is not None or len(lanes.names) > MAX_AGENTS_UNASKED:
         return extras.signals or ()
-    if scores:
-        return SCORED[:3]
+    if extras.scorer is not None:
+        return "policy/value", "policy/prob", "policy/gap"
     if not learning.has_values:
         return ("trained",) if learning.fed else ()
     if learning.has_stored_advantages:
@@ -150,14 +149,14 @@ def chosen_signals(lanes: Lanes, extras: Extras) -> tuple[str, ...]:
     return ("value",) if is_guess else ("value", "advantage")
 
 
-def offered_signals(lanes: Lanes, first: Sequence[Lane]) -> list[str]:
+def offered_signals(lanes: Lanes, extras: Extras, first: Sequence[Lane]) -> list[str]:
     """Those that the episode has. Of a large one it looks at a sample, with the `first` lanes."""
     learning = lanes.learnings[0]
     lives = [lane.life for lane in islice(dict.fromkeys([*first, *lanes.every]), _LANES_SAMPLED)]
     names = ["value", "advantage"] * learning.has_values
     names += ["trained"] * bool(learning.fed)
     names += ["entropy"] * any(DIST_INPUTS in life.output_names for life in lives)
-    names += SCORED * (learning.scores is not None)
+    names += SCORED * (extras.scorer is not None)
     return [*names, "reward", *sorted({name for life in lives for name in _scalars(life)})]
 
 
@@ -192,7 +191,7 @@ def _read(lanes: Lanes, lane: Lane, name: str, extras: Extras) -> Signal | None:
     if name in SCORED:
         if extras.scorer is None:
             return None
-        recorded = _read(lanes, lane, "value", extras) if name == SCORED[0] else None
+        recorded = _read(lanes, lane, "value", extras) if name == "policy/value" else None
         return _scored(learning.scored_by(extras.scorer), life, name, recorded)
     if name in ("value", "advantage"):
         if not learning.has_values:
@@ -279,7 +278,7 @@ def _scored(scores: Scores, life: AgentView, name: str, recorded: Signal | None)
     beside = recorded.curve if recorded is not None and curve else None
     signal = Signal(curve, meaning, False, beside, "as recorded", beside_is="recorded")
     if scored.failure is not None and scored.failure[0] <= last:
-        if curve or (name == SCORED[0] and not len(env_t)):
+        if curve or (name == "policy/value" and not len(env_t)):
             at = np.array([max(scored.failure[0], first)])
             return signal._replace(marked=at, mark="the policy failed: see the Policy panel")
     elif curve and scores.until < last:

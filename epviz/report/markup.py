@@ -11,8 +11,6 @@ from typing import Any, TypeAlias
 from markupsafe import Markup, escape
 
 Content: TypeAlias = "str | Iterable[Content] | None"
-Call = tuple[Any, ...]
-"""A command's name and its arguments, in values that JSON holds."""
 
 _VOID = ("br", "img", "input")
 _EVENTS = ("do", "change", "type_in", "submit", "draft")
@@ -37,8 +35,8 @@ def _attribute(key: str, value: str | float) -> str:
 def tag(name: str, kind: str = "", /, *content: Content, **attributes: Any) -> Markup:
     """An element of the CSS class `kind`. Attributes that are None or False are left out.
 
-    A `Call` under `do` is sent on a click. Under `change` or `type_in` it gets the field's value
-    as one more argument, and under `submit` or `draft` the form's fields.
+    A command's name and arguments under `do` are sent on a click. Under `change` or `type_in` the
+    field's value is one more argument, and under `submit` or `draft` the form's fields are.
     """
     opening = name + _attribute("class", kind) if kind else name
     for key, value in attributes.items():

@@ -75,7 +75,7 @@ def test_a_state_is_its_own_and_follows_the_recorded_actions_across_cuts():
     episode = epviz.record(Rescue(), seed=1)[0]
     for source in episode, [episode[:5], episode[5:]]:
         d = epviz.show(source, policy=Counter())
-        found = d._session.state.lanes.learnings[0].scores
+        found = d._session.state.lanes.learnings[0].scored_by(d._session.extras.scorer)
         for agent, life in ChunkView(episode).agents.items():
             expected = np.cumsum([1, *(action + 1 for action in life.actions)])[:-1]
             assert [one["value"] for one in found.agents[agent].outputs] == expected.tolist()

@@ -150,7 +150,7 @@ def _signals(session: Session) -> Markup:
     if not is_open:
         return _group(toggle)
     chosen, on_page = chosen_signals(lanes, extras), [row.lane for row in session.layout.rows]
-    offered = session.memo("signals", on_page, lambda: offered_signals(lanes, on_page))
+    offered = session.memo("signals", on_page, lambda: offered_signals(lanes, extras, on_page))
     options = (
         tag(
             "button",

@@ -75,7 +75,7 @@ class LiveSession(Session):
         self.played: dict[Hashable, None] = {}
         self.goal: Goal | None = None
         self.typed = self.refusal = ""
-        self.tell: Callable[[str], object] = len
+        self.tell: Callable[[str], object] = lambda text: None
         declared = env_attribute(env, "possible_agents")
         self._declared = [] if declared is None else list(declared)
         super().__init__(None, None, commands, panels, models, Diagnosis(models))
@@ -176,7 +176,7 @@ class LiveSession(Session):
                 return self.take_in()
         self.goal = goal
 
-    def burst(self, stop: Callable[[], bool] = bool) -> None:
+    def burst(self, stop: Callable[[], bool] = lambda: False) -> None:
         """Plays on towards the goal for a moment, or until `stop()`. It does not `take_in`."""
         if (goal := self.goal) is None:
             return

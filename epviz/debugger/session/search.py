@@ -42,9 +42,9 @@ class Search:
         self,
         state: State,
         given: Any,
-        by: int = 1,
-        patience: float = float("inf"),
-        progress: Callable[[str], object] = len,
+        by: int,
+        patience: float,
+        progress: Callable[[str], object],
     ) -> Result:
         """Moves the cursor forwards (`by` = 1) or back (-1), and never around the end."""
         rule, began = rule_of(given), time.monotonic()
