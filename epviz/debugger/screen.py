@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files
@@ -22,6 +21,7 @@ from epviz.debugger.session.run_state import RunState
 from epviz.drawing import overview
 from epviz.drawing.figure import figure_of
 from epviz.drawing.overlay import overlay_of
+from epviz.drawing.traces import as_json
 from epviz.report import markup
 from epviz.report.markup import join, tag
 from epviz.report.run_overview import size_in_words
@@ -92,18 +92,15 @@ def screen_of(session: Session) -> Screen:
 def _timeline(session: Session, sheet: Sheet) -> Screen:
     state, layout, flags = session.state, session.layout, session.diagnosis.flags
     lanes, view = state.lanes, state.view
-
-    def figure() -> str:
-        spec = figure_of(lanes, layout, flags)
-        return json.dumps(spec, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
-
     lane, env_t = state.cursor or (None, 0)
     return Screen(
         navigation=toolbar.navigation(session),
         # This also indexes every lane's rewards, so that no later window has to.
         overview=session.memo("strip", flags, session.overview.drawing),
         window=[view.start, view.stop] if overview.is_needed(lanes, layout) else None,
-        figure=session.memo("figure", (view, flags), figure),
+        figure=session.memo(
+            "figure", (view, flags), lambda: as_json(figure_of(lanes, layout, flags))
+        ),
         overlay=overlay_of(
             layout, lane, env_t, state.selection, sheet.lit, lanes.beneath.is_another
         ),

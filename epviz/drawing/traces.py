@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from html import escape
@@ -29,6 +30,10 @@ class Point(NamedTuple):
 def for_plotly(text: str) -> str:
     """Text that plotly shows as it is: no tags, no LaTeX, no templates."""
     return escape(text, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def as_json(figure: Spec) -> str:
+    return json.dumps(figure, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
 
 
 def points(name: str, marks: list[Point], hover: str, dx: float = 0, dy: int = 0) -> Spec:

@@ -10,7 +10,8 @@ from markupsafe import Markup
 from epviz.drawing.briefs import number
 from epviz.drawing.run_charts import RunPlot
 from epviz.drawing.theme import LIGHT
-from epviz.report.svg import element, picture
+from epviz.report.markup import tag
+from epviz.report.svg import picture
 from epviz.wording import shorten
 
 WIDTH, HEIGHT, ACROSS = 250, 170, 4
@@ -21,7 +22,7 @@ def charts_svg(plots: Sequence[RunPlot], lines: Sequence[tuple[str, str]]) -> Ma
     """The plots in rows, under the names and colours of their `lines`."""
     places = (divmod(at, ACROSS) for at in range(len(plots)))
     parts = [
-        element("g", *_plot(plot), transform=f"translate({x * WIDTH} {20 + y * HEIGHT})")
+        tag("g", "", *_plot(plot), transform=f"translate({x * WIDTH} {20 + y * HEIGHT})")
         for plot, (y, x) in zip(plots, places, strict=True)
     ]
     size = WIDTH * ACROSS, 20 + HEIGHT * -(-len(plots) // ACROSS)
@@ -30,11 +31,11 @@ def charts_svg(plots: Sequence[RunPlot], lines: Sequence[tuple[str, str]]) -> Ma
 
 def _text(x: float, y: float, *text: str, anchor: str = "start", **style: str) -> Markup:
     style = {"fill": LIGHT.muted} | style
-    return element("text", *text, x=x, y=y, font_size=11, text_anchor=anchor, **style)
+    return tag("text", "", *text, x=x, y=y, font_size=11, text_anchor=anchor, **style)
 
 
 def _legend(keys: Sequence[tuple[str, str]], x: int, y: int) -> Markup:
-    parts = (element("tspan", "■", fill=colour) + f"{name} " for name, colour in keys)
+    parts = (tag("tspan", "", "■", fill=colour) + f"{name} " for name, colour in keys)
     return _text(x, y, *parts)
 
 
@@ -69,13 +70,13 @@ def _plot(plot: RunPlot) -> Iterator[Markup]:
                 for edge in (floor, tops)
             )
             outline = "L".join([*next(edges), *next(edges)[::-1]])
-            yield element("path", d=f"M{outline}z", fill=trace["marker"]["color"])
+            yield tag("path", d=f"M{outline}z", fill=trace["marker"]["color"])
             floor = tops
         elif "fill" in trace:
-            yield element("path", d=f"M{'L'.join(before + points[::-1])}z", fill=trace["fillcolor"])
+            yield tag("path", d=f"M{'L'.join(before + points[::-1])}z", fill=trace["fillcolor"])
         elif "marker" in trace:
             line = f"M{'L'.join(points)}" * ("lines" in trace["mode"])
             marks = "".join(f"M{point}m-3 0l3-3 3 3-3 3z" for point in points)
             shape = line + marks * ("markers" in trace["mode"])
-            yield element("path", d=shape, stroke=trace["marker"]["color"], stroke_width=1.5)
+            yield tag("path", d=shape, stroke=trace["marker"]["color"], stroke_width=1.5)
         before = points

@@ -57,6 +57,8 @@ note = partial(tag, "p", "epviz-note")
 error_line = partial(tag, "div", "epviz-error", role="alert")
 submit = partial(tag, "button", "epviz-button")
 bar = partial(tag, "div", "epviz-row")
+group = partial(tag, "div", "epviz-group")
+right_group = partial(tag, "div", "epviz-group epviz-right")
 
 
 def aside(text: str) -> Markup:
@@ -121,6 +123,11 @@ def select(
 
 def choice(label: str, texts: Sequence[str], chosen: int, *change: Any) -> Markup:
     return select(label, ((i, text, i == chosen) for i, text in enumerate(texts)), *change)
+
+
+def checkbox(content: Content, checked: bool, *do: Any, kind: str = "", **more: Any) -> Markup:
+    state = {"role": "checkbox", "aria_checked": str(checked).lower()}
+    return tag("button", f"epviz-option {kind}".strip(), content, do=do, **state, **more)
 
 
 def field(label: str, **attributes: Any) -> Markup:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -25,6 +24,7 @@ from epviz.drawing.layout import View, lay_out
 from epviz.drawing.learnt import Learnt
 from epviz.drawing.run_charts import CHARTS
 from epviz.drawing.signals import Extras
+from epviz.drawing.traces import as_json
 from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
@@ -287,7 +287,7 @@ def _figure(
     lanes = section.lanes
     view = View(start, stop, agents, page_size=MAX_LANES, width=WIDTH, observations=True)
     layout = lay_out(lanes, replace(view, extras=(section.view or view).extras))
-    figure = json.dumps(figure_of(lanes, layout, section.flags), separators=(",", ":"))
+    figure = as_json(figure_of(lanes, layout, section.flags))
     html = Markup('<div class="figure" data-figure="{}"></div>').format(figure)
     if len(layout.rows) < len(lanes.every):
         html += _ASIDE.format(f"{len(layout.rows):,} of {len(lanes.every):,} lanes.")

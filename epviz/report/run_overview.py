@@ -5,10 +5,8 @@ Where `live` is true, the parts have the debugger's controls.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -18,6 +16,7 @@ from epviz.drawing.briefs import number
 from epviz.drawing.run_charts import CHARTS, DASHES, RunPlot, plots_of
 from epviz.drawing.run_series import Binning, binning_of
 from epviz.drawing.theme import LIGHT, Palette
+from epviz.drawing.traces import as_json
 from epviz.io.formats.capture.folders import is_rotation
 from epviz.report import markup
 from epviz.report.markup import Content, join, muted, tag
@@ -169,10 +168,6 @@ def report_charts(
     frames = (framed(p, tag("div", "figure", data_figure=as_json(p.figure))) for p in plots)
     by_side = muted(f"By {binning.by}:")
     return join(markup.bar(by_side, legend(binning, LIGHT)), tag("div", "epviz-charts", frames))
-
-
-def as_json(figure: Any) -> str:
-    return json.dumps(figure, separators=(",", ":"), allow_nan=False)
 
 
 def listed_columns(run: RunFacts, more: Iterable[str] = ()) -> dict[str, str]:

@@ -15,6 +15,7 @@ from itertools import pairwise, repeat
 from markupsafe import Markup, escape
 
 from epviz.drawing.traces import Spec
+from epviz.report.markup import tag
 
 _CORNERS = {"diamond": 4, "hexagon2": 6, "octagon": 8, "triangle-up": 3, "triangle-down": 3}
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -36,22 +37,16 @@ def svg_of(figure: Spec) -> Markup:
 
 
 def picture(parts: Iterable[Markup], width: int, height: int, ground: str) -> Markup:
-    page = element("rect", width="100%", height="100%", fill=ground)
+    page = tag("rect", width="100%", height="100%", fill=ground)
     font = "system-ui,Helvetica,Arial,sans-serif"
-    svg = element("svg", page, *parts, **_ROOT, width=width, height=height, font_family=font)
+    svg = tag("svg", "", page, *parts, **_ROOT, width=width, height=height, font_family=font)
     return Markup(_NOT_IN_XML.sub("\ufffd", svg))
-
-
-def element(name: str, *content: str, **attributes: str | float) -> Markup:
-    """An element. Whatever in it is not `Markup` is escaped."""
-    pairs = "".join([f' {key.replace("_", "-")}="{_escaped(v)}"' for key, v in attributes.items()])
-    return Markup(f"<{name}{pairs}>{''.join(map(escape, content))}</{name}>")
 
 
 def _texts(font: Spec, texts: Iterable[tuple[tuple[int, int], str]], drop: int) -> Markup:
     elements = (f'<text x="{x:d}" y="{y + drop:d}">{_escaped(t)}</text>' for (x, y), t in texts)
     style = {"font_size": font.get("size", 12), "font_weight": font.get("weight", "normal")}
-    return element("g", Markup("".join(elements)), fill=font["color"], **style)
+    return tag("g", "", Markup("".join(elements)), fill=font["color"], **style)
 
 
 class _Plot:
@@ -68,13 +63,13 @@ class _Plot:
     def axis(self, axis: Spec) -> Iterator[Markup]:
         ticks = [(self.x(t), self.top) for t in axis["tickvals"]]
         lines = "".join(f"M{x} {y}V{self.bottom}" for x, y in ticks)
-        yield element("path", d=lines, stroke=axis["gridcolor"])
+        yield tag("path", d=lines, stroke=axis["gridcolor"])
         yield _texts(axis["tickfont"], zip(ticks, axis["ticktext"], strict=True), -6)
 
     def box(self, shape: Spec) -> Markup:
         x0, x1 = self.x(shape["x0"]), self.x(shape["x1"])
         corners = f"M{x0} {self.top + shape['y0']}H{x1}V{self.top + shape['y1']}H{x0}z"
-        return element("path", d=corners, fill=shape["fillcolor"], stroke=shape["line"]["color"])
+        return tag("path", d=corners, fill=shape["fillcolor"], stroke=shape["line"]["color"])
 
     def trace(self, trace: Spec) -> Iterator[Markup]:
         if trace["type"] == "heatmap":
@@ -83,17 +78,17 @@ class _Plot:
         pairs = zip(trace["x"], trace["y"], strict=True)
         points = [None if x is None else (self.x(x), round(self.top + y)) for x, y in pairs]
         if "fillpattern" in trace:
-            hatch = element("path", d="M0 7L7 0", stroke=trace["fillpattern"]["fgcolor"])
-            yield element(
-                "pattern", hatch, id="h", width=7, height=7, patternUnits="userSpaceOnUse"
+            hatch = tag("path", d="M0 7L7 0", stroke=trace["fillpattern"]["fgcolor"])
+            yield tag(
+                "pattern", "", hatch, id="h", width=7, height=7, patternUnits="userSpaceOnUse"
             )
         if "fill" in trace:
             fill = "url(#h)" if "fillpattern" in trace else trace["fillcolor"]
-            yield element("path", d=_path(points), fill=fill)
+            yield tag("path", d=_path(points), fill=fill)
         if "lines" in trace["mode"]:
             line = trace["line"]
             dash = {} if line["dash"] == "solid" else {"stroke_dasharray": "4 3"}
-            yield element(
+            yield tag(
                 "path", d=_path(points), stroke=line["color"], stroke_width=line["width"], **dash
             )
         yield from self.marks(trace, [point for point in points if point])
@@ -107,7 +102,7 @@ class _Plot:
                 stroke, width = fill, 2
             shape = _symbol(symbol, marker["size"] / 2)
             shapes = "".join(f"M{x} {y}{shape}" for x, y in points)
-            yield element("path", d=shapes, fill=fill, stroke=stroke, stroke_width=width)
+            yield tag("path", d=shapes, fill=fill, stroke=stroke, stroke_width=width)
         if "text" in trace["mode"]:
             font, text = trace["textfont"], trace["text"]
             drop = round(font["size"] * 0.36) + (12 if "textposition" in trace else 0)
@@ -126,7 +121,7 @@ class _Plot:
         (_, none), _, (_, full) = trace["colorscale"]
         for shade, cells in shades.items():
             opacity = {"opacity": f"{0.3 + 0.07 * shade:.2f}"} if shade else {}
-            yield element("path", d="".join(cells), fill=full if shade else none, **opacity)
+            yield tag("path", d="".join(cells), fill=full if shade else none, **opacity)
 
     def annotation(self, note: Spec) -> Iterator[Markup]:
         size, lines = note["font"]["size"], note["text"].split("<br>")
@@ -139,12 +134,12 @@ class _Plot:
             width, height = note["width"] + 6, len(lines) * (size + 3) + 5
             x -= width if anchor == "end" else 0
             frame = {"x": round(x), "y": round(y - height / 2), "width": width, "height": height}
-            yield element("rect", **frame, rx=9, fill=note["bgcolor"], stroke=note["bordercolor"])
+            yield tag("rect", **frame, rx=9, fill=note["bgcolor"], stroke=note["bordercolor"])
             x, anchor = x + width / 2, "middle"
         y += size * 0.36 - (len(lines) - 1) * (size + 3) / 2
         style = {"font_size": size, "fill": note["font"]["color"], "text_anchor": anchor}
         for i, line in enumerate(lines):
-            yield element("text", *_spans(line), x=round(x), y=round(y + i * (size + 3)), **style)
+            yield tag("text", "", *_spans(line), x=round(x), y=round(y + i * (size + 3)), **style)
 
 
 def _path(points: list[tuple[int, int] | None]) -> str:
@@ -174,4 +169,4 @@ def _spans(line: str) -> Iterator[str]:
     for bold, colour, coloured, plain in _PLOTLY_TEXT.findall(line):
         text = html.unescape(bold or coloured or plain)
         style = {"font_weight": "bold"} if bold else {"fill": colour}
-        yield text if plain else element("tspan", text, **style)
+        yield text if plain else tag("tspan", "", text, **style)

@@ -33,7 +33,6 @@ _OFFERED = {
 }
 
 _line = partial(tag, "div", "epviz-live-line")
-_group = partial(tag, "div", "epviz-group")
 
 
 def controls(session: LiveSession) -> Markup:
@@ -66,7 +65,7 @@ def _stepping(session: LiveSession) -> Markup:
     to_turn = button("Step to turn", "step_to_turn", title=hint, enabled=game.can_step)
     reason = why_no_rewind(session)
     hint = reason or "Go back to the cursor's step, and keep this line to compare with (B)"
-    return _group(
+    return markup.group(
         button("Step", "step_env", title="Take one env step (.)", enabled=game.can_step),
         to_turn * (len(session.agents) > 1),
         run,
@@ -156,7 +155,7 @@ def _old_lines(session: LiveSession) -> Markup:
     texts = [f"old line {n}, {count(len(line), 'step')}" for n, line in enumerate(lines, 1)]
     chosen = next((n for n, line in enumerate(lines, 1) if line is shown), 0)
     choice = markup.choice("compare with", ["nothing", *texts], chosen, "compare_line")
-    return tag("div", "epviz-group epviz-right", muted("compare with"), choice)
+    return markup.right_group(muted("compare with"), choice)
 
 
 def _actions(session: LiveSession) -> Iterator[Markup]:
@@ -186,11 +185,9 @@ def _actions(session: LiveSession) -> Iterator[Markup]:
 def _taking_over(session: LiveSession, agent: Hashable) -> Markup:
     if len(session.agents) < 2:
         return Markup()
-    is_played = agent in session.played
     hint = "You play this agent. After each of its moves, the policy answers for the others."
-    state = {"role": "checkbox", "aria_checked": str(is_played).lower(), "title": hint}
     text, command = f"play as {_name(agent)}", ("toggle_played", repr(agent))
-    return tag("button", "epviz-option epviz-right", text, do=command, **state)
+    return markup.checkbox(text, agent in session.played, *command, kind="epviz-right", title=hint)
 
 
 def _options(session: LiveSession, agent: Hashable, turn: Turn) -> Iterator[Markup]:

@@ -13,6 +13,7 @@ from epviz.debugger.session.run_commands import presets, side_of
 from epviz.debugger.session.run_state import RunState
 from epviz.drawing.run_charts import RunPlot, chart_names, plots_of
 from epviz.drawing.run_series import axis_of
+from epviz.drawing.traces import as_json
 from epviz.report import markup, run_overview
 from epviz.report.cause_map import cause_maps
 from epviz.report.markup import join, muted, tag
@@ -67,9 +68,7 @@ def _charts(session: Session) -> Shown:
         "div",
         "epviz-bar epviz-wrapping",
         run_overview.legend(binning, palette),
-        tag(
-            "div",
-            "epviz-group epviz-right",
+        markup.right_group(
             muted("drag to filter, click to open"),
             tag("div", "epviz-joined", sides),
             markup.select("add a chart", more, "add_chart", first=adder),
@@ -79,7 +78,7 @@ def _charts(session: Session) -> Shown:
 
 
 def _json_of(run: RunState, plot: RunPlot) -> str:
-    return run.facts.memo(("json", id(plot)), lambda: run_overview.as_json(plot.figure))
+    return run.facts.memo(("json", id(plot)), lambda: as_json(plot.figure))
 
 
 def band_of(run: RunState) -> list[float] | None:
@@ -146,7 +145,7 @@ def _sorts(run: RunState) -> Markup:
     names = ["in total", *(f"for {shorten(s.removeprefix('return/'), 20)}" for s in columns[1:])]
     whose = markup.choice("whose return", names, columns.index(side), "choose_side")
     whose *= bool(run.facts.sides)
-    return tag("div", "epviz-group epviz-right", buttons[:2], whose, buttons[2:])
+    return markup.right_group(buttons[:2], whose, buttons[2:])
 
 
 def _causes(session: Session) -> Shown:

@@ -15,7 +15,7 @@ from epviz.debugger.session import Session
 from epviz.drawing import overview
 from epviz.drawing.signals import chosen_signals, offered_signals
 from epviz.report import markup
-from epviz.report.markup import join, muted, tag
+from epviz.report.markup import group, join, muted, right_group, tag
 from epviz.report.run_overview import size_in_words
 from epviz.sources import Episodes, is_path
 from epviz.wording import count, shorten
@@ -24,8 +24,6 @@ FEW_AGENTS = 8
 MAX_PROBLEMS = 100
 
 _bar = partial(tag, "div", "epviz-bar")
-_group = partial(tag, "div", "epviz-group")
-_right = partial(tag, "div", "epviz-group epviz-right")
 
 
 def _button(text: str, title: str, *do: Any, **more: Any) -> Markup:
@@ -80,7 +78,7 @@ def _of_run(session: Session) -> Markup:
         _switch(session),
         tag("div", "epviz-about epviz-muted", " · ".join(about), title=f"{about[0]} · {name}"),
         _progress(session),
-        _right(
+        right_group(
             tag("div", "epviz-trials", choice) * (len(trials) > 2 or bool(whole.filter.trial)),
             _reading(session),
             _ending(session),
@@ -120,7 +118,7 @@ def _browsing(session: Session) -> Markup:
         _agents(session),
         _signals(session),
         _find_box(session),
-        _right(
+        right_group(
             _button(found, "List the findings", "tab", "Findings", kind=kind) * bool(findings),
             _reading(session),
             _ending(session),
@@ -134,13 +132,13 @@ def _agents(session: Session) -> Markup:
     is_open = session.popup == "agents"
     toggle = _button(text, "Choose the agents to show", "toggle", "agents", active=is_open)
     if not is_open:
-        return _group(toggle)
+        return group(toggle)
     options = ((i, name, agent in chosen) for i, (agent, name) in enumerate(names.items()))
     size = min(len(names) + 1, 10)
     menu = markup.select("agents", options, "show_agents", multiple=True, size=size)
     everyone = _button("Show all", "Show every agent", "show_all_agents")
     hint = muted("Ctrl or Shift picks several.")
-    return _group(toggle, tag("div", "epviz-popover", menu, hint, everyone))
+    return group(toggle, tag("div", "epviz-popover", menu, hint, everyone))
 
 
 def _signals(session: Session) -> Markup:
@@ -148,18 +146,14 @@ def _signals(session: Session) -> Markup:
     hint = "Choose the rows under each lane"
     toggle = _button("signals ▾", hint, "toggle", "signals", active=is_open)
     if not is_open:
-        return _group(toggle)
+        return group(toggle)
     chosen, on_page = chosen_signals(lanes, extras), [row.lane for row in session.layout.rows]
     offered = session.memo("signals", on_page, lambda: offered_signals(lanes, extras, on_page))
     options = (
-        tag(
-            "button",
-            "epviz-option",
-            shorten(name, 40),
-            muted(" not in this episode") * (name not in offered),
-            do=("toggle_signal", name),
-            role="checkbox",
-            aria_checked=str(name in chosen).lower(),
+        markup.checkbox(
+            (shorten(name, 40), muted(" not in this episode") * (name not in offered)),
+            name in chosen,
+            *("toggle_signal", name),
         )
         for name in dict.fromkeys([*offered, *chosen])
     )
@@ -178,9 +172,9 @@ def _signals(session: Session) -> Markup:
     if is_without_rllib(lanes.own[0]):
         ending = muted("For values and advantages, give the policy's output vf_preds.")
     if "advantage" in offered:
-        ending = join(muted("For computed advantages:"), _group(fields))
+        ending = join(muted("For computed advantages:"), group(fields))
     menu = tag("div", "epviz-options", options)
-    return _group(toggle, tag("div", "epviz-popover epviz-signals", menu, ending))
+    return group(toggle, tag("div", "epviz-popover epviz-signals", menu, ending))
 
 
 def _find_box(session: Session) -> Markup:
@@ -206,23 +200,23 @@ def _editing(session: Session) -> Markup:
     if state.bad_lookback is not None:
         lookback |= {"value": state.bad_lookback, "aria_invalid": "true"}
     return _bar(
-        _group(
+        group(
             _button("‹", "One env step back (←)", "step", -1),
             _button(play, "Play or pause (Space)", "play", kind="epviz-button epviz-play"),
             _button("›", "One env step on (→)", "step", 1),
         ),
-        _group(
+        group(
             _button("Slice", "Keep only the selected steps (S)", "slice"),
             _button("Cut", "Split the chunk at the cursor, as an env runner would (C)", "cut"),
             _button("Concat", "Join the selected chunks, or all of them (J)", "concat"),
             markup.field("lookback", type="number", min=0, change=("lookback",), **lookback),
         ),
-        _group(
+        group(
             _button("Undo", "Undo (U)", "undo", enabled=bool(history.done)),
             _button("Redo", "Redo (R)", "redo", enabled=bool(history.undone)),
         ),
         tag("div", f"epviz-account epviz-{style}" + " epviz-long" * (len(text) > 56), sign, text),
-        _group(
+        group(
             _button("−", "Zoom out (-)", "zoom", 2, enabled=not state.shows_all()),
             _button("+", "Zoom in, to the selection if there is one (+)", "zoom_in"),
             _button("Fit", "Show all steps (0)", "fit", enabled=not state.shows_all()),
@@ -276,12 +270,12 @@ def navigation(session: Session) -> Markup:
         )
         for noun, key in (("reward", "W"), ("gap", "G"), ("finding", "F"))
     )
-    pan = _right(
+    pan = right_group(
         _button("«", "Earlier steps (Page Up)", "pan", -0.8, enabled=view.start > lanes.start),
         _button("»", "Later steps (Page Down)", "pan", 0.8, enabled=view.stop < lanes.stop),
     )
     tools = _lane_tools(session) if crowded else None
-    return tag("div", "epviz-bar epviz-navigation", _group(muted("jump to"), jumps), tools, pan)
+    return tag("div", "epviz-bar epviz-navigation", group(muted("jump to"), jumps), tools, pan)
 
 
 def _lane_tools(session: Session) -> Markup:
@@ -289,7 +283,7 @@ def _lane_tools(session: Session) -> Markup:
     total, first = layout.lane_count, layout.page * view.page_size
     last, paged = first + len(layout.rows), total > view.page_size
     hint = "Find agent or module"
-    return _group(
+    return group(
         tag("input", "epviz-search", placeholder=hint, value=view.search, type_in=("search",)),
         _button("By module", "Group the lanes by module", "group", active=view.grouped)
         * (view.grouped or len(session.state.lanes.modules) > 1),
