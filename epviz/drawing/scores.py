@@ -22,6 +22,7 @@ from epviz.envs.actions import Cast, Policies, mapping_of
 from epviz.envs.policies import Situation
 from epviz.envs.teams import Team, happening_at
 from epviz.io.formats.capture import MODEL_ACTIONS
+from epviz.io.trained import Floats
 from epviz.rllib.connectors import has_been_through_runner
 from epviz.wording import LONE_AGENT, named, shorten
 
@@ -70,8 +71,8 @@ class Scored:
         if not outputs or any(DIST_INPUTS not in one for one in outputs):
             return None
         pairs = zip(outputs, self.actions[rows], strict=True)
-        drawn = stacked([drawn_in(one, action) for one, action in pairs])
-        inputs, logp = (stacked([one.get(key) for one in outputs]) for key in (DIST_INPUTS, LOGP))
+        drawn = _stacked([drawn_in(one, action) for one, action in pairs])
+        inputs, logp = (_stacked([one.get(key) for one in outputs]) for key in (DIST_INPUTS, LOGP))
         return read_parts(self.space, inputs, drawn, logp)
 
     def parts_as_played(self, rows: slice = slice(None)) -> list[Pick | Draw] | None:
@@ -79,11 +80,32 @@ class Scored:
         parts = self.parts(rows)
         if parts is None or not all(isinstance(part, Pick) for part in parts):
             return None
-        inputs = stacked([one[DIST_INPUTS] for one in self.outputs[rows]])
-        return read_parts(self.space, inputs, stacked(self.played[rows]))
+        inputs = _stacked([one[DIST_INPUTS] for one in self.outputs[rows]])
+        return read_parts(self.space, inputs, _stacked(self.played[rows]))
+
+    def gaps(self, rows: slice, as_drawn: bool) -> Floats | None:
+        """How far its actions are from those played. None if the two are not of one form.
+
+        A discrete part that differs counts as 1, and a float32's rounding as nothing.
+        """
+        own = self.actions[rows]
+        if as_drawn:
+            own = list(map(drawn_in, self.outputs[rows], own))
+        ours, theirs = (tree.flatten(_stacked(actions)) for actions in (own, self.played[rows]))
+        squares = np.zeros(len(own))
+        try:
+            for a, b in zip(ours, theirs, strict=True):
+                a, b = (np.reshape(leaf, (len(own), -1)) for leaf in (a, b))
+                if "f" in a.dtype.kind + b.dtype.kind:
+                    squares += np.where(np.isclose(a, b, 1e-6, 0), 0, (a - b) ** 2).sum(1)
+                else:
+                    squares += (a != b).sum(1)
+        except (ValueError, TypeError):
+            return None
+        return np.sqrt(squares)
 
 
-def stacked(rows: Sequence[Any]) -> Any:
+def _stacked(rows: Sequence[Any]) -> Any:
     """An array for each leaf, or None if a row is missing or they differ in form."""
     if any(row is None for row in rows):
         return None

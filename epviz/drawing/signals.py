@@ -9,14 +9,13 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-import tree
 
-from epviz.checks.distributions import DIST_INPUTS, Choices, choices_of, drawn_in
+from epviz.checks.distributions import DIST_INPUTS, Choices, choices_of
 from epviz.drawing.action_names import NO_NAMES, ActionNames
 from epviz.drawing.briefs import scalar
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.drawing.learnt import STORED_OUTPUTS, Asked, Taught, numbers_of, value_in
-from epviz.drawing.scores import Scored, Scorer, Scores, stacked
+from epviz.drawing.scores import Scorer, Scores
 from epviz.engine.values import descend, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, Ints
 from epviz.io.trained import Floats
@@ -272,7 +271,7 @@ def _scored(scores: Scores, life: AgentView, name: str, recorded: Signal | None)
         numbers = _chance(Choices(range(0), as_played))
         recorded, meaning = _of_choices(life, _chance), "of the played action, computed now"
     elif name == "policy/gap" and not as_played and len(env_t):
-        numbers = _gaps(scored, rows, scores.by_runner)
+        numbers = scored.gaps(rows, scores.by_runner)
         meaning = "from its action to the played one, computed now"
     curve = Curve(env_t[:0], np.zeros(0)) if numbers is None else Curve(env_t, numbers)
     beside = recorded.curve if recorded is not None and curve else None
@@ -289,23 +288,6 @@ def _scored(scores: Scores, life: AgentView, name: str, recorded: Signal | None)
 
 def _chance(choices: Choices) -> Floats:
     return np.exp(choices.logp())
-
-
-def _gaps(scored: Scored, rows: slice, as_drawn: bool) -> Floats | None:
-    """The distance between two actions. A discrete part that differs counts as 1."""
-    own = scored.actions[rows]
-    if as_drawn:
-        pairs = zip(scored.outputs[rows], own, strict=True)
-        own = [drawn_in(outputs, action) for outputs, action in pairs]
-    ours, theirs = (tree.flatten(stacked(actions)) for actions in (own, scored.played[rows]))
-    squares = np.zeros(len(own))
-    try:
-        for a, b in zip(ours, theirs, strict=True):
-            a, b = (np.reshape(leaf, (len(own), -1)) for leaf in (a, b))
-            squares += ((a - b) ** 2 if "f" in a.dtype.kind + b.dtype.kind else a != b).sum(1)
-    except (ValueError, TypeError):  # The two are not of one form.
-        return None
-    return np.sqrt(squares)
 
 
 def _recorded(life: AgentView, name: str) -> Signal | None:

@@ -40,8 +40,8 @@ def _opinion(
     move = Move(*played[:3], scored.actions[row], scored.outputs[row], played.mask, nearby=nearby)
     if (parts := scored.parts(rows)) is None:
         yield from odds(session, move, None)
-        names = session.extras.action_names
-        is_same = names.text(move, move.action, 10**6) == names.text(move, played.action, 10**6)
+        gaps = scored.gaps(slice(row, row + 1), scores.by_runner)
+        is_same = gaps is not None and gaps[0] == 0
         yield paragraph(f"That is {'the' if is_same else 'not the'} action that was played.")
     else:
         move = move._replace(played=played.action, is_played_as_drawn=scores.by_runner)

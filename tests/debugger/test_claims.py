@@ -1,0 +1,36 @@
+"""What a panel, a still or a report says is what the rest of the debugger knows, and no more."""
+
+import numpy as np
+import pytest
+
+import epviz
+from tests.debugger.support import Page
+
+
+def played(*actions, values=None):
+    """One rollout that ends with its last step."""
+    steps = len(actions)
+    ends = np.arange(steps)[:, None] == steps - 1
+    (episode,) = epviz.from_rollout(
+        np.zeros((steps, 1, 1)),
+        np.array(actions)[:, None],
+        np.ones((steps, 1)),
+        ends,
+        ends & False,
+        autoreset="same-step",
+        outputs=values and {"vf_preds": np.array(values)[:, None]},
+    )
+    return episode
+
+
+@pytest.mark.parametrize(
+    ("recorded", "own", "said"),
+    [
+        (np.zeros(8), np.ones(8), "not the"),
+        (np.array([1000.1]), np.array([1000.4]), "not the"),
+        (np.full(8, 0.1, np.float32), np.full(8, 0.1), "the"),
+    ],
+)
+def test_another_policys_action_is_compared_by_its_numbers(recorded, own, said):
+    d = epviz.show(played(recorded, recorded), policy=lambda _: own)
+    assert f"That is {said} action that was played." in Page(d, "Policy").text
