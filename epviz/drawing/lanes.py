@@ -206,6 +206,16 @@ class Lanes:
         captured = not self.beneath.is_another and self.beneath.findings is None
         return range(len(self.own), len(self.chunks)) if captured else range(0)
 
+    @property
+    def sides(self) -> tuple[str, str]:
+        """What the own chunks and those beneath are called."""
+        return self.beneath.name_above, self.beneath.name
+
+    @property
+    def compared(self) -> Chunks:
+        """The side of a comparison that ends first. Nothing later can be called equal."""
+        return min(self.own, self.beneath.chunks, key=lambda chunks: chunks[-1].env_t)
+
     def title(self, chunk: int) -> str:
         group = self.group(chunk)
         number = chunk - group.start + 1

@@ -30,7 +30,7 @@ from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
 from epviz.report.cause_map import cause_maps
 from epviz.report.frame_html import Strips
-from epviz.report.markup import join, tag
+from epviz.report.markup import join, paragraph, tag
 from epviz.report.run_overview import (
     RUN_CSS,
     episode_table,
@@ -240,7 +240,9 @@ def _section(section: Section, strips: Strips) -> Markup:
     places = [place for place in places if lanes.start <= place[1] <= lanes.stop]
     agents = whole.agents or _agents_that_fit(lanes, [agent for agent, _ in places])
     html, cells = _figure(section, whole.start, whole.stop, agents)
-    html += _ASIDE.format("These are the findings of a.") * (differences is not None)
+    html += _ASIDE.format(f"These are the findings of {lanes.sides[0]}.") * (
+        differences is not None
+    )
     around = strips.of(lanes, [finding.env_t for finding in findings])
     for finding, frames in zip(findings, around, strict=True):
         times = f", {finding.count:,} times" if finding.count > 1 else ""
@@ -249,7 +251,7 @@ def _section(section: Section, strips: Strips) -> Markup:
         steps = steps_of(lanes.beneath.truth or lanes.own)
         html += Markup("<p>No findings in what was seen of {}.</p>").format(steps)
     html += _ASIDE.format(" ".join(section.coverage.sentences()))
-    html += "" if differences is None else _differences(differences, steps_of(lanes.own))
+    html += "" if differences is None else _differences(differences, lanes)
     # What bins, the window or the choice of lanes hide gets a figure of its own.
     for _ in range(CLOSE_UPS):
         if not (places := [place for place in places if not cells(*place)]):
@@ -262,11 +264,12 @@ def _section(section: Section, strips: Strips) -> Markup:
     return Markup("<h2>{}</h2>{}").format(section.title, html)
 
 
-def _differences(differences: Sequence[Difference], steps: str) -> Markup:
+def _differences(differences: Sequence[Difference], lanes: Lanes) -> Markup:
+    between = "between {} and {}".format(*lanes.sides)
     if not differences:
-        return Markup("<p>a and b are equal in {}.</p>").format(steps)
+        return paragraph(f"There is no difference {between} in {steps_of(lanes.compared)}.")
     items = (Markup("<li>{}</li>").format(str(one)) for one in differences[:MAX_DIFFERENCES])
-    title = f"{count(len(differences), 'difference')} between a and b"
+    title = f"{count(len(differences), 'difference')} {between}"
     if differences[MAX_DIFFERENCES:]:  # The search for them stops somewhere, too.
         title = f"The first {MAX_DIFFERENCES} of at least {title}"
     return Markup("<h3>{}</h3><ul>{}</ul>").format(title, Markup().join(items))

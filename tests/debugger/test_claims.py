@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import epviz
-from tests.debugger.support import Page
+from epviz.envs.examples import TicTacToe
+from tests.debugger.support import Page, as_text
+from tests.test_sharing import body
 
 
 def played(*actions, values=None):
@@ -34,3 +36,15 @@ def played(*actions, values=None):
 def test_another_policys_action_is_compared_by_its_numbers(recorded, own, said):
     d = epviz.show(played(recorded, recorded), policy=lambda _: own)
     assert f"That is {said} action that was played." in Page(d, "Policy").text
+
+
+def test_after_a_rewind_the_lines_keep_their_names_and_only_shared_steps_are_equal(tmp_path):
+    d = epviz.debug(TicTacToe(), lambda seen: int(seen["action_mask"].argmax()))
+    d.run(3)
+    d.rewind(1)
+    d.run(4)
+    assert "These are the findings of this line." in Page(d, "Findings").text
+    assert "Totals of this line" in Page(d, "Rewards").text
+    assert "equal in env steps 0 to 3." in Page(d, "Diff").text
+    report = as_text(body(d.export(tmp_path / "report.html")))
+    assert "no difference between this line and old line in env steps 0 to 3." in report

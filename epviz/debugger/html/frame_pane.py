@@ -35,7 +35,7 @@ def _pane(session: Session) -> Markup:
     is_other = session.state.is_on_other
     caption = f"env step {env_t:,}"
     if is_compared:
-        caption = f"{lanes.beneath.name if is_other else lanes.beneath.name_above}, {caption}"
+        caption = f"{lanes.sides[is_other]}, {caption}"
     drawn = tag("div", "epviz-blank", session.no_frames or "No frame was kept for this step.")
     if frame := frame_in(others if is_other else own, env_t):
         try:

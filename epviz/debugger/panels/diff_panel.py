@@ -43,7 +43,7 @@ def render(session: Session) -> Markup:
     if not state.lanes.beneath.is_another:
         return markup.aside("No other episode has these steps, so nothing is compared.")
     if not differences:
-        steps = steps_of(min(state.chunks, state.lanes.beneath.chunks, key=lambda c: c[-1].env_t))
+        steps = steps_of(state.lanes.compared)
         return markup.paragraph(markup.good(f"✓ The two episodes are equal in {steps}."))
     here = (state.cursor.lane.agent, state.cursor.env_t) if state.cursor else (None, 0)
     nearest = bisect_left(differences, here[1], key=lambda difference: difference.env_t)
@@ -53,12 +53,12 @@ def render(session: Session) -> Markup:
         env_t, agent, leaf, *sides = differences[index]
         name = "" if leaf.startswith("episode/") else state.lanes.names.get(agent, str(agent))
         title = f"{leaf}{name and f' of {name}'} at env step {env_t:,}"
-        row = [f"{env_t:,}", name, *_contrast(cells, title, leaf, state.side_names, *sides)]
+        row = [f"{env_t:,}", name, *_contrast(cells, title, leaf, state.lanes.sides, *sides)]
         rows.append(markup.row(row, "go", index, kind="epviz-here" * ((agent, env_t) == here)))
     text = count(len(differences), "difference")
     text += " or more" if len(differences) == MAX_DIFFERENCES else ""
     text += f", the first at env step {differences[0].env_t:,}"
-    table = markup.table(["env step", "agent", "leaf", *state.side_names], rows)
+    table = markup.table(["env step", "agent", "leaf", *state.lanes.sides], rows)
     return table + page.footer(text) + cells.opened
 
 

@@ -70,7 +70,7 @@ def render(session: Session) -> Markup:
     if diagnosis.findings is None:
         note = markup.muted("This episode is long, so it has not been checked yet.")
         return markup.bar(markup.button("Check now", "check"), note)
-    coverage, rerun = diagnosis.coverage, session.state.rerun
+    coverage, rerun, lanes = diagnosis.coverage, session.state.rerun, session.state.lanes
     verdict = finding_list(session)
     steps = steps_of(session.state.record().truth)
     is_one_of_several = len(session.state.episodes) > 1
@@ -84,7 +84,7 @@ def render(session: Session) -> Markup:
     return join(
         markup.note(f"These are the findings of a replay with {rerun}.") * (rerun is not None),
         stale_note(session),
-        markup.note("These are the findings of a.") * session.state.lanes.beneath.is_another,
+        markup.note(f"These are the findings of {lanes.sides[0]}.") * lanes.beneath.is_another,
         verdict,
         markup.aside(" ".join([*coverage.sentences(), others])),
     )

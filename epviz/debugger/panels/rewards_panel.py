@@ -105,7 +105,7 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
         whom = "all" if known <= accounts.keys() else f"these {len(accounts)}"
         rows.append(markup.row(map(markup.bold, [whom, *map(_amount, sums.sum(axis=0))])))
     table = markup.table(["agent", "paid", *heads.values()], rows)
-    whose = ("of b" if session.state.is_on_other else "of a") * lanes.beneath.is_another
+    whose = f"of {lanes.sides[session.state.is_on_other]}" * lanes.beneath.is_another
     return markup.heading("Totals", whose) + table
 
 

@@ -77,7 +77,7 @@ class LiveState(State):
 
     def counts(self, difference: Difference) -> bool:
         """That one line has gone further than the other is no difference."""
-        stop = min(self.chunks[-1].env_t, self.lanes.beneath.chunks[-1].env_t)
+        stop = self.lanes.compared[-1].env_t
         has_arrived = difference.leaf.startswith(("obs", "infos", "rewards", "end", "episode/end"))
         return difference.env_t < stop + has_arrived
 
