@@ -5,6 +5,7 @@ import pytest
 
 import epviz
 from epviz.envs.examples import TicTacToe
+from epviz.rollouts.places import PLACE
 from tests.debugger.support import Page, as_text
 from tests.test_sharing import body
 
@@ -48,3 +49,15 @@ def test_after_a_rewind_the_lines_keep_their_names_and_only_shared_steps_are_equ
     assert "equal in env steps 0 to 3." in Page(d, "Diff").text
     report = as_text(body(d.export(tmp_path / "report.html")))
     assert "no difference between this line and old line in env steps 0 to 3." in report
+
+
+def test_an_ending_of_unknown_kind_is_said_to_be_taken_for_a_termination():
+    episode, doubt = played(0, 1, values=[0.5, 0.5]), "is taken for a termination"
+    assert doubt not in Page(epviz.show(episode), "Policy").text
+    episode.custom_data[PLACE]["ending_known"] = False
+    assert doubt in Page(epviz.show(episode), "Policy").text
+
+
+def test_an_advantage_of_zero_is_neither_good_nor_bad():
+    page = Page(epviz.show(played(0, values=[1.0])), "Policy")
+    assert page.row("advantage") == ["advantage", "0"] and "epviz-bad" not in page.html

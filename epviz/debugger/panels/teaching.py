@@ -18,6 +18,7 @@ from epviz.drawing.learnt import STORED_OUTPUTS, Asked, Learnt, Taught
 from epviz.io.trained import Trained
 from epviz.report import markup
 from epviz.report.markup import aside, bad, heading, join, muted, paragraph, tag
+from epviz.rollouts.places import place_of
 from epviz.views.advantages import gae
 from epviz.wording import count
 
@@ -86,7 +87,9 @@ def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
         )
         * is_other,
         None if rows is None else _gaps(lane, agent_t, rows, row),
-        aside(" ".join(_caveats(taught, at, columns, asked))) if learning.has_values else None,
+        aside(" ".join(_caveats(lane, taught, at, columns, asked)))
+        if learning.has_values
+        else None,
     )
 
 
@@ -153,13 +156,16 @@ def _table(columns: Columns) -> Markup:
     heads = ["", *(join(name, " ", muted(source)) for name, source in columns)]
     rows = []
     for line, numbers in zip(_LINES, zip(*columns.values(), strict=True), strict=True):
-        cells = ["" if math.isnan(x) else f"{x + 0.0:.4g}" for x in numbers]
-        if not any(cells):
-            continue
-        if line == "advantage":
-            cells = [(markup.good if x > 0 else bad)(number(x, True)) for x in numbers]
-        rows.append(markup.row([line, *cells]))
+        cells = ["" if math.isnan(x) else _figure(x, line == "advantage") for x in numbers]
+        if any(cells):
+            rows.append(markup.row([line, *cells]))
     return tag("div", "epviz-taught", markup.table(heads, rows))
+
+
+def _figure(x: float, is_advantage: bool) -> str:
+    if is_advantage and x:
+        return (markup.good if x > 0 else bad)(number(x, True))
+    return f"{x + 0.0:.4g}"
 
 
 def _cost(taught: Taught, at: int, columns: Columns, key: tuple[str, str], end: int) -> Markup:
@@ -197,7 +203,7 @@ def _gaps(lane: Lane, agent_t: int, rows: Trained, row: int) -> Iterator[Markup]
         )
 
 
-def _caveats(taught: Taught, at: int, columns: Columns, asked: Asked) -> Iterator[str]:
+def _caveats(lane: Lane, taught: Taught, at: int, columns: Columns, asked: Asked) -> Iterator[str]:
     everything = len(taught.env_t)
     if _UNCUT not in columns:
         yield "The uncut advantage is not known, since a value from here on is missing."
@@ -215,5 +221,7 @@ def _caveats(taught: Taught, at: int, columns: Columns, asked: Asked) -> Iterato
         if not taught.is_terminated:
             last = taught.until[taught.horizon(slice(0, everything)) - 1]
             yield f"The uncut episode stops with the value at env step {last:,}."
+        elif (place := place_of(lane.episode)) and not place.ending_known:
+            yield "The source only says that the episode ended, which is taken for a termination."
     if columns:
         yield "Advantages are before standardising, which can change their sign."
