@@ -36,6 +36,9 @@ class RunPlot(NamedTuple):
     legend: Sequence[tuple[str, str]] = ()  # Names and colours, if they are not the lines'.
     remark: str = ""
 
+    def remarked(self, remark: str) -> RunPlot:
+        return self._replace(remark=" · ".join(filter(None, [remark, self.remark])))
+
 
 Chart = Callable[[RunFacts, Binning, Palette], Iterator[RunPlot]]
 
@@ -66,7 +69,7 @@ def total_chart(
     if not (whole.cells < whole.size).any():
         whole, remark = binning, "of partial episodes only"
     for plot in column_chart(column, run, whole, palette, title):
-        yield plot._replace(remark=" · ".join(filter(None, [remark, plot.remark])))
+        yield plot.remarked(remark)
 
 
 def variance_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator[RunPlot]:
@@ -101,7 +104,7 @@ def trained_chart(run: RunFacts, binning: Binning, palette: Palette) -> Iterator
     for plot in _pooled("steps trained on", hint, pooled, steps, run, binning, palette, "trained"):
         plot.figure["layout"]["yaxis"] |= {"range": [0, 1.04], "tickvals": [0, 0.5, 1]}
         plot.figure["layout"]["yaxis"] |= {"tickformat": ".0%"}
-        yield plot._replace(remark=remark)
+        yield plot.remarked(remark)
 
 
 def _pooled(
@@ -205,7 +208,7 @@ def _first_plots(plots: list[RunPlot]) -> Iterator[RunPlot]:
     yield from plots[: MAX_PLOTS - 1]
     for last in plots[MAX_PLOTS - 1 : MAX_PLOTS]:
         more = len(plots) - MAX_PLOTS
-        yield last._replace(remark=f"{more:,} more like it not drawn") if more else last
+        yield last.remarked(f"{more:,} more like it not drawn" * bool(more))
 
 
 def _rounded(values: NDArray[np.float64]) -> list[float | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,24 +10,30 @@ from markupsafe import Markup
 
 from epviz.drawing.briefs import number
 from epviz.drawing.run_charts import RunPlot
+from epviz.drawing.run_series import Binning
 from epviz.drawing.theme import LIGHT
-from epviz.report.markup import tag
+from epviz.report.markup import join, tag
 from epviz.report.svg import picture
 from epviz.wording import shorten
 
-WIDTH, HEIGHT, ACROSS = 250, 170, 4
-_LEFT, _RIGHT, _TOP, _BOTTOM = 44, WIDTH - 14, 24, HEIGHT - 40
+WIDTH, ACROSS = 250, 4
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, WIDTH - 14, 24, 130
+_LINE_PX, _LINE_LETTERS = 13, 42
 
 
-def charts_svg(plots: Sequence[RunPlot], lines: Sequence[tuple[str, str]]) -> Markup:
-    """The plots in rows, under the names and colours of their `lines`."""
+def charts_svg(plots: Sequence[RunPlot], binning: Binning) -> Markup:
+    """The plots in rows, under the names and colours of their lines."""
+    height = _BOTTOM + 27 + _LINE_PX * max(len(_footer(plot)) for plot in plots)
     places = (divmod(at, ACROSS) for at in range(len(plots)))
     parts = [
-        tag("g", "", *_plot(plot), transform=f"translate({x * WIDTH} {20 + y * HEIGHT})")
+        tag("g", "", _plot(plot), transform=f"translate({x * WIDTH} {20 + y * height})")
         for plot, (y, x) in zip(plots, places, strict=True)
     ]
-    size = WIDTH * ACROSS, 20 + HEIGHT * -(-len(plots) // ACROSS)
-    return picture([_legend(lines, 4, 14), *parts], *size, LIGHT.page)
+    lines = [(line.name, LIGHT.series[at]) for at, line in enumerate(binning.lines)]
+    head = _text(4, 14, _legend(lines), " · ".join(binning.remarks))
+    return picture(
+        [head, *parts], WIDTH * ACROSS, 20 + height * -(-len(plots) // ACROSS), LIGHT.page
+    )
 
 
 def _text(x: float, y: float, *text: str, anchor: str = "start", **style: str) -> Markup:
@@ -34,15 +41,18 @@ def _text(x: float, y: float, *text: str, anchor: str = "start", **style: str) -
     return tag("text", "", *text, x=x, y=y, font_size=11, text_anchor=anchor, **style)
 
 
-def _legend(keys: Sequence[tuple[str, str]], x: int, y: int) -> Markup:
-    parts = (tag("tspan", "", "■", fill=colour) + f"{name} " for name, colour in keys)
-    return _text(x, y, *parts)
+def _legend(keys: Sequence[tuple[str, str]]) -> Markup:
+    return join((tag("tspan", "", "■", fill=colour), f"{name} ") for name, colour in keys)
+
+
+def _footer(plot: RunPlot) -> list[str]:
+    return [_legend(plot.legend)] * bool(plot.legend) + textwrap.wrap(plot.remark, _LINE_LETTERS)
 
 
 def _plot(plot: RunPlot) -> Iterator[Markup]:
     traces, layout = plot.figure["data"], plot.figure["layout"]
     heights = np.array([trace["y"] for trace in traces], float)
-    low, high = layout["yaxis"].get("range") or (np.nanmin(heights), np.nanmax(heights))
+    low, *_, high = layout["yaxis"].get("tickvals") or (np.nanmin(heights), np.nanmax(heights))
     low, high = (low - 1, high + 1) if low == high else (low, high)
     x_range, unit = layout["xaxis"]["range"], layout["yaxis"].get("ticksuffix", "")
 
@@ -57,7 +67,7 @@ def _plot(plot: RunPlot) -> Iterator[Markup]:
     yield _text(_LEFT, _BOTTOM + 14, f"{ticks[0]:,}")
     yield _text((_LEFT + _RIGHT) // 2, _BOTTOM + 14, name, anchor="middle")
     yield _text(_RIGHT, _BOTTOM + 14, f"{ticks[-1]:,}", anchor="end")
-    yield _legend(plot.legend, 4, _BOTTOM + 30)
+    yield from (_text(4, _BOTTOM + 30 + n * _LINE_PX, line) for n, line in enumerate(_footer(plot)))
     floor, before = np.zeros(heights.shape[1]), list[str]()
     for trace, ys in zip(traces, heights, strict=True):
         xs, half = trace["x0"] + trace["dx"] * np.arange(len(ys)), trace["dx"] / 2

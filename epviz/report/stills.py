@@ -43,8 +43,7 @@ def run_still(
     more = paragraph(f"… and {groups - STILL_GROUPS:,} more.") * (groups > STILL_GROUPS)
     binning = binning_of(run, by, trial)
     plots = [plot for name in charts for plot in plots_of(name, run, binning, LIGHT)]
-    lines = [(line.name, LIGHT.series[at]) for at, line in enumerate(binning.lines)]
-    picture = _image(charts_svg(plots, lines), "Charts of the run") if plots else None
+    picture = _image(charts_svg(plots, binning), "Charts of the run") if plots else None
     wrong = findings_table(run, trial, range(STILL_GROUPS))
     return join(tag("div", "", caption), wrong, more, evidence(run, trial), picture)
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import epviz
+from epviz.debugger.screen import still_of
 from epviz.envs.examples import TicTacToe
 from epviz.rollouts.places import PLACE
-from tests.debugger.support import Page, as_text
-from tests.test_sharing import body
+from tests.debugger.runs import checked, duel, season
+from tests.debugger.support import Page, as_text, screen
+from tests.test_sharing import body, picture
 
 
 def played(*actions, values=None):
@@ -61,3 +63,9 @@ def test_an_ending_of_unknown_kind_is_said_to_be_taken_for_a_termination():
 def test_an_advantage_of_zero_is_neither_good_nor_bad():
     page = Page(epviz.show(played(0, values=[1.0])), "Policy")
     assert page.row("advantage") == ["advantage", "0"] and "epviz-bad" not in page.html
+
+
+def test_the_still_picture_keeps_a_charts_caveat():
+    d, caveat = checked([*season(), duel("running", iteration=5)[:1]]), "1 partial episode left out"
+    assert caveat in as_text(screen(d).sections)
+    assert caveat in " ".join(picture(still_of(d._session)["text/html"]))
