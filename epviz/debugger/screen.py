@@ -19,6 +19,7 @@ from epviz.debugger.session.diagnosis import Diagnosis
 from epviz.debugger.session.models import Models
 from epviz.debugger.session.run_state import RunState
 from epviz.drawing import overview
+from epviz.drawing.action_names import ActionNames
 from epviz.drawing.figure import figure_of
 from epviz.drawing.overlay import overlay_of
 from epviz.drawing.traces import as_json
@@ -139,7 +140,7 @@ def _notice(session: Session) -> Markup:
 def still_of(session: Session) -> dict[str, str]:
     """The notebook output that stands in for the debugger when no kernel runs."""
     if session.on_run:
-        return _still_of_run(session.whole)
+        return _still_of_run(session.whole, session.extras.action_names)
     state = session.state
 
     def draw() -> dict[str, str]:
@@ -152,8 +153,8 @@ def still_of(session: Session) -> dict[str, str]:
     return session.memo("still", (session.diagnosis.flags, session.extras), draw)
 
 
-def _still_of_run(run: RunState) -> dict[str, str]:
-    facts, chosen = run.facts, (run.filter.trial, run.by, tuple(run.charts))
+def _still_of_run(run: RunState, names: ActionNames) -> dict[str, str]:
+    facts, chosen = run.facts, (run.filter.trial, run.by, tuple(run.charts), names)
 
     def draw() -> dict[str, str]:
         title = f"{facts.episodes.name}: {size_in_words(facts)}"

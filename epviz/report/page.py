@@ -198,7 +198,7 @@ def write_run(
     overview = tag("div", "epviz-wrong", head)
     if len(episodes) > 1:
         table = episode_table(run, np.array(worst + filmed, np.intp), _WORST_FIRST)
-        overview += report_charts(run, charts, by, chosen.trial) + table
+        overview += report_charts(run, charts, by, chosen.trial, extras.action_names) + table
     overview += cause_maps(run, chosen.trial)
     write(path, sections.values(), notes, overview)
     return Exported(sentence, problems, misfit)

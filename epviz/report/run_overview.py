@@ -12,6 +12,7 @@ import numpy as np
 from markupsafe import Markup
 
 from epviz.checks.summary import Group, Outcome, lost_in_words
+from epviz.drawing.action_names import ActionNames
 from epviz.drawing.briefs import number
 from epviz.drawing.run_charts import CHARTS, DASHES, RunPlot, plots_of
 from epviz.drawing.run_series import Binning, binning_of
@@ -161,10 +162,10 @@ def framed(plot: RunPlot, drawing: Markup, control: Content = None) -> Markup:
 
 
 def report_charts(
-    run: RunFacts, names: Iterable[str] = CHARTS, by: str | None = None, trial: str | None = None
+    run: RunFacts, charts: Iterable[str], by: str | None, trial: str | None, names: ActionNames
 ) -> Markup:
     binning = binning_of(run, by, trial)
-    plots = (plot for name in names for plot in plots_of(name, run, binning, LIGHT))
+    plots = (plot for name in charts for plot in plots_of(name, run, binning, LIGHT, names))
     frames = (framed(p, tag("div", "figure", data_figure=as_json(p.figure))) for p in plots)
     by_side = muted(f"By {binning.by}:")
     return join(markup.bar(by_side, legend(binning, LIGHT)), tag("div", "epviz-charts", frames))

@@ -8,6 +8,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from epviz.drawing.action_names import ActionNames
 from epviz.drawing.figure import figure_of
 from epviz.drawing.lanes import Flag, Lanes
 from epviz.drawing.layout import View, lay_out
@@ -36,13 +37,18 @@ def still(lanes: Lanes, view: View, caption: str, flags: Sequence[Flag] = ()) ->
 
 
 def run_still(
-    run: RunFacts, caption: str, trial: str | None, by: str | None, charts: Sequence[str]
+    run: RunFacts,
+    caption: str,
+    trial: str | None,
+    by: str | None,
+    charts: Sequence[str],
+    names: ActionNames,
 ) -> Markup:
     """The first findings as text, and the charts as a picture."""
     groups = len(run.verdict(trial).members)
     more = paragraph(f"… and {groups - STILL_GROUPS:,} more.") * (groups > STILL_GROUPS)
     binning = binning_of(run, by, trial)
-    plots = [plot for name in charts for plot in plots_of(name, run, binning, LIGHT)]
+    plots = [plot for name in charts for plot in plots_of(name, run, binning, LIGHT, names)]
     picture = _image(charts_svg(plots, binning), "Charts of the run") if plots else None
     wrong = findings_table(run, trial, range(STILL_GROUPS))
     return join(tag("div", "", caption), wrong, more, evidence(run, trial), picture)

@@ -1,5 +1,7 @@
 """What a panel, a still or a report says is what the rest of the debugger knows, and no more."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from epviz.envs.examples import TicTacToe
 from epviz.rollouts.places import PLACE
 from tests.debugger.runs import checked, duel, season
 from tests.debugger.support import Page, as_text, screen
-from tests.test_sharing import body, picture
+from tests.test_sharing import body, figures, picture
 
 
 def played(*actions, values=None):
@@ -69,3 +71,10 @@ def test_the_still_picture_keeps_a_charts_caveat():
     d, caveat = checked([*season(), duel("running", iteration=5)[:1]]), "1 partial episode left out"
     assert caveat in as_text(screen(d).sections)
     assert caveat in " ".join(picture(still_of(d._session)["text/html"]))
+
+
+def test_a_runs_report_and_still_have_the_names_of_actions(tmp_path):
+    d = checked(season(), action_names=["wait", "push", "pull"])
+    charts = [one for one in figures(d.export(tmp_path / "r.html")) if "barmode" in one["layout"]]
+    assert '"pull"' in json.dumps(charts)
+    assert "pull" in " ".join(picture(still_of(d._session)["text/html"]))
