@@ -1,4 +1,7 @@
-"""The charts of a run, as plotly figures. A new one is a line in `CHARTS`."""
+"""The charts of a run: what each one counts, and what a click on it means.
+
+A new one is a line in `CHARTS`.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,16 @@ from numpy.typing import NDArray
 
 from epviz.drawing.action_names import NO_NAMES, ActionNames
 from epviz.drawing.run_series import Binning, Line
-from epviz.drawing.theme import CLEAR, FONT, Palette
-from epviz.drawing.traces import Spec, for_plotly
+from epviz.drawing.run_traces import bands, bar, chart_layout, curves
+from epviz.drawing.theme import Palette
+from epviz.drawing.traces import Spec
 from epviz.io.discovery import natural_order
-from epviz.tables.episode_list import NUMBER
 from epviz.tables.tally import ActionCounts, Positions, RunFacts
 from epviz.wording import count, shorten
 
-HEIGHT = 150
 MAX_PLOTS = 4
 """Of one chart that needs a plot for each side."""
 MAX_KINDS = 10
-DASHES = "solid", "dash", "dot", "dashdot"
 
 Misses = Callable[[int, float], tuple[Positions, NDArray[np.float64]]]
 """For a bin and a height: the rows of the agents there, and how far each is from the pointer."""
@@ -121,8 +122,8 @@ def _pooled(
     if np.isfinite(values).any():
         known, own = np.where(np.isfinite(values), steps, 0).astype(int), run.numbers(column, True)
         figure = {
-            "data": _curves(values, known, binning, palette),
-            "layout": _layout(binning, palette),
+            "data": curves(values, known, binning, palette),
+            "layout": chart_layout(binning, palette),
         }
         yield RunPlot(title, hint, figure, partial(_misses, own, binning))
 
@@ -211,10 +212,6 @@ def _first_plots(plots: list[RunPlot]) -> Iterator[RunPlot]:
         yield last.remarked(f"{more:,} more like it not drawn" * bool(more))
 
 
-def _rounded(values: NDArray[np.float64]) -> list[float | None]:
-    return [float(f"{v:.5g}") if abs(v) < np.inf else None for v in values.tolist()]
-
-
 def _means(
     title: str, values: NDArray[np.float64], binning: Binning, palette: Palette
 ) -> Iterator[RunPlot]:
@@ -230,46 +227,14 @@ def _means(
         shift = binning.sums(cells, centred) / sizes
         spread = np.sqrt(np.maximum(binning.sums(cells, centred * centred) / sizes - shift**2, 0))
     means, bounds = shift + kept[0], (kept.min(), kept.max())
-    bands = []
-    for at in range(len(binning.lines)):
-        colour, mean = palette.series[at], means[at, 0]
-        if np.any(spread[at, 0] > 0):
-            edge = {**_along(binning), "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
-            low, high = (np.clip(mean + by * spread[at, 0], *bounds) for by in (-1, 1))
-            fill = {"fill": "tonexty", "fillcolor": _faint(colour, len(binning.lines))}
-            bands += [edge | {"y": _rounded(low)}, edge | fill | {"y": _rounded(high)}]
     hint = "The mean for an agent in an episode, with a band of one standard deviation"
     figure = {
-        "data": bands + _curves(means, sizes, binning, palette),
-        "layout": _layout(binning, palette),
+        "data": bands(means, spread, bounds, binning, palette)
+        + curves(means, sizes, binning, palette),
+        "layout": chart_layout(binning, palette),
     }
     remark = f"{count(int(lacking), 'agent')} left out: no finite value" * bool(lacking)
     yield RunPlot(title, hint, figure, partial(_misses, values, binning), remark=remark)
-
-
-def _curves(
-    means: NDArray[np.float64], sizes: NDArray[Any], binning: Binning, palette: Palette
-) -> list[Spec]:
-    curves = []
-    for at, line in enumerate(binning.lines):
-        colour = palette.series[at]
-        for is_evaluation in np.flatnonzero(sizes[at].any(axis=1)).tolist():
-            name = for_plotly(line.name) + ", evaluation" * is_evaluation
-            is_sparse = bool(np.count_nonzero(sizes[at, 0]) < 12)
-            curve = {
-                "name": name,
-                "y": _rounded(means[at, is_evaluation]),
-                "customdata": sizes[at, is_evaluation].tolist(),
-                "hovertemplate": f"{name}: %{{y:.4~g}} (n = %{{customdata:,}})<extra></extra>",
-                "mode": "markers" if is_evaluation else "lines" + "+markers" * is_sparse,
-                "line": {"color": colour, "width": 1.6, "dash": DASHES[line.side % len(DASHES)]},
-                "marker": {"color": colour, "size": 4},
-                "cliponaxis": False,
-            }
-            if is_evaluation:
-                curve["marker"] = {"color": colour, "size": 7, "symbol": "diamond-open"}
-            curves.append(_along(binning) | curve)
-    return curves
 
 
 def _misses(
@@ -311,25 +276,25 @@ def _shares(
         return rows[here], -counts[here] * (kinds[here] == kind)
 
     filled = np.flatnonzero(sums.any(axis=(0, 2))).tolist()
-    for is_evaluation in (0,) if any(series % 2 == 0 for series in filled) else (1,):
-        own = [series for series in filled if series % 2 == is_evaluation]
-        for alike, whose in _unlike(own, shares, binning).items():
-            series, is_here = alike[0], np.isin(cells // binning.bins, alike)
-            used = np.flatnonzero(sums[:, series].any(axis=1)).tolist()
-            better = {
-                kind: rename(names[code], rows[is_here & (kinds == kind)])
-                for kind, code in enumerate(named)
-            }
-            legend = [(shorten(better.get(k) or labels[k], 20), palette.kinds[k]) for k in used]
-            bars = [
-                _bar(label, colour, shares[kind, series], binning)
-                for kind, (label, colour) in zip(used, legend, strict=True)
-            ]
-            layout: Spec = _layout(binning, palette) | {"barmode": "stack", "bargap": 0}
-            layout["yaxis"] |= {"range": [0, 100], "tickvals": [0, 50, 100], "ticksuffix": "%"}
-            stage = ("training only", "evaluation only")[is_evaluation] * binning.has_evaluation
-            figure, hint = {"data": bars, "layout": layout}, "The share of each"
-            yield RunPlot(title + whose, hint, figure, partial(misses, series), legend, stage)
+    is_evaluation = all(series % 2 for series in filled)
+    stage = ("evaluation only" if is_evaluation else "training only") * binning.has_evaluation
+    own = [series for series in filled if series % 2 == is_evaluation]
+    for alike, whose in _unlike(own, shares, binning).items():
+        series, is_here = alike[0], np.isin(cells // binning.bins, alike)
+        used = np.flatnonzero(sums[:, series].any(axis=1)).tolist()
+        better = {
+            kind: rename(names[code], rows[is_here & (kinds == kind)])
+            for kind, code in enumerate(named)
+        }
+        legend = [(shorten(better.get(k) or labels[k], 20), palette.kinds[k]) for k in used]
+        bars = [
+            bar(label, colour, shares[kind, series], binning)
+            for kind, (label, colour) in zip(used, legend, strict=True)
+        ]
+        layout: Spec = chart_layout(binning, palette) | {"barmode": "stack", "bargap": 0}
+        layout["yaxis"] |= {"range": [0, 100], "tickvals": [0, 50, 100], "ticksuffix": "%"}
+        figure, hint = {"data": bars, "layout": layout}, "The share of each"
+        yield RunPlot(title + whose, hint, figure, partial(misses, series), legend, stage)
 
 
 def _unlike(
@@ -351,56 +316,3 @@ def _unlike(
         else:
             drawn |= {(series,): f" · {lines[series // 2].name}" for series in sides}
     return drawn
-
-
-def _bar(label: str, colour: str, shares: NDArray[np.float64], binning: Binning) -> Spec:
-    return {
-        **_along(binning, "bar"),
-        "name": for_plotly(label),
-        "y": _rounded(shares.round(1)),
-        "width": binning.width,
-        "marker": {"color": colour, "line": {"width": 0}},
-        "hovertemplate": f"{for_plotly(label)}: %{{y}}<extra></extra>",
-    }
-
-
-def _along(binning: Binning, kind: str = "scatter") -> dict[str, Any]:
-    steps = {"type": kind, "x0": binning.first + (binning.width - 1) / 2, "dx": binning.width}
-    return steps | ({"connectgaps": True} if kind == "scatter" else {})
-
-
-def _faint(colour: str, lines: int) -> str:
-    red, green, blue = bytes.fromhex(colour[1:])
-    return f"rgba({red},{green},{blue},{0.16 if lines <= 2 else 0.07})"
-
-
-def _layout(binning: Binning, palette: Palette) -> Spec:
-    first, last = binning.first, binning.last
-    axis: Spec = {"fixedrange": True, "gridcolor": palette.grid, "zerolinecolor": palette.outline}
-    axis |= {"ticklabeloverflow": "allow", "ticklabelstandoff": 5}
-    ticks, text = sorted({first, last}), "episode" if binning.axis == NUMBER else binning.axis
-    name = {"text": text * (first < last), "xref": "paper", "yref": "paper"}  # Between the ticks.
-    return {
-        "height": HEIGHT,
-        "margin": {"l": 42, "r": 20, "t": 8, "b": 22},
-        "font": {"family": FONT, "size": 11, "color": palette.muted},
-        "paper_bgcolor": CLEAR,
-        "plot_bgcolor": CLEAR,
-        "showlegend": False,
-        "dragmode": False,
-        "hovermode": "x unified",
-        "hoverlabel": {"bgcolor": palette.page, "font": {"color": palette.text, "size": 11}},
-        "xaxis": {
-            "fixedrange": True,
-            "range": [first - 0.5, first + binning.bins * binning.width - 0.5],
-            "tickvals": ticks,
-            "tickformat": ",d",
-            "hoverformat": ",.1~f",
-            "ticklabeloverflow": "allow",
-            "showgrid": False,
-            "zeroline": False,
-            "spikethickness": 1,
-        },
-        "annotations": [name | {"x": 0.5, "y": 0, "yanchor": "top", "showarrow": False}],
-        "yaxis": axis | {"nticks": 5, "automargin": True},
-    }

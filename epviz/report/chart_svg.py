@@ -1,4 +1,4 @@
-"""A chart of a run as a still SVG picture. It draws what `drawing/run_charts.py` uses."""
+"""A chart of a run as a still SVG picture. It draws what `drawing/run_traces.py` makes."""
 
 from __future__ import annotations
 

@@ -14,8 +14,9 @@ from markupsafe import Markup
 from epviz.checks.summary import Group, Outcome, lost_in_words
 from epviz.drawing.action_names import ActionNames
 from epviz.drawing.briefs import number
-from epviz.drawing.run_charts import CHARTS, DASHES, RunPlot, plots_of
+from epviz.drawing.run_charts import CHARTS, RunPlot, plots_of
 from epviz.drawing.run_series import Binning, binning_of
+from epviz.drawing.run_traces import DASHES
 from epviz.drawing.theme import LIGHT, Palette
 from epviz.drawing.traces import as_json
 from epviz.io.formats.capture.folders import is_rotation
