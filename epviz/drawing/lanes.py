@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from epviz.checks.findings import Finding
 from epviz.drawing.labels import agent_names, require_among
 from epviz.drawing.learnt import Learnt
 from epviz.engine import Hanging, MultiAgentEpisode, Violation
@@ -99,7 +100,7 @@ class Beneath(NamedTuple):
     name: str = "RLlib's chunk"
     name_above: str = "true episode"
     is_another: bool = False  # Another episode, rather than what RLlib made of this one.
-    findings: Sequence[Any] | None = None  # Those of the replay that made these chunks.
+    findings: Sequence[Finding] | None = None  # Those of the replay that made these chunks.
     truth: Chunks = ()  # What RLlib was given. Verdicts cover it, whatever is cut or sliced.
     learning: Learnt | None = None  # That of the other episode.
 
@@ -119,6 +120,14 @@ class Flag(NamedTuple):
     kind: str
     title: str
     text: str
+
+
+def flags_of(findings: Iterable[Finding]) -> list[Flag]:
+    return [
+        Flag(f.agent_id, env_t, f.severity, f.code, f.message if env_t == f.env_t else "again")
+        for f in findings
+        for env_t in f.env_ts or (f.env_t,)
+    ]
 
 
 class Lanes:

@@ -16,7 +16,7 @@ from rich.text import Span, Text
 from epviz.drawing.lanes import Lanes
 from epviz.engine.film import Film, Frame
 from epviz.engine.view import ChunkView
-from epviz.report.markup import join, tag
+from epviz.report.markup import aside, join, tag
 
 MAX_LINES, MAX_COLUMNS, MAX_CHARACTERS, MAX_STYLES = 120, 240, 100_000, 4000
 REPORT_BYTES = 4 << 20
@@ -108,11 +108,11 @@ class Strips:
             if not shots:
                 strip = Markup()
             elif env_t in shown:
-                strip = tag("p", "muted", "The frames around this step are above.")
+                strip = aside("The frames around this step are above.")
             elif len(shown) < STRIPS and (strip := self._strip(shots, env_t)):
                 shown.add(env_t)
             else:
-                strip = tag("p", "muted", "Its frames are left out, to keep the report small.")
+                strip = aside("Its frames are left out, to keep the report small.")
             strips.append(strip)
         return strips
 
@@ -124,7 +124,7 @@ class Strips:
             try:
                 drawn = frame_html(frame, REPORT_SIDE)
             except ValueError as error:
-                drawn = tag("p", "muted", str(error))
+                drawn = aside(str(error))
             caption = tag("figcaption", "", f"env step {env_t:,}")
             figures.append(tag("figure", "epviz-marked" * (env_t == marked), drawn, caption))
         strip = tag("div", "epviz-frames", figures)

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 
-from epviz.checks.coverage import Coverage
-from epviz.checks.differences import Difference
 from epviz.checks.examiner import Examiner
-from epviz.checks.findings import Finding
 from epviz.checks.scan import outcomes
 from epviz.checks.summary import misfit_text, run_wide_in_words
-from epviz.drawing.briefs import steps_of
-from epviz.drawing.figure import figure_of
-from epviz.drawing.lanes import Beneath, Flag, Lanes
-from epviz.drawing.layout import View, lay_out
+from epviz.drawing.lanes import Beneath, Lanes, flags_of
+from epviz.drawing.layout import View
 from epviz.drawing.learnt import Learnt
 from epviz.drawing.run_charts import CHARTS
 from epviz.drawing.signals import Extras
-from epviz.drawing.traces import as_json
 from epviz.io.disk import atomic
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
 from epviz.report.cause_map import cause_maps
+from epviz.report.episode_section import WIDTH, Section, section_html
 from epviz.report.frame_html import Strips
 from epviz.report.markup import join, paragraph, tag
 from epviz.report.run_overview import (
@@ -43,12 +37,7 @@ from epviz.tables.episode_list import Filter, Sort, kept_by, ranked
 from epviz.tables.tally import RunFacts, Tally
 from epviz.wording import count
 
-WIDTH = 1100
 WORST = 10
-MAX_LANES = 40
-MAX_DIFFERENCES = 50
-CLOSE_UPS = 3
-CLOSE_UP_STEPS = 24
 FILMED = 3
 """How many more episodes may be shown, for findings of which the worst have no frames."""
 _WORST_FIRST = Sort("findings", True)
@@ -66,7 +55,7 @@ body {{ margin: 24px auto; max-width: {width}px; overflow-wrap: anywhere; paddin
 h2 {{ border-top: 1px solid #c9cdd3; font-size: 17px; margin-top: 32px; padding-top: 16px; }}
 .figure {{ overflow-x: auto; }} .figure .annotation rect.bg {{ rx: 10px; }}
 .finding {{ border-left: 3px solid #646b75; margin: 10px 0; padding: 2px 12px; }}
-.finding p {{ margin: 2px 0; }} .muted {{ color: #646b75; }}
+.finding p {{ margin: 2px 0; }}
 .error {{ border-color: #c9302c; }} .warning {{ border-color: #e07b00; }}
 body {{ --ep-line: #c9cdd3; --ep-faint: #e6e8eb; --ep-muted: #646b75; }}
 body {{ --ep-red: #c9302c; --ep-amber: #8a4b00; }} .epviz-error {{ color: #c9302c; }}
@@ -87,32 +76,6 @@ for (const element of document.querySelectorAll(".figure")) {{
 }}
 </script></body></html>
 """)
-_FINDING = Markup(
-    '<div class="finding {f.severity}"><p><b>{f.severity} {f.code}</b> <span class="muted">at env '
-    "step {f.env_t:,}{times}</span></p><p>{f.message}</p><p><b>Fix:</b> {f.fix}</p>"
-    "{frames}</div>"
-)
-_ASIDE = Markup('<p class="muted">{}</p>')
-
-
-class Section(NamedTuple):
-    """One episode of a report. `view` is by default all of it."""
-
-    title: str
-    lanes: Lanes
-    findings: Sequence[Finding] | None  # None if it could not be checked.
-    coverage: Coverage
-    flags: Sequence[Flag]
-    view: View | None = None
-    differences: Sequence[Difference] | None = None  # None if nothing is compared.
-
-
-def flags_of(findings: Iterable[Finding]) -> list[Flag]:
-    return [
-        Flag(f.agent_id, env_t, f.severity, f.code, f.message if env_t == f.env_t else "again")
-        for f in findings
-        for env_t in f.env_ts or (f.env_t,)
-    ]
 
 
 class Exported(NamedTuple):
@@ -224,80 +187,9 @@ def write(
     from plotly.offline import get_plotlyjs
 
     strips = Strips()
-    body = [*map(Markup("<p>{}</p>").format, notes), head]
-    body += (_section(section, strips) for section in sections)
+    body = [*map(paragraph, notes), head]
+    body += (section_html(section, strips) for section in sections)
     ours = {"plotly": Markup(get_plotlyjs()), "run_css": Markup(RUN_CSS)}
-    page = _PAGE.format(width=WIDTH, body=Markup().join(body), **ours)
+    page = _PAGE.format(width=WIDTH, body=join(body), **ours)
     with atomic(Path(path)) as file:
         file.write(page.encode(errors="replace"))
-
-
-def _section(section: Section, strips: Strips) -> Markup:
-    lanes, findings, differences = section.lanes, section.findings or (), section.differences
-    whole = section.view or View(lanes.start, lanes.stop)
-    marked: list[Finding | Difference] = [*findings, *(differences or ())]
-    places = list(dict.fromkeys((one.agent_id, one.env_t) for one in marked))
-    places = [place for place in places if lanes.start <= place[1] <= lanes.stop]
-    agents = whole.agents or _agents_that_fit(lanes, [agent for agent, _ in places])
-    html, cells = _figure(section, whole.start, whole.stop, agents)
-    html += _ASIDE.format(f"These are the findings of {lanes.sides[0]}.") * (
-        differences is not None
-    )
-    around = strips.of(lanes, [finding.env_t for finding in findings])
-    for finding, frames in zip(findings, around, strict=True):
-        times = f", {finding.count:,} times" if finding.count > 1 else ""
-        html += _FINDING.format(f=finding, times=times, frames=frames)
-    if section.findings is not None and not findings:
-        steps = steps_of(lanes.beneath.truth or lanes.own)
-        html += Markup("<p>No findings in what was seen of {}.</p>").format(steps)
-    html += _ASIDE.format(" ".join(section.coverage.sentences()))
-    html += "" if differences is None else _differences(differences, lanes)
-    # What bins, the window or the choice of lanes hide gets a figure of its own.
-    for _ in range(CLOSE_UPS):
-        if not (places := [place for place in places if not cells(*place)]):
-            break
-        agent, env_t = places.pop(0)
-        start = max(env_t - CLOSE_UP_STEPS // 2, lanes.start)
-        agents = (agent,) if agent in lanes.names and len(lanes.names) > 8 else None
-        figure, cells = _figure(section, start, min(start + CLOSE_UP_STEPS, lanes.stop), agents)
-        html += Markup("<h3>Around env step {:,}</h3>{}").format(env_t, figure)
-    return Markup("<h2>{}</h2>{}").format(section.title, html)
-
-
-def _differences(differences: Sequence[Difference], lanes: Lanes) -> Markup:
-    between = "between {} and {}".format(*lanes.sides)
-    if not differences:
-        return paragraph(f"There is no difference {between} in {steps_of(lanes.compared)}.")
-    items = (Markup("<li>{}</li>").format(str(one)) for one in differences[:MAX_DIFFERENCES])
-    title = f"{count(len(differences), 'difference')} {between}"
-    if differences[MAX_DIFFERENCES:]:  # The search for them stops somewhere, too.
-        title = f"The first {MAX_DIFFERENCES} of at least {title}"
-    return Markup("<h3>{}</h3><ul>{}</ul>").format(title, Markup().join(items))
-
-
-def _agents_that_fit(lanes: Lanes, marked: list[Hashable]) -> tuple[Hashable, ...] | None:
-    """In a crowd, so many that each has its lane in every chunk. The `marked` ones come first."""
-    if len(lanes.every) <= MAX_LANES:
-        return None
-    agents = [agent for agent in dict.fromkeys([*marked, *lanes.names]) if agent in lanes.names]
-    return tuple(agents[: max(MAX_LANES // len(lanes.chunks), 1)])
-
-
-def _figure(
-    section: Section, start: int, stop: int, agents: tuple[Hashable, ...] | None
-) -> tuple[Markup, Callable[[Hashable, int], bool]]:
-    """The figure's HTML, and a function that says whether it shows an agent's single step."""
-    lanes = section.lanes
-    view = View(start, stop, agents, page_size=MAX_LANES, width=WIDTH, observations=True)
-    layout = lay_out(lanes, replace(view, extras=(section.view or view).extras))
-    figure = as_json(figure_of(lanes, layout, section.flags))
-    html = Markup('<div class="figure" data-figure="{}"></div>').format(figure)
-    if len(layout.rows) < len(lanes.every):
-        html += _ASIDE.format(f"{len(layout.rows):,} of {len(lanes.every):,} lanes.")
-    is_whole = not layout.bin_steps and layout.lane_count <= MAX_LANES
-
-    def shows(agent: Hashable, env_t: int) -> bool:
-        has_lane = agents is None or agent in agents or agent not in lanes.names
-        return is_whole and has_lane and start <= env_t <= stop
-
-    return html, shows

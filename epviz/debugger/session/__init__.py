@@ -28,6 +28,7 @@ from epviz.drawing.signals import Extras
 from epviz.drawing.theme import DARK, LIGHT, Palette
 from epviz.io.errors import LoadError
 from epviz.report import page
+from epviz.report.episode_section import Section
 from epviz.sources import episodes_of, is_path
 from epviz.tables.episode_list import Filter
 
@@ -287,10 +288,10 @@ class Session:
         page.write(target, [section], notes)
         return target
 
-    def _section(self) -> page.Section:
+    def _section(self) -> Section:
         state, found = self.state, self.diagnosis
         found.update(state, asked=True)
         verdict = found.findings, found.coverage, found.flags
         is_compared = state.lanes.beneath.is_another and found.error is None
         differences = found.differences if is_compared else None
-        return page.Section(state.title, state.lanes, *verdict, state.view, differences)
+        return Section(state.title, state.lanes, *verdict, state.view, differences)

@@ -8,8 +8,7 @@ from epviz.checks.findings import Finding
 from epviz.checks.suite import check_record
 from epviz.debugger.session.models import Models
 from epviz.debugger.session.state import State
-from epviz.drawing.lanes import Flag, Lanes
-from epviz.report.page import flags_of
+from epviz.drawing.lanes import Flag, Lanes, flags_of
 
 MAX_UNASKED = 200_000
 """Beyond so many transitions an episode is checked only on request, so that it opens at once."""
