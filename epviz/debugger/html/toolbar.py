@@ -112,7 +112,7 @@ def _browsing(session: Session) -> Markup:
     found = count(len(findings), "finding")
     return tag(
         "div",
-        "epviz-bar epviz-browsing",
+        "epviz-bar epviz-wrapping",
         _switch(session),
         picker(session),
         _agents(session),
