@@ -78,3 +78,10 @@ def test_a_runs_report_and_still_have_the_names_of_actions(tmp_path):
     charts = [one for one in figures(d.export(tmp_path / "r.html")) if "barmode" in one["layout"]]
     assert '"pull"' in json.dumps(charts)
     assert "pull" in " ".join(picture(still_of(d._session)["text/html"]))
+
+
+def test_the_last_plot_that_is_drawn_keeps_its_own_caveat():
+    d = checked([played(np.zeros(6)), played(np.full(6, np.nan))])
+    d._session.on_run = True
+    caveats = "2 more like it not drawn · 1 agent left out: no finite value"
+    assert caveats in as_text(screen(d).sections)
