@@ -102,6 +102,8 @@ class TableRows:
     def remarks(self) -> list[str]:
         """What the table lacks, in sentences."""
         said = self._stops[:3]
+        if rest := self._stops[3:]:
+            said.append(f"The capture stopped {count(len(rest), 'more time')}. `check` lists all.")
         if self.problems:
             episodes = count(len(self.problems), "episode")
             worst = min(self.problems, key=is_rotation)

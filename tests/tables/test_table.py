@@ -2,6 +2,7 @@
 
 import random
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
@@ -158,3 +159,18 @@ def test_an_integer_that_no_float_holds_is_text_with_all_its_digits(per):
     episode.add_env_step({"a": 1}, {"a": 0}, {"a": 1.0}, infos=infos)
     (cell,) = epviz.table(episode, per).filter(like="info/hash").iloc[0]
     assert int(cell, 16) == 10**400
+
+
+@pytest.mark.filterwarnings("ignore:epviz capture has stopped")
+def test_a_table_counts_the_stops_of_a_capture_that_it_does_not_spell_out(tmp_path):
+    for _ in range(5):
+        env = epviz.capture(gymnasium.make("CartPole-v1"), tmp_path, max_bytes=12_000)
+        epviz.record(env, episodes=1, seed=0)
+        env.flush()
+        epviz.record(env, episodes=20, seed=1)
+        env.close()
+    with pytest.warns(UserWarning, match="stopped") as caught:
+        epviz.table(tmp_path)
+    stops = [f for f in epviz.check(tmp_path) if f.code == "capture-stopped"]
+    assert len(stops) == 5
+    assert str(caught[-1].message) == "The capture stopped 2 more times. `check` lists all."
