@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -57,7 +58,9 @@ class Progress:
         from rich import console, filesize, progress
 
         screen = console.Console(stderr=True)
-        if not (screen.is_terminal or screen.is_jupyter):  # A log has no use for a moving bar.
+        # A log has no use for a moving bar. The output of `!epviz` in a cell cannot erase one.
+        can_erase = screen.is_terminal and "JPY_PARENT_PID" not in os.environ
+        if not (can_erase or screen.is_jupyter):
             size = f" ({filesize.decimal(self._total)})" if self._in_bytes else ""
             screen.print(f"{self._label}{size}...", highlight=False)
             return

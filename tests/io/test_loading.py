@@ -195,6 +195,10 @@ def test_progress_shows_only_for_long_loads(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().err.startswith("Loading 1 file")
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("JPY_PARENT_PID", "1")  # A command that a notebook's cell has started.
+    load(path, progress=True)
+    assert "%" not in capsys.readouterr().err
+    monkeypatch.delenv("JPY_PARENT_PID")
     load(path, progress=True)
     assert "100%" in capsys.readouterr().err
 
