@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -21,7 +22,8 @@ Device: TypeAlias = Any  # A torch.device, or None for numpy.
 
 NUMERIC_KINDS = "biufc"
 _EXACT_IN_FLOAT64 = 2**53
-_NO_TENSORS = {int, float, np.ndarray}
+_COMMON_NUMBERS = {bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64}
+_NO_TENSORS = {*_COMMON_NUMBERS, np.ndarray}
 # torch cannot index, fill or promote these types, or lacks them.
 _WIDER_IN_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "int64", "float128": "float64"}
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
@@ -134,7 +136,7 @@ def stack(rows: Sequence[Any], device: Device) -> Array:
     if str in kinds or bytes in kinds:
         return objects(rows)
     try:
-        stacked = _stack_arrays(rows) if kinds == {np.ndarray} else np.array(rows)
+        stacked = _stack_alike(rows, *kinds) if len(kinds) == 1 else np.array(rows)
     except (ValueError, TypeError, RuntimeError):
         return objects(rows)
     if stacked.dtype.kind not in NUMERIC_KINDS or (stacked.size == 0 and np.ndarray not in kinds):
@@ -146,9 +148,12 @@ def stack(rows: Sequence[Any], device: Device) -> Array:
     return stacked if device is None else move(stacked, device)
 
 
-def _stack_arrays(rows: Sequence[Array]) -> Array:
-    """`np.array(rows)`, but quicker for many small arrays."""
-    if rows[0].ndim == 0 or len(set(map(len, rows))) > 1:
+def _stack_alike(rows: Sequence[Any], kind: type) -> Array:
+    """`np.array(rows)` for rows of one type, but quicker for numbers and for many small arrays."""
+    if kind in _COMMON_NUMBERS:
+        with suppress(OverflowError):
+            return np.fromiter(rows, kind, len(rows))
+    if kind is not np.ndarray or rows[0].ndim == 0 or len(set(map(len, rows))) > 1:
         return np.array(rows)
     return np.concatenate(rows).reshape(len(rows), *rows[0].shape)
 

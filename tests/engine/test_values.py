@@ -33,6 +33,7 @@ VALUES = {
     "float32 then float64": [np.float32(1), np.float32(2), np.float64(0.1), np.float32(3)],
     "uint8 then negative": [np.uint8([1]), np.uint8([2]), np.int64([-300]), np.uint8([3])],
     "bool then int": [True, False, 7, True],
+    "ints just past int64": [1, 2**63, 2, 2**63 + 1],
     "huge ints": [1, 2, 2**70, 3],
     "float then a large int": [0.5, 1.5, 2**60 + 1, 2.5],
     "a large int then float": [2**60 + 1, 2, 0.5, 3],
