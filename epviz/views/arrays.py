@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -69,29 +70,24 @@ def zeros(like: Any, size: int, infos: bool = False) -> Any:
     return map_leaves(blank, like)
 
 
-def stacked_frames(rows: Any, count: int) -> Any:
-    """Each row of a numpy array with the `count - 1` before it, and zeros before the first."""
-    size, frame, dtype = len(rows), rows.shape[1:], rows.dtype
-    padded = np.empty((count - 1 + size, *frame), dtype)
-    padded[: count - 1], padded[count - 1 :] = 0, rows
-    strides = padded.strides
-    return leaves.read_only(
-        ndarray((size, count, *frame), dtype, padded, 0, (strides[0], *strides))
-    )
-
-
 def repeat(row: Any, size: int) -> Any:
     return map_leaves(lambda leaf: leaves.take(leaf, np.zeros(size, np.intp)), row)
 
 
 def holding(leaf: Any, fill: Any) -> Any:
     """A leaf in a type that holds `fill` too, so that a view has one type, padded or not."""
-    name = str(leaf.dtype).removeprefix("torch.")
-    if not name.startswith(("int", "uint", "bool")):
+    if (whole := _whole_number_type(leaf.dtype)) is None:
         return leaf
-    wide = leaves.full(np.empty((0, *np.shape(fill)), name), (0,), fill).dtype
+    wide = leaves.full(np.empty((0, *np.shape(fill)), whole), (0,), fill).dtype
     like = np.empty(0, np.float32 if wide.kind == "f" else wide)
     return cast(leaf, leaves.move(like, leaves.device_of(leaf)))
+
+
+@lru_cache(maxsize=64)  # numpy takes longer to name a type than to copy a column.
+def _whole_number_type(dtype: Any) -> np.dtype[Any] | None:
+    """numpy's type for a numpy or torch type of ints or bools. None for any other."""
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(name) if name.startswith(("int", "uint", "bool")) else None
 
 
 def cast(leaf: Any, like: Any) -> Any:

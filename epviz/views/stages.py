@@ -10,7 +10,7 @@ import numpy as np
 
 from epviz.engine import leaves
 from epviz.engine.values import leaves_of, map_leaves, zip_leaves
-from epviz.views.arrays import batch_of, concatenate, restack, rewards_of, stacked_frames, zeros
+from epviz.views.arrays import batch_of, concatenate, restack, rewards_of, zeros
 from epviz.views.draft import Block, Draft
 from epviz.views.inputs import missing_history
 from epviz.views.requirement import ViewRequirement, is_state_in, is_state_out
@@ -65,27 +65,8 @@ def views(draft: Draft) -> None:
     for block in (block for block in draft.blocks if block._views):
         written = dict(block.columns)  # So that no view reads another, which it cannot when acting.
         for key, view in block._views.items():
-            if view.used_for_training and key not in written and not _add_frames(block, key, view):
+            if view.used_for_training and key not in written:
                 _add_view(draft, block, key, view, written)
-
-
-def _add_frames(block: Block, key: str, view: ViewRequirement) -> bool:
-    """A shortcut for zero-padded frames from an agent's first step on, past the cost of a Series.
-
-    For any other view it does nothing and says so.
-    """
-    zero_fill = type(view.fill) is int and view.fill == 0
-    if block._start or not zero_fill or (view.data_col or key) != "obs":
-        return False
-    agent, offsets = block._agent, view._offsets
-    stacks = view._consecutive and offsets[0] < offsets[-1] == 0 and view.batch_repeat_value == 1
-    if not stacks or agent.held.start:
-        return False
-    frames = batch_of(agent.observations, 0, block.steps, None)
-    if type(frames) is not np.ndarray or frames.dtype.hasobject or not frames.size:
-        return False
-    block.columns[key] = stacked_frames(frames, len(offsets))
-    return True
 
 
 def _add_view(

@@ -168,3 +168,24 @@ def test_observations_that_are_ragged_in_only_one_episode(device):
 def test_a_view_need_not_find_its_key_in_an_info_that_it_does_not_read():
     episode = single([0, 1, 2], [{}, {"m": 1}, {"m": 2}])
     assert only(episode, {"v": View("infos/m", shift=[1, 3])})["v"] == [[1, 0], [2, 0]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, bool])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_stacked_frames_cross_a_cut_and_share_no_memory(dtype, device):
+    frames = (np.arange(12).reshape(6, 2) % 5).astype(dtype)
+    episode = single(list(frames))
+    episode = episode.to(device) if device else episode.to_numpy()
+    padded = np.concatenate([np.zeros((2, 2), dtype), frames])
+    views = {"stack": View("obs", shift="-2:0", fill=0)}
+    for chunks in (episode, episode.split([1, 3], 2)):
+        (batch,) = train_batch(chunks, views).values()
+        columns = {key: np.asarray(column) for key, column in batch.items()}
+        assert columns["stack"].dtype == dtype
+        assert columns["stack"].tolist() == [padded[t : t + 3].tolist() for t in range(5)]
+        assert not any(np.shares_memory(*pair) for pair in permutations(columns.values(), 2))
+        columns["stack"][2, 2] = 7
+        assert columns["stack"][3, 1].tolist() == frames[2].tolist()
+        for column in columns.values():
+            column[...] = 0
+        assert plain(episode.get_observations()) == frames.tolist()
