@@ -70,16 +70,18 @@ def gae(rewards: Array, values: Array, gamma: float, lambda_: float) -> Array:
     """
     steps = len(rewards)
     errors = rewards - values[:steps]
-    errors[: len(values) - 1] += gamma * values[1:]
+    followed = errors if len(values) > steps else errors[:-1]
+    followed += gamma * values[1:]
     factor = gamma * lambda_
     if type(errors) is np.ndarray and 0 < steps <= _MOST_WEIGHTS and factor**steps > _LEAST_WEIGHT:
         # Discounted to the first step, they add up in one pass. Each sum is then scaled back.
-        weights = _powers(factor)[-steps:]
-        sums = errors[::-1].astype(np.float64)
+        weights = _powers(factor)[:steps]
+        sums = errors.astype(weights.dtype)
         sums *= weights
-        np.add.accumulate(sums, out=sums)
+        backwards = sums[::-1]
+        np.add.accumulate(backwards, out=backwards)
         sums /= weights
-        return sums[::-1].astype(errors.dtype)
+        return sums.astype(errors.dtype)
     reach = 1  # Each round doubles the number of later steps that every sum holds.
     while reach < steps and factor**reach > _LEAST_WEIGHT:
         errors[:-reach] += factor**reach * errors[reach:]
@@ -89,9 +91,8 @@ def gae(rewards: Array, values: Array, gamma: float, lambda_: float) -> Array:
 
 @lru_cache(maxsize=8)
 def _powers(factor: float) -> NDArray[np.float64]:
-    """From the highest down to 1."""
     with np.errstate(under="ignore"):
-        return factor ** np.arange(_MOST_WEIGHTS - 1.0, -1, -1)
+        return factor ** np.arange(float(_MOST_WEIGHTS))
 
 
 def _of_module(functions: Any, agent: AgentView) -> Any:
