@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensordict import TensorDict
 from torchrl.collectors.utils import split_trajectories
 
 import epviz
+from benchmarks import measure
 from benchmarks.measure import Result, Side, compare, report
 
 
@@ -34,10 +36,10 @@ def batch_of(steps: int, envs: int, length: int, agents: int | None) -> TensorDi
 
 
 def case(steps: int, envs: int, length: int, agents: int | None = None) -> Result:
-    batch = batch_of(steps, envs, length, agents)
-    rows = batch.permute(1, 0).contiguous()
+    fresh = partial(batch_of, steps, envs, length, agents)
 
-    def ours(_: None) -> list[Any]:
+    def ours(batch: TensorDict) -> list[Any]:
+        rows = batch.permute(1, 0)
         return epviz.from_rollout(
             rows["observation"],
             rows["action"],
@@ -54,13 +56,13 @@ def case(steps: int, envs: int, length: int, agents: int | None = None) -> Resul
             return np.array([episode.get_return() for episode in result])
         return result["next", "reward"].flatten(1).sum(1).numpy()
 
-    episodes = int(batch["collector", "traj_ids"].max())
+    episodes = int(fresh()["collector", "traj_ids"].max())
     name = f"{steps:,} rows x {envs} envs{f' x {agents} agents' if agents else ''}"
     return compare(
         f"{name}, {episodes:,} episodes",
         None,
-        Side(lambda _: split_trajectories(batch, prefix="collector")),
-        Side(ours),
+        Side(partial(split_trajectories, prefix="collector"), fresh),
+        Side(ours, fresh),
         returns,
         lambda theirs, own: np.testing.assert_allclose(theirs, own, rtol=1e-4),
     )
@@ -68,5 +70,6 @@ def case(steps: int, envs: int, length: int, agents: int | None = None) -> Resul
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    measure.ROUNDS = 7  # One of TorchRL's takes seconds.
     sizes = (2048, 64, 500), (2048, 64, 20), (512, 64, 100, 4)
     report("`split_trajectories`", (case(*size) for size in sizes))
