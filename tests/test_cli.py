@@ -47,7 +47,7 @@ def own_jupyter(tmp_path, monkeypatch):
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.suffix in (".ipynb", ".epv"))
+    files = (path for path in folder.rglob("*") if path.suffix in (".ipynb", ".epv", ".py"))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
@@ -86,6 +86,16 @@ def test_demo_leaves_other_folders_alone(demo, tmp_path):
 def test_a_new_edition_of_the_course_gets_a_new_folder(tmp_path):
     old, new = (place_course({"a.ipynb": text}, "course", tmp_path) for text in (b"old", b"new"))
     assert (contents(old), contents(new)) == ({"a.ipynb": b"old"}, {"a.ipynb": b"new"})
+
+
+def test_a_learner_with_fewer_lessons_gets_all_and_is_told_where_their_work_is(demo, tmp_path):
+    earlier = {name: text for name, text in course_files().items() if name[0] not in "78c"}
+    old = place_course(earlier, "epviz-demo", tmp_path)
+    (old / "1-two-clocks.ipynb").write_text("my work")
+    result, arguments = demo()
+    assert "Your earlier copy of the course stays in epviz-demo," in result.output
+    assert contents(Path(arguments[0]).parent) == course_files()
+    assert contents(old) == earlier | {"1-two-clocks.ipynb": b"my work"}
 
 
 def test_a_single_notebook_overwrites_nothing(tmp_path):

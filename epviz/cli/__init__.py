@@ -110,7 +110,7 @@ def _options(
 
 @app.command()
 def demo(lab_arguments: _LabArguments = None, folder: _NotebookFolder = None) -> None:
-    """Open a tour of the debugger, and a course of six lessons, in JupyterLab.
+    """Open a tour of the debugger, and a course of eight lessons, in JupyterLab.
 
     It works on a copy, in the folder epviz-demo. A later run keeps your changes there.
     """

@@ -47,6 +47,9 @@ def place_course(files: Mapping[str, bytes], stem: str, folder: Path | None) -> 
 
     def write(parent: Path) -> Path:
         target = next(path for path in _numbered(parent, stem) if _claim(path, files, digest))
+        for path in itertools.takewhile(target.__ne__, _numbered(parent, stem)):
+            if os.access(path / _MARKER, os.F_OK):
+                typer.echo(f"Your earlier copy of the course stays in {path.name}, untouched.")
         changed = []
         for name, content in files.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)

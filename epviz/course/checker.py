@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
-from epviz.course.exercises import EXERCISES, Question
+from epviz.course.exercises import EXERCISES
+from epviz.course.lessons import Question
+from epviz.engine import MultiAgentEpisode
 from epviz.report.markup import bold, tag
-from epviz.wording import shorten
+from epviz.wording import count, shorten
 
 _STYLES = {"right": ("✓", "#1f9d73"), "wrong": ("✗", "#e0524d"), "open": ("○", "#8b929c")}
 
@@ -61,7 +63,13 @@ def answer(lesson: int, **answers: Any) -> Verdict:
 def _mark(name: str, question: Question, given: Any) -> Mark:
     if given is None or given is ...:
         return Mark("open", f"{name} is not answered yet.", "Replace its `None`, and run the cell.")
-    title, value = f"{name} = {shorten(repr(given), 60)}", _plain(given, question.ordered)
+    if question.measure is None:
+        title = f"{name} = {shorten(repr(given), 60)}"
+    elif isinstance(given, list) and {type(item) for item in given} == {MultiAgentEpisode}:
+        title, given = f"{name}, a run of {count(len(given), 'episode')},", question.measure(given)
+    else:
+        return Mark("wrong", f"{name} is not it.", "Expected the list of episodes of a run.")
+    value = _plain(given, question.ordered)
     if value == _plain(question.right, question.ordered):
         return Mark("right", f"{title} is right.", question.why)
     known = (why for wrong, why in question.mistakes if value == _plain(wrong, question.ordered))

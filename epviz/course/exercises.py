@@ -5,16 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from epviz.checks import check
-from epviz.course.lessons import CAPTURE, course_folder
+from epviz.course.cases import missing_reward, seeded_bug
+from epviz.course.lessons import Question
 from epviz.course.script import parse, play
 from epviz.engine import MultiAgentEpisode
 from epviz.envs.examples import Rescue
-from epviz.io.loader import load
 from epviz.live.recording import record
 from epviz.views import ViewRequirement, input_dict, merge_view_requirements, train_batch
+from epviz.views.advantages import advantages
 
 # The lessons print these rows in their questions.
 PUZZLES = {
@@ -22,17 +22,8 @@ PUZZLES = {
     2: {"fast": "o o o o o o o", "slow": "o o+1 +2 +4 +8 +16 o+32"},
     3: {"fast": "o o o o o o o o o o o", "slow": "o . o . . . . o . o o"},
     5: {"a": "o o o o o o o o", "b": "o o . o o o . o", "c": "o . . . . . . o"},
+    7: {"fast": "o o o o o oT", "slow": "o o+1 +2 +4 o+8 o+16T"},
 }
-
-
-class Question(NamedTuple):
-    """`why` explains the right answer, and `hint` a wrong one that is not among `mistakes`."""
-
-    right: Any
-    why: str
-    hint: str
-    mistakes: list[tuple[Any, str]]
-    ordered: bool = True
 
 
 def _puzzle(lesson: int) -> MultiAgentEpisode:
@@ -259,53 +250,70 @@ def _batches() -> dict[str, Question]:
     }
 
 
-def _missing_reward() -> dict[str, Question]:
-    path = course_folder() / CAPTURE
-    games: list[Any] = list(load(path))
-    chunks: list[Any] = list(load(path, rllib_chunks=True))
-    lost = {f.episode_id: f.agent_id for f in check(path) if f.code == "lost-transition"}
-    cut = {chunk.id_ for chunk in chunks if chunk.env_t_started}
-    hit = [i for i, game in enumerate(games) if game.id_ in lost]
-    paid, trained = (train_batch(source)["blue"]["rewards"] for source in (games, chunks))
+def _advantages() -> dict[str, Question]:
+    episode, at = _puzzle(7), 3
+    timed_out = play(parse({a: row.replace("T", "X") for a, row in PUZZLES[7].items()}))[0]
+    before = episode.split([at])[0]
+
+    def critic(env_t: Any) -> Any:  # An observation is its env step.
+        return 20 + 5 * env_t
+
+    def first(chunk: MultiAgentEpisode, lambda_: float = 1) -> float:
+        return float(advantages(chunk, critic, gamma=1, lambda_=lambda_)["slow"][0])
+
+    whole, cut, truncated = map(first, (episode, before, timed_out))
+    start, end, paid = critic(0), critic(len(episode)), episode.agent_episodes["slow"].get_return()
+    seen, hanging = before.agent_episodes["slow"].get_observations(-1), before.hanging_end["slow"]
+    baseline = "That is the value target. Take away the value of the observation that was acted on."
     return {
-        "games": Question(
-            hit,
-            "In each, the loser had no new observation after the last cut.",
-            'Use `epviz.check`, and keep the findings whose code is "lost-transition".',
+        "whole": Question(
+            whole,
+            f"The rewards add up to {paid:g}, nothing follows, and the critic expected {start}.",
+            "Add up all that slow is paid, and take away the value of its first observation.",
             [
-                (
-                    [i for i, game in enumerate(games) if game.id_ in cut],
-                    "Those are all the games that were cut. If the loser observes again after "
-                    "the cut, its -1 is kept.",
-                ),
-                (
-                    [i for i, game in enumerate(games) if game.is_done],
-                    "No loser gets a final observation, which is worth a `time-map` note. "
-                    "But the -1 is lost only if a cut falls just before the end.",
-                ),
-                ([i + 1 for i in hit], "The picker counts from 1, but `games` counts from 0."),
-                (
-                    [i for i, game in enumerate(games) if lost.get(game.id_) == "blue"],
-                    "Those are the games in which blue's -1 went missing. It happens to red too.",
-                ),
+                (whole + start, baseline),
+                (truncated, "After a termination nothing follows, so the last value is not added."),
+                (first(episode, 0), "That is lambda 0. With lambda 1, all later rewards count."),
             ],
-            ordered=False,
         ),
-        "blue_trained": Question(
-            float(trained.sum()),
-            f"The env paid blue {paid.sum():g}. Only defeats go missing, so blue seems to play "
-            "better than it does.",
-            "Build a train batch from `chunks`, and sum the rewards of the module `blue`.",
+        "cut": Question(
+            cut,
+            f"The value at env step {seen}, {critic(seen)}, stands in for all that comes later.",
+            "Take slow's complete transitions before the cut, and the observation that ends them.",
             [
-                (float(paid.sum()), "That is what the env paid. RLlib trains on its own chunks."),
-                (float(paid.sum() - trained.sum()), "That is what went missing, not what is left."),
-                (float(paid[paid > 0].sum()), "Not every -1 is lost: only those just after a cut."),
-                (float(paid.sum() + len(hit)), "Not all the lost rewards were blue's."),
+                (whole, "The first chunk cannot know the rewards that come after the cut."),
+                (cut - critic(seen), "A cut is no termination. A value stands in for the rest."),
+                (cut + hanging.reward, "Hanging rewards belong to a transition of the next chunk."),
+                (
+                    cut - critic(seen) + critic(at),
+                    f"Slow sees nothing at env step {at}. The value is of its last observation.",
+                ),
+                (cut + start, baseline),
+            ],
+        ),
+        "truncated": Question(
+            truncated,
+            f"The episode could have gone on, so its last value, {end}, is added to the rewards.",
+            "Start from `whole`, and ask what stands in for the steps that were never played.",
+            [
+                (whole, "That takes the time limit for a termination, after which nothing comes."),
+                (truncated + start, baseline),
+                (
+                    whole + critic(len(episode) - 1),
+                    "The value is of the final observation, not of the last that was acted on.",
+                ),
             ],
         ),
     }
 
 
-EXERCISES: dict[int, Callable[[], dict[str, Question]]] = dict(
-    enumerate([_two_clocks, _hanging, _chunks, _views, _batches, _missing_reward], 1)
-)
+EXERCISES: dict[int, Callable[[], dict[str, Question]]] = {
+    1: _two_clocks,
+    2: _hanging,
+    3: _chunks,
+    4: _views,
+    5: _batches,
+    6: missing_reward,
+    7: _advantages,
+    8: seeded_bug,
+}

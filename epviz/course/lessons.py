@@ -1,9 +1,28 @@
-"""Where the course's notebooks and its capture are."""
+"""What the lessons are made of: their files, and the questions of their exercises."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from epviz.engine import MultiAgentEpisode
 
 TOUR = "demo.ipynb"
 CAPTURE = "nim-capture"
+COURIERS = "couriers.py"
+
+
+class Question(NamedTuple):
+    """`why` explains the right answer, and `hint` a wrong one that is not among `mistakes`.
+
+    With `measure`, the learner hands in episodes, and what it makes of them is the answer.
+    """
+
+    right: Any
+    why: str
+    hint: str
+    mistakes: list[tuple[Any, str]]
+    ordered: bool = True
+    measure: Callable[[list[MultiAgentEpisode]], Any] | None = None
 
 
 def course_folder() -> Path:
@@ -16,5 +35,5 @@ def course_folder() -> Path:
 def course_files() -> dict[str, bytes]:
     """The content of each file that a learner needs, by its path within the course."""
     folder = course_folder()
-    paths = sorted([*folder.glob("*.ipynb"), *(folder / CAPTURE).rglob("*.epv")])
+    paths = sorted([*folder.glob("*.ipynb"), folder / COURIERS, *(folder / CAPTURE).rglob("*.epv")])
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

@@ -26,6 +26,7 @@ PROBES = {
     LESSONS[4]: "print(epviz.input_dict(d.chunks[1], policy, agent_id='carrier', env_t=9).missing)",
     LESSONS[5]: "print('learned:', wins > 0.7)",
     LESSONS[6]: "print([(f.code, f.agent_id, f.env_t) for f in d.findings])",
+    LESSONS[8]: "print(sorted({f.code for f in epviz.check(after) if f.severity == 'error'}))",
 }
 
 
@@ -71,6 +72,11 @@ def base(tmp_path_factory):
         (LESSONS[4], ["trail: (1, 4, 2)", "agent step -1: padding", "lookback=7"]),
         (LESSONS[5], ["Skipped: this cell needs torch", "learned: True"]),
         (LESSONS[6], ["RLlib kept +4", "this cell needs RLlib", "('lost-transition', 'blue', 3)"]),
+        (
+            LESSONS[7],
+            ["[0.0, 0.0, 0.0, 6.0, 6.0, 6.0]", "0.375, 0.75, 1.5", "[-6.0, -7.0, -8.0, -9.0]"],
+        ),
+        (LESSONS[8], ["['after-done']"]),
     ],
 )
 def test_on_the_base_install_each_shows_what_its_text_says(base, name, expected):
@@ -91,7 +97,7 @@ def test_the_cells_that_need_extras_run_with_them(tmp_path):
 def test_a_notebook_has_no_outputs_and_no_dead_link(name):
     nbformat.validate(NOTEBOOKS[name])
     assert not any(c.get("outputs") or c.get("execution_count") for c in NOTEBOOKS[name].cells)
-    links = set(re.findall(r"\]\(([\w-]+\.ipynb)\)", text_of(name)))
+    links = set(re.findall(r"\]\(([\w-]+\.(?:ipynb|py))\)", text_of(name)))
     assert links and links <= set(FILES)
     assert name != "demo.ipynb" or links == set(LESSONS.values())
 
