@@ -12,6 +12,7 @@ from gymnasium import spaces
 from epviz.engine.values import leaves_of, zip_leaves
 from epviz.envs.vec_envs import unbounded
 from epviz.io.catalog import Entry
+from epviz.rollouts.continuity import unequal
 from epviz.rollouts.splitting import SAME_STEP, split
 from epviz.trainers.adapter import Adapter
 from epviz.trainers.habits import HABITS, Habits
@@ -122,8 +123,8 @@ def _replay(buffer: Any, model: Any) -> tuple[dict[str, Any], Habits]:
         # A new call of `learn` resets the envs, and leaves no flag.
         arrays["breaks"] = breaks = np.zeros_like(done)
         for before, after in zip(leaves_of(led_to), leaves_of(seen), strict=True):
-            a, b = before[:-1], after[1:]
-            breaks[1:] |= ((a != b) & (a == a)).any(tuple(range(2, a.ndim))) & ~done[:-1]
+            differs = unequal(before[:-1], after[1:])
+            breaks[1:] |= differs.any(tuple(range(2, differs.ndim))) & ~done[:-1]
     gamma = None if model is None else float(model.gamma)
     return arrays, Habits(gamma, never_bootstraps=not buffer.handle_timeout_termination)
 

@@ -151,6 +151,15 @@ def test_a_second_learn_starts_new_episodes_in_a_replay_buffer():
     assert [(len(piece), piece.is_done) for piece in pieces(model)] == [(8, False)] * 2
 
 
+@pytest.mark.parametrize(("led_to", "seen"), [(np.nan, np.nan), (np.nan, 0), (0, np.nan)])
+def test_in_a_replay_buffer_nan_follows_only_from_nan(led_to, seen):
+    model = model_of(DQN, vec_env("cart", 1)).learn(8)
+    buffer = model.replay_buffer
+    buffer.next_observations[2, 0, 0], buffer.observations[3, 0, 0] = led_to, seen
+    lengths = [8] if np.isnan([led_to, seen]).all() else [3, 5]
+    assert list(map(len, pieces(model))) == lengths
+
+
 def test_an_empty_buffer_says_so():
     with pytest.raises(ValueError, match="this PPO holds none"):
         epviz.check(model_of(PPO, vec_env("cart")))
