@@ -25,10 +25,12 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import set_random_seed
 
 import epviz
+from epviz.io.formats.capture import writer
 from epviz.wrappers import scribes
 
 ENV = "CartPole-v1"
 ROLLOUT, ITERATIONS = 2048, 4  # A rollout's env steps, of all envs together.
+PARTS = "Steps", "Callback", "Writing"
 
 
 class NoteOutputs(BaseCallback):
@@ -48,24 +50,26 @@ class Run:
     """Iterations of PPO, or of random actions.
 
     Attributes:
-        whole: The seconds that they took, and `in_calls` those in the env, callback and writing.
+        whole: The seconds that they took.
+        parts: The seconds in each of `PARTS`.
     """
 
     def __init__(self, env: Any, trains: bool, callback: Any = None) -> None:
-        self.env, self._callback, self.whole, self.in_calls = env, callback, 0.0, 0.0
+        self.env, self._callback, self.whole = env, callback, 0.0
+        self.parts = dict.fromkeys(PARTS, 0.0)
         self._model, self._rng = None, np.random.default_rng(0)
         if trains:
             self._model = PPO("MlpPolicy", env, n_steps=ROLLOUT // env.num_envs, seed=0)
         else:
             env.reset(seed=0)
-        env.step = partial(self._timed, env.step)
+        env.step = partial(self._timed, "Steps", env.step)
         if callback is not None:
-            callback._on_step = partial(self._timed, callback._on_step)
+            callback._on_step = partial(self._timed, "Callback", callback._on_step)
 
-    def _timed(self, work: Callable[..., Any], *args: Any) -> Any:
+    def _timed(self, part: str, work: Callable[..., Any], *args: Any) -> Any:
         start = time.thread_time()
         result = work(*args)
-        self.in_calls += time.thread_time() - start
+        self.parts[part] += time.thread_time() - start
         return result
 
     def iterate(self) -> None:
@@ -82,12 +86,13 @@ class Run:
         for action in self._rng.integers(2, size=(ROLLOUT // size, size) if size else ROLLOUT):
             _, _, terminated, truncated, _ = self.env.step(action)
             if not size and (terminated or truncated):
-                self._timed(self.env.reset)
+                self._timed("Steps", self.env.reset)
 
     def flush(self) -> None:
-        env, before = self.env, self.in_calls
-        self._timed(env.flush if hasattr(env, "flush") else partial(env.env_method, "flush"))
-        self.whole += self.in_calls - before
+        env, before = self.env, self.parts["Writing"]
+        flush = env.flush if hasattr(env, "flush") else partial(env.env_method, "flush")
+        self._timed("Writing", flush)
+        self.whole += self.parts["Writing"] - before
 
 
 def compare(label: str, bare: Run, wrapped: Run) -> None:
@@ -97,30 +102,38 @@ def compare(label: str, bare: Run, wrapped: Run) -> None:
             if run is wrapped:
                 run.flush()
     wrapped.env.close()
-    added, scale = wrapped.in_calls - bare.in_calls, 1e6 / ITERATIONS / ROLLOUT
-    times = f"{bare.whole * scale:>9.1f}{added * scale:>10.1f}"
-    print(f"{label:<44}{times}{added / bare.whole:>8.1%}{wrapped.whole / bare.whole:>12.3f}")
+    added = [wrapped.parts[part] - bare.parts[part] for part in PARTS]
+    times = (f"{seconds * 1e6 / ITERATIONS / ROLLOUT:.0f} µs" for seconds in (bare.whole, *added))
+    shares = f"{sum(added) / bare.whole:.1%} | {wrapped.whole / bare.whole - 1:.1%}"
+    print(f"| {label} | {' | '.join(times)} | {shares} |", flush=True)
 
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
-    scribes.IDLE = 10.0  # The writing is timed in `flush`, so no thread may do it first.
-    captured = partial(epviz.capture, folder=folder)
+    # A run writes once an iteration, while PPO learns. That is timed in `flush`, so neither the
+    # thread nor a busy machine's slow clock may bring it forward.
+    scribes.IDLE, writer.INTERVAL = 20.0, 600.0
+
+    def capture() -> Callable[[Any], Any]:
+        """Into a new folder, since a writer looks at the files of all the others in its own."""
+        return partial(epviz.capture, folder=tempfile.mkdtemp(dir=folder))
+
     Run(make_vec_env(ENV), True).iterate()  # Warms torch up.
-    print(f"{'For each env step':<44}{'bare, us':>9}{'added, us':>10}{'cost':>8}{'whole runs':>12}")
+    print(f"| Loop | Wrapped | Bare | {' | '.join(PARTS)} | Added | By whole times |")
+    print("|---|---" + "|--:" * (len(PARTS) + 3) + "|")
     for size in (1, 8):
         make = partial(make_vec_env, ENV, size)
         for label, env, callback in (
-            ("the VecEnv", captured(make()), None),
-            ("the VecEnv, with outputs", captured(make()), NoteOutputs()),
-            ("each env", make(wrapper_class=captured), None),
+            ("The `VecEnv`", capture()(make()), None),
+            ("The `VecEnv`, with outputs", capture()(make()), NoteOutputs()),
+            ("Each env", make(wrapper_class=capture()), None),
         ):
-            compare(f"PPO on {size}, round {label}", Run(make(), True), Run(env, True, callback))
+            compare(f"PPO on {size} | {label}", Run(make(), True), Run(env, True, callback))
     for label, bare in (
-        ("one env", partial(gymnasium.make, ENV)),
-        ("a SyncVectorEnv of 8", partial(gymnasium.make_vec, ENV, 8, "sync")),
+        ("One env", partial(gymnasium.make, ENV)),
+        ("A `SyncVectorEnv` of 8", partial(gymnasium.make_vec, ENV, 8, "sync")),
     ):
-        compare(f"No training, round {label}", Run(bare(), False), Run(captured(bare()), False))
+        compare(f"Random actions | {label}", Run(bare(), False), Run(capture()(bare()), False))
 
 
 if __name__ == "__main__":

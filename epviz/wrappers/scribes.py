@@ -87,6 +87,7 @@ class Scribe(ABC):
         self._noted: dict[Any, Any] = {}  # The outputs for the next step.
         self._outputs: dict[Any, Any] | None = None  # Those of the last, until it is written.
         self._is_stepping = self._notes_late = self._is_watched = False
+        self._forces = False  # Whether a tensor has needed more than a plain `numpy()`.
         self._due, self._bytes_due = time.monotonic() + writer.INTERVAL, self._sink.file_bytes // 2
         _SCRIBES.add(self)
 
@@ -115,12 +116,28 @@ class Scribe(ABC):
         if (taken > self._bytes_due or time.monotonic() > self._due) and not self._sink.full:
             self._bytes_due = taken + self._sink.file_bytes // 2
             self._write_whole(self._sink.flush_soon)
-        self._safely(self._before_step, actions)
+        if self._sink.full:
+            self._kept = []
+            return
+        with self._lock:  # As `_safely` does. Each call counts here, with a model run in between.
+            try:
+                self._before_step(actions)
+            except Exception as error:
+                self._leave_out(error)
 
     def receive(self, step: Callable[..., Any], *args: Any) -> Any:
         try:
             result = step(*args)
-            self._safely(self._receive, result)
+            if not self._sink.full:
+                with self._lock:
+                    try:
+                        self._outputs, self._noted = self._noted, {}
+                        self._after_step(result)
+                        self._steps += 1
+                        if not self._is_watched:
+                            self._watch_for_idling()
+                    except Exception as error:
+                        self._leave_out(error)
         except BaseException as error:  # The steps that led to it are the ones to look at.
             self._fail(error)
             raise
@@ -196,13 +213,6 @@ class Scribe(ABC):
     def _shoot(self, take: Callable[[], Frame | None]) -> Frame | None:
         return None if self._camera is None else self._camera.shoot(take)
 
-    def _receive(self, result: Any) -> None:
-        self._outputs, self._noted = self._noted, {}
-        self._after_step(result)
-        self._steps += 1
-        if not self._is_watched:
-            self._watch_for_idling()
-
     def _attach(self, outputs: Mapping[Any, Any], after_step: bool) -> None:
         self._notes_late = after_step
         if (target := self._outputs if after_step else self._noted) is None:
@@ -218,9 +228,9 @@ class Scribe(ABC):
         """A copy, with other libraries' arrays in numpy."""
         if is_tensor(leaf):
             try:  # Forcing takes four calls to torch, and `to_host` six.
-                leaf = leaf.numpy(force=leaf.requires_grad or not leaf.is_cpu)
-            except (TypeError, RuntimeError):  # numpy lacks its dtype or its kind of view.
-                leaf = to_host(leaf)
+                leaf = leaf.numpy(force=True) if self._forces else leaf.numpy()
+            except (TypeError, RuntimeError):  # Its device, gradient, dtype or kind of view.
+                leaf, self._forces = to_host(leaf), True
         elif isinstance(leaf, (dict, tuple, list)):
             return map_leaves(self._on_host, leaf)
         elif hasattr(leaf, "__array__"):
@@ -250,9 +260,12 @@ class Scribe(ABC):
             try:
                 work(*args)
             except Exception as error:
-                text = f"left out part of an episode after {error!r:.300}. Training goes on."
-                self._sink.warn("error", text)
-                self._lose(None)
+                self._leave_out(error)
+
+    def _leave_out(self, error: Exception) -> None:
+        text = f"left out part of an episode after {error!r:.300}. Training goes on."
+        self._sink.warn("error", text)
+        self._lose(None)
 
     def _fail(self, error: BaseException) -> None:
         self._safely(self._lose, error)
