@@ -85,8 +85,9 @@ def digest_of(chunks: Chunks, fed: FedSteps | None = None) -> Digest:
     """Steps that several of the chunks hold count once."""
     views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
     everyone = lives_by_agent(views).values()
-    parts = [[_learnt(*part, fed) for part in own_steps(lives)] for lives in everyone]
-    agents = list(map(_agent, everyone, parts))
+    owned = [list(own_steps(lives)) for lives in everyone]
+    parts = [[_learnt(*part, fed) for part in own] for own in owned]
+    agents = list(map(_agent, everyone, owned, parts))
     learning = agents[0].learning if len(agents) == 1 else _learning(list(chain(*parts)))
     length, reached = 0, views[0].start
     for view in views:
@@ -186,7 +187,9 @@ def _ending(end: End | ChunkView | None, chunk: Chunk) -> str:
     return "terminated" if end.terminated else "truncated"
 
 
-def _agent(lives: list[AgentView], parts: list[dict[str, Floats]]) -> AgentDigest:
+def _agent(
+    lives: list[AgentView], owned: list[tuple[AgentView, range]], parts: list[dict[str, Floats]]
+) -> AgentDigest:
     sums: dict[str, tuple[float, int]] = {}
     actions: dict[str, int] = {}
 
@@ -195,7 +198,7 @@ def _agent(lives: list[AgentView], parts: list[dict[str, Floats]]) -> AgentDiges
         sums[name] = before[0] + float(total), before[1] + count
 
     length = 0
-    for life, steps in own_steps(lives):
+    for life, steps in owned:
         length += len(steps)
         for name, column in _components(life.actions, steps):
             if column.dtype.kind == "f":

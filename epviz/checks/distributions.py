@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,9 @@ Floats = NDArray[np.float64]
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _SQUASHED_LOG_STD = -5.0, 2.0  # RLlib holds it within these.
 _EDGE = 1 - 1e-6
+_FEW_COLUMNS = 8
+"""numpy reduces shorter rows far quicker if they lie column by column, and in the same order."""
+_sum, _max = np.add.reduce, np.maximum.reduce  # The arrays' methods take a detour through Python.
 
 
 class Pick(NamedTuple):
@@ -46,7 +50,7 @@ class Pick(NamedTuple):
         return self.log_probs[np.arange(len(self.chosen)), self.chosen]
 
     def entropy(self) -> Floats:
-        return np.asarray(-(self.probs * np.maximum(self.log_probs, -1e300)).sum(1))
+        return np.asarray(-_sum(self.probs * np.maximum(self.log_probs, -1e300), 1))
 
     def noise(self) -> Floats:
         return np.asarray((np.arange(self.log_probs.shape[1]) == self.chosen[:, None]) - self.probs)
@@ -126,12 +130,12 @@ def read_parts(space: Any, inputs: Any, actions: Any, logp: Any = None) -> list[
         for squashed in (False, True):
             try:
                 parts = _parts(space, np.asarray(inputs, float), actions, squashed)
-                found = Choices(range(0), parts).logp()
+                found = reduce(np.add, [part.logp() for part in parts])
                 # Most steps will do, since squashing loses the digits of a draw far out.
                 told = found if logp is None else np.asarray(logp, float).reshape(found.shape)
                 agreeing = np.abs(found - told) <= 1e-3 * (1 + np.abs(told))
                 # A step that the user took over may have no log-probability, and then no say.
-                if agreeing.sum() > np.sum(~np.isnan(told)) / 2:
+                if np.count_nonzero(agreeing) > np.count_nonzero(told == told) / 2:
                     return parts
             except (ValueError, TypeError, LookupError):  # They do not fit the space.
                 return None
@@ -140,11 +144,13 @@ def read_parts(space: Any, inputs: Any, actions: Any, logp: Any = None) -> list[
 
 def _parts(space: Any, inputs: Floats, actions: Any, squashed: bool) -> list[Pick | Draw]:
     inputs = inputs.reshape(len(inputs), -1)
+    if inputs.shape[1] < _FEW_COLUMNS:
+        inputs = np.asfortranarray(inputs)
     if space is None and np.asarray(actions).dtype.kind in "iu":
         space = spaces.Discrete(inputs.shape[1])
     parts: list[Pick | Draw] = []
     for path, leaf, taken in _leaves(space, actions):
-        taken = np.reshape(taken, (len(inputs), -1))
+        taken = np.asarray(taken).reshape(len(inputs), -1)
         if isinstance(leaf, spaces.Box) and leaf.dtype is not None and leaf.dtype.kind == "f":
             size = math.prod(leaf.shape)
             own, inputs = _split(inputs, 2 * size)
@@ -154,16 +160,16 @@ def _parts(space: Any, inputs: Floats, actions: Any, squashed: bool) -> list[Pic
                 drawn = np.arctanh(drawn.clip(-_EDGE, _EDGE))
             parts.append(Draw(path, leaf, mean, log_std, drawn.reshape(mean.shape), squashed))
             continue
-        if not isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        if not isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
             raise TypeError(leaf)
         is_one = isinstance(leaf, spaces.Discrete)
         sizes = [int(leaf.n)] if isinstance(leaf, spaces.Discrete) else leaf.nvec.ravel().tolist()
         for at, (size, chosen) in enumerate(zip(sizes, taken.T.astype(np.intp), strict=True)):
             logits, inputs = _split(inputs, size)
-            if chosen.min() < 0 or chosen.max() >= size:
+            if _max(chosen.view(np.uintp)) >= size:  # A negative one is then huge.
                 raise IndexError(chosen)
-            shifted = logits - logits.max(1, keepdims=True)
-            log_probs = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+            shifted = logits - _max(logits, 1, keepdims=True)
+            log_probs = shifted - np.log(_sum(np.exp(shifted), 1, keepdims=True))
             parts.append(Pick(path if is_one else (*path, at), log_probs, chosen))
     if inputs.size or not parts:
         raise ValueError("There are more inputs than the space takes.")
@@ -178,7 +184,9 @@ def _split(inputs: Floats, width: int) -> tuple[Floats, Floats]:
 
 def _leaves(space: Any, actions: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
     """In RLlib's order, in which a dict's keys are sorted."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if isinstance(actions, np.ndarray):
+        yield path, space, actions
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
         keys: Any = sorted(space.keys()) if isinstance(space, spaces.Dict) else range(len(space))
         for key in keys:
             yield from _leaves(space[key], actions[key], (*path, key))

@@ -142,7 +142,7 @@ class Sample:
             is_gaussian = np.isnan(one.probs)
             luck = np.where(is_gaussian, one.noise.round(2), one.noise > 0)
             mark.append(luck.tobytes())
-            nats -= np.log(np.nan_to_num(one.probs, nan=0.1)[luck > 0]).sum()
+            nats -= np.log(np.where(is_gaussian, 0.1, one.probs)[luck > 0]).sum()
         self._recent.appendleft((hash(tuple(mark)), nats))
         key: tuple[int, ...] = ()
         total = 0.0
