@@ -1,5 +1,7 @@
 """The debugger at scale: `python -m benchmarks.debugger [--kernel-only | --run-screen]`.
 
+`--quick` leaves out the largest run of the Run screen.
+
 A redraw is all that a change of the window costs: layout, figure, controls, the open panel and
 the messages to the page. The browser's part needs what the browser tests need.
 """
@@ -27,12 +29,13 @@ import epviz
 from epviz.debugger.session.commands import KEYS
 from epviz.debugger.session.operations import Rerun
 from epviz.debugger.session.state import State
+from epviz.drawing.run_charts import CHARTS
 from epviz.io.formats.capture import note_settings
 
 BUDGET = 3
 BUDGET_KB = 100
 SIZES = {"8 x 1,000": (8, 1000), "8 x 1,000,000": (8, 10**6), "1,000 x 1,000": (1000, 1000)}
-RUNS = 21, 10_000, 100_000
+RUNS = (21, 10_000) if "--quick" in sys.argv else (21, 10_000, 100_000)
 SIGNALS = "value", "advantage", "entropy", "reward", "outputs/vf_preds", "outputs/noise"
 WINDOWS = 24
 ROUNDS = 3
@@ -236,7 +239,7 @@ RUN_COMMANDS: dict[str, list[tuple[Any, ...]]] = {
     "Type a `where`": [("where", {"where": f"length > {n} and errors == 0"}) for n in range(5)],
     "Sort": [("sort_by", name) for name in ("length", "return/blue", "iteration", "findings")]
     + [("preset", name) for name in ("best", "oddest", "latest")],
-    "Add a chart": [("add_chart", at) for at in (4, 5, 6)],
+    "Add a chart": [("add_chart", at) for at in range(len(CHARTS), len(CHARTS) + 3)],
     "Chart by agent": [("chart_by", "agent")],
 }
 

@@ -53,10 +53,13 @@ def column_chart(
     if run.agents[column].dtype.kind in "biuf":
         yield from _means(title or column, run.numbers(column, True), binning, palette)
     else:
-        codes, names = run.codes(column, True)
-        rows = np.flatnonzero(codes >= 0)
-        counts = ActionCounts(rows, codes[rows], np.ones(len(rows)), [n or "none" for n in names])
+        counts = run.memo(("counts", column), partial(_counted, *run.codes(column, True)))
         yield from _first_plots(list(_shares(title or column, counts, binning, palette)))
+
+
+def _counted(codes: Positions, names: list[str]) -> ActionCounts:
+    rows = np.flatnonzero(codes >= 0)
+    return ActionCounts(rows, codes[rows], np.ones(len(rows)), [name or "none" for name in names])
 
 
 def total_chart(
@@ -139,7 +142,7 @@ def action_chart(
         kept = slice(None) if own.all() else own[codes]
         labels = [name.rpartition("=")[2] for name in names]
         taken = ActionCounts(rows[kept], codes[kept], counts[kept], labels)
-        rename = partial(_agreed_name, run, given, part)
+        rename = None if given.is_empty else partial(_agreed_name, run, given, part)
         plots += _shares(f"actions {part}".strip(), taken, binning, palette, rename)
     for column in run.agents.columns:
         if column.partition("/")[0] == "action":
@@ -250,7 +253,7 @@ def _shares(
     counted: ActionCounts,
     binning: Binning,
     palette: Palette,
-    rename: Callable[[str, Positions], str | None] = lambda *_: None,
+    rename: Callable[[str, Positions], str | None] | None = None,
 ) -> Iterator[RunPlot]:
     """Stacked bars for each line that differs. Evaluation counts only if alone.
 
@@ -280,12 +283,12 @@ def _shares(
     stage = ("evaluation only" if is_evaluation else "training only") * binning.has_evaluation
     own = [series for series in filled if series % 2 == is_evaluation]
     for alike, whose in _unlike(own, shares, binning).items():
-        series, is_here = alike[0], np.isin(cells // binning.bins, alike)
+        series, better = alike[0], {}
         used = np.flatnonzero(sums[:, series].any(axis=1)).tolist()
-        better = {
-            kind: rename(names[code], rows[is_here & (kinds == kind)])
-            for kind, code in enumerate(named)
-        }
+        if rename is not None:
+            is_here = np.isin(cells // binning.bins, alike)
+            for kind, code in enumerate(named):
+                better[kind] = rename(names[code], rows[is_here & (kinds == kind)])
         legend = [(shorten(better.get(k) or labels[k], 20), palette.kinds[k]) for k in used]
         bars = [
             bar(label, colour, shares[kind, series], binning)
