@@ -3,7 +3,8 @@
 Captures are checked by this tree and by the first release, each in the format that it writes.
 Other inputs are held against `epviz.load` and one read of each chunk. Each figure comes from a
 fresh process with an empty cache. Name some cases, as in `python -m benchmarks.checking long
-pickle`, to run only those. `--quick` leaves out the larger size. Needs Linux, and git's history.
+pickle`, to run only those. `--quick` leaves out the larger size. The smaller captures are also
+profiled. Needs Linux, and git's history.
 """
 
 from __future__ import annotations
@@ -121,7 +122,10 @@ def repeat(sampled: Path, folder: Path, rounds: range) -> None:
 
 
 def _renamer(name: str, data: bytes) -> Callable[[bytes], bytes]:
-    """Gives a part of a file with other digits at the start of each id, in either format."""
+    """Gives a part of a file with other digits at the start of each id and key, in either format.
+
+    Copies that shared a key would be taken for one true episode.
+    """
     if name.endswith(".z"):
         inflated = _renamer("", zlib.decompress(data))
         return lambda digits: zlib.compress(inflated(digits))
@@ -131,7 +135,7 @@ def _renamer(name: str, data: bytes) -> Callable[[bytes], bytes]:
         return lambda digits: safetensors.numpy.save(
             pools | {"json.z": np.frombuffer(text(digits), np.uint8)}
         )
-    pieces = re.split(rb'(?<=")[0-9a-f]{8}(?=[0-9a-f]{8})', data)
+    pieces = re.split(rb'(?<=")[0-9a-f]{8}(?=[0-9a-f]{8}|-\d+")', data)
     return lambda digits: digits.join(pieces)
 
 
@@ -181,8 +185,11 @@ def verdict(report: dict[str, Any]) -> tuple[Any, ...]:
     return report["episodes"], report["env_steps"], found
 
 
-def captures(kind: str, release: Path, quick: bool) -> Iterator[str]:
-    """A row for each size. Both sides sample with one seed, and must come to one verdict."""
+def captures(kind: str, release: Path, quick: bool, profiles: dict[str, Any]) -> Iterator[str]:
+    """A row for each size. Both sides sample with one seed, and must come to one verdict.
+
+    The profile of the first size goes into `profiles`.
+    """
     unit, *sizes = CAPTURES[kind]
     with tempfile.TemporaryDirectory() as temporary:
         sides = [(release, Path(temporary, "release")), (ROOT, Path(temporary, "ours"))]
@@ -190,7 +197,8 @@ def captures(kind: str, release: Path, quick: bool) -> Iterator[str]:
             done = python(tree, ROOT / "benchmarks" / "runs.py", kind, SAMPLED, folder / "sampled")
             if done.returncode:
                 raise RuntimeError(done.stderr)
-        each, written = checked(ROOT, sides[1][1] / "sampled").printed[unit], 0
+        sampled, written = checked(ROOT, sides[1][1] / "sampled").printed, 0
+        each = sampled[unit]
         for size in sizes[:1] if quick else sizes:
             rounds = math.ceil(size / each)
             for _, folder in sides:
@@ -199,6 +207,11 @@ def captures(kind: str, release: Path, quick: bool) -> Iterator[str]:
             report, ratio, written = ours.printed, theirs.seconds / ours.seconds, rounds
             if verdict(theirs.printed) != verdict(report) or report[unit] != rounds * each:
                 raise RuntimeError(f"Expected {verdict(theirs.printed)}, got {verdict(report)}.")
+            if report["evidence"] != sampled["evidence"]:
+                raise RuntimeError(f"Expected {sampled['evidence']}, got {report['evidence']}.")
+            if kind not in profiles:
+                done = python(ROOT, "-m", "benchmarks.stages", sides[1][1] / "run")
+                profiles[kind] = json.loads(done.stdout)
             yield (
                 f"| {kind.title()} | {report['episodes']:,} | {report['env_steps']:,} | "
                 f"{theirs.seconds:.1f} s | {ours.seconds:.1f} s | "
@@ -237,9 +250,13 @@ def main() -> None:
             )
             with zipfile.ZipFile(archive) as files:
                 files.extractall(release)
+            profiles: dict[str, Any] = {}
             for kind in kinds:
-                for row in captures(kind, Path(release), options.quick):
+                for row in captures(kind, Path(release), options.quick, profiles):
                     print(row, flush=True)
+        print(f"\n| Stage | {' | '.join(map(str.title, kinds))} |\n|---|{'--:|' * len(kinds)}")
+        for stage in profiles[kinds[0]]:
+            print(f"| {stage} | {' | '.join(f'{profiles[kind][stage]:.0%}' for kind in kinds)} |")
     if names:
         print(
             "\n| Input | Episodes | Reading | Checking | Ratio | Reading's peak | Checking's peak |"
