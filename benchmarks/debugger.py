@@ -217,7 +217,10 @@ def picked(episodes: int) -> list[int]:
 
 
 def game(number: int, total: int) -> Any:
-    """Two players, up to 100 iterations, and a reward that is NaN in one game of 20."""
+    """Two players, up to 100 iterations, and a reward that is NaN in one game of 20.
+
+    They leave their logits, so entropy and cause and effect are measured too.
+    """
     rng = np.random.default_rng(number)
     steps, won = int(rng.integers(3, 9)), float(rng.choice([1, -1]))
     last = {"red": np.nan if number % 20 == 7 else won, "blue": -won}
@@ -225,6 +228,7 @@ def game(number: int, total: int) -> Any:
         {agent: rng.random((steps + 1, 16), "f4") for agent in last},
         {agent: rng.integers(0, 7, steps) for agent in last},
         {agent: np.r_[np.zeros(steps - 1), paid] for agent, paid in last.items()},
+        extra_model_outputs={a: {"action_dist_inputs": np.zeros((steps, 7), "f4")} for a in last},
         terminateds=True,
         agent_module_ids={agent: agent for agent in last},
     )
