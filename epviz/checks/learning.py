@@ -133,11 +133,16 @@ def _mismatch(module: Any, account: _Account) -> Finding:
             "model had in sampling."
         )
         return basis.finding("logp-mismatch", "error", message, _MORE_LOOKBACK, "cuts", topic)
-    if n["changed"] or n["one side"]:
-        seen = f"The two sides got different observations in {n['changed']:,} of those rows."
-        guess = "The run has connector pieces of its own, so look for one that only one side has."
-        message += f" {seen if n['changed'] else guess}"
+    if n["changed"]:
+        message += f" The two sides got different observations in {n['changed']:,} of those rows."
         return basis.finding("logp-mismatch", "error", message, SAME_INPUTS, "inputs", topic)
+    if n["one side"]:
+        message += (
+            " The run has connector pieces of its own, so look for one that only one side has. A "
+            "capture with model_inputs=True would tell. It is correct if you explore by another "
+            "distribution."
+        )
+        return basis.finding("logp-mismatch", "warning", message, SAME_INPUTS, "inputs", topic)
     message += (
         " No changed observation was seen. It is correct if you explore by another distribution."
     )

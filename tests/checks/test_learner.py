@@ -150,8 +150,23 @@ def test_a_filter_in_the_runner_alone_and_its_fix(run):
         episode.set_observations(new_data=episode.get_observations(-1) * 9, at_indices=-1)
 
     (finding,) = run(in_runner(into_batch))
-    assert (finding.code, finding.severity) == ("logp-mismatch", "error")
+    assert (finding.code, finding.severity) == ("logp-mismatch", "warning")
+    assert "model_inputs=True" in finding.message and "set_observations" in finding.fix
+    assert ("logp-mismatch", "error") in kinds(run(in_runner(into_batch), model_inputs=True))
     assert run(in_runner(into_episode)) == []
+
+
+class Exploring(DefaultPPOTorchRLModule):
+    def _forward_exploration(self, batch, **kwargs):
+        inputs = super()._forward_exploration(batch, **kwargs)["action_dist_inputs"]
+        return {"action_dist_inputs": inputs + torch.arange(inputs.shape[-1])}
+
+
+def test_a_harmless_piece_does_not_make_another_way_to_explore_an_error(run):
+    spec = RLModuleSpec(Exploring, model_config={"fcnet_hiddens": [8]})
+    config = in_runner(lambda *_: None, drift().rl_module(rl_module_spec=spec))
+    assert kinds(run(config)) == {("logp-mismatch", "warning")}
+    assert_clean(run.folder)
 
 
 class Dropping(DefaultPPOTorchRLModule):
