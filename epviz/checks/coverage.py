@@ -177,11 +177,13 @@ class Coverage:
 
     def sentences(self) -> list[str]:
         seen = [f"Seen: {', '.join(self.seen)}."] if self.seen else []
-        return [*seen, self.unseen, *self.limits]
+        return list(filter(None, [*seen, self.unseen, *self.limits]))
 
     @property
     def unseen(self) -> str:
         """A sentence on what was not recorded, with how to record it where one step does that."""
+        if not self.not_seen:
+            return ""
         how = {CHUNKS: " (see epviz.rllib.capture)"} if not self.is_of_rllib else {}
         if ENV_STEPS in self.seen and CHUNKS in self.seen:
             how = {INPUTS: " (capture with model_inputs=True)"}

@@ -169,6 +169,13 @@ def test_a_harmless_piece_does_not_make_another_way_to_explore_an_error(run):
     assert_clean(run.folder)
 
 
+def test_a_run_of_which_all_was_seen_has_no_empty_list_of_what_was_not(run):
+    run(drift(), model_inputs=True)
+    assert epviz.check(run.folder).not_seen == []
+    said = check(run.folder).stdout
+    assert "Seen: " in said and "Not seen" not in said
+
+
 class Dropping(DefaultPPOTorchRLModule):
     def setup(self):
         super().setup()
