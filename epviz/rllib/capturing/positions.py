@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import math
-import numbers
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 _TRIAL_ID = r"[0-9a-f]{5}_\d{5}|[0-9a-f]{8}"  # Of a grid or random search, and of any other.
-_COMPUTED = ("train_batch_size_per_learner", "total_train_batch_size")
-_MAX_TEXT = 200
-_MAX_NESTED = 64
 
 
 class Position(NamedTuple):
@@ -99,31 +94,3 @@ class Announcer:
 
 def _hear(position: Position, runner: Any) -> None:
     runner._epviz_position = position
-
-
-def scalar_settings(config: Any) -> dict[str, Any]:
-    """The config's numbers, flags and short texts, with the algorithm's name.
-
-    Of `env_config` and `model_config` it takes no text, which may be a password.
-    """
-    public = {name: value for name, value in vars(config).items() if not name.startswith("_")}
-    public |= {name: getattr(config, name, None) for name in _COMPUTED}
-    public["algorithm"] = getattr(config.algo_class, "__name__", None)
-    for name, nested in ("env_config", config.env_config), ("model_config", config._model_config):
-        items = nested if isinstance(nested, Mapping) else getattr(nested, "__dict__", {})
-        counted = [(k, v) for k, v in items.items() if isinstance(v, numbers.Real)]
-        public |= {f"{name}/{key}": value for key, value in counted[:_MAX_NESTED]}
-    found = {name: _scalar(value) for name, value in public.items()}
-    # RLlib leaves -1 in the settings that it no longer reads.
-    return {k: v for k, v in found.items() if v is not None and (v != -1 or "/" in k)}
-
-
-def _scalar(value: Any) -> Any:
-    """The value as JSON holds it, or None. An infinity is the text "inf"."""
-    if isinstance(value, bool):
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value) if math.isfinite(value) else repr(float(value))
-    return str.__str__(value) if isinstance(value, str) and len(value) <= _MAX_TEXT else None

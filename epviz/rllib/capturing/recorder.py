@@ -8,24 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.envs.rendering import Camera
 from epviz.io.formats.capture import ByAgent, Mishap, writer
 from epviz.io.formats.capture.interrupts import Interrupts
 from epviz.rllib.capturing.env_shares import MultiAgentSteps, SingleAgentSteps
 from epviz.rllib.capturing.logs import EpisodeLog
-from epviz.rllib.capturing.positions import position_of, scalar_settings
+from epviz.rllib.capturing.positions import position_of
+from epviz.rllib.capturing.run_settings import run_settings
 from epviz.rllib.capturing.tracing import LEFT_OUT
 from epviz.rllib.capturing.tracker import Sent, Tracker
 from epviz.rllib.capturing.wrapping import Tap, replaced
-from epviz.rllib.connectors import pieces_of
 
 if TYPE_CHECKING:
     from epviz.rllib.capturing import Capture
@@ -219,39 +217,14 @@ class Recorder:
         return position_of(self._runner).run or self._token
 
     def _settings(self) -> dict[str, Any]:
-        """What checks need to know about the run, as plain JSON."""
-        runner, config = self._runner, self._runner.config
-        pieces = pieces_of(runner._env_to_module)
-        frames = [int(piece.num_frames) for piece in pieces if hasattr(piece, "num_frames")]
-        modules = {} if runner.module is None else {DEFAULT_MODULE_ID: runner.module}
-        if hasattr(runner.module, "foreach_module"):
-            modules = dict(runner.module.items())
-        fragment = config.get_rollout_fragment_length(runner.worker_index or 0)
-        return {
-            "episode_lookback_horizon": int(config.episode_lookback_horizon),
-            "rollout_fragment_length": int(fragment),
-            "batch_mode": str(config.batch_mode),
-            "num_envs": int(runner.num_envs),
-            "num_frames": max(frames, default=None),
-            "stateful": {str(name): bool(module.is_stateful()) for name, module in modules.items()},
-            "connectors": [type(piece).__name__ for piece in pieces],
-            "learner_connector": config._learner_connector is not None,
-            "num_learners": int(config.num_learners or 0),
-            "worker_index": int(runner.worker_index or 0),
-            "evaluation": bool(config.in_evaluation),
-            "every": self._options.every,
-            "model_inputs": self._options.model_inputs,
-            "learner": self._options.learner,
-            "ray_version": sys.modules["ray"].__version__,
-            "trial": position_of(runner).trial,
-            "config": scalar_settings(config),
-            **self._frame_settings(),
-        }
-
-    def _frame_settings(self) -> dict[str, Any]:
-        if self._camera is None:
-            return {}
-        return {"render_every": self._options.render_every, "no_frames": self._camera.no_frames}
+        options = self._options
+        found = run_settings(self._runner)
+        found.update(
+            every=options.every, model_inputs=options.model_inputs, learner=options.learner
+        )
+        if self._camera is not None:
+            found.update(render_every=options.render_every, no_frames=self._camera.no_frames)
+        return found
 
 
 def _mark_left_out(samples: list[Any], kept: set[int]) -> None:
