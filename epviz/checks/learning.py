@@ -195,15 +195,12 @@ class ClippedValues(_ByModule):
 
     @staticmethod
     def note(episode: Evidence) -> Any:
-        config = episode.settings.config
-        limit = config.get("vf_clip_param")
-        if not (episode.trained and config.get("use_critic") and isinstance(limit, int | float)):
+        if not episode.trained or "vf_clip_param" not in episode.settings.config:
             return None
-        errors = ((block.rows.module_id, _errors(block, limit)) for block in blocks_of(episode))
-        return _ByModule.noted(((module, limit), own) for module, own in errors if own is not None)
+        return _ByModule.noted(_clipped(episode))
 
     def findings(self, run: Episodes) -> Iterator[Finding]:
-        for (module, limit), account in self._accounts.items():
+        for (module, limit, is_own), account in self._accounts.items():
             rows, clipped, far = (account.counts[name] for name in ("rows", "clipped", "far"))
             if rows < MIN_CLIPPED_ROWS or (clipped < NEARLY_ALL * rows and 2 * far <= rows):
                 continue
@@ -213,13 +210,31 @@ class ClippedValues(_ByModule):
                 f"value function no gradient. Targets are up to {account.worst:.3g} from the "
                 "values. A policy can still learn so, but without a useful baseline."
             )
+            setting = 'vf_clip_param=float("inf")'
+            if is_own:
+                setting += " in the module's `algorithm_config_overrides_per_module`"
+            else:
+                setting = f"config.training({setting})"
             fix = (
-                'Set config.training(vf_clip_param=float("inf")), or scale the rewards down until '
-                f"returns are within about {abs(limit) ** 0.5:.2g} of 0."
+                f"Set {setting}, or scale the rewards down until returns are within about "
+                f"{abs(limit) ** 0.5:.2g} of 0."
             )
             yield account.basis.finding(
                 "value-clipped", "warning", message, fix, "clip", str(module)
             )
+
+
+def _clipped(episode: Evidence) -> Iterator[tuple[Any, _Tally]]:
+    """By the module, its limit, and whether that overrides the main config's."""
+    config = episode.settings.config
+    for block in blocks_of(episode):
+        module = block.rows.module_id
+        limit, has_critic = (
+            config.get(f"modules/{module}/{name}", config.get(name))
+            for name in ("vf_clip_param", "use_critic")
+        )
+        if has_critic and isinstance(limit, int | float) and (tally := _errors(block, limit)):
+            yield (module, limit, f"modules/{module}/vf_clip_param" in config), tally
 
 
 def _errors(block: PairedRows, limit: float) -> _Tally | None:

@@ -290,6 +290,17 @@ def test_clipped_values_and_both_fixes(run):
     assert run(ppo(Paying, {"pay": 0.5}), steps=50) == []
 
 
+def test_a_module_is_judged_by_its_own_clip(run):
+    def config(of_all, own):
+        overrides = {"default_policy": {"vf_clip_param": own}}
+        config = ppo(Paying, {"pay": 100}).training(vf_clip_param=of_all)
+        return config.rl_module(algorithm_config_overrides_per_module=overrides)
+
+    assert run(config(10, float("inf")), steps=50) == []
+    (finding,) = run(config(float("inf"), 2), steps=50)
+    assert "vf_clip_param=2," in finding.message and "overrides_per_module" in finding.fix
+
+
 # Modules
 
 

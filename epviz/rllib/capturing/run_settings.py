@@ -46,12 +46,16 @@ def run_settings(runner: Any) -> dict[str, Any]:
 def _scalar_settings(config: Any) -> dict[str, Any]:
     """The config's numbers, flags and short texts, with the algorithm's name.
 
-    Of `env_config` and `model_config` it takes no text, which may be a password.
+    Of the dicts within it, such as `env_config`, it takes no text, which may be a password.
     """
     public = {name: value for name, value in vars(config).items() if not name.startswith("_")}
     public |= {name: getattr(config, name, None) for name in _COMPUTED}
     public["algorithm"] = getattr(config.algo_class, "__name__", None)
-    for name, nested in ("env_config", config.env_config), ("model_config", config._model_config):
+    parts = {"env_config": config.env_config, "model_config": config._model_config}
+    parts |= {
+        f"modules/{m}": own for m, own in config.algorithm_config_overrides_per_module.items()
+    }
+    for name, nested in parts.items():
         items = nested if isinstance(nested, Mapping) else getattr(nested, "__dict__", {})
         counted = [(k, v) for k, v in items.items() if isinstance(v, numbers.Real)]
         public |= {f"{name}/{key}": value for key, value in counted[:_MAX_NESTED]}
