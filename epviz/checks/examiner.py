@@ -8,7 +8,7 @@ from typing import Any
 
 from epviz.checks.coverage import coverage_of, rotated_away
 from epviz.checks.digest import digest_of, stamp_of
-from epviz.checks.fed_steps import FedSteps
+from epviz.checks.fed_steps import FedSteps, merged
 from epviz.checks.findings import worst_first
 from epviz.checks.rules import RuleError, Rules, broken_rules, names_sought
 from epviz.checks.suite import check_record, notes_on
@@ -16,7 +16,7 @@ from epviz.checks.summary import Outcome
 from epviz.engine.chunks import Chunks
 from epviz.io.catalog import Entry
 from epviz.io.errors import LoadError, bare
-from epviz.io.formats.capture.folders import ROTATED_AWAY
+from epviz.io.formats.capture.folders import is_rotation
 from epviz.sources import record_of
 
 
@@ -43,7 +43,7 @@ class Examiner:
         except RuleError:
             raise
         except LoadError as error:
-            if error.cause == ROTATED_AWAY:  # That limits what was seen, and is no failure.
+            if is_rotation(error):  # That limits what was seen, and is no failure.
                 return Outcome(entries[0].episode_id, coverage=rotated_away(), problem=bare(error))
             return Outcome(entries[0].episode_id, problem=bare(error), error=error)
         except Exception as error:  # One odd episode must not cost the report on all the others.
@@ -62,7 +62,7 @@ class Examiner:
         if self.rules:
             findings = worst_first([*findings, *broken_rules(own, self.rules)])
             coverage.add(names_sought(self.rules.values()))
-        spans = {(chunk.env_t_started, chunk.env_t) for chunk in own}
+        spans = merged(sorted((chunk.env_t_started, chunk.env_t) for chunk in own))
         has_rllibs = record.is_captured and not coverage.is_of_other_trainer
         return Outcome(
             entries[0].episode_id,

@@ -14,7 +14,7 @@ from epviz.checks.digest import Digest, Stamp
 from epviz.checks.findings import SEVERITIES, Finding, amount
 from epviz.checks.suite import RUN_CHECKS
 from epviz.io.errors import LoadError
-from epviz.io.formats.capture.folders import ROTATED_AWAY
+from epviz.io.formats.capture.folders import is_rotation
 from epviz.sources import Episodes
 from epviz.wording import count
 
@@ -170,7 +170,7 @@ class RunSummary:
 
     def add_problem(self, problem: LoadError) -> None:
         """Only a file's first problem is kept. One that was rotated away has none."""
-        if problem.cause != ROTATED_AWAY:
+        if not is_rotation(problem):
             self._problems.setdefault(problem.path, problem.cause)
 
     def add(self, outcome: Outcome, position: int | None = None) -> None:

@@ -98,6 +98,12 @@ def test_chunks_meet_across_files_and_formats(same_as_loaded, tmp_path):
     assert (report["exit_status"], report["env_steps"]) == (0, 5 * sum(map(len, nap(""))))
 
 
+def test_steps_that_chunks_share_count_once(tmp_path):
+    episode = epviz.concat(nap("a"))
+    epviz.save([episode[:3], episode[1:]], tmp_path / "a.epv")
+    assert scan([tmp_path]).env_steps == len(episode) == epviz.table(tmp_path)["length"].item()
+
+
 def test_a_missing_middle_shows(tmp_path):
     spread(tmp_path, 2)
     (gap,) = (g for g in scan([tmp_path / "*.epv"]).to_dict()["findings"] if "gap" in g["code"])
