@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.checks.comparing import contrast
-from epviz.checks.findings import Evidence, Report, amount, finds
+from epviz.checks.fidelity import ending_in_words
+from epviz.checks.findings import Evidence, Report, Severity, amount, finds
 from epviz.checks.ledger import NO_CHUNK, Account, Fate, account
 from epviz.engine.errors import AgentID
 from epviz.engine.sums import amounts
@@ -139,16 +140,10 @@ def _resets(report: Report, held: _Held) -> None:
 def _ending(report: Report, held: _Held) -> None:
     true_end, stored_end, agent = held.true_end, held.stored_end, held.true.id
     place, habits = place_of(held.match.piece), habits_of(held.match.piece)
-    was = (
-        "still running"
-        if true_end is None
-        else "terminated"
-        if true_end.terminated
-        else "truncated"
-    )
+    was = ending_in_words(true_end)
     opening = f"{sentence(named(agent))} is {was} at env step {held.last}, but {_BUFFER}"
 
-    def add(code: str, severity: Any, rest: str, fix: str, topic: str) -> None:
+    def add(code: str, severity: Severity, rest: str, fix: str, topic: str) -> None:
         report.add(code, severity, agent, held.last, f"{opening} {rest}", fix, topic, topic)
 
     if stored_end is None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from epviz.checks.across import Basis, RunCheck, account_of
 from epviz.checks.fed_steps import VALUE_OUTPUTS
@@ -17,6 +16,7 @@ from epviz.checks.sightings import actors, fingerprint, rewards_of, scalars_of, 
 from epviz.engine.columns import Rows
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, Values
+from epviz.io.trained import Floats
 from epviz.sources import Episodes
 from epviz.views.requirement import is_state_in, is_state_out
 from epviz.wording import count, named, sentence
@@ -24,7 +24,6 @@ from epviz.wording import count, named, sentence
 if TYPE_CHECKING:
     from epviz.checks.summary import Outcome
 
-Floats = NDArray[np.float64]
 MAX_STATES = 2048
 """So many last states are remembered. Envs that run side by side end episodes in between."""
 TOLERANCE = 1e-4

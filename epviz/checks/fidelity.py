@@ -22,16 +22,11 @@ from epviz.engine import EpisodeError, concat
 from epviz.engine.columns import Packed
 from epviz.engine.view import AgentView, ChunkView, End, Values
 from epviz.io.formats.capture import MODEL_ACTIONS, CaptureSettings
+from epviz.io.formats.capture.settings import PLAIN_PIECES
 from epviz.wording import named, sentence
 
 # RLlib's env-to-module pieces that build the model's batch and leave the episode as it is.
-_READING_PIECES = frozenset(
-    (
-        *("AddObservationsFromEpisodesToBatch", "AddStatesFromEpisodesToBatch"),
-        *("AddTimeDimToBatchAndZeroPad", "AgentToModuleMapping", "BatchIndividualItems"),
-        *("NumpyToTensor", "FrameStacking", "_FrameStacking"),
-    )
-)
+_READING_PIECES = PLAIN_PIECES | {"FrameStacking", "_FrameStacking"}
 _COMPARER = Comparer(rtol=1e-5, atol=1e-8)
 _ONLY_ALL = (
     'In the step that ends the episode, send only truncateds={"__all__": True}, and no agent\'s '
@@ -134,11 +129,7 @@ def _compare(report: Report, pair: _Pair, name: str, true: Values, got: Values) 
             f"RLlib's chunk. They differ in {path!r}: {contrast(a, b)}."
         )
         cause, fix = blame(life.chunk, f"{noun}s")
-        told = life.id, env_ts, message, fix, path, cause
-        if name == "obs":
-            report.add("changed-observation", "warning", *told)
-        else:
-            report.add("changed-action", "warning", *told)
+        report.add(f"changed-{noun}", "warning", life.id, env_ts, message, fix, path, cause)
 
 
 def _endings(episode: Evidence, report: Report, pairs: list[_Pair]) -> None:
@@ -146,14 +137,15 @@ def _endings(episode: Evidence, report: Report, pairs: list[_Pair]) -> None:
         env_t, end = true.env_t(life.held[-1] + shift), life.end
         if end is not None and not life.chunk.inferred:  # It may come after the observation.
             env_t = end.env_t
-        if (was := _kind(true.end if true.ended_by(env_t) else None)) != _kind(end):
+        was = ending_in_words(true.end if true.ended_by(env_t) else None)
+        if was != ending_in_words(end):
             _changed_ending(report, life, true, env_t, was)
     last = episode.own[-1]
     if last.inferred and last.provenance.cut_by_rllib and last.terminated:
         _suspect_bootstrap(report, last)
 
 
-def _kind(end: End | None) -> str:
+def ending_in_words(end: End | None) -> str:
     """An agent that has both flags counts as terminated."""
     if end is None or not (end.terminated or end.truncated):
         return "still running"
@@ -161,7 +153,7 @@ def _kind(end: End | None) -> str:
 
 
 def _changed_ending(report: Report, life: AgentView, true: AgentView, env_t: int, was: str) -> None:
-    got, (cause, fix) = _kind(life.end), blame(life.chunk, "the flags")
+    got, (cause, fix) = ending_in_words(life.end), blame(life.chunk, "the flags")
     message = (
         f"{sentence(named(life.id))} is {was} at env step {env_t}, but RLlib's chunk has it as "
         f"{got}"

@@ -225,8 +225,3 @@ def is_without_rllib(chunk: Chunk) -> bool:
     if is_others or settings_of(chunk).trainer_unknown:
         return not ChunkView(chunk).provenance.replayed
     return False
-
-
-def is_rllibs(chunk: ChunkView) -> bool:
-    """Whether a loss at the chunk's edge is put down to RLlib."""
-    return chunk.inferred or chunk.provenance.replayed

@@ -188,7 +188,7 @@ def _add_sights(seen: Table, sights: dict[int, None]) -> bool:
 
 
 def _usual(actions: Table, size: int) -> tuple[str, int]:
-    """An action that rules the rows is among any three of them. Others need not be found."""
+    """A guess at the commonest action, and its count. It is right if nearly all rows have one."""
     leaves = [
         leaf.tolist() if leaf.shape[1] > 1 else leaf[:, 0].tolist() for leaf in actions.values()
     ]

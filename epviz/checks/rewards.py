@@ -17,7 +17,6 @@ from epviz.checks.findings import (
     amount,
     finds,
     is_out_of_step,
-    is_rllibs,
 )
 from epviz.checks.ledger import NO_ACTION, Account, Fate, Transitions, last_seen
 from epviz.checks.model_inputs import enough_lookback
@@ -148,7 +147,7 @@ def _loss(
     waited, life = env_t < after.start, after.agents.get(agent)
     waiting, dropped = "the agent was waiting", "so RLlib dropped the transition"
     neither = "and neither slice has the transition"
-    if not is_rllibs(after):
+    if not (after.inferred or after.provenance.replayed):  # RLlib did not make this edge.
         text = f"{waiting} when the episode was sliced at {{cut}}, {neither} among its steps"
         return ("sliced", text) if waited else ("dropped", _DROPPED)
     agent_t = None if life is None else life.step_at(env_t)

@@ -20,9 +20,7 @@ from epviz.checks.text_rules import TextRule, truth
 from epviz.engine.chunks import Chunks
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView
-from epviz.expressions import (
-    ExpressionError,
-)
+from epviz.expressions import ExpressionError
 from epviz.wording import named, shorten
 
 Rule = Callable[[AgentStep], Any]

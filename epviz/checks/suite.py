@@ -134,7 +134,7 @@ def check_episode(
     """
     chunks, truth = (handed_on, own) if handed_on else (own, ())
     seen, true = tuple(map(ChunkView, chunks)), tuple(map(ChunkView, truth))
-    by_module = _views_by_module(views, own, chunks)
+    by_module = views_by_module(views, own, chunks)
     episode = Evidence(seen, true, by_module, views, trained, pairing)
     report = Report(own[0].id_, charged)
     for check in CHECKS:
@@ -142,7 +142,7 @@ def check_episode(
     return report.findings()
 
 
-def _views_by_module(views: Any, own: Chunks, chunks: Chunks) -> dict[Any, ViewSet]:
+def views_by_module(views: Any, own: Chunks, chunks: Chunks) -> dict[Any, ViewSet]:
     """The merged views of each module in `chunks` that has any."""
     if views is None:
         return {}

@@ -177,11 +177,14 @@ class AecDriver(Driver):
         )
 
     def _stop(self, step: EnvResult, agent: Hashable, problem: str) -> None:
-        """Keep the endings that the env has announced, though it cannot hand them out."""
         remedy = "Begin step() by passing finished agents to _was_dead_step(action)."
         self.give_up("bad-dead-step", agent, f"{problem} {remedy}")
+        self._keep_endings(step)
+
+    def _keep_endings(self, step: EnvResult) -> None:
+        """Those that the env has announced, but that no turn will hand out."""
         env = self.env
-        for other in env.agents:
-            ending = env.terminations.get(other), env.truncations.get(other)
-            if any(ending) and other not in self._ended:
-                self._observe(step, other, env.observe(other), env.infos.get(other), ending)
+        for agent in env.agents:
+            ending = env.terminations.get(agent), env.truncations.get(agent)
+            if any(ending) and agent not in self._ended:
+                self._observe(step, agent, env.observe(agent), env.infos.get(agent), ending)

@@ -17,16 +17,12 @@ from epviz.engine.values import freeze
 from epviz.engine.view import ChunkView
 from epviz.extras import require
 from epviz.io.formats.capture import settings_of
+from epviz.io.formats.capture.settings import PLAIN_PIECES
 from epviz.rllib.env_steps import Recording
 from epviz.rllib.exchange import to_rllib
 
 MAX_HISTORY = 500
 """An env-to-module pipeline is run on at most so many env steps before the one that is shown."""
-_ONLY_READ = {
-    *("AddObservationsFromEpisodesToBatch", "AddStatesFromEpisodesToBatch"),
-    *("AddTimeDimToBatchAndZeroPad", "AgentToModuleMapping", "BatchIndividualItems"),
-    "NumpyToTensor",
-}
 
 
 class RefusedStepError(Exception):
@@ -70,7 +66,7 @@ def is_for_learner(pipeline: Any) -> bool:
 
 def may_rewrite(pipeline: Any) -> bool:
     """Whether an env-to-module pipeline has more than RLlib's default pieces, which only read."""
-    return any(type(piece).__name__ not in _ONLY_READ for piece in pieces_of(pipeline))
+    return any(type(piece).__name__ not in PLAIN_PIECES for piece in pieces_of(pipeline))
 
 
 def has_been_through_runner(chunk: MultiAgentEpisode) -> bool:
@@ -112,7 +108,7 @@ def step_through_acting(
         yield from _shown(pieces, [_for_rllib(episode[:stop], False, multi)], module, True)
         return
     writers = list(pieces)
-    while writers and type(writers[-1]).__name__ in _ONLY_READ:
+    while writers and type(writers[-1]).__name__ in PLAIN_PIECES:
         writers.pop()
     recent = episode.slice(slice(max(stop - MAX_HISTORY, 0), stop), keep_crossing=True)
     recording, live = Recording([recent]), _empty_like(episode, multi)

@@ -16,7 +16,7 @@ from epviz.checks.findings import (
     worst_first,
 )
 from epviz.checks.model_inputs import FRAME_STACK, enough_lookback, lookback_fix
-from epviz.checks.suite import check_episode
+from epviz.checks.suite import check_episode, views_by_module
 from epviz.engine import MultiAgentEpisode, SingleAgentEpisode
 from epviz.engine.chunks import (
     Chunk,
@@ -37,8 +37,6 @@ from epviz.rllib.env_steps import Recording
 from epviz.rllib.exchange import from_rllib
 from epviz.rllib.versions import require_ray_for
 from epviz.sources import episodes_of
-from epviz.views.inputs import modules_in
-from epviz.views.view_sets import views_if_given
 from epviz.wording import count, named, shorten
 
 
@@ -132,8 +130,7 @@ class _Replayer:
     def history_fix(self) -> str:
         """It names the same lookback as the findings of the checks do."""
         truth, settings = self.recording.truth, settings_of(self.model)
-        modules = () if self.views is None else modules_in(truth)
-        views = {m: merged for m in modules if (merged := views_if_given(self.views, m))}
+        views = views_by_module(self.views, truth, truth)
         needed = enough_lookback([ChunkView(chunk) for chunk in truth], views, settings)
         return lookback_fix(max(needed, 1), settings)
 

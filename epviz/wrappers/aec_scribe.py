@@ -72,12 +72,9 @@ class _AecListener(AecDriver):
     def broken_off(self) -> EnvResult | None:
         """The loop has left the game. The endings that it did not fetch are still on the env."""
         self.take_turn()
-        step, self.step_so_far, env = self.step_so_far, None, self.env
+        step, self.step_so_far = self.step_so_far, None
         if step is not None and not step.actors:
-            for agent in env.agents:
-                ending = env.terminations.get(agent), env.truncations.get(agent)
-                if any(ending) and agent not in self._ended:
-                    self._observe(step, agent, env.observe(agent), env.infos.get(agent), ending)
+            self._keep_endings(step)
             self.running = not self._is_over()
         return step
 

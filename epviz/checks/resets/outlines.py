@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from epviz.checks.findings import Evidence
 from epviz.checks.sightings import Table, actors, fingerprint, rewards_of, table_of
 from epviz.engine.view import AgentView, ChunkView, Provenance
+from epviz.io.trained import Floats
 from epviz.rollouts.places import place_of
 from epviz.wording import LONE_AGENT
 
-Floats = NDArray[np.float64]
 WIDTH = 12
 """An observation is sketched in so many numbers. A wider one is summed in blocks."""
 HEAD, TAIL = 3, 4
@@ -24,7 +24,6 @@ _MIN_MOVES = 8
 _BLOCK = 256
 _MAX_STEPS = 50_000
 _PACKED = Provenance.RLLIB_CUT, Provenance.RLLIB_SLICE
-_BREAKS = ("observation-mismatch",)
 
 
 class Leaps(NamedTuple):
@@ -199,7 +198,7 @@ def _leaps(life: AgentView, path: Floats, moved: Floats, unpaid: NDArray[np.bool
     rows, idle = np.flatnonzero(is_leap) + 2, np.flatnonzero(unpaid[: len(moved)])
     if 0 < len(idle) < len(moved) / 8 and moved[idle].mean() > 1.5 * moved.mean():
         rows = idle
-    breaks = (one.env_t for one in life.chunk.violations if one.code in _BREAKS)
+    breaks = (one.env_t for one in life.chunk.violations if one.code == "observation-mismatch")
     if known := {at - 1 - life.steps.start for at in map(life.step_at, breaks) if at}:
         rows = np.array(sorted(row for row in known if 0 <= row < len(moved)), int)
     rows = rows[:MAX_LEAPS]

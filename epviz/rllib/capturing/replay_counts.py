@@ -33,8 +33,7 @@ def name_sources(buffer: Any, drawn: Any, in_sequences: bool) -> None:
         return
     evicted = buffer._num_episodes_evicted
     for at, own in enumerate(drawn):
-        id_ = own.id_ if own.multi_agent_episode_id is None else own.multi_agent_episode_id
-        number = buffer.episode_id_to_index.get(id_)
+        number = buffer.episode_id_to_index.get(_episode_id(own))
         is_slice = in_sequences and number is not None and own.agent_id is None  # It counts right.
         if number is None:
             leaf = buffer._last_sampled_indices[at]
@@ -47,13 +46,16 @@ def name_sources(buffer: Any, drawn: Any, in_sequences: bool) -> None:
             own.custom_data[SOURCE] = stored.id_, whole.t_started + own.t_started
 
 
+def _episode_id(own: Any) -> Any:
+    return own.id_ if own.multi_agent_episode_id is None else own.multi_agent_episode_id
+
+
 def steps_in(episodes: list[Any]) -> list[Step]:
     steps: list[Step] = []
     for chunk in episodes:
         if LEFT_OUT not in (notes := chunk.custom_data):
             for own in agents_of(chunk):
-                id_ = own.id_ if own.multi_agent_episode_id is None else own.multi_agent_episode_id
-                id_, first = notes.get(SOURCE, (id_, own.t_started))
+                id_, first = notes.get(SOURCE, (_episode_id(own), own.t_started))
                 agent, module = own.agent_id, module_of(own)
                 steps += [(id_, agent, module, t) for t in range(first, first + len(own))]
     return steps

@@ -17,22 +17,17 @@ from numpy.typing import NDArray
 from epviz.engine.chunks import Chunks
 from epviz.engine.view import AgentView, ChunkView, Values
 from epviz.io.formats.capture.learner_rows import FLAGS, NUMBERS, AgentRows, Fed, fingerprints
-from epviz.io.formats.capture.settings import MODEL_ACTIONS, CaptureSettings, Mishap, settings_of
+from epviz.io.formats.capture.settings import (
+    MODEL_ACTIONS,
+    PLAIN_PIECES,
+    CaptureSettings,
+    Mishap,
+    settings_of,
+)
 from epviz.io.trained import Span, Trained
 
 _LATE_STARTS = Mishap.FIRST_STEP, Mishap.NO_OBSERVATION
-# RLlib's pieces that pass on the observation in the episode as it is.
-_PLAIN_PIECES = frozenset(
-    (
-        "AddObservationsFromEpisodesToBatch",
-        "AddTimeDimToBatchAndZeroPad",
-        "AddStatesFromEpisodesToBatch",
-        "AgentToModuleMapping",
-        "BatchIndividualItems",
-        "NumpyToTensor",
-    )
-)
-# Those that put their result into the episode, so that its chunks hold what the model got.
+# RLlib's pieces that put their result into the episode, so that its chunks hold what the model got.
 _IN_PLACE_PIECES = frozenset(("MeanStdFilter", "FlattenObservations"))
 
 
@@ -123,7 +118,7 @@ class _Sampled:
     """What the model got in sampling, where a capture has that."""
 
     def __init__(self, settings: CaptureSettings, handed_on: Sequence[Any]) -> None:
-        self._pieces, self._handed_on = set(settings.connectors) - _PLAIN_PIECES, handed_on
+        self._pieces, self._handed_on = set(settings.connectors) - PLAIN_PIECES, handed_on
 
     def observations(self, life: AgentView, steps: range, stop: int) -> Any:
         if life.has_inputs:

@@ -28,6 +28,14 @@ STAMP = "iteration", "weights_version", "time"
 """The settings that each episode has of its own."""
 PLACE = "env_index", "first_step"
 """Those that each episode of a wrapper has besides."""
+PLAIN_PIECES = frozenset(
+    (
+        *("AddObservationsFromEpisodesToBatch", "AddStatesFromEpisodesToBatch"),
+        *("AddTimeDimToBatchAndZeroPad", "AgentToModuleMapping", "BatchIndividualItems"),
+        "NumpyToTensor",
+    )
+)
+"""RLlib's default env-to-module pieces, which pass on the episode's observation as it is."""
 MAX_SKIPS = 10**7
 """The most skips at the start of a time map that a file may give as a number."""
 
