@@ -21,6 +21,7 @@ MIN_EPISODES, MIN_LENGTH = 10, 3
 STEP_UP = 5
 """The longest length must be so many times as common as the next two."""
 _ROWS, _NUMBERS = 32, 128
+_APPENDED = 8  # The last numbers of a wider leaf, where a wrapper would add a clock.
 
 _TRUNCATE = (
     "Return truncated=True and terminated=False when time runs out, so that the last value is "
@@ -100,7 +101,7 @@ class TimeLimits(RunCheck):
             return  # The agent can see the end coming, so it is a state of the game.
         message = (
             f"{same.terminated.episodes:,} episodes are terminated at exactly env step {length:,}, "
-            "and none goes on longer. No number in the observations shows that end coming, so it "
+            "and none goes on longer. No sign of that end was found in the observations, so it "
             "looks like a time limit, and the value after it is taken for 0. A task with a fixed "
             "horizon is correct to end so."
         )
@@ -115,8 +116,8 @@ def _records_in(seen: Table) -> bytes:
     A clock, a flag and the way to a goal are. So is a leaf's sum, as of a board that fills up.
     """
     with np.errstate(all="ignore"):
-        parts = [
-            part for leaf in seen.values() for part in (leaf[:, :_NUMBERS], leaf.sum(1)[:, None])
-        ]
+        parts: list[Any] = []
+        for leaf in seen.values():
+            parts += leaf[:, :_NUMBERS], leaf[:, _NUMBERS:][:, -_APPENDED:], leaf.sum(1)[:, None]
         rows = np.concatenate(parts, 1, dtype=float)[:, : 2 * _NUMBERS]
         return np.packbits([rows[-1] > rows[:-1].max(0), rows[-1] < rows[:-1].min(0)]).tobytes()

@@ -211,6 +211,7 @@ def test_a_time_limit_that_terminates(death):
         lambda seen, t: [*seen[:2], 1 - t / 5],
         lambda seen, t: [*seen[:2], t >= 4],
         lambda seen, t: [np.sin(2 * t), 0, 0],
+        lambda seen, t: [*np.resize(seen, 300), t / 5],
     ],
 )
 def test_an_end_that_is_seen_coming_is_no_time_limit(clock):
