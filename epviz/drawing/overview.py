@@ -38,17 +38,24 @@ def is_needed(lanes: Lanes, layout: Layout) -> bool:
     return not whole or bool(layout.bin_steps) or layout.lane_count > view.page_size
 
 
+def _cuts(lanes: Lanes) -> list[int]:
+    """Where the shorter of two episodes stops is no cut of the longer."""
+    own = len(lanes.own) if lanes.beneath.is_another else len(lanes.views)
+    episodes = lanes.views[:own], lanes.views[own:]
+    edges = (sorted({t for c in chunks for t in (c.start, c.stop)}) for chunks in episodes)
+    return sorted({t for its in edges for t in its[1:-1]})
+
+
 class Overview:
     """Built once for a set of chunks, so that moving the window costs nothing here."""
 
     def __init__(self, lanes: Lanes, flags: Sequence[Flag]) -> None:
         self.start, self.stop = lanes.start, lanes.stop
-        edges = {t for chunk in lanes.views for t in (chunk.start, chunk.stop)}
         marks = [Landmark(flag.env_t, flag.kind, flag.agent) for flag in flags]
         for chunk in lanes.views:
             marks += (Landmark(v.env_t, "error", v.agent_id) for v in chunk.violations)
         marks += (Landmark(ln.last, "ending", ln.agent) for ln in lanes.every if ln.life.end)
-        marks += (Landmark(t, "cut", None) for t in sorted(edges)[1:-1])
+        marks += (Landmark(t, "cut", None) for t in _cuts(lanes))
         self.landmarks = [mark for mark in marks if self.start <= mark.env_t <= self.stop]
 
         bins = min(REWARD_BINS, self.stop - self.start + 1)

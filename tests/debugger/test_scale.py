@@ -78,6 +78,15 @@ def test_a_binned_view_and_the_overview_keep_rare_events():
     }
 
 
+def test_the_end_of_the_shorter_of_two_episodes_is_no_cut():
+    d = epviz.show(turns(2, 399), compare=turns(2, 200))
+    press(d, "+")
+    assert "cut" not in layers(d)
+    d.cursor = "p0", 100
+    d.cut()
+    assert layers(d)["cut"] == "M100.5 0v20"
+
+
 def test_a_small_episode_has_no_overview_and_no_third_row_until_it_is_zoomed():
     d = epviz.show(mission())
     assert (screen(d).window, screen(d).navigation) == (None, "")
