@@ -67,6 +67,13 @@ class ActionNames:
             return brief(action, limit)
         return shorten(self._text(who, (), action, digits), limit)
 
+    def name(self, who: Whose, action: Any) -> str:
+        """What to write beside an action's value. It is empty if no part of it has a name."""
+        if self.is_empty:
+            return ""
+        text = self.text(who, action, 60)
+        return "" if text == ActionNames({}).text(who, action, 60) else text
+
     def _text(self, who: Whose, path: Keys, action: Any, digits: int) -> str:
         parts: Any = named_parts(action)
         if parts is None and (array := host_array(action)) is not None and 0 < array.size <= 6:

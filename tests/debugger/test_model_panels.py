@@ -203,6 +203,7 @@ def test_the_batch_after_each_stage():
     assert page.column("loss_mask") == ["True"] * 5 + ["False"]
     assert page.column("state_in") == ["0.0", "", "2.0", "", "4.0", ""]
     assert page.column("agent")[-1] == "padding"
+    assert "6 steps, of which 1 is padding" in page.text
     page.act("choose", "stage", 0)
     assert page.rows()[:2] == [
         ["row", "agent", "chunk", "env step", "obs"],

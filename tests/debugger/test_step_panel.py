@@ -9,6 +9,7 @@ import torch
 from epviz import show
 from epviz.debugger.html import trees
 from tests.debugger.support import (
+    Page,
     as_text,
     click,
     screen,
@@ -26,6 +27,22 @@ def pictures(value):
     """The PNGs in the rendering of `value`."""
     found = re.findall(r'src="data:image/png;base64,([^"]+)"', trees.tree(value, "v"))
     return [base64.b64decode(picture) for picture in found]
+
+
+@pytest.mark.parametrize(
+    ("action", "names", "step", "rewards"),
+    [
+        (1, ["slow", "<b>fast"], "Action <b>fast 1 int", "1 (<b>fast) at env step 0"),
+        (2, ["slow", "fast"], "Action 2 int", "2 at env step 0"),
+        (np.array([1, 0]), [["off", "on"], ["a", "b"]], "Action on, a ", "0] (on, a) at env"),
+        (np.array([0.5, 2]), ["thrust", "turn"], "Action [0.5, 2.0]", "2.0] at env step 0"),
+    ],
+)
+def test_an_action_has_its_name_beside_its_value(action, names, step, rewards):
+    d = show(solo(0, 1, action=action), action_names=names)
+    for title, text in {"Step": step, "Rewards": rewards}.items():
+        page = Page(d, title)
+        assert text in page.text and "<b>fast" not in page.html
 
 
 def test_an_observed_cell():

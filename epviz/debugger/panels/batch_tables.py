@@ -245,6 +245,6 @@ def _value(cells: Opener, table: Table, line: BatchLine, name: str) -> str:
 def _summary(table: Table, traced: bool) -> str:
     text = count(len(table.lines), "step")
     if padded := sum(line.padding for line in table.lines):
-        text += f", of which {padded:,} are padding"
+        text += f", of which {padded:,} {'is' if padded == 1 else 'are'} padding"
     text += ". Click a row to move the cursor there." if traced else ""
     return text

@@ -17,6 +17,7 @@ from epviz.checks.ledger import NO_ACTION, NO_CHUNK, Account, Fate
 from epviz.debugger.panels import opening, pager
 from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.viewport import Cursor
+from epviz.drawing.action_names import ActionNames
 from epviz.drawing.layout import listed
 from epviz.engine.view import ChunkView, agents_in, lives_of
 from epviz.report import markup
@@ -117,13 +118,13 @@ def _payments(session: Session, books: _Books, cursor: Cursor) -> Markup:
     if not total:
         return html
     page, rows = pager.Page.of(session, total, int(np.searchsorted(account.env_t, env_t))), []
-    opener = opening.Opener(session)
+    opener, names = opening.Opener(session), session.extras.action_names
     name = "RLlib's chunk" if books.coverage.is_of_rllib else "chunk"
     for paid_at, amount, action_t, chunk, fate in zip(
         *(column[page.lines].tolist() for column in account), strict=True
     ):
         holder = "none" if chunk == NO_CHUNK else f"{name} {chunk + 1}"
-        action = _action(opener, books.truth or books.chunks, lane.agent, action_t)
+        action = _action(opener, names, books.truth or books.chunks, lane.agent, action_t)
         cells = [f"{paid_at:,}", "+" * (amount > 0) + _amount(amount), action, holder]
         cells.append(_fate(books, Fate(fate), amount))
         kind = "epviz-here" * (paid_at == env_t)
@@ -161,13 +162,17 @@ def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
     )
 
 
-def _action(opener: opening.Opener, chunks: list[ChunkView], agent: Hashable, env_t: int) -> str:
+def _action(
+    opener: opening.Opener, names: ActionNames, chunks: list[ChunkView], agent: Hashable, env_t: int
+) -> str:
     if env_t == NO_ACTION:
         return markup.muted("none")
     for life in lives_of(agent, chunks):
         if (agent_t := life.step_at(env_t)) is not None and agent_t in life.acted:
-            where = f" at env step {env_t:,}"
-            return opener.value(life.actions[agent_t], f"The action of {agent}{where}", 24) + where
+            action, where = life.actions[agent_t], f" at env step {env_t:,}"
+            value = opener.value(action, f"The action of {agent}{where}", 24)
+            name = names.name(life, action)
+            return value + (name and f" ({name})") + where
     return f"at env step {env_t:,}"
 
 

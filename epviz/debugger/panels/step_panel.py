@@ -13,6 +13,7 @@ from markupsafe import Markup
 from epviz.debugger.html import plots, trees
 from epviz.debugger.html.paging import Pages
 from epviz.debugger.session import Panel, Session
+from epviz.drawing.action_names import ActionNames
 from epviz.drawing.briefs import host_array
 from epviz.drawing.lanes import Lane, Lanes
 from epviz.engine.values import Keys, path_text
@@ -69,7 +70,8 @@ def render(session: Session) -> Markup:
         followed = session.choices(_Followed).path
         history = guarded("The leaf over time", lambda: _history(life, agent_t, env_t, followed))
     left = heading("Observation", since) + observation
-    return head + markup.columns(left, join(_outcome(life, agent_t, env_t, pages)), history, wide=0)
+    outcome = join(_outcome(life, agent_t, env_t, pages, session.extras.action_names))
+    return head + markup.columns(left, outcome, history, wide=0)
 
 
 def _link(path: Keys) -> Markup:
@@ -157,14 +159,16 @@ def _notes(lane: Lane, agent_t: int | None, env_t: int) -> Iterator[str]:
         yield f"{name} is {' and '.join(flags) or 'done'} here.{repeat}"
 
 
-def _outcome(life: AgentView, agent_t: int, env_t: int, pages: Pages) -> Iterator[Markup]:
+def _outcome(
+    life: AgentView, agent_t: int, env_t: int, pages: Pages, names: ActionNames
+) -> Iterator[Markup]:
     acted, before = agent_t in life.acted, agent_t - 1
-    yield heading("Action")
     if acted:
+        yield guarded("Action", lambda: heading("Action", names.name(life, life.actions[agent_t])))
         yield _tree("The action", lambda: life.actions[agent_t], pages)
     else:
         final = "None: this is the final observation."
-        yield muted(final if life.end else "None yet: the chunk stops here.")
+        yield heading("Action") + muted(final if life.end else "None yet: the chunk stops here.")
     if acted or life.payments_for(agent_t):
         yield heading("Reward", "for this action" if agent_t + 1 in life.held else "so far")
         yield _reward(life, agent_t, env_t, pages)
