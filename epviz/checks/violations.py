@@ -118,8 +118,7 @@ def set_aside(episode: Evidence, report: Report) -> None:
         for violation in chunk.violations:
             if violation.code == "observation-without-action" and _is_skipped(episode, violation):
                 continue
-            code, severity, fix = _VIOLATIONS.get(violation.code, _OTHER)
-            severity, fix = _special(violation) or (severity, fix)
+            code, severity, fix = _verdict(violation)
             if fix == _REJOIN and chunk.provenance.replayed:  # Nobody has joined these.
                 fix = blame(chunk, "chunks")[1]
             if violation.code == "observation-mismatch" and is_without_rllib(chunk.episode):
@@ -127,6 +126,16 @@ def set_aside(episode: Evidence, report: Report) -> None:
             topic = violation.data["leaf"] if code == "reused-buffer" else violation.code
             where = violation.agent_id, violation.env_t
             report.add(code, severity, *where, violation.message, fix, topic)
+
+
+def is_harmless(violation: Violation) -> bool:
+    """Whether its finding is only a note, so that nothing should show it as an error."""
+    return _verdict(violation)[1] == "info"
+
+
+def _verdict(violation: Violation) -> tuple[str, Severity, str]:
+    code, severity, fix = _VIOLATIONS.get(violation.code, _OTHER)
+    return code, *(_special(violation) or (severity, fix))
 
 
 def _is_skipped(episode: Evidence, violation: Violation) -> bool:

@@ -6,6 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
+from epviz.checks.violations import is_harmless
 from epviz.drawing import traces
 from epviz.drawing.lanes import Flag, Lane, Lanes
 from epviz.drawing.layout import Layout
@@ -18,7 +19,7 @@ from epviz.wording import shorten
 def badges_of(lanes: Lanes, layout: Layout, flags: Sequence[Flag]) -> Drawn:
     """One badge of each kind for a cell or a bin. A violation's hides those of findings."""
     groups: dict[str, dict[tuple[int, int], list[Flag]]] = defaultdict(dict)
-    for y, flag in (*_violations(lanes, layout), *_placed(lanes, layout, flags)):
+    for y, flag in dict.fromkeys([*_violations(lanes, layout), *_placed(lanes, layout, flags)]):
         place = y, flag.env_t // (layout.bin_steps or 1)
         if flag.kind in ("violation", "difference") or place not in groups["violation"]:
             groups[flag.kind].setdefault(place, []).append(flag)
@@ -61,7 +62,8 @@ def _violations(lanes: Lanes, layout: Layout) -> Iterator[tuple[int, Flag]]:
         for (lane, env_t), violations in lanes.violations(box.chunk).items():
             if lane in heights and layout.view.start <= env_t <= layout.view.stop:
                 for v in violations:
-                    yield heights[lane], Flag(v.agent_id, env_t, "violation", v.code, v.message)
+                    kind = "info" if is_harmless(v) else "violation"
+                    yield heights[lane], Flag(v.agent_id, env_t, kind, v.code, v.message)
 
 
 def _placed(lanes: Lanes, layout: Layout, flags: Sequence[Flag]) -> Iterator[tuple[int, Flag]]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from epviz.checks.violations import is_harmless
 from epviz.drawing.lanes import Flag, Lanes
 from epviz.drawing.layout import Layout
 
@@ -52,8 +53,8 @@ class Overview:
     def __init__(self, lanes: Lanes, flags: Sequence[Flag]) -> None:
         self.start, self.stop = lanes.start, lanes.stop
         marks = [Landmark(flag.env_t, flag.kind, flag.agent) for flag in flags]
-        for chunk in lanes.views:
-            marks += (Landmark(v.env_t, "error", v.agent_id) for v in chunk.violations)
+        for v in (violation for chunk in lanes.views for violation in chunk.violations):
+            marks.append(Landmark(v.env_t, "info" if is_harmless(v) else "error", v.agent_id))
         marks += (Landmark(ln.last, "ending", ln.agent) for ln in lanes.every if ln.life.end)
         marks += (Landmark(t, "cut", None) for t in _cuts(lanes))
         self.landmarks = [mark for mark in marks if self.start <= mark.env_t <= self.stop]

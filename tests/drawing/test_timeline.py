@@ -16,6 +16,7 @@ from epviz.drawing.lanes import Lanes
 from epviz.drawing.layout import View, lay_out
 from epviz.drawing.rows.kind import PILL_GAP_PX
 from epviz.drawing.rows.marks import Marks
+from epviz.envs.examples import TicTacToe
 from tests import scripts
 from tests.drawing.games import mission, scenario, solo, turns
 
@@ -132,6 +133,18 @@ def test_violations_are_marked():
     mark = trace(timeline(scenario("paid_after_death")), "violation")
     assert [facts[0] for facts in mark.customdata] == ["after-done"]
     assert round(mark.x[0]) == 2
+
+
+def test_a_violation_that_is_only_a_note_is_not_drawn_as_an_error():
+    class Unseeded(TicTacToe):
+        def reset(self):
+            return super().reset()
+
+    (episode,) = epviz.record(Unseeded(), seed=0)
+    assert [finding.severity for finding in epviz.check(episode)] == ["info"]
+    figure = timeline(episode)
+    assert [facts[0] for facts in trace(figure, "info").customdata] == ["no-seed"]
+    assert "violation" not in [drawn.name for drawn in figure.data]
 
 
 def test_window_and_agents():

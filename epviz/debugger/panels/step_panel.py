@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
+from epviz.checks.violations import is_harmless
 from epviz.debugger.html import plots, trees
 from epviz.debugger.html.paging import Pages
 from epviz.debugger.session import Panel, Session
@@ -118,7 +119,8 @@ def _violations(lanes: Lanes, lane: Lane, env_t: int, pages: Pages) -> Iterator[
     shown, controls = pages.window("violations", len(found), MAX_PARTS, "violations")
     for index in shown:
         violation, key = found[index], f"aside {index}"
-        yield tag("div", "epviz-error", bold(violation.code), " ", violation.message)
+        style = "epviz-note" if is_harmless(violation) else "epviz-error"
+        yield tag("div", style, bold(violation.code), " ", violation.message)
         if violation.data is not None:
             draw = partial(trees.tree, violation.data, key, pages=pages)
             data = tag("div", "epviz-branch", guarded("What was set aside", draw))
