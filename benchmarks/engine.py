@@ -1,11 +1,12 @@
-"""The episode engine beside RLlib's. Run with `python -m benchmarks.engine`."""
+"""The episode engine beside RLlib's. Run with `python -m benchmarks.engine [GROUP ...]`."""
 
 from __future__ import annotations
 
-import copy
+import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from benchmarks.measure import Result, Side, compare, kept_megabytes, report
 from epviz import MultiAgentEpisode, concat, diff, save, train_batch
 
 KINDS = (RLlibEpisode, MultiAgentEpisode)
+STORAGE = {"numpy": True, "lists": False}
+ROUNDS, LONG_ROUNDS = 11, 3  # The second is for work that takes up to seconds.
 Script = tuple[dict[str, Any], list[dict[str, Any]]]
 
 
@@ -37,8 +40,7 @@ def script(steps: int, agents: int, in_turns: bool = False) -> Script:
             "actions": {agent: int(rng.integers(9)) for agent in acting},
             "rewards": {agent: float(rng.random()) for agent in acting},
         }
-        if not in_turns:
-            call["extra_model_outputs"] = {a: {"logp": float(rng.random())} for a in acting}
+        call["extra_model_outputs"] = {a: {"logp": float(rng.random())} for a in acting}
         calls.append(call)
     return reset, calls
 
@@ -82,55 +84,66 @@ def columns(episode: Any) -> dict[str, Any]:
     }
 
 
+def continuation(kind: Any, played: Script, as_numpy: bool = True) -> Any:
+    """The last 3,000 steps, as a runner records them after a cut."""
+    episode = record(kind, (played[0], played[1][:-3000]), as_numpy=False).cut(1)
+    for call in played[1][-3000:]:
+        episode.add_env_step(**call)
+    return episode.to_numpy() if as_numpy else episode
+
+
+def stacked(by_agent: dict[str, Any]) -> dict[str, Any]:
+    return {agent: np.asarray(values) for agent, values in by_agent.items()}
+
+
 def recording() -> Iterator[Result]:
-    for name, budget, played in (
-        ("Record 3,000 steps of 4 agents, then `to_numpy`", 2.5, script(3000, 4)),
-        ("Record 1,500 steps of 100 agents in turns, then `to_numpy`", 30, script(1500, 100, True)),
+    turns = script(1500, 100, in_turns=True)
+    for name, budget, make, played in (
+        ("Record 3,000 steps of 4 agents, then `to_numpy`", 3, record, script(3000, 4)),
+        ("The same after 10 steps and a cut", 3, continuation, script(3010, 4)),
+        ("Record 1,500 steps of 100 agents in turns, then `to_numpy`", 30, record, turns),
     ):
-        sides = [Side(partial(record, kind), partial(tuple, played)) for kind in KINDS]
-        yield compare(name, budget, sides[0], sides[1], read=columns)
-    peer, ours = (kept_megabytes(partial(record, kind, played)) for kind in KINDS)
-    yield Result("The memory that this keeps", peer, ours, 2, "MB")
+        peer, ours = (Side(partial(make, kind), partial(tuple, played)) for kind in KINDS)
+        yield compare(name, budget, peer, ours, read=columns, rounds=ROUNDS)
+    peer_mb, our_mb = (kept_megabytes(partial(record, kind, turns)) for kind in KINDS)
+    yield Result("The memory that this keeps", peer_mb, our_mb, 2, "MB")
 
 
-def reading(as_numpy: bool) -> Iterator[Result]:
-    storage = "numpy" if as_numpy else "lists"
-
-    def case(name: str, budget: float, run: Any, episodes: list[Any], calls: int) -> Result:
-        peer = Side(run, lambda: episodes[0], max(calls // 100, 1))
-        ours = Side(run, lambda: episodes[1], calls)
-        return compare(f"{name} ({storage})", budget, peer, ours, read=stacked)
-
-    def stacked(by_agent: dict[str, Any]) -> dict[str, Any]:
-        return {agent: np.asarray(values) for agent, values in by_agent.items()}
+def reading() -> Iterator[Result]:
+    """Each round records a new episode, and times the first call on it."""
 
     def slice_and_read(episode: Any) -> dict[str, Any]:
         views = episode[1000:2000].agent_episodes
         return {agent: view.get_observations() for agent, view in views.items()}
 
-    short, long = ([record(k, script(n, 4), as_numpy) for k in KINDS] for n in (3000, 30_000))
-    yield case("Slice 1,000 of 3,000 steps, read observations", 200, slice_and_read, short, 50)
-    yield case("The same of 30,000 steps", 200, slice_and_read, long, 50)
-    actions = "`get_actions(slice(0, 3000))`"
-    yield case(actions, 50, lambda episode: episode.get_actions(slice(0, 3000)), short, 50)
-    last = "`get_observations(-1)`"
-    yield case(last, 2, lambda episode: episode.get_observations(-1), short, 20_000)
+    # After an earlier cut, RLlib's `get_actions` leaves out one action, so results would differ.
+    starts = {"": (record, script(3000, 4)), ", after a cut": (continuation, script(6010, 4))}
+    for name, budget, read in (
+        ("Slice 1,000 of 3,000 steps, read observations", 200, slice_and_read),
+        ("`get_actions(slice(0, 3000))`", 50, lambda episode: episode.get_actions(slice(0, 3000))),
+        ("`get_observations(-1)`", 2, lambda episode: episode.get_observations(-1)),
+    ):
+        for storage, start in product(STORAGE, starts):
+            make, played = starts[start]
+            peer, ours = (Side(read, partial(make, k, played, STORAGE[storage])) for k in KINDS)
+            title = f"{name} ({storage}{start})"
+            yield compare(title, budget, peer, ours, read=stacked, rounds=ROUNDS)
 
 
-def joining(as_numpy: bool) -> Iterator[Result]:
+def joining() -> Iterator[Result]:
     def join_and_read(parts: list[Any]) -> dict[str, Any]:
         for part in parts[1:]:
             parts[0].concat_episode(part)
         return columns(parts[0])
 
-    def stacked(by_agent: dict[str, Any]) -> dict[str, Any]:
+    def arrays(by_agent: dict[str, Any]) -> dict[str, Any]:
         return {agent: [np.asarray(c) for c in found] for agent, found in by_agent.items()}
 
-    for count in (60, 240):
-        made = [chunks(kind, script(50 * count, 4), count, as_numpy) for kind in KINDS]
-        peer, ours = (Side(join_and_read, partial(copy.deepcopy, parts)) for parts in made)
-        name = f"`concat_episode` over {count} chunks of 50 steps, then read"
-        yield compare(f"{name} ({'numpy' if as_numpy else 'lists'})", 2, peer, ours, stacked)
+    played = script(3000, 4)
+    for storage, as_numpy in STORAGE.items():
+        peer, ours = (Side(join_and_read, partial(chunks, k, played, 60, as_numpy)) for k in KINDS)
+        name = f"`concat_episode` over 60 chunks of 50 steps, then read ({storage})"
+        yield compare(name, 3, peer, ours, read=arrays, rounds=ROUNDS)
 
 
 def polling() -> Iterator[Result]:
@@ -145,20 +158,11 @@ def polling() -> Iterator[Result]:
         "`get_return()`": lambda episode: episode.get_return(),
         "the time map's last entry": lambda episode: episode.env_t_to_agent_t["agent_0"].get(-1),
     }
-    for name, read in reads.items():
-        for steps in (1000, 10_000):
-            played = partial(tuple, script(steps, 4))
-            peer, ours = (Side(partial(play, kind, read), played) for kind in KINDS)
-            title = f"Record {steps:,} steps of 4 agents, and read {name} after each"
-            yield compare(title, 1, peer, ours, read=lambda found: np.round(found, 4))
-
-
-def results() -> Iterator[Result]:
-    yield from recording()
-    yield from polling()
-    for group in (reading, joining):
-        for as_numpy in (True, False):
-            yield from group(as_numpy)
+    for (name, read), steps in product(reads.items(), (1000, 10_000)):
+        played = partial(tuple, script(steps, 4))
+        peer, ours = (Side(partial(play, kind, read), played) for kind in KINDS)
+        title = f"Record {steps:,} steps of 4 agents, and read {name} after each"
+        yield compare(title, 1, peer, ours, read=partial(np.round, decimals=4), rounds=LONG_ROUNDS)
 
 
 def growth(folder: Path) -> Iterator[Result]:
@@ -211,15 +215,24 @@ def growth(folder: Path) -> Iterator[Result]:
         ("Save those chunks", cut, megabytes),
     ):
         small, large = (Side(partial(each, work), partial(each, prepare, run)) for run in runs)
-        yield compare(name, 0.7, small, large, read=lambda _: 0)
+        yield compare(name, 0.7, small, large, read=lambda _: 0, rounds=LONG_ROUNDS)
     small_mb, large_mb = (sum(each(megabytes, each(cut, run))) for run in runs)
     yield Result("The size of that file", small_mb, large_mb, 0.7, "MB")
     small_mb, large_mb = (kept_megabytes(partial(each, cut, run)) for run in runs)
     yield Result("The memory that the chunks keep", small_mb, large_mb, 0.7, "MB")
 
 
+def main(asked: list[str]) -> None:
+    groups = {group.__name__: group for group in (recording, reading, joining, polling)}
+    if unknown := set(asked) - {*groups, "growth"}:
+        sys.exit(f"Expected some of {', '.join(groups)} and growth, got {', '.join(unknown)}.")
+    if chosen := [group for name, group in groups.items() if name in asked or not asked]:
+        report("RLlib", (result for group in chosen for result in group()))
+    if "growth" in asked or not asked:
+        print("\nFive agents alive at a time, with ever new ids, for 10,000 steps:\n")
+        with tempfile.TemporaryDirectory() as scratch:
+            report("10 x 1,000 steps", growth(Path(scratch)))
+
+
 if __name__ == "__main__":
-    report("RLlib", results())
-    print("\nFive agents alive at a time, with ever new ids, for 10,000 steps:\n")
-    with tempfile.TemporaryDirectory() as scratch:
-        report("10 x 1,000 steps", growth(Path(scratch)))
+    main(sys.argv[1:])

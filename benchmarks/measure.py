@@ -46,6 +46,7 @@ def compare(
     ours: Side,
     read: Callable[[Any], Any] = lambda result: result,
     same: Callable[[Any, Any], None] = np.testing.assert_array_equal,
+    rounds: int = ROUNDS,
 ) -> Result:
     """CPU milliseconds in the round with the median ratio, after a warm-up with equal results.
 
@@ -54,7 +55,7 @@ def compare(
     results = [read(side.run(side.prepare())) for side in (peer, ours)]
     tree.map_structure(same, *results)
     times: list[list[float]] = [[], []]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for side, taken in zip((peer, ours), times, strict=True):
             argument = side.prepare()
             gc.collect()
@@ -62,8 +63,9 @@ def compare(
             for _ in range(side.calls):
                 side.run(argument)
             taken.append((time.process_time() - start) * 1e3 / side.calls)
-    rounds = sorted(zip(*times, strict=True), key=lambda pair: pair[0] / pair[1])
-    return Result(name, *rounds[ROUNDS // 2], budget)
+            del argument  # Freed later, it would leave the allocator's tidying to the next call.
+    pairs = sorted(zip(*times, strict=True), key=lambda pair: pair[0] / pair[1])
+    return Result(name, *pairs[rounds // 2], budget)
 
 
 def kept_megabytes(build: Callable[[], Any]) -> float:
