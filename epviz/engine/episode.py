@@ -169,7 +169,7 @@ class Episode(ABC):
 
     def _slice(self, slice_: builtins.slice, lookback: int | None, keep_crossing: bool) -> Self:
         window = self._readable()
-        start, stop = lookups.slice_bounds(slice_, len(window))
+        start, stop = lookups.slice_bounds(slice_, window.stop - window.start)
         lookback = window.lookback if lookback is None else lookback
         return self._like(
             window.slice(window.start + start, window.start + stop, lookback, keep_crossing)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -23,12 +22,11 @@ _ABSENT: Any = object()
 
 def latest_observations(window: Window) -> dict[AgentID, Any]:
     """`get_observations(-1)`, which env loops call at every step."""
-    stop = window.stop
-    return {
-        agent: track.observations.item(len(track.obs_t) - 1)
-        for agent, track in window.during(stop, stop)
-        if track.obs_t and track.obs_t[-1] == stop and track.listed
-    }
+    stop, found = window.stop, {}
+    for agent, track in window.during(stop, stop):
+        if (times := track.obs_t) and times[-1] == stop and track.listed:
+            found[agent] = track.observations.item(len(times) - 1)
+    return found
 
 
 class MultiAgentAccess:
@@ -237,10 +235,11 @@ def _by_env_steps(
         row = track.row_at(origin + at) - offset if at != OUTSIDE else OUTSIDE
         return row if 0 <= row < size else OUTSIDE
     if isinstance(at, range):
-        start = max(bisect_left(track.obs_t, origin + at.start) - offset, 0)
-        stop = min(bisect_left(track.obs_t, origin + at.stop) - offset, size)
+        start = stamps.count_by(track.obs_t, origin + at.start - 1) - offset
+        stop = stamps.count_by(track.obs_t, origin + at.stop - 1) - offset
+        start, stop = start if start > 0 else 0, stop if stop < size else size
         if not padded or stop - start == len(at):
-            return range(start, max(start, stop))
+            return range(start, stop if stop > start else start)
     positions = lookups.as_array(at)
     rows = stamps.find(track.obs_t, positions + origin) - offset
     present = (positions != OUTSIDE) & (rows >= 0) & (rows < size)

@@ -33,7 +33,7 @@ def resolve(
     raise IndexError.
     """
     if indices is None:
-        return range(min(lookback, size), size)
+        return range(lookback if lookback < size else size, size)
     if isinstance(indices, slice):
         return _resolve_slice(indices, size, lookback, as_lookback, padded)
     if isinstance(indices, list | tuple | range) or getattr(indices, "ndim", 0) > 0:
@@ -92,6 +92,8 @@ def _resolve_slice(
         start = _position(indices.start, size, lookback, as_lookback)
     if indices.stop is not None:
         stop = _position(indices.stop, size, lookback, as_lookback)
+    if step == 1 and 0 <= start <= stop <= size:
+        return range(start, stop)
     if not padded or (step == 1 and start >= 0 and stop <= size):
         low, high = (0, size) if step > 0 else (-1, size - 1)
         start, stop = min(max(start, low), high), min(max(stop, low), high)
@@ -113,7 +115,7 @@ def slice_bounds(item: Any, length: int) -> tuple[int, int]:
             f"An episode slice cannot leave steps out: expected a step of 1, got {item.step}."
         )
     start, stop, _ = item.indices(length)
-    return start, max(start, stop)
+    return start, stop if stop > start else start
 
 
 def split_bounds(at: Any, length: int) -> list[int]:
@@ -151,6 +153,8 @@ def read(source: ColumnLike, rows: Positions, space: Any, fill: Any, one_hot: bo
         return map_with_space(_one_hot, value, space) if one_hot else value
     if isinstance(rows, range):
         values, present = protected(source.read(rows.start, rows.stop), source.packed), None
+        if rows and not one_hot:
+            return values
     else:
         present = np.flatnonzero(rows != OUTSIDE)
         values = source.take(rows[present])

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from epviz.engine import construction, states
+from epviz.engine import construction, lookups, states
 from epviz.engine.buffer import InfiniteLookbackBuffer
 from epviz.engine.episode import Episode, return_text
 from epviz.engine.errors import AgentID, EpisodeError, Violation
@@ -18,7 +18,7 @@ from epviz.engine.leaves import move
 from epviz.engine.lookups import Indices
 from epviz.engine.rllib_layout import exporter, importer
 from epviz.engine.track import End, Track
-from epviz.engine.track_buffers import EXTRAS, ExtraBuffers, TrackBuffer
+from epviz.engine.track_buffers import EXTRAS, ExtraBuffers, TrackBuffer, agent_rows, field_of
 from epviz.engine.transitions import ALL, add_reset, add_step
 from epviz.engine.window import Window
 
@@ -283,18 +283,13 @@ class SingleAgentEpisode(Episode):
             fill: Stands in for indices beyond the data.
             one_hot_discrete: Gives Discrete and MultiDiscrete leaves as one-hot vectors.
         """
-        return self.observations.get(
-            indices,
-            neg_index_as_lookback=neg_index_as_lookback,
-            fill=fill,
-            one_hot_discrete=one_hot_discrete,
-        )
+        return self._get("observations", indices, neg_index_as_lookback, fill, one_hot_discrete)
 
     def get_infos(
         self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None
     ) -> Any:
         """Copies of the infos that came with the observations; see `get_observations`."""
-        return self.infos.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
+        return self._get("infos", indices, neg_index_as_lookback, fill, False)
 
     def get_actions(
         self,
@@ -305,18 +300,13 @@ class SingleAgentEpisode(Episode):
         one_hot_discrete: bool = False,
     ) -> Any:
         """Actions, each under the step of its observation; see `get_observations`."""
-        return self.actions.get(
-            indices,
-            neg_index_as_lookback=neg_index_as_lookback,
-            fill=fill,
-            one_hot_discrete=one_hot_discrete,
-        )
+        return self._get("actions", indices, neg_index_as_lookback, fill, one_hot_discrete)
 
     def get_rewards(
         self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None
     ) -> Any:
         """Each action's summed reward, under the action's step; see `get_observations`."""
-        return self.rewards.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
+        return self._get("rewards", indices, neg_index_as_lookback, fill, False)
 
     def get_extra_model_outputs(
         self,
@@ -329,6 +319,13 @@ class SingleAgentEpisode(Episode):
         """One extra output of each action; see `get_observations`."""
         buffer = self.extra_model_outputs[key]
         return buffer.get(indices, neg_index_as_lookback=neg_index_as_lookback, fill=fill)
+
+    def _get(self, what: str, indices: Indices, as_lookback: bool, fill: Any, one_hot: bool) -> Any:
+        track = self._window.tracks[self._key]
+        source, offset, space = field_of(track, what)
+        first, size, lookback = agent_rows(track, what, offset, hanging=False)
+        at = lookups.resolve(indices, size, lookback, as_lookback, fill is not None)
+        return lookups.read(source, lookups.shift(at, first), space, fill, one_hot)
 
     def _set(self, what: str, key: Any, new_data: Any, at: Indices, as_lookback: bool) -> None:
         outputs = self.extra_model_outputs

@@ -7,8 +7,10 @@ view of one blocks further appends for as long as it lives, so no view leaves th
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable
 from operator import lt
+from struct import Struct
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -20,6 +22,9 @@ _FEW = 48  # Up to so many, a loop is quicker than calling numpy.
 
 empty: Callable[[], Stamps] = array("q").__copy__
 """New stamps. Each track makes four, and a copy is quicker than the constructor."""
+
+single: Callable[[int], bytes] = Struct("q").pack
+"""One env step for `frombytes`, which adds it to many stamps in half the time of `append`."""
 
 
 def from_array(values: ArrayLike) -> Stamps:
@@ -42,6 +47,16 @@ def rise(stamps: Stamps) -> bool:
         return all(map(lt, stamps, stamps[1:]))
     times = np.frombuffer(stamps, dtype=np.int64)
     return not np.count_nonzero(times[1:] <= times[:-1])
+
+
+def count_by(stamps: Stamps, env_t: int) -> int:
+    """How many lie at or before an env step. Stamps with no gap need no search."""
+    size = len(stamps)
+    if not size or env_t >= (last := stamps[-1]):
+        return size
+    if env_t < (first := stamps[0]):
+        return 0
+    return env_t - first + 1 if last - first == size - 1 else bisect_right(stamps, env_t)
 
 
 def search(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,24 +48,17 @@ class TransitionRewards:
         self._track.set_rewards(rows, values)
 
 
-class Field(NamedTuple):
-    """One kind of a track's data. Row `r` of the track is row `r - offset` of `source`."""
-
-    source: ColumnLike
-    offset: int = 0
-    space: Any = None
-
-
-def field_of(track: Track, what: str, key: str | None = None) -> Field:
+def field_of(track: Track, what: str, key: str | None = None) -> tuple[ColumnLike, int, Any]:
+    """One kind of a track's data: its source, the track's row on which that starts, its space."""
     if what == "observations":
-        return Field(track.observations, 0, track.observation_space)
+        return track.observations, 0, track.observation_space
     if what == "actions":
-        return Field(track.actions, 0, track.action_space)
+        return track.actions, 0, track.action_space
     if what == "rewards":
-        return Field(TransitionRewards(track))
+        return TransitionRewards(track), 0, None
     if key is None:
-        return Field(track.infos)
-    return Field(track.extras[key], track.extra_offset(key))
+        return track.infos, 0, None
+    return track.extras[key], track.extra_offset(key), None
 
 
 def follows_action(what: str) -> bool:
@@ -78,35 +71,33 @@ def agent_rows(track: Track, what: str, offset: int, hanging: bool) -> tuple[int
     stop = len(track.obs_t)
     if follows_action(what):
         stop = len(track.act_t) if hanging else stop - 1
-    first = max(track.back, offset)
-    return first - offset, max(stop - first, 0), max(track.row0 - first, 0)
+    first, row0 = track.back if track.back > offset else offset, track.row0
+    return first - offset, stop - first if stop > first else 0, row0 - first if row0 > first else 0
 
 
 class TrackBuffer(InfiniteLookbackBuffer):
     """A live view of one column of one agent. Its entries can be set, but not added or removed."""
 
+    _device: Device = None
+
     def __init__(self, window: Window, agent: AgentID, what: str, key: str | None = None) -> None:
         self._window, self._agent, self._what, self._key = window, agent, what, key
-        self._device: Device = None
 
-    def _field(self) -> Field:
-        return field_of(self._window.tracks[self._agent], self._what, self._key)
-
-    def _layout(self, offset: int) -> tuple[int, int, int]:
-        return agent_rows(self._window.tracks[self._agent], self._what, offset, hanging=False)
+    def _layout(self) -> tuple[ColumnLike, int, int, int]:
+        track = self._window.tracks[self._agent]
+        source, offset, _ = field_of(track, self._what, self._key)
+        return source, *agent_rows(track, self._what, offset, hanging=False)
 
     def _rows(self) -> tuple[ColumnLike, int, int]:
-        source, offset, _ = self._field()
-        first, size, _ = self._layout(offset)
-        return source, first, size
+        return self._layout()[:3]
 
     @property
     def lookback(self) -> int:  # type: ignore[override]
-        return self._layout(self._field().offset)[2]
+        return self._layout()[3]
 
     @property
     def space(self) -> Any:
-        return self._field().space
+        return field_of(self._window.tracks[self._agent], self._what, self._key)[2]
 
     def _own_column(self) -> NoReturn:
         raise EpisodeError(
