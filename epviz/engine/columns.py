@@ -27,7 +27,7 @@ class Rows(list[Any]):
     """A column that is still a list. Windows copy the pointers and share the frozen values."""
 
     packed = False
-    _plain = 0  # So many leading rows are known to be no containers, and need no thawing.
+    _plain = False  # It is known that no row is a container, so none needs thawing.
     _stacked: tuple[Sequence[Any], NDArray[Any] | None] = (), None  # Some rows, and their array.
 
     def __getstate__(self) -> None:
@@ -37,22 +37,40 @@ class Rows(list[Any]):
     def over(array: NDArray[Any], as_python: bool) -> Rows:
         """The rows of a read-only array of numbers, which then need no stacking."""
         rows = Rows(array.tolist() if as_python else array)
-        rows._stacked, rows._plain = (rows[:], array), len(rows)
+        rows._stacked, rows._plain = (rows[:], array), True
         return rows
 
-    def _plain_up_to(self, stop: int) -> bool:
-        known = self._plain
-        worth_a_look = known < stop <= len(self) and type(self[known]) in _NO_CONTAINERS
-        if worth_a_look and _NO_CONTAINERS.issuperset(map(type, self[known:stop])):
-            self._plain = stop
-        return stop <= self._plain
+    @staticmethod
+    def of(values: Iterable[Any] = ()) -> Rows:
+        """A column that keeps track of whether it holds containers, so reading it is only a copy.
+
+        Change it by the methods below, and not by the list's.
+        """
+        rows = Rows(values)
+        rows._plain = not rows or _NO_CONTAINERS.issuperset(map(type, rows))
+        return rows
+
+    def admit(self, value: Any, devices: set[Device]) -> Any:
+        """Freezes a value that is about to be pushed."""
+        if type(value) not in _NO_CONTAINERS:
+            self._plain = False
+        return freeze(value, devices)
+
+    push = list.append
+    """A quicker `append` for what `admit` gave, and for `ATOMS`."""
+
+    def append(self, value: Any) -> None:
+        if type(value) not in _NO_CONTAINERS:
+            self._plain = False
+        self.push(value)
 
     def item(self, row: int) -> Any:
-        return thaw(self[row])
+        return self[row] if self._plain else thaw(self[row])
 
     def read(self, start: int, stop: int) -> list[Any]:
         rows = self[start:stop]
-        return rows if self._plain_up_to(stop) else list(map(thaw, rows))
+        plain = self._plain or _NO_CONTAINERS.issuperset(map(type, rows))
+        return rows if plain else list(map(thaw, rows))
 
     def array(self, start: int, stop: int) -> NDArray[Any] | None:
         """The rows that there are in a range, if they are numbers, or small arrays of one kind.
@@ -78,8 +96,8 @@ class Rows(list[Any]):
 
     def window(self, start: int, stop: int) -> Rows:
         window = Rows(self[start:stop])
-        if self._plain_up_to(stop):
-            window._plain = len(window)
+        if self._plain:
+            window._plain = True
         known, stacked = self._stacked
         if stacked is not None and len(known) == len(self):
             window._stacked = known[start:stop], stacked[start:stop]
@@ -87,16 +105,19 @@ class Rows(list[Any]):
 
     def compact(self) -> Rows:
         """The same rows as copies, since some may be views of a large array."""
-        return Rows(map(freeze, self))
+        return Rows.of(map(freeze, self))
 
     def join(self, other: Column, start: int = 0) -> None:
         """Appends the rows of `other` from `start` on."""
-        self.extend(other.rows()[start:])
+        rows = other.rows()[start:]
+        if self._plain and not (type(other) is Rows and other._plain):
+            self._plain = _NO_CONTAINERS.issuperset(map(type, rows))
+        self.extend(rows)
 
     def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
         for row, value in zip(rows, values, strict=True):
+            self._plain &= type(value) in _NO_CONTAINERS
             self[row] = value
-            self._plain = min(self._plain, row)
 
     def segment_sums(self, bounds: NDArray[np.intp]) -> Rows:
         """Row k is the sum of the rows from `bounds[k]` up to `bounds[k + 1]`."""
@@ -227,26 +248,30 @@ class Packed:
     def append(self, value: Any) -> None:
         self.join(Packed.from_rows([value], self.device))
 
+    push = append
+    admit = staticmethod(freeze)
+
     def join(self, other: Column, start: int = 0) -> None:
         """Appends the rows of `other` from `start` on, in amortised time for those rows alone."""
-        count = len(other) - start
+        if not isinstance(other, Packed) or other.device != self.device:
+            if len(other) <= start:
+                return
+            other, start = other.window(start, len(other)).pack(self.device), 0
+        store, stop, count = self._store, self._stop, other._stop - other._start - start
         if count <= 0:
             return
-        if not isinstance(other, Packed) or other.device != self.device:
-            other, start = other.window(start, len(other)).pack(self.device), 0
-        if other._store is self._store and other._start + start == self._stop:
+        if other._store is store and other._start + start == stop:
             self._stop = other._stop  # Neighbouring windows rejoin without a copy.
-        elif self._start == self._stop:
+        elif self._start == stop:
             self._become(other.window(start, len(other)))
         elif (incoming := self._fit(other, start)) is None:
             self._become(Packed.from_rows(self.rows() + other.rows()[start:], self.device))
         else:
-            store = self._store
-            if self._stop != store.used or self._stop + count > len(store.leaves[0]):
-                store = self._grow(2 * (len(self) + count))
-            for leaf, rows in zip(store.leaves, incoming, strict=True):
-                leaf[self._stop : self._stop + count] = rows
-            store.used = self._stop = self._stop + count
+            if stop != store.used or stop + count > len(store.leaves[0]):
+                store, stop = self._grow(2 * (len(self) + count)), self._stop
+            for at, leaf in enumerate(store.leaves):
+                leaf[stop : stop + count] = incoming[at]
+            store.used = self._stop = stop + count
 
     def _fit(self, other: Packed, start: int) -> list[Array] | None:
         """The leaves of `other`, if they can be written into this store without loss."""
@@ -254,13 +279,14 @@ class Packed:
         if store.structure != other._store.structure:
             whole_rows = store.structure is None and leaves.is_object(store.leaves[0])
             return [leaves.objects(other.rows()[start:])] if whole_rows else None
-        fitted = []
-        for leaf, source in zip(store.leaves, other._store.leaves, strict=True):
-            rows = source[other._start + start : other._stop]
-            if leaves.is_object(leaf) and not leaves.is_object(rows):
-                rows = leaves.objects([freeze(row) for row in rows])
-            if not leaves.holds(leaf, rows):
-                return None
+        fitted, sources = [], other._store.leaves
+        for at, leaf in enumerate(store.leaves):  # A strict `zip` takes longer than the copy.
+            rows = sources[at][other._start + start : other._stop]
+            if leaf.dtype is not rows.dtype or leaf.shape[1:] != rows.shape[1:]:
+                if leaves.is_object(leaf) and not leaves.is_object(rows):
+                    rows = leaves.objects([freeze(row) for row in rows])
+                if not leaves.holds(leaf, rows):
+                    return None
             fitted.append(rows)
         return fitted
 
@@ -313,7 +339,7 @@ Column: TypeAlias = Rows | Packed
 def column_of(data: Any, devices: set[Device] | None = None) -> Column:
     """A private copy of a list of values, or of a batch (arrays, possibly nested)."""
     if isinstance(data, list):
-        return Rows([freeze(value, devices) for value in data])
+        return Rows.of([freeze(value, devices) for value in data])
     if type(data) is ndarray and data.ndim and data.dtype.kind in leaves.NUMERIC_KINDS:
         return Packed(_Store(None, [data.copy()], len(data)), 0, len(data), None)
     found: set[Device] = set()

@@ -226,8 +226,18 @@ class MultiAgentEpisode(MultiAgentAccess, Episode):
         Raises:
             EpisodeError: The step breaks the protocol. Nothing was changed.
         """
-        data = observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs
-        add_step(self._window, *data, self._introduce, True)
+        add_step(
+            self._window,
+            observations,
+            actions,
+            rewards,
+            infos,
+            terminateds,
+            truncateds,
+            extra_model_outputs,
+            self._introduce,
+            True,
+        )
         self._clock_step()
 
     # What is derived from the tracks

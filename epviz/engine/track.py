@@ -68,12 +68,12 @@ class Track:
     act_t: Stamps = field(default_factory=stamps.empty)
     reward_t: Stamps = field(default_factory=stamps.empty)
     past_t: Stamps = field(default_factory=stamps.empty)  # The last few `obs_t` before row 0.
-    observations: Column = field(default_factory=Rows)
-    infos: Rows = field(default_factory=Rows)
-    actions: Column = field(default_factory=Rows)
+    observations: Column = field(default_factory=Rows.of)
+    infos: Rows = field(default_factory=Rows)  # Not `Rows.of`, so any frozen value can be pushed.
+    actions: Column = field(default_factory=Rows.of)
     extras: dict[str, Column] = field(default_factory=dict)
     extras_fixed: bool = False  # It acted in an earlier chunk, which settled the keys.
-    rewards: Column = field(default_factory=Rows)  # Events, one for each of `reward_t`.
+    rewards: Column = field(default_factory=Rows.of)  # Events, one for each of `reward_t`.
     inputs: dict[int, Any] = field(default_factory=dict)  # Captured model inputs, by env step.
     end: End | None = None
     t0: int = 0  # The agent step of row 0.
@@ -130,7 +130,9 @@ class Track:
 
     def times_before(self, row: int) -> Stamps:
         """The `past_t` of a track that starts on this row."""
-        return (self.past_t + self.obs_t[max(row - PAST, 0) : row])[-PAST:]
+        if row >= PAST:
+            return self.obs_t[row - PAST : row]
+        return (self.past_t + self.obs_t[:row])[-PAST:]
 
     def ended_by(self, env_t: int) -> bool:
         return self.end is not None and self.end.env_t <= env_t
@@ -239,27 +241,33 @@ class Track:
 
     def cropped(self, rows: range, acted: int, events: range) -> Track:
         """A track of the given rows, with the actions among them up to row `acted`."""
-        track = self.blank()
-        start, stop = rows.start, rows.stop
+        start, stop, actions = rows.start, rows.stop, len(self.act_t)
+        # Every slice makes one for each agent, and the constructor would take as long again.
+        track = object.__new__(Track)
+        track.id_, track.module_id, track.pruned = self.id_, self.module_id, self.pruned
+        track.observation_space, track.action_space = self.observation_space, self.action_space
+        track.custom_data = copied(self.custom_data) if self.custom_data else {}
+        track.t0, track.past_t = self.t0 + start, self.times_before(start)
+        track.first, track.back, track.end, track.totals = 0, 0, None, None
         track.obs_t = self.obs_t[start:stop]
         track.observations = self.observations.window(start, stop)
         track.infos = self.infos.window(start, stop)
         track.act_t = self.act_t[start:acted]
         track.actions = self.actions.window(start, acted)
-        if acted or self.t0:
-            for key, column in self.extras.items():
-                offset = self.extra_offset(key)
-                track.extras[key] = column.window(max(start - offset, 0), max(acted - offset, 0))
         track.reward_t = self.reward_t[events.start : events.stop]
         track.rewards = self.rewards.window(events.start, events.stop)
+        track.extras, track.inputs = {}, {}
+        if acted or self.t0:
+            for key, column in self.extras.items():
+                lacks = actions - len(column)
+                track.extras[key] = column.window(
+                    start - lacks if start > lacks else 0, acted - lacks if acted > lacks else 0
+                )
         if self.inputs:
             track.inputs = {t: self.inputs[t] for t in track.obs_t if t in self.inputs}
-        track.past_t = self.times_before(start)
-        acted = min(acted, len(self.act_t))
+        acted = acted if acted < actions else actions
         # Before an agent's first action nothing is fixed, whatever it went on to do in this track.
         track.extras_fixed = (self.extras_fixed or acted > self.first) and self.t0 + acted > 0
-        track.t0 = self.t0 + start
-        track.pruned = self.pruned
         return track
 
     def copy(self) -> Track:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
-from epviz.engine import leaves
+from epviz.engine import leaves, stamps
 from epviz.engine.columns import Column
 from epviz.engine.errors import AgentID, EpisodeError, Violation, violation
 from epviz.engine.leaves import Device
@@ -148,32 +149,38 @@ def _add_in_lockstep(
         track, action, reward = tracks.get(agent), actions.get(agent), rewards.get(agent)
         if track is None or action is None or type(reward) not in NUMBERS:
             return False
-        outputs, columns = extras.get(agent) or _NOTHING, track.extras
-        if track.end or len(track.act_t) == len(track.obs_t) or len(outputs) != len(columns):
+        outputs, columns, acted = extras.get(agent) or _NOTHING, track.extras, len(track.act_t)
+        if track.end or acted == len(track.obs_t) or len(outputs) != len(columns):
             return False
         for key in outputs:
             if key not in columns:
                 return False
-            if track.first:
-                sizes += columns[key], len(columns[key])
             if type(outputs[key]) not in ATOMS:
-                outputs = {**outputs, key: freeze(outputs[key], devices)}
+                outputs = {**outputs, key: columns[key].admit(outputs[key], devices)}
+            if track.first and len(columns[key]) != acted:
+                sizes += columns[key], len(columns[key])
         if type(action) not in ATOMS:
-            action = freeze(action, devices)
+            action = track.actions.admit(action, devices)
+        if type(value) is ndarray and not value.dtype.hasobject:  # As `admit`, less two calls.
+            value = value.copy()
+            value.setflags(False)  # type: ignore[call-arg]
+        else:
+            value = track.observations.admit(value, devices)
         info = _info(infos, agent) if infos else NO_INFO
-        transitions.append((track, action, outputs, reward, freeze(value, devices), info))
+        transitions.append((track, action, outputs, reward, value, info))
     device = window.device_with(devices, now) if devices else window.device
+    left, reached = stamps.single(before), stamps.single(now)
     try:
         for track, action, outputs, reward, value, info in transitions:
-            track.act_t.append(before)
-            track.actions.append(action)
+            track.act_t.frombytes(left)
+            track.actions.push(action)
             for key in outputs:
-                track.extras[key].append(outputs[key])
-            track.reward_t.append(now)
-            track.rewards.append(reward)
-            track.obs_t.append(now)
-            track.observations.append(value)
-            track.infos.append(info)
+                track.extras[key].push(outputs[key])
+            track.reward_t.frombytes(reached)
+            track.rewards.push(reward)
+            track.obs_t.frombytes(reached)
+            track.observations.push(value)
+            track.infos.push(info)
         window.stop, window.device = now, device
     except BaseException:
         if window.stop == before:
@@ -190,7 +197,7 @@ class _Plan:
     def __init__(self, window: Window) -> None:
         self.window = window
         self.now = window.stop + 1
-        # A column, the value to append to it, a column, and so on. Pairs would cost a tuple each.
+        # A method that appends, its value, a method, and so on. Pairs would cost a tuple each.
         self.writes: list[Any] = []
         self.sizes: list[Any] = []  # Likewise each column of extra outputs, and its length.
         self.devices: set[Device] = set()
@@ -223,12 +230,14 @@ class _Plan:
                 self.stray_action(agent, track, action)
                 continue
             if type(action) not in ATOMS:
-                action = freeze(action, self.devices)
-            self.writes += track.act_t, self.now - 1, track.actions, action
+                action = track.actions.admit(action, self.devices)
+            self.writes += track.act_t.append, self.now - 1, track.actions.push, action
             outputs = extras.get(agent) or _NOTHING
             if outputs or track.extras:
                 for key, column in self.extra_columns(agent, track, outputs).items():
-                    self.writes += column, freeze(outputs.get(key), self.devices)
+                    if type(value := outputs.get(key)) not in ATOMS:
+                        value = column.admit(value, self.devices)
+                    self.writes += column.push, value
                     self.sizes += column, len(column)
 
     def stray_action(self, agent: AgentID, track: Track | None, action: Any) -> None:
@@ -273,8 +282,9 @@ class _Plan:
                     continue
                 if rewards.get(agent) is None:
                     self.report("missing-reward", agent)
-            value, info = freeze(value, self.devices), _info(infos, agent) if infos else NO_INFO
-            self.writes += track.obs_t, self.now, track.observations, value, track.infos, info
+            column, info = track.observations, _info(infos, agent) if infos else NO_INFO
+            value = column.admit(value, self.devices)
+            self.writes += track.obs_t.append, self.now, column.push, value, track.infos.push, info
 
     def pay(self, rewards: ByAgent) -> None:
         for agent, reward in rewards.items():
@@ -290,7 +300,8 @@ class _Plan:
             if track is None or track.end is not None:
                 track = self.track_for(agent, "reward", reward)
             if track is not None:
-                self.writes += track.reward_t, self.now, track.rewards, reward
+                add = track.rewards.push if type(reward) in NUMBERS else track.rewards.append
+                self.writes += track.reward_t.append, self.now, add, reward
 
     def end(
         self, observations: ByAgent, actions: ByAgent, terminateds: ByAgent, truncateds: ByAgent
@@ -330,8 +341,8 @@ class _Plan:
                 for track, columns in self.new_extras.items():
                     track.extras = columns
             writes = iter(self.writes)
-            for column in writes:
-                column.append(next(writes))
+            for write in writes:
+                write(next(writes))
             window.stop, window.device = self.now, device
             if ends:
                 self.finish()
@@ -351,7 +362,7 @@ def is_reward(value: Any) -> bool:
     """Whether a value can be a reward: a number, or an array or tensor of numbers."""
     if leaves.is_tensor(value):
         return True
-    if not isinstance(value, int | float | np.generic | np.ndarray | list):
+    if not isinstance(value, int | float | np.generic | ndarray | list):
         return False
     try:
         return np.asarray(value).dtype.kind in "biuf"

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from epviz.engine.leaves import Device, is_tensor, read_only, to_host
 
@@ -106,7 +107,7 @@ def rebuild(like: Any, children: Iterable[Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Maps over nested values. Unlike dm-tree, it takes dicts whose keys do not sort."""
-    if type(value) is np.ndarray:
+    if type(value) is ndarray:
         return function(value)
     if isinstance(value, dict):
         return rebuild(value, [map_leaves(function, child) for child in value.values()])
@@ -126,7 +127,7 @@ def leaves_of(value: Any) -> list[Any]:
 def zip_leaves(function: Callable[[list[Any]], Any], values: Sequence[Any]) -> Any:
     """Calls `function` with the matching leaves of all values; ValueError if they do not match."""
     first, kinds = values[0], set(map(type, values))
-    if kinds == {np.ndarray}:
+    if kinds == {ndarray}:
         return function(list(values))
     if isinstance(first, dict):
         if not all(isinstance(value, dict) and value.keys() == first.keys() for value in values):
@@ -150,7 +151,7 @@ def freeze(value: Any, devices: set[Device] | None = None) -> Any:
     to be copied (a lock, an open file) is kept as it is.
     """
     kind = type(value)
-    if kind is np.ndarray and not value.dtype.hasobject:
+    if kind is ndarray and not value.dtype.hasobject:
         value = value.copy()
         value.setflags(False)
         return value
@@ -175,11 +176,11 @@ def thaw(value: Any) -> Any:
     Tensors and other objects cannot be made read-only, so they are copied.
     """
     kind = type(value)
-    if kind is np.ndarray or kind in ATOMS:
+    if kind is ndarray or kind in ATOMS:
         return value
     if kind is dict:
         return {key: thaw(child) for key, child in value.items()}
-    return map_leaves(lambda leaf: leaf if type(leaf) is np.ndarray else freeze(leaf), value)
+    return map_leaves(lambda leaf: leaf if type(leaf) is ndarray else freeze(leaf), value)
 
 
 def copied(notes: Mapping[Any, Any] | None) -> dict[Any, Any]:
@@ -211,7 +212,7 @@ def same(a: Any, b: Any) -> bool:
     """
     if a is b:
         return True
-    if type(a) is np.ndarray and type(b) is np.ndarray and a.dtype == b.dtype != object:
+    if type(a) is ndarray and type(b) is ndarray and a.dtype == b.dtype != object:
         if a.shape == b.shape and a.tobytes() == b.tobytes():
             return True
     elif isinstance(a, dict) or isinstance(b, dict):

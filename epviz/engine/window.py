@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -16,6 +16,7 @@ from epviz.engine.columns import Column, Rows
 from epviz.engine.errors import AgentID, EpisodeError, Violation
 from epviz.engine.film import Film
 from epviz.engine.leaves import Device
+from epviz.engine.stamps import count_by
 from epviz.engine.sums import total
 from epviz.engine.track import Hanging, Track
 from epviz.wording import about
@@ -157,7 +158,7 @@ class Window:
         return Rows(column.rows()) if column.packed else column
 
     def new_column(self) -> Column:
-        return self.stored(Rows())
+        return self.stored(Rows.of())
 
     def adopt(self, agent: AgentID, track: Track) -> None:
         """Adds a track, and stores its columns the way that the others are stored."""
@@ -232,7 +233,8 @@ class Window:
                 if row >= 0 and (keep_crossing or row >= track.first):
                     kept.add(agent)
                     reach = max(reach, start - track.obs_t[row])
-        reach = min(reach, start - self.start + self.lookback)
+        if reach > (held := start - self.start + self.lookback):
+            reach = held
         members, departed, indices = self._cast(start - reach, stop)
         tracks = {}
         for agent, track in members:
@@ -294,25 +296,26 @@ class Window:
 
 
 def _slice_track(track: Track, start: int, stop: int, lookback: int, owns: bool) -> Track:
-    obs_t, reward_t = track.obs_t, track.reward_t
-    since = start - lookback
-    first, back = bisect_left(obs_t, start), bisect_left(obs_t, since)
-    held, first_event = back, bisect_right(reward_t, since)
-    if not track.ended_by(start):
-        anchor = track.last_row_by(start)
+    obs_t, reward_t, end = track.obs_t, track.reward_t, track.end
+    first = count_by(obs_t, start - 1)
+    held = back = count_by(obs_t, start - lookback - 1) if lookback else first
+    first_event = count_by(reward_t, start - lookback)
+    if end is None or end.env_t > start:
+        anchor = first if first < len(obs_t) and obs_t[first] == start else first - 1
         if anchor < 0:
             first_event = 0  # Not seen yet: what it has been paid stays hanging.
         elif anchor < back:
-            held, first_event = anchor, bisect_right(reward_t, obs_t[anchor])
+            held, first_event = anchor, count_by(reward_t, obs_t[anchor])
         if owns:
             first, back = anchor, held
     part = track.cropped(
-        range(held, bisect_right(obs_t, stop)),
-        bisect_left(track.act_t, stop),
-        range(first_event, bisect_right(reward_t, stop)),
+        range(held, count_by(obs_t, stop)),
+        count_by(track.act_t, stop - 1),
+        range(first_event, count_by(reward_t, stop)),
     )
     part.first, part.back = first - held, back - held
-    part.end = track.end if track.ended_by(stop) else None
+    if end is not None and end.env_t <= stop:
+        part.end = end
     return part
 
 

@@ -165,6 +165,54 @@ def test_editing_what_a_getter_returned_leaves_the_episode_alone(indices, packed
     assert snapshot(episode) == before
 
 
+def step(episode, value, observers="ab"):
+    actions, outputs = dict.fromkeys("ab", value), {agent: {"k": value} for agent in "ab"}
+    seen = dict.fromkeys(observers, value)
+    episode.add_env_step(seen, actions, dict.fromkeys("ab", 0.0), extra_model_outputs=outputs)
+
+
+def by_concat(episode, value):
+    later = episode.cut()
+    step(later, value)
+    episode.concat_episode(later)
+
+
+def by_setters(episode, value):
+    new = {"new_data": {"a": value}, "at_indices": -1}
+    episode.set_observations(**new)
+    episode.set_actions(**new)
+    episode.set_extra_model_outputs(key="k", **new)
+
+
+ARRIVALS = {
+    "lockstep": step,
+    "a wait": lambda episode, value: step(episode, value, "a"),
+    "concat": by_concat,
+    "setters": by_setters,
+}
+LATER = {
+    "itself": lambda episode: episode,
+    "slice": lambda episode: episode[:],
+    "cut": lambda episode: episode.cut(2),
+    "pickle": lambda episode: pickle.loads(pickle.dumps(episode)),
+}
+
+
+@pytest.mark.parametrize("later", LATER)
+@pytest.mark.parametrize("arrival", ARRIVALS)
+def test_a_container_among_numbers_is_handed_out_as_a_copy(arrival, later):
+    episode = MultiAgentEpisode()
+    episode.add_env_reset(observations={"a": 0, "b": 0})
+    step(episode, 1)
+    step(episode, 2)
+    ARRIVALS[arrival](episode, {"x": 3})
+    view = LATER[later](episode).agent_episodes["a"]
+    for column in (view.observations, view.actions, view.extra_model_outputs["k"]):
+        column.get(-1).clear()
+        column.data[-1].clear()
+        assert column.get(-1) == {"x": 3}
+
+
 def test_shared_storage_is_read_only_and_never_changes():
     episode = single([0, 1, 2]).to_numpy()
     batch = episode.get_observations()
