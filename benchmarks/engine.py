@@ -231,7 +231,7 @@ def main(asked: list[str]) -> None:
     if "growth" in asked or not asked:
         print("\nFive agents alive at a time, with ever new ids, for 10,000 steps:\n")
         with tempfile.TemporaryDirectory() as scratch:
-            report("10 x 1,000 steps", growth(Path(scratch)))
+            report("10 x 1,000 steps", growth(Path(scratch)), "10,000 steps")
 
 
 if __name__ == "__main__":

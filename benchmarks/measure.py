@@ -82,13 +82,18 @@ def kept_megabytes(build: Callable[[], Any]) -> float:
         tracemalloc.stop()
 
 
-def report(peer: str, results: Iterable[Result]) -> None:
+def report(peer: str, results: Iterable[Result], ours: str = "epviz") -> None:
     """Prints a Markdown table, a row at a time."""
     print(f"Python {platform.python_version()}, numpy {np.__version__}, {os.cpu_count()} cores\n")
-    print(f"| Work | {peer} | epviz | Ratio | Budget |\n|---|--:|--:|--:|--:|")
+    print(f"| Work | {peer} | {ours} | Ratio | Budget |\n|---|--:|--:|--:|--:|")
     for result in results:
         budget = "" if result.budget is None else f"{result.budget:g}x"
         if result.budget is not None and result.ratio < result.budget:
             budget += " MISSED"
-        figures = " | ".join(f"{value:.3g} {result.unit}" for value in (result.peer, result.ours))
-        print(f"| {result.name} | {figures} | {result.ratio:.3g}x | {budget} |", flush=True)
+        figures = " | ".join(f"{_digits(x)} {result.unit}" for x in (result.peer, result.ours))
+        print(f"| {result.name} | {figures} | {_digits(result.ratio)}x | {budget} |", flush=True)
+
+
+def _digits(value: float) -> str:
+    """Three significant digits, with 2,220 for 2.22e+03."""
+    return f"{float(f'{value:.3g}'):,g}"
