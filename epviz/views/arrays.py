@@ -79,6 +79,8 @@ def holding(leaf: Any, fill: Any) -> Any:
     if (whole := _whole_number_type(leaf.dtype)) is None:
         return leaf
     wide = leaves.full(np.empty((0, *np.shape(fill)), whole), (0,), fill).dtype
+    if wide == whole:
+        return leaf
     like = np.empty(0, np.float32 if wide.kind == "f" else wide)
     return cast(leaf, leaves.move(like, leaves.device_of(leaf)))
 

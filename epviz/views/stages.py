@@ -40,7 +40,9 @@ def columns_from_episodes(draft: Draft) -> None:
     """Actions, rewards, the two flags, and each agent's own extra outputs but for its states."""
     for block in draft.blocks:
         agent, start, stop, columns = block._agent, block._start, block._stop, block.columns
-        device, end = agent.device, agent.end if stop == agent.steps.stop else None
+        device, end = agent.device, agent.end
+        if end is not None and stop != agent.steps.stop:
+            end = None
         if block._wants("actions"):
             columns["actions"] = batch_of(agent.actions, start, stop, device)
         if block._wants("rewards"):
