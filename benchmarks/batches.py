@@ -27,10 +27,8 @@ from tensordict import TensorDict
 from torchrl.objectives.value import GAE
 
 import epviz
-from benchmarks import measure
 from benchmarks.measure import Result, Side, compare, report
 from epviz import ViewRequirement, train_batch
-from epviz.engine.chunks import as_arrays
 from epviz.views.advantages import gae
 
 GAMMA, LAMBDA = 0.99, 0.95
@@ -38,6 +36,7 @@ AGENTS = range(4)  # Small ints, because RLlib orders agents as a set does.
 ACTIONS = gym.spaces.Discrete(9)
 ARRAYS, CONTINUED, LISTS = KINDS = "arrays", "continuation chunks", "lists"
 EARLIER, LOOKBACK = 20, 3  # The steps before a continuation chunk, and those that it keeps.
+ROUNDS = {ARRAYS: 11, CONTINUED: 11, LISTS: 3}  # Making lists takes far longer than the work.
 CLOSE = partial(np.testing.assert_allclose, atol=1e-4)
 
 
@@ -112,8 +111,9 @@ def learner_case(kind: str, frames: int, new_obs: bool = False) -> Result:
     mine = Side(lambda episodes: train_batch(episodes, views), fresh)
     name = kind.capitalize() + (f", with {frames} stacked frames" if frames else "")
     if new_obs:
-        return compare(f"{name}, with `new_obs` from RLlib too", None, peer, mine, comparable)
-    return compare(name, 12 if frames else 20, peer, mine, comparable)
+        name += ", with `new_obs` from RLlib too"
+    budget = None if new_obs else 12 if frames else 20
+    return compare(name, budget, peer, mine, comparable, rounds=ROUNDS[kind])
 
 
 def collector_case(steps: int = 10_000) -> Result:
@@ -135,9 +135,8 @@ def collector_case(steps: int = 10_000) -> Result:
 
     peer = Side(lambda collector: collector.build_for_training(views)["obs"], filled)
     mine = Side(lambda fresh: train_batch(fresh, views)["default_policy"]["obs"], episode)
-    return compare(
-        'A `"-3:0"` view over 10,000 steps, against `build_for_training`', 40, peer, mine
-    )
+    name = 'A `"-3:0"` view over 10,000 steps, against `build_for_training`'
+    return compare(name, 40, peer, mine, rounds=ROUNDS[ARRAYS])
 
 
 def value_of(observations: Any) -> Any:
@@ -193,7 +192,7 @@ def advantages_beside(title: str, peer: Callable[..., Side], budget: float | Non
     def case(kind: str, count: int = 64, steps: int = 500) -> Result:
         name = f"{count} x {steps:,} steps, {kind}"
         ours = Side(our_advantages, partial(episodes_of, kind, count=count, steps=steps))
-        return compare(name, budget, peer(kind, count, steps), ours, np.array, CLOSE)
+        return compare(name, budget, peer(kind, count, steps), ours, np.array, CLOSE, ROUNDS[kind])
 
     report(title, starmap(case, [(ARRAYS, 1, 32_000), *zip(KINDS)]))
 
@@ -209,41 +208,35 @@ def batches() -> None:
 
 def profile() -> None:
     """Parts of the calls that miss their budgets, each timed alone beside the whole call."""
-    arrays, lists = partial(episodes_of, ARRAYS), partial(episodes_of, LISTS)
 
-    def observations(episodes: list[Any]) -> list[Any]:
-        return [life.get_observations() for life in lives_in(episodes)]
+    def observations(kind: str) -> list[Any]:
+        return [life.get_observations() for life in lives_in(episodes_of(kind))]
 
-    def ready() -> list[Any]:
+    def ready() -> Any:
         columns = columns_of(ARRAYS, 64, 500)
-        return list(zip(columns["rewards"], columns["values"], strict=True))
+        return zip(columns["rewards"], columns["values"], strict=True)
 
     def each(function: Callable[[Any], Any], prepare: Callable[[], Any]) -> Side:
         return Side(lambda items: list(map(function, items)), prepare)
 
-    stacking = each(np.array, lambda: observations(lists()))
-    wholes = {
-        "`train_batch`, lists": Side(train_batch, lists),
-        "`advantages`, lists": Side(our_advantages, lists),
-        "`advantages`, arrays": Side(our_advantages, arrays),
-    }
-    parts = [
-        {
-            "Copying the episodes and stacking their lists": each(as_arrays, lists),
-            "`np.array` on each agent's observations": stacking,
-        },
-        {"`np.array` on each agent's observations": stacking},
-        {
-            "The value function": each(value_of, lambda: observations(arrays())),
-            "The arithmetic": each(lambda pair: gae(*pair, GAMMA, LAMBDA), ready),
-        },
-    ]
-    print("| Call | Part | The call | The part alone | Share |\n|---|---|--:|--:|--:|")
-    for (call, whole), named in zip(wholes.items(), parts, strict=True):
-        for name, part in named.items():
-            timed = compare(name, None, whole, part, lambda _: ())
-            times = f"{timed.peer:.3g} ms | {timed.ours:.3g} ms | {1 / timed.ratio:.0%}"
-            print(f"| {call} | {name} | {times} |", flush=True)
+    def row(call: str, kind: str, name: str, part: Side) -> None:
+        whole = Side(calls[call], partial(episodes_of, kind))
+        timed = compare(name, None, whole, part, lambda _: (), rounds=ROUNDS[kind])
+        times = f"{timed.peer:.3g} ms | {timed.ours:.3g} ms | {1 / timed.ratio:.0%}"
+        print(f"| `{call}`, {kind} | {name} | {times} |", flush=True)
+
+    calls: dict[str, Any] = {"train_batch": train_batch, "advantages": our_advantages}
+    arrays, short = partial(observations, ARRAYS), partial(episodes_of, ARRAYS, steps=1)
+    twice = Side(lambda parts: [np.concatenate(parts) for _ in range(2)], arrays)
+    print("\n| Call | Part | The call | The part alone | Share |\n|---|---|--:|--:|--:|")
+    for call, function in calls.items():
+        row(call, ARRAYS, "The same call on chunks of 1 step", Side(function, short))
+        if function is train_batch:
+            row(call, ARRAYS, "Two `np.concatenate`s of the observations", twice)
+        else:
+            row(call, ARRAYS, "The arithmetic", each(lambda x: gae(*x, GAMMA, LAMBDA), ready))
+        stacking = each(np.array, partial(observations, LISTS))
+        row(call, LISTS, "`np.array` of each agent's observations", stacking)
 
 
 PARTS: dict[str, Callable[[], None]] = {
@@ -255,6 +248,5 @@ PARTS: dict[str, Callable[[], None]] = {
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    measure.ROUNDS = 7  # Making the episodes for a round takes far longer than the round.
     for part in sys.argv[1:] or PARTS:
         PARTS[part]()

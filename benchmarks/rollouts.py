@@ -11,7 +11,6 @@ from tensordict import TensorDict
 from torchrl.collectors.utils import split_trajectories
 
 import epviz
-from benchmarks import measure
 from benchmarks.measure import Result, Side, compare, report
 
 
@@ -65,11 +64,11 @@ def case(steps: int, envs: int, length: int, agents: int | None = None) -> Resul
         Side(ours, fresh),
         returns,
         lambda theirs, own: np.testing.assert_allclose(theirs, own, rtol=1e-4),
+        rounds=7,
     )
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    measure.ROUNDS = 7  # One of TorchRL's takes seconds.
     sizes = (2048, 64, 500), (2048, 64, 20), (512, 64, 100, 4)
     report("`split_trajectories`", (case(*size) for size in sizes))
