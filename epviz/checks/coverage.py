@@ -163,7 +163,7 @@ class Coverage:
     @property
     def limits(self) -> list[str]:
         """What else could not be checked, in sentences."""
-        texts = {stage: f"There are {stage} for only {{}}." for stage in self.not_seen}
+        texts = {stage: f"Seen in part: {stage}, for {{}}." for stage in self.not_seen}
         kinds = _REPLAYED, _MIDWAY, _PARTED, _WAITING, _UNFINISHED, _PIECES, _REWRITTEN, _THINNED
         texts |= {kind: kind for kind in (_ROTATED, *kinds, *_OF_OTHERS)}
         texts |= {kind: kind for kind in (_UNFED, _PART_FED, _COUNTED) if self.is_of_learner}
@@ -181,15 +181,15 @@ class Coverage:
 
     @property
     def unseen(self) -> str:
-        """A sentence on what was not recorded, with how to record it where one step does that."""
-        if not self.not_seen:
+        """A sentence on what no episode shows, with how to record it where one step does that."""
+        if not (stages := [stage for stage in self.not_seen if not self.facts[stage]]):
             return ""
         how = {CHUNKS: " (see epviz.rllib.capture)"} if not self.is_of_rllib else {}
         if ENV_STEPS in self.seen and CHUNKS in self.seen:
             how = {INPUTS: " (capture with model_inputs=True)"}
         if self.is_of_other_trainer:
             how = {ENV_STEPS: " (see epviz.capture)"}
-        return f"Not seen: {', '.join(stage + how.get(stage, '') for stage in self.not_seen)}."
+        return f"Not seen: {', '.join(stage + how.get(stage, '') for stage in stages)}."
 
 
 def rotated_away() -> Coverage:

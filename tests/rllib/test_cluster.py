@@ -62,7 +62,7 @@ def test_the_cluster_gives_the_same_report(cluster, tmp_path, monkeypatch):
     assert (len(report["unreadable"]), report["episodes_skipped"]) == (3, 1)
     codes = {group["code"] for group in report["findings"]}
     assert codes >= {"lost-transition", "non-finite", "short-lookback", "time-limit-as-terminated"}
-    assert any("the Learner's batches for only 2 of" in limit for limit in report["limits"])
+    assert any("the Learner's batches, for 2 of" in limit for limit in report["limits"])
     assert check(*arguments).stdout_bytes == here.stdout_bytes  # From what the cluster found.
 
 
