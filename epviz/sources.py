@@ -20,6 +20,7 @@ from epviz.io.catalog import (
     FileNote,
     Loaded,
     Stop,
+    announce,
     entries_in,
     notes_in,
     stops_in,
@@ -195,6 +196,7 @@ def episodes_of(source: Any) -> Episodes:
     if is_path(source):
         paths = source if isinstance(source, list | tuple) else [source]
         run = readable(partial(RunMap, repeats=True), source)
+        announce(run.notes, stacklevel=3)
         return Episodes(run, shorten(", ".join(map(os.fspath, paths)), 300))
     return Episodes(_Gathered(source), "episodes in memory")
 
