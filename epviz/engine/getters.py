@@ -157,17 +157,18 @@ class Query:
     one_hot: bool
 
     def run(self, window: Window, agent_ids: Any, env_steps: bool, return_list: bool) -> Any:
-        size = len(window) + window.lookback + (not follows_action(self.what))
         origin = window.start - window.lookback
+        size = window.stop - origin + (not follows_action(self.what))
         wanted = None if agent_ids is None else _as_set(agent_ids, window.tracks)
         tracks = []
         if env_steps and type(self.indices) is int and self.fill is None:
             row = lookups.resolve(self.indices, size, window.lookback, self.as_lookback, True)
             env_t = origin + cast(int, row)
-            tracks = self._having(_chosen(window.during(env_t, env_t), wanted))
+            tracks = _chosen(window.during(env_t, env_t), wanted, self.key)
+        tracks = tracks or _chosen(window.tracks.items(), wanted, self.key)
         if not tracks:
-            tracks = self._having(chosen := _chosen(window.tracks.items(), wanted))
-            if not tracks and any(track.act_t for _, track in chosen):
+            chosen = _chosen(window.tracks.items(), wanted, None)
+            if any(track.act_t for _, track in chosen):
                 known = list({key: None for _, track in chosen for key in track.extras})
                 raise KeyError(f"No agent has the extra model output {self.key!r}, only {known}.")
         if not env_steps:
@@ -184,9 +185,6 @@ class Query:
         if not return_list:
             return self._collect(tracks, (at, origin))
         return [self._collect(tracks, (one, origin)) for one in lookups.as_array(at).tolist()]
-
-    def _having(self, tracks: list[tuple[AgentID, Track]]) -> list[tuple[AgentID, Track]]:
-        return tracks if self.key is None else [i for i in tracks if self.key in i[1].extras]
 
     def _collect(
         self, tracks: list[tuple[AgentID, Track]], where: tuple[Positions, int] | None
@@ -247,9 +245,14 @@ def _by_env_steps(
 
 
 def _chosen(
-    among: Iterable[tuple[AgentID, Track]], wanted: set[AgentID] | None
+    among: Iterable[tuple[AgentID, Track]], wanted: set[AgentID] | None, key: str | None
 ) -> list[tuple[AgentID, Track]]:
-    return [item for item in among if (not wanted or item[0] in wanted) and item[1].listed]
+    """The listed agents that were asked for, and have the extra output if one is named."""
+    return [
+        (agent, track)
+        for agent, track in among
+        if (not wanted or agent in wanted) and track.listed and (key is None or key in track.extras)
+    ]
 
 
 def _as_set(agent_ids: Any, tracks: dict[AgentID, Track]) -> set[AgentID]:

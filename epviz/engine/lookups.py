@@ -141,6 +141,9 @@ class ColumnLike(Protocol):
 
 def read(source: ColumnLike, rows: Positions, space: Any, fill: Any, one_hot: bool) -> Any:
     """The values on `rows`, and `fill` for each `OUTSIDE`: one value, a list or a batch."""
+    if isinstance(rows, range) and rows and not one_hot:
+        values = source.read(rows.start, rows.stop)
+        return protected(values, True) if source.packed else values
     if one_hot and space is None:
         raise ValueError(
             "Cannot one-hot without a space. Give the episode its observation_space or "
@@ -153,8 +156,6 @@ def read(source: ColumnLike, rows: Positions, space: Any, fill: Any, one_hot: bo
         return map_with_space(_one_hot, value, space) if one_hot else value
     if isinstance(rows, range):
         values, present = protected(source.read(rows.start, rows.stop), source.packed), None
-        if rows and not one_hot:
-            return values
     else:
         present = np.flatnonzero(rows != OUTSIDE)
         values = source.take(rows[present])
