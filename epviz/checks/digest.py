@@ -17,6 +17,7 @@ from epviz.checks.ledger import distinct
 from epviz.engine.chunks import Chunk, Chunks
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
+from epviz.engine.sums import net
 from epviz.engine.values import NUMBERS, leaves_with_paths, path_text
 from epviz.engine.view import AgentView, ChunkView, End, Values
 from epviz.io.formats.capture import settings_of
@@ -92,7 +93,8 @@ def digest_of(chunks: Chunks, fed: FedSteps | None = None) -> Digest:
     length, reached = 0, views[0].start
     for view in views:
         length, reached = length + view.stop - max(view.start, reached), view.stop
-    total = sum(agent.total_reward for agent in agents) + 0.0
+    returns = [agent.total_reward for agent in agents]
+    total = net(sum(returns) + 0.0, lambda: returns)
     frames = len({env_t for view in views for env_t, _ in view.film if env_t >= view.start})
     return Digest(length, total, _ending(views[-1], chunks[0]), agents, learning, frames)
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from epviz.checks.fed_steps import PASSED_OVER, FedSteps
 from epviz.engine.errors import AgentID
 from epviz.engine.leaves import to_host
+from epviz.engine.sums import net
 from epviz.engine.transitions import is_reward
 from epviz.engine.view import AgentView, ChunkView, Ints, lives_of
 from epviz.io.formats.capture import settings_of
@@ -62,7 +63,8 @@ class Account(NamedTuple):
         return dict(zip(self.env_t[chosen].tolist(), self.amount[chosen].tolist(), strict=True))
 
     def total(self, fate: Fate | None = None) -> float:
-        return float(self.amount.sum() if fate is None else self.amount[self.fate == fate].sum())
+        amounts = self.amount if fate is None else self.amount[self.fate == fate]
+        return net(float(amounts.sum()), lambda: amounts)
 
 
 def distinct(chunks: Sequence[ChunkView]) -> _Numbered:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from epviz.engine import leaves
 from epviz.engine.columns import Column, Rows, add_up
@@ -25,6 +26,12 @@ def total(rewards: Column, events: range) -> Any:
     for block in blocks:  # Python's `sum` rounds in another way from 3.12 on.
         summed = summed + block
     return summed
+
+
+def net(summed: float, terms: Callable[[], ArrayLike]) -> float:
+    """A sum, or 0 if it is only what rounding left of terms that cancel, as in 0.1 + 0.2 - 0.3."""
+    is_residue = 0 < abs(summed) < 1e-9 and abs(summed) < 1e-14 * np.abs(terms()).sum()
+    return 0.0 if is_residue else summed
 
 
 def _block_total(rewards: Column, start: int, stop: int) -> Any:

@@ -27,7 +27,7 @@ from epviz.engine.leaves import Device
 from epviz.engine.mappings import Thawed
 from epviz.engine.multi_agent import MultiAgentEpisode
 from epviz.engine.single_agent import SingleAgentEpisode
-from epviz.engine.sums import amounts, total
+from epviz.engine.sums import amounts, net, total
 from epviz.engine.track import End, Hanging, Track
 from epviz.engine.values import on_host
 from epviz.engine.window import Provenance
@@ -229,7 +229,7 @@ class Payments:
 
     def total(self) -> float:
         summed = total(self._track.rewards, self._events)
-        return summed if type(summed) is float else float(np.sum(summed))
+        return net(summed if type(summed) is float else float(np.sum(summed)), lambda: self.amounts)
 
     def between(self, after: int | None, until: int | None) -> Payments:
         """Those paid after one env step, up to and including another. None is no limit."""

@@ -76,7 +76,12 @@ def _label(state: State, facts: RunFacts | None, index: int) -> str:
         return f"{head} · {shorten(str(error), 40)}"
     parts = [head, short_id(summary.id)]
     if sides is not None or summary.total_reward:  # Else the sides may have cancelled out.
-        parts.append(_in_words(sides or {}, summary.total_reward))
+        total_reward = summary.total_reward  # It may hold what rounding left of a sum of 0.
+        if facts and outcome and not outcome.problem:
+            total_reward = float(facts.numbers("total_reward")[index])
+        elif sides:
+            total_reward = sum(sides.values())
+        parts.append(_in_words(sides or {}, total_reward))
     parts.append(count(summary.steps, "step"))
     parts += [count(summary.repeats, "repeat")] if summary.repeats else []
     if outcome is not None and outcome.stamp.iteration is not None:

@@ -19,6 +19,7 @@ from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.viewport import Cursor
 from epviz.drawing.action_names import ActionNames
 from epviz.drawing.layout import listed
+from epviz.engine.sums import net
 from epviz.engine.view import ChunkView, agents_in, lives_of
 from epviz.report import markup
 from epviz.sources import EpisodeRecord
@@ -104,7 +105,8 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
         rows.append(markup.row(cells, "go", everyone.index(agent), cursor.env_t, kind=kind))
     if len(accounts) > 1:
         whom = "all" if known <= accounts.keys() else f"these {len(accounts)}"
-        rows.append(markup.row(map(markup.bold, [whom, *map(_amount, sums.sum(axis=0))])))
+        overall = (net(column.sum(), column.copy) for column in sums.T)
+        rows.append(markup.row(map(markup.bold, [whom, *map(_amount, overall)])))
     table = markup.table(["agent", "paid", *heads.values()], rows)
     whose = f"of {lanes.sides[session.state.is_on_other]}" * lanes.beneath.is_another
     return markup.heading("Totals", whose) + table

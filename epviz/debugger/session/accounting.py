@@ -16,6 +16,7 @@ from epviz.checks.fed_steps import FedSteps
 from epviz.checks.ledger import Fate
 from epviz.debugger.session.operations import Chunks, Concat, Operation, Rerun, Slice
 from epviz.drawing.briefs import number
+from epviz.engine.sums import net
 from epviz.engine.view import AgentView, ChunkView, Payments, agents_in
 from epviz.sources import EpisodeRecord
 from epviz.wording import count
@@ -46,7 +47,7 @@ class _Count(NamedTuple):
 
     @property
     def reward(self) -> float:
-        return sum(self.rewards.values())
+        return net(sum(self.rewards.values()), lambda: [*self.rewards.values()])
 
     @property
     def cancels(self) -> str:
