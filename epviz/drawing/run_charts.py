@@ -220,7 +220,6 @@ def _means(
 ) -> Iterator[RunPlot]:
     """The band is a standard deviation each way, but never beyond the values that occur."""
     known = np.isfinite(values)
-    lacking = 0 if known.all() else np.count_nonzero(~known & (binning.cells < binning.size))
     cells, kept = (binning.cells, values) if known.all() else (binning.cells[known], values[known])
     sizes = binning.sums(cells)
     if not sizes.any():
@@ -236,8 +235,18 @@ def _means(
         + curves(means, sizes, binning, palette),
         "layout": chart_layout(binning, palette),
     }
-    remark = f"{count(int(lacking), 'agent')} left out: no finite value" * bool(lacking)
+    remark = "" if known.all() else _left_out(binning.cells[~known], sizes, binning)
     yield RunPlot(title, hint, figure, partial(_misses, values, binning), remark=remark)
+
+
+def _left_out(cells: Positions, sizes: np.ndarray, binning: Binning) -> str:
+    """A side with no value at all is named. Often it has none by design, as with its actions."""
+    lacking, is_drawn = binning.sums(cells).sum(axis=(1, 2)), sizes.any(axis=(1, 2))
+    bare = [binning.lines[at].name for at in np.flatnonzero((lacking > 0) & ~is_drawn)]
+    rest = int(lacking[is_drawn].sum())
+    remarks = [f"nothing to draw for {', '.join(bare)}"] * bool(bare)
+    remarks += [f"{count(rest, 'agent')} left out: no finite value"] * bool(rest)
+    return " · ".join(remarks)
 
 
 def _misses(

@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ import epviz
 from epviz.debugger.screen import still_of
 from epviz.envs.examples import TicTacToe
 from epviz.rollouts.places import PLACE
-from tests.debugger.runs import checked, duel, season
+from tests.debugger.runs import checked, duel, season, text
 from tests.debugger.support import Page, as_text, screen
 from tests.test_sharing import body, figures, picture
 
@@ -85,3 +86,53 @@ def test_the_last_plot_that_is_drawn_keeps_its_own_caveat():
     d._session.on_run = True
     caveats = "2 more like it not drawn · 1 agent left out: no finite value"
     assert caveats in as_text(screen(d).sections)
+
+
+def paying(**rewards):
+    episode = epviz.MultiAgentEpisode("paying")
+    episode.add_env_reset(observations=dict.fromkeys(rewards, 0))
+    for paid in zip(*rewards.values(), strict=True):
+        nothing = dict.fromkeys(rewards, 0)
+        episode.add_env_step(nothing, nothing, dict(zip(rewards, paid, strict=True)))
+    return episode
+
+
+@pytest.mark.parametrize(
+    "rewards",
+    [
+        {"a": [0.1, 0.2, -0.3]},
+        {"a": [0.1, 0.2, -0.3], "b": [1, 0, 0]},
+        {"a": [0.1], "b": [0.2], "c": [-0.3]},
+    ],
+)
+def test_rewards_that_cancel_leave_no_rounding_on_the_screen(rewards):
+    d = epviz.show([paying(**rewards), duel("other")])
+    assert "e-17" not in Page(d, "Rewards").text + text(d)
+    assert d.table["total_reward"][0] == round(sum(map(sum, rewards.values())))
+    assert "e-17" not in text(d)
+    d._session.on_run = True
+    assert "e-17" not in text(d)
+
+
+def test_tiny_rewards_are_not_taken_for_rounding():
+    d = epviz.show(paying(a=[3e-17, -1e-17]))
+    assert Page(d, "Rewards").row("a")[1] == "2e-17"
+
+
+def test_a_side_with_other_actions_is_named_and_not_counted_as_faulty():
+    episode = epviz.MultiAgentEpisode(agent_module_ids={"gear": "gear", "wheel": "wheel"})
+    seen = {"gear": 0, "wheel": 0}
+    episode.add_env_reset(observations=seen)
+    episode.add_env_step(seen, {"gear": 1, "wheel": np.float32([0.5])}, seen)
+    d = checked([episode])
+    d._session.on_run = True
+    assert "nothing to draw for gear" in text(d) and "no finite value" not in text(d)
+
+
+def test_the_latest_step_of_a_live_episode_shows_its_value():
+    d = epviz.debug(gym.make("CartPole-v1"), lambda seen: (0, {"vf_preds": 0.625}), seed=0)
+    d.run(2)
+    d.cursor = d.cursor[0], 1
+    page = Page(d, "Policy")
+    assert page.row("value") == ["value", "0.625"]
+    assert "The uncut advantage is not known" in page.text

@@ -79,7 +79,7 @@ def what_it_taught(session: Session, lane: Lane, agent_t: int) -> Markup:
     return join(
         heading(_TITLE),
         _fate(taught, at, rows, bool(learning.fed)),
-        _table(columns) if columns else None,
+        _table(columns) if columns else _value_alone(taught, at),
         (_cost(taught, at, columns, key, end) for key, end in ends.items() if key in columns),
         paragraph(
             f"The Learner's advantage is not that of GAE with {taught.discount(asked)}, even in "
@@ -135,6 +135,12 @@ def _computed(key: tuple[str, str], taught: Taught, at: int, advantage: float) -
     value = taught.value[at]
     numbers = [taught.reward[at], value, value + advantage, advantage]
     return {} if math.isnan(advantage) else {key: numbers}
+
+
+def _value_alone(taught: Taught, at: int) -> Markup | None:
+    """For a step with no advantage, such as the latest of a live episode."""
+    numbers = [taught.reward[at], taught.value[at], math.nan, math.nan]
+    return None if math.isnan(taught.value[at]) else _table({("this step", "recorded"): numbers})
 
 
 def _fate(taught: Taught, at: int, rows: Trained | None, has_learner: bool) -> Markup | None:
