@@ -79,7 +79,7 @@ def _table(causes: CauseMap) -> Markup:
             for other in paid
             for delay, effect in enumerate(actor.moves[other])
         )
-        fits = tag("td", "epviz-apart", _fits(actor, own)) * bool(paid[1:])
+        fits = tag("td", "epviz-apart", _fits(agent, actor, own)) * bool(paid[1:])
         hint = count(actor.steps, "sampled action")
         rows.append(tag("tr", "", tag("th", "", _name(agent), title=hint), cells, fits))
     return tag("div", "epviz-cause-map", tag("table", "", rows))
@@ -100,10 +100,13 @@ def _cell(effect: Effect, delay: int, is_own: bool, is_suspect: bool) -> Markup:
     return tag("td", kind, text, title=hint, style=tint)
 
 
-def _fits(actor: Mover, suspects: list[Suspect]) -> Content:
+def _fits(own: AgentID, actor: Mover, suspects: list[Suspect]) -> Content:
+    """Agents often see the same things, so another is named only if it fits much better."""
     agent, effect = max(actor.fits.items(), key=lambda fit: fit[1].score)
     if not effect.stands_out:
         return muted("·")
+    if actor.fits[own].stands_out and 2 * actor.fits[own].share > effect.share:
+        agent = own
     is_suspect = any(suspect.code == "swapped-observation" for suspect in suspects)
     text = "? " * is_suspect + shorten(str(agent), 16)
     return tag("span", "epviz-is-warning" * is_suspect, text)

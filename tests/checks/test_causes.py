@@ -19,6 +19,7 @@ from epviz.checks.summary import RunSummary
 from epviz.envs.examples import TicTacToe
 from epviz.io.formats.capture import note_settings
 from epviz.sources import episodes_of
+from tests.checks import games
 from tests.checks.games import play
 from tests.debugger.runs import checked, text
 from tests.debugger.support import elements, screen
@@ -270,3 +271,18 @@ def test_each_trial_has_its_own_map():
     shown = text(checked(bad + stamped(bare, trial="bare")))
     assert "Who moves whose reward in trial <bad> in the first 300" in shown
     assert "in trial bare There is no map, since the policy's probabilities were not rec" in shown
+
+
+def test_agents_that_see_the_same_are_each_said_to_fit_their_own(monkeypatch):
+    record = games._record
+
+    def show_all(episode, ids, seen, *rest):
+        record(episode, ids, [[np.concatenate(row)] * len(row) for row in seen], *rest)
+
+    def last_column(episodes):
+        table = elements(screen(checked(episodes)).sections, "table")[-1]
+        return ["".join(row[-1].itertext()) for row in table[2:]]
+
+    assert last_column(play(600, "swapped-observation")) == ["? p1", "? p0"]
+    monkeypatch.setattr(games, "_record", show_all)
+    assert last_column(play(600)) == ["p0", "p1"]
