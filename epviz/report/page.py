@@ -53,10 +53,11 @@ _PAGE = Markup("""<!doctype html>
 body {{ background: #fff; color: #1f2328; font: 14px/1.5 system-ui, sans-serif; }}
 body {{ margin: 24px auto; max-width: {width}px; overflow-wrap: anywhere; padding: 0 16px; }}
 h2 {{ border-top: 1px solid #c9cdd3; font-size: 17px; margin-top: 32px; padding-top: 16px; }}
-.figure {{ overflow-x: auto; }} .figure .annotation rect.bg {{ rx: 10px; }}
+.figure, .epviz-scroll {{ overflow-x: auto; }} .figure .annotation rect.bg {{ rx: 10px; }}
 .finding {{ border-left: 3px solid #646b75; margin: 10px 0; padding: 2px 12px; }}
 .finding p {{ margin: 2px 0; }}
 .error {{ border-color: #c9302c; }} .warning {{ border-color: #e07b00; }}
+body {{ container: epviz / inline-size; --ep-page: #fff; }}
 body {{ --ep-line: #c9cdd3; --ep-faint: #e6e8eb; --ep-muted: #646b75; }}
 body {{ --ep-red: #c9302c; --ep-amber: #8a4b00; }} .epviz-error {{ color: #c9302c; }}
 .epviz-muted {{ color: #646b75; }} .epviz-good {{ color: #12805c; }}

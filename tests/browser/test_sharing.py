@@ -4,6 +4,7 @@ import nbformat
 from playwright.sync_api import expect
 
 import epviz
+from tests.debugger.runs import season
 from tests.engine.support import scenario
 from tests.test_sharing import nasty
 
@@ -58,4 +59,16 @@ def test_a_saved_notebook_shows_a_picture_without_its_kernel(lab):
     still = page.locator(".jp-OutputArea img").first
     expect(still).to_be_visible(timeout=90_000)
     assert still.evaluate("image => image.naturalWidth") > 500
+    page.close()
+
+
+def test_a_narrow_report_keeps_the_findings_of_its_list_in_view(lab, tmp_path):
+    d = epviz.show(season(3, trial="a-name-as-long-as-an-id-of-rllibs"))
+    d._session.on_run = True
+    report = d.export(tmp_path / "report.html")
+    page = lab.browser.new_page(viewport={"width": 600, "height": 900})
+    page.goto(report.as_uri())
+    findings = page.locator(".epviz-episodes th").last.bounding_box()
+    assert findings["x"] + findings["width"] <= 600
+    assert page.evaluate("document.documentElement.scrollWidth") <= 600
     page.close()
