@@ -156,7 +156,7 @@ def _loss(
     repeated = [true for true in endings if true.end is not None and true.end.repeated]
     silent = not episode.truth or any(true.env_t(true.held[-2]) == env_t for true in repeated)
     if handed_on and silent and env_t <= after.start:
-        text = "the agent ended with no final observation in the step after the cut at {cut}"
+        text = "the agent acted at the cut at {cut} and then ended with no final observation"
         if waited:
             text = f"{waiting} at the cut at {{cut}} and then ended with no final observation"
         return "silent ending", f"{text}, {dropped}"

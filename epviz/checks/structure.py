@@ -81,6 +81,8 @@ def _other_outputs(report: Report, other: AgentView, life: AgentView) -> None:
         f"them has {keys}. {who} would build columns of unequal length."
     )
     fix, cause = "Record the same extra outputs for both, or give them modules of their own.", ""
+    if not life.chunk.provenance.by_rllib and not is_without_rllib(life.episode):
+        fix += " To do so in epviz.record, pass agent_to_module_mapping_fn."
     if bare and bare.chunk.provenance.cut_by_rllib and bare.crossing is not None:
         life, fix, cause = bare, AFTER_WARM_UP, "random actions"
         message = (

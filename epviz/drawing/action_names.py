@@ -80,8 +80,10 @@ class ActionNames:
             if array.size > 1:
                 parts = enumerate(array.ravel().tolist())
             elif array.dtype.kind == "f":
-                number = array.item()
-                return f"{number:.{digits}g}" if abs(number) < 100 else brief(number)
+                text = (
+                    f"{array.item():.{digits}g}"  # "1" for 1.04 would pass for a discrete action.
+                )
+                return brief(array.item()) if float(text).is_integer() else text
             elif array.dtype.kind in "iu":
                 name = self.option(who, (*path, *(0,) * array.ndim), array.item())
                 return name or str(array.item())

@@ -75,7 +75,7 @@ def test_a_silent_ending_and_both_its_fixes(tmp_path, game, loser, env_t, final)
     for findings in (found(chunks, LOST), first_episode(tmp_path / "bad", chunks, LOST)):
         (finding,) = findings
         assert (finding.agent_id, finding.env_t) == (loser, env_t)
-        assert "cut at env step 2" in finding.message
+        assert "at the cut at env step 2 and then ended" in finding.message
         assert "final observation" in finding.fix
         assert "complete_episodes" in finding.fix
     sampled(edited(game, 3, observations=final), 2, tmp_path / "observing")
@@ -220,3 +220,15 @@ def test_vector_rewards_count_as_their_sum():
     episode.add_env_reset(0)
     episode.add_env_step(1, 0, np.array([1.0, 2.0]))
     assert ledger.account("agent", episodes_of(episode)[0]).total(Fate.HANDED_ON) == 3
+
+
+def test_a_reward_that_rllib_carried_over_a_cut_is_not_drawn_as_zero():
+    steps = [
+        step({"a": 1}, {"a": 0, "b": 2}),
+        step({"a": 2}, {"a": 0}),
+        step({"a": 3, "b": 3}, {"a": 0, "b": 0}, {"__all__": True}),
+    ]
+    chunks = sampled({"reset": {"a": 0, "b": 0}, "steps": steps}, 2)
+    pills = [note.text for note in epviz.timeline(chunks).layout.annotations]
+    (end,), (begin,) = ([p for p in pills if f"hanging {edge}" in p] for edge in ("end", "begin"))
+    assert end.endswith("reward 2") and "action" in begin and "reward" not in begin

@@ -109,6 +109,7 @@ def test_agents_of_one_module_with_other_outputs_and_both_its_fixes():
         return epviz.record(env, policies, agent_to_module_mapping_fn=mapping)
 
     assert places(game({"logp": 0.0})) == [("ragged-columns", "error", "o", 1)]
+    assert "pass agent_to_module_mapping_fn" in found(game({"logp": 0.0}))[0].fix
     assert found(game({"vf": 0.0})) == found(game({"logp": 0.0}, lambda agent, _: agent)) == []
 
 

@@ -249,3 +249,24 @@ def test_short_forms():
 def test_plotly_is_imported_only_to_draw():
     code = "import sys, epviz.drawing; assert not {'plotly', 'ipywidgets'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_module_that_has_its_agents_name_is_not_named_again():
+    episode = epviz.MultiAgentEpisode(agent_module_ids={"pump": "pump", "vent": "shared"})
+    episode.add_env_reset(observations={"pump": 0, "vent": 0})
+    written = " ".join(notes(timeline(episode)))
+    assert (written.count("pump"), written.count("shared")) == (1, 1)
+
+
+def test_a_fraction_is_not_labelled_as_a_whole_action():
+    actions = np.float32([[1.25], [2], [1.04], [12.5], [99.75]])
+    episode = epviz.MultiAgentEpisode.from_arrays(
+        observations={"a": np.zeros(6)}, actions={"a": actions}, rewards={"a": np.zeros(5)}
+    )
+    assert [*labels(timeline(episode), "action", "a").values()] == [
+        "1.2",
+        "2",
+        "1.04",
+        "12.5",
+        "99.75",
+    ]

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from epviz.drawing import traces
 from epviz.drawing.briefs import brief
 from epviz.drawing.labels import text_width
@@ -29,7 +31,8 @@ class LaneRow(RowKind):
     def rows(self, slot: Slot) -> Iterator[Row]:
         view, lane = slot.view, slot.lane
         name = shorten(lane.name, 12 if view.is_narrow else 22)
-        module = "" if view.is_narrow or view.grouped else shorten(lane.module, 14)
+        has_module = not (view.is_narrow or view.grouped or lane.module == lane.name)
+        module = shorten(lane.module, 14) if has_module else ""
         pills = list(_pills(slot, name))
         yield Row(self, lane, slot.lane_px, int(slot.lane_px * 0.62), name, module, pills)
 
@@ -67,9 +70,12 @@ def _pills(slot: Slot, name: str) -> Iterator[Pill]:
             "no action" if action is None else f"action {names.text(lane.life, action, n)}"
             for n in (24, 60)
         )
-        values = f"{short}, reward {brief(reward)}"
+        # RLlib clears its hanging begin once the transition is complete, so a 0 says nothing.
+        is_cleared = side < 0 and lane.view.inferred and lane.life.crossing in lane.life.steps
+        is_known = not is_cleared or np.any(reward)
+        values = f"{short}, reward {brief(reward)}" if is_known else short
         hover = [f"{name} waits at the chunk's {edge} edge. Until then:", long]
-        hover.append(f"reward {brief(reward, 60)}")
+        hover.append(f"reward {brief(reward, 60) if is_known else 'not known from this chunk'}")
         for key, value in list(hanging.extra_model_outputs.items())[:6]:
             hover.append(f"{shorten(str(key), 30)} {brief(value, 40)}")
         texts = "hanging", f"{title}:\n{values}", f"{title}: {values}"
