@@ -273,11 +273,12 @@ def test_each_trial_has_its_own_map():
     assert "in trial bare There is no map, since the policy's probabilities were not rec" in shown
 
 
-def test_agents_that_see_the_same_are_each_said_to_fit_their_own(monkeypatch):
-    record = games._record
+def test_an_agent_fits_its_own_observation_though_another_sees_a_little_better(monkeypatch):
+    record, rng = games._record, np.random.default_rng(0)
 
     def show_all(episode, ids, seen, *rest):
-        record(episode, ids, [[np.concatenate(row)] * len(row) for row in seen], *rest)
+        blurred = [[np.append(a[:3], b[:3]), b + rng.normal(size=6) / 5] for a, b in seen]
+        record(episode, ids, blurred, *rest)
 
     def last_column(episodes):
         table = elements(screen(checked(episodes)).sections, "table")[-1]
