@@ -44,6 +44,14 @@ def test_the_frame_follows_the_cursor_and_play_and_moves_nothing(lab):
         expect(pane).to_contain_text("env step 4, as the env drew it")
         assert image.evaluate(STEP_DRAWN) == 4
         assert notebook.page.evaluate("window.places.size") == 1
+
+        for name, is_large in (("Make the frame larger", True), ("Make the frame smaller", False)):
+            view.button(name).click()
+            expect(view.button(name)).to_have_count(0)
+            view.settle()
+            now, timeline = image.bounding_box(), view.plot.bounding_box()
+            assert (now["width"] > 2 * box["width"]) == is_large
+            assert (now["y"] + now["height"] < timeline["y"]) == is_large
         assert not notebook.errors
     finally:
         notebook.close()

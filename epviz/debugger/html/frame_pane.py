@@ -14,8 +14,9 @@ from epviz.report.markup import guarded, tag
 from epviz.wording import shorten
 
 SIDE = 720
-"""The most pixels that are sent, which is enough for the widest pane on a dense screen."""
+"""The most pixels that are sent, which is the width of the enlarged frame."""
 SAMPLES = 8
+_PICTURE = "epviz-of-picture"
 
 
 def frame_pane(session: Session) -> Markup:
@@ -45,9 +46,13 @@ def _pane(session: Session) -> Markup:
             drawn = tag("div", "epviz-blank epviz-bad", str(error))
     kind, shape = session.memo("frame shape", None, lambda: _shape((own or others)[0]))
     screen = tag("div", f"epviz-screen {kind}", drawn, style=shape)
-    return tag(
-        "figure", "epviz-film", screen, tag("figcaption", "epviz-two-lines" * is_compared, caption)
-    )
+    is_large = session.is_frame_large and kind == _PICTURE
+    if kind == _PICTURE:
+        hint = f"Make the frame {'smaller' if is_large else 'larger'}"
+        resize = {"type": "button", "do": ("resize_frame",), "title": hint, "aria_label": hint}
+        screen = tag("button", f"epviz-screen {kind}", drawn, style=shape, **resize)
+    words = tag("figcaption", "epviz-two-lines" * is_compared, caption)
+    return tag("figure", "epviz-film" + " epviz-large" * is_large, screen, words)
 
 
 def _shape(film: Film) -> tuple[str, str]:
@@ -55,7 +60,7 @@ def _shape(film: Film) -> tuple[str, str]:
     frames = film.sample(SAMPLES)
     if not frames[0].is_text:
         ratio = min(max(frames[0].width / max(frames[0].height, 1), 0.75), 3)
-        return "epviz-of-picture", f"--ep-ratio: {ratio:.4f}"
+        return _PICTURE, f"--ep-ratio: {ratio:.4f}"
     rows = columns = 1
     for frame in frames:
         with contextlib.suppress(ValueError):  # It is reported when the cursor gets there.

@@ -101,6 +101,7 @@ class Session:
         self.panels, self.panel = panels, panels[0]
         self.playing, self.search = False, Search()
         self.no_frames: str | None = None  # Why a live env gives none.
+        self.is_frame_large = False
         self.popup: str | None = None  # "agents", "signals" or "help"
         self.notice: str | Exception | None = None
         self.progress: Callable[[str], object] = _ignore

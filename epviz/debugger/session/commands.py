@@ -189,6 +189,10 @@ def show_all_agents(session: Session) -> None:
     dismiss(session)
 
 
+def resize_frame(session: Session) -> None:
+    session.is_frame_large = not session.is_frame_large
+
+
 def toggle_signal(session: Session, name: str) -> None:
     shown = chosen_signals(session.state.lanes, session.extras)
     names = [other for other in shown if other != name] + [name] * (name not in shown)
@@ -256,7 +260,7 @@ _OF_STATE: tuple[Command, ...] = (
 )
 _OF_SESSION: tuple[Command, ...] = (
     *(click, drag, seek, to_finding, play, tick, show_all_agents, find, type_rule),
-    *(toggle_signal, set_discount),
+    *(resize_frame, toggle_signal, set_discount),
 )
 _SHARED: tuple[Command, ...] = (
     *(toggle, dismiss, escape, resize, tab, turn, turn_to, show_run, show_episode),
