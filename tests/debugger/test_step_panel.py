@@ -67,6 +67,7 @@ def test_an_observed_cell():
         (slice(7, 14), "carrier", 8, "(hanging begin), and is no step of this slice"),
         (slice(0, 14), "medic", 2, "waiting for its first observation, which comes at env step 3"),
         (slice(0, 14), "medic", 2, "Reward before its first observation 0.5 paid at 2"),
+        (slice(0, 14), "medic", 3, "Reward before its first observation 0.5 paid at 2"),
         (slice(0, 14), "medic", 10, "medic is terminated here"),
         (slice(0, 14), "medic", 10, "Previous reward for the action of env step 8 -2.0 paid at 10"),
         (slice(0, 14), "scout", 14, "scout is truncated here"),

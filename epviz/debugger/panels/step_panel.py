@@ -177,6 +177,9 @@ def _outcome(
     if before in life.held and life.env_t(agent_t) == env_t and life.payments_for(before):
         yield heading("Previous reward", f"for the action of env step {life.env_t(before):,}")
         yield _reward(life, before, env_t, pages)
+    if agent_t == 0 and life.env_t(0) == env_t and life.payments_for(None).amounts.any():
+        yield heading("Reward before its first observation")
+        yield _reward(life, None, env_t, pages)
     if life.chunk.inferred:
         yield markup.aside("RLlib keeps only sums, so when each was paid is inferred.")
     if acted and life.outputs:
