@@ -132,15 +132,17 @@ def test_of_many_agents_some_are_picked_and_the_rest_left_to_the_policy():
     env = Crowd(spaces.Discrete(3, start=-1), agents=50)
     d = epviz.debug(env, lambda _: 0, action_names={-1: "<left>", 0: "stay", 1: "right"})
     assert len(actions(d)) == 12 and "<left>" not in controls(d)
+    assert "Pick actions, then press Step. The policy chooses for the rest." in said(d)
+    assert said(d).count("policy's choice") == 1 and "masked" not in said(d)
     click(d, "next ›")
     click(d, "<left>")
-    assert d.env_t == 0 and "1 action picked" in said(d)
+    assert d.env_t == 0 and "1 action picked. Press Step to play." in said(d)
     click(d, "Step")
     assert {agent: a for agent, a in env.got[0].items() if a} == {"a7": -1}
     do(d, "toggle_played", "'a30'")
     do(d, "toggle_played", "'a31'")
     do(d, "pick", "'a30'", 1)
-    assert d.env_t == 1
+    assert d.env_t == 1 and "Choosing an action for a31 plays the step." in said(d)
     do(d, "pick", "'a31'", 1)
     assert [agent for agent, a in env.got[1].items() if a] == ["a30", "a31"]
 
@@ -215,6 +217,7 @@ def test_breakpoints_are_added_hit_and_removed(d):
     click(d, "Remove env step 2")
     d.run()
     assert (d.env_t, d.cursor) == (7, ("o", 5))
+    assert d.stopped.words in said(d) and "The episode is over. Rewind" in said(d)
     assert [one.label for one in d.breakpoints] == ["reward < 0"]
 
 
@@ -363,18 +366,26 @@ def test_after_a_rewind_the_old_line_is_beneath_and_diff_has_where_they_part(d):
         assert d._state.lanes.stop == stop
 
 
+def test_diff_names_the_actions():
+    d = epviz.debug(TicTacToe(), first_free, action_names={0: "<corner>"})
+    d.step()
+    d.rewind(0)
+    d.step({"x": 4})
+    assert Page(d, "Diff").rows()[1] == ["0", "x", "actions", "4", "0 (<corner>)"]
+
+
 def test_a_refused_rewind_says_where_the_env_differs():
     class Forgetful(Crowd):
         def reset(self, *, seed=None, options=None):
             self.t = len(self.got)
             return {"a0": 0}, {}
 
-    d = epviz.debug(Forgetful(spaces.Discrete(2)))
-    d.run(3)
+    d = epviz.debug(Forgetful(spaces.Discrete(2)), break_when=3)
+    d.run()
     with pytest.raises(ValueError, match="first differs at env step 1"):
         d.rewind(2)
     assert "first differs at env step 1" in said(d) and len(d.chunks[0]) == 3
-    assert actions(d) == [] and "is over" not in said(d)
+    assert actions(d) == [] and "is over" not in said(d) and "The env cannot go on" in said(d)
 
 
 def test_the_page_is_told_what_a_slow_step_or_rewind_is_doing(monkeypatch):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,10 @@ from epviz.debugger.session.action_fields import blanks_of
 from epviz.debugger.session.live_commands import why_no_rewind
 from epviz.debugger.session.live_session import LiveSession
 from epviz.drawing.briefs import scalar
-from epviz.drawing.labels import agent_names
+from epviz.drawing.labels import agent_names, text_width
 from epviz.envs.masks import forbids
 from epviz.live.breakpoints import breakpoints_of
-from epviz.live.game import Turn
+from epviz.live.game import Game, Turn
 from epviz.report import markup
 from epviz.report.markup import bold, button, join, link, muted, tag
 from epviz.wording import count, shorten
@@ -85,9 +85,12 @@ def status_of(session: LiveSession) -> tuple[str, str]:
     if acting := list(session.turns):
         who = ", ".join(map(_name, acting)) if len(acting) < 3 else count(len(acting), "agent")
         parts.append(f"{who} to act")
-    end = "The episode is over." if game.episode.is_done else "The env cannot go on from here."
-    why = "Paused." if game.can_step else end
+    why = "Paused." if game.can_step else _end_in_words(game)
     return " · ".join(parts), why if game.halt is None else game.halt.words
+
+
+def _end_in_words(game: Game) -> str:
+    return "The episode is over." if game.episode.is_done else "The env cannot go on from here."
 
 
 def _status(session: LiveSession) -> Markup:
@@ -163,23 +166,40 @@ def _actions(session: LiveSession) -> Iterator[Markup]:
     acting = sorted(session.turns, key=lambda agent: agent not in session.played)
     names, pages = agent_names(acting), session.pages
     shown, paging = pages.window("acting", len(acting), AGENTS_AT_ONCE, "agents")
-    for agent in acting[shown.start : shown.stop]:
+    labels = {agent: shorten(names[agent], 22) for agent in acting[shown.start : shown.stop]}
+    widest = max((text_width(label, 14) for label in labels.values()), default=0)
+    aligned = len(labels) > 1 and f"min-width: {widest + 4:.0f}px"
+    for agent, label in labels.items():
         turn = session.turns[agent]
         ways = _options if isinstance(turn.space, spaces.Discrete) else _fields
         is_picked = agent in session.chosen or agent in session.drafts
         yield _line(
-            tag("b", "epviz-live-label", shorten(names[agent], 22)),
+            tag("b", "epviz-live-label", label, style=aligned),
             ways(session, agent, turn),
             link("back to the policy's", "unpick", repr(agent)) * is_picked,
             _taking_over(session, agent),
             data_key="actions",
         )
     if not acting:
-        words = "Nobody acts now. Rewind to an earlier step, or go on to the next episode."
+        game = session.game
+        # A breakpoint's words take the place of the end's in the status line.
+        why = _end_in_words(game) if game.halt and not game.can_step else "Nobody acts now."
+        words = f"{why} Rewind to an earlier step, or go on to the next episode."
         yield _line(muted(words), data_key="actions")
-    if paging:
-        picked = count(len(session.chosen.keys() | session.drafts.keys()), "action")
-        yield _line(paging, muted(f"{picked} picked"), data_key="paging")
+    if len(acting) > 1:
+        legend = _legend(session.turns[agent] for agent in labels)
+        yield _line(paging, muted(_how_to_play(session)), legend, data_key="paging")
+
+
+def _how_to_play(session: LiveSession) -> str:
+    """Where several agents act, a click may only pick an action."""
+    picked = session.chosen.keys() | session.drafts.keys()
+    if ready := [agent for agent in session.turns if session.plays_at_once(agent)]:
+        how = f"Choosing an action for {_name(ready[0])} plays the step."
+    else:
+        how = "Press Step to play." if picked else "Pick actions, then press Step."
+    rest = " The policy chooses for the rest." * (len(picked) < len(session.turns))
+    return f"{count(len(picked), 'action')} picked. " * bool(picked) + how + rest
 
 
 def _taking_over(session: LiveSession, agent: Hashable) -> Markup:
@@ -220,10 +240,17 @@ def _options(session: LiveSession, agent: Hashable, turn: Turn) -> Iterator[Mark
         yield paging
     elif own is not None and not start <= own < start + size:
         yield markup.bad(f"the policy's choice, {own:g}, is outside the space")
-    else:
-        keys = [(tag("span", "epviz-own", "policy's choice"), own is not None)]
-        keys.append((tag("span", "epviz-barred", "masked"), bool(masked.any())))
-        yield tag("span", "epviz-live-legend", (key for key, is_used in keys if is_used))
+    elif len(session.turns) == 1:
+        yield _legend([turn])
+
+
+def _legend(turns: Iterable[Turn]) -> Markup:
+    """What the marks on these agents' buttons mean."""
+    turns = [turn for turn in turns if isinstance(turn.space, spaces.Discrete)]
+    has_own = any(turn.choice is not None for turn in turns)
+    has_masked = any(turn.mask is not None and not turn.mask.all() for turn in turns)
+    own, masked = tag("span", "epviz-own", "policy's choice"), tag("span", "epviz-barred", "masked")
+    return tag("span", "epviz-live-legend", own * has_own, masked * has_masked)
 
 
 def _fields(session: LiveSession, agent: Hashable, turn: Turn) -> Markup:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Hashable
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -53,13 +55,24 @@ def render(session: Session) -> Markup:
         env_t, agent, leaf, *sides = differences[index]
         name = "" if leaf.startswith("episode/") else state.lanes.names.get(agent, str(agent))
         title = f"{leaf}{name and f' of {name}'} at env step {env_t:,}"
-        row = [f"{env_t:,}", name, *_contrast(cells, title, leaf, state.lanes.sides, *sides)]
+        where, *values = _contrast(cells, title, leaf, state.lanes.sides, *sides)
+        if leaf == "actions":
+            values = list(map(partial(_with_name, session, agent), values, sides))
+        row = [f"{env_t:,}", name, where, *values]
         rows.append(markup.row(row, "go", index, kind="epviz-here" * ((agent, env_t) == here)))
     text = count(len(differences), "difference")
     text += " or more" if len(differences) == MAX_DIFFERENCES else ""
     text += f", the first at env step {differences[0].env_t:,}"
     table = markup.table(["env step", "agent", "leaf", *state.lanes.sides], rows)
     return table + page.footer(text) + cells.opened
+
+
+def _with_name(session: Session, agent: Hashable, value: Markup, action: Any) -> Markup:
+    lanes = session.state.lanes.of(agent)
+    if action is ABSENT or not lanes:
+        return value
+    name = session.extras.action_names.name(lanes[0].life, action)
+    return value + markup.muted(f" ({name})") * bool(name)
 
 
 def _contrast(
