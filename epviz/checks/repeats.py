@@ -42,7 +42,8 @@ _SEED_ANY_ONCE = (
 )
 _SEED_ANY_APART = (
     "Give each env a seed of its own, such as `seed + index`, and have it draw from "
-    "`self.np_random` after `super().reset(seed=seed)`."
+    "`self.np_random` after `super().reset(seed=seed)`. Check too that neither the env nor a "
+    "wrapper passes a fixed seed to `reset`."
 )
 
 

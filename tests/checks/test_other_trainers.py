@@ -80,7 +80,7 @@ def test_envs_that_share_a_seed():
     one = played("CartPole", SAME, 1, 500)
     (finding,) = epviz.check(rollout({name: one[name].repeat(3, 1) for name in COLUMNS}, SAME))
     assert finding.code == "repeated-episodes" and "The run has 3 envs" in finding.message
-    assert "`seed + index`" in finding.fix
+    assert "`seed + index`" in finding.fix and "a fixed seed" in finding.fix
 
 
 def test_a_buffer_may_hold_the_policys_draws_before_clipping():
