@@ -198,7 +198,9 @@ def episodes_of(source: Any) -> Episodes:
         run = readable(partial(RunMap, repeats=True), source)
         announce(run.notes, stacklevel=3)
         return Episodes(run, shorten(", ".join(map(os.fspath, paths)), 300))
-    return Episodes(_Gathered(source), "episodes in memory")
+    parts = source if isinstance(source, list | tuple) else ()
+    names = [os.fspath(path) for path in parts if isinstance(path, str | os.PathLike)]
+    return Episodes(_Gathered(source), shorten(" and ".join([*names, "episodes in memory"]), 300))
 
 
 def chunks_of(source: Any, episode: int | str = 0) -> list[Any]:

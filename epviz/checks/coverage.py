@@ -43,14 +43,17 @@ _OTHER = "another trainer's"
 _START_UNSEEN = "The start of {} was not seen, so some steps may be missing."
 _FINAL_UNSEEN = "The final observation of {} is not stored, so the one before it stands in."
 _ENDING_UNKNOWN = "The source does not say whether {} terminated or ran out of time."
-_PART_STORED = "Only some steps of {} are in the buffer."
+_PART_STORED = "For {}, the buffer holds only some of the steps."
 _UNMATCHED = "Some stored steps of {} were not found in the capture, so they were not compared."
 _AMBIGUOUS = "Some stored steps of {} fit the capture in several places, and were not compared."
 _RESCALED = {
-    name: f"The buffer has other {name} than the env gave in {{}}, as after normalising, so those "
-    "were not compared."
-    for name in ("observations", "rewards")
+    frozenset(names): f"In {{}}, the buffer's {' and '.join(names)} differ from the env's as if "
+    "they were normalised, so they were not compared."
+    for names in (["observations"], ["rewards"], ["observations", "rewards"])
 }
+_RECODED = (
+    "In {}, the buffer's actions have another form than the env's, so they were not compared."
+)
 _OF_OTHERS = (
     _START_UNSEEN,
     _FINAL_UNSEEN,
@@ -59,6 +62,7 @@ _OF_OTHERS = (
     _UNMATCHED,
     _AMBIGUOUS,
     *_RESCALED.values(),
+    _RECODED,
 )
 
 
@@ -258,10 +262,14 @@ def _of_other_trainer(
         _PART_STORED: stored and _lacks_some(truth, merged([(c.start, c.stop) for c in stored])),
         _UNMATCHED: pairing and pairing.unmatched and not pairing.is_ambiguous,
         _AMBIGUOUS: pairing and pairing.unmatched and pairing.is_ambiguous,
+        _RECODED: pairing and "actions" in pairing.not_compared,
         _THINNED: settings.every > 1,
         _ROTATED: settings.rotated,
     }
-    facts |= {text: pairing and name in pairing.not_compared for name, text in _RESCALED.items()}
+    facts |= {
+        text: pairing and names == set(pairing.not_compared) - {"actions"}
+        for names, text in _RESCALED.items()
+    }
     return Coverage(1, Counter(compress(facts, facts.values())))
 
 

@@ -17,7 +17,7 @@ from epviz.drawing.lanes import Flag, Lanes
 from epviz.drawing.layout import View, lay_out
 from epviz.drawing.traces import as_json
 from epviz.report.frame_html import Strips
-from epviz.report.markup import aside, bold, join, muted, paragraph, tag
+from epviz.report.markup import aside, bold, join, muted, paragraph, prose, tag
 from epviz.wording import count
 
 WIDTH = 1100
@@ -113,6 +113,6 @@ def _finding(finding: Finding, frames: Markup) -> Markup:
         f"finding {finding.severity}",
         paragraph(bold(f"{finding.severity} {finding.code}"), " ", muted(where)),
         paragraph(finding.message),
-        paragraph(bold("Fix:"), " ", finding.fix),
+        paragraph(bold("Fix:"), " ", prose(finding.fix)),
         frames,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
@@ -63,6 +64,12 @@ right_group = partial(tag, "div", "epviz-group epviz-right")
 
 def aside(text: str) -> Markup:
     return paragraph(muted(text))
+
+
+def prose(text: str) -> Markup:
+    """A message, with what it has between backticks set as code."""
+    parts = re.split(r"`([^`\n]+)`", text)
+    return join(code(part) if at % 2 else part for at, part in enumerate(parts))
 
 
 def heading(title: str, detail: str = "") -> Markup:

@@ -113,7 +113,7 @@ def _group_row(
     example = muted(f"In {short_id(group.examples[0][0])}, for one: ") * (group.episodes > 1)
     example = muted("Across the run: ") if group.is_run_wide else example
     is_open = not live or first.severity == "error"
-    fix = markup.fold(f"fix {key}", "Fix", first.fix, opened=is_open)
+    fix = markup.fold(f"fix {key}", "Fix", markup.prose(first.fix), opened=is_open)
     return join(
         tag("tr", "epviz-headline", what, (tag("td", "epviz-figure", cell) for cell in cells)),
         tag("tr", "", tag("td", "", markup.paragraph(example, first.message), fix, colspan=5)),

@@ -80,7 +80,34 @@ def test_a_healthy_run_matches_whole_with_no_finding(tmp_path, kind, name, outsi
             began = record.truth[0].custom_data["epviz_capture"]["first_step"]
             held = [t for c in record.handed_on for t in range(c.env_t_started, c.env_t)]
             assert held == [t for t in range(record.truth[0].env_t) if began + t >= 48]
-        assert epviz.check([tmp_path, source]) == epviz.check(source) == []
+        both = epviz.check([tmp_path, source])
+        assert both == epviz.check(source) == []
+        said = [limit for limit in both.limits if "not compared" in limit]
+        assert len(said) == bool(not_compared)
+        assert all(" and ".join(not_compared) in limit for limit in said)
+
+
+def test_actions_that_cannot_be_compared_are_said_to_be_so(tmp_path):
+    pendulum, forces = gym.make("Pendulum-v1", max_episode_steps=20), np.eye(2, dtype="f4")
+    motors = gym.wrappers.TransformAction(pendulum, np.diff, spaces.Box(0, 1, (2,)))
+    env = epviz.capture(motors, tmp_path)
+    pushes = gym.wrappers.TransformAction(env, forces.__getitem__, spaces.Discrete(2))
+    model = PPO("MlpPolicy", pushes, n_steps=64, n_epochs=1, seed=0).learn(64)
+    env.close()
+    found = epviz.check([tmp_path, model])
+    assert found == []
+    assert "the buffer's actions have another form than the env's" in found.limits[-1]
+
+
+def test_a_report_names_the_capture_and_sets_a_fixs_code_as_code(tmp_path):
+    options = {"replay_buffer_kwargs": {"handle_timeout_termination": False}, "buffer_size": 400}
+    model = trained(tmp_path / "run", SAC, "pendulum", **options)
+    d = epviz.show([tmp_path / "run", model])
+    d.episode = 0
+    report = d.export(tmp_path / "report.html").read_text()
+    assert f"Source: {tmp_path / 'run'} and episodes in memory." in report
+    for page in report, Page(d, "Findings").html:
+        assert "Store <code>terminated</code> and <code>truncated</code> apart" in page
 
 
 @pytest.fixture(scope="module")

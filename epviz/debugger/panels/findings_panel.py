@@ -38,7 +38,7 @@ def finding_list(session: Session) -> Markup:
             markup.muted(f"{'' if name is None else shorten(name, 40)} at env step"),
             links,
         )
-        text = paragraph(finding.message), paragraph(bold("Fix:"), " ", finding.fix)
+        text = paragraph(finding.message), paragraph(bold("Fix:"), " ", markup.prose(finding.fix))
         items.append(tag("div", "epviz-finding", head, rest, text, do=("go", index, finding.env_t)))
     return join(items)
 
