@@ -110,7 +110,8 @@ class Survey:
     def _check(self) -> None:
         episodes, versions = self._episodes, self._versions
         lacking, total = self._tally.lacking(episodes.ids, versions), len(episodes)
-        told = summed = time.monotonic()
+        # Both turns are in CPU time, or on a busy machine summing up would crowd out checking.
+        told, summed = time.monotonic(), time.thread_time()
         found = zip(lacking, outcomes(episodes.only(lacking), self._examiner), strict=True)
         for done, (at, outcome) in enumerate(found, total - len(lacking) + 1):
             self._tally.add(outcome, versions[at])
@@ -119,9 +120,9 @@ class Survey:
             if self._stopped.is_set():
                 return
             if time.monotonic() - told > TELL_SECONDS and done < total:
-                if time.monotonic() - summed > self._rest:
+                if time.thread_time() - summed > self._rest:
                     self._sum_up()
-                    summed = time.monotonic()
+                    summed = time.thread_time()
                 self._listener.tell()
                 told = time.monotonic()
         self.progress = total, total
