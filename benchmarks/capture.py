@@ -24,6 +24,7 @@ import time
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -163,12 +164,14 @@ LEARNERS: dict[str, tuple[Any, int, int]] = {
 }
 
 
-def learner_of(name: str) -> tuple[float, float]:
-    """Milliseconds of an update with no capture, and the share that the capture's own work adds.
+def learner_of(name: str) -> tuple[float, float, float]:
+    """Milliseconds of an update with no capture, the share that it adds, and its forward pass's.
 
-    All that work is done while the batch is made, so that part is compared. Between whole updates,
-    a machine's noise would drown it.
+    A capture does all its work while the batch is made, so that part is compared. Between whole
+    updates, a machine's noise would drown it.
     """
+    from epviz.rllib.capturing import learners as listening  # The release lacks it.
+
     make, steps, pairs = LEARNERS[name]
     config = make()
     kind = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
@@ -177,10 +180,14 @@ def learner_of(name: str) -> tuple[float, float]:
     options = {"num_epochs": config.num_epochs, "minibatch_size": config.minibatch_size}
     if replays := isinstance(config, DQNConfig):
         (buffer := EpisodeReplayBuffer(steps)).add(chunks)
-    with tempfile.TemporaryDirectory() as folder:
+    before, whole, passes = [0.0, 0.0], [0.0, 0.0], [0.0]
+    forward = partial(_timed, passes, 0, listening.log_probabilities)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(listening, "log_probabilities", forward),
+    ):
         configs = config, epviz.rllib.capture(make(), folder)
         learners = [each.build_learner(spaces=runner.get_spaces()) for each in configs]
-        before, whole = [0.0, 0.0], [0.0, 0.0]
         for side, learner in enumerate(learners):
             learner._create_iterator_if_necessary = partial(
                 _timed, before, side, learner._create_iterator_if_necessary
@@ -194,12 +201,12 @@ def learner_of(name: str) -> tuple[float, float]:
                 np.random.seed(seed)  # noqa: NPY002
                 _timed(whole, side, update, timesteps={"num_env_steps_sampled_lifetime": steps})
             if not seed:  # The warm-up.
-                before[:], whole[:] = [0.0, 0.0], [0.0, 0.0]
+                before[:], whole[:], passes[:] = [0.0, 0.0], [0.0, 0.0], [0.0]
         _timed(before, 1, learners[1]._epviz_recorder.settle, True)
         if not any(Path(folder).rglob("*.epv")):
             raise RuntimeError("The Learner has written nothing.")
     np.testing.assert_equal(*(each.module.get_state() for each in learners))
-    return whole[0] / pairs * 1e3, (before[1] - before[0]) / whole[0]
+    return whole[0] / pairs * 1e3, (before[1] - before[0]) / whole[0], passes[0] / whole[0]
 
 
 def _timed(sums: list[float], side: int, work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -264,8 +271,9 @@ def bytes_row(name: str, theirs: list[float], ours: list[float]) -> str:
 
 
 def learner_row(name: str, _: None, ours: list[float]) -> str:
-    update, added = ours
-    return f"| {name} | {update:,.0f} ms | {added:.1%}{', missed' * (added > LEARNER_BUDGET)} |"
+    update, added, forward = ours
+    missed = ", missed" * (added > LEARNER_BUDGET)
+    return f"| {name} | {update:,.0f} ms | {added:.1%}{missed} | {forward:.1%} |"
 
 
 PARTS: dict[str, tuple[Any, ...]] = {
@@ -277,7 +285,10 @@ PARTS: dict[str, tuple[Any, ...]] = {
         *(BYTES, bytes_of, bytes_row),
         "| Case | Payload, bytes a step | Release | epviz | Budget |",
     ),
-    "learner": (LEARNERS, learner_of, learner_row, "| Case | An update | epviz adds |"),
+    "learner": (
+        *(LEARNERS, learner_of, learner_row),
+        "| Case | An update | epviz adds | Its forward pass |",
+    ),
 }
 
 
