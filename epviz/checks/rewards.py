@@ -210,9 +210,17 @@ def _orphans(episode: Evidence, report: Report, agent: AgentID, account: Account
     from_the_start = episode.own[0].start <= 0 or not lives[0].held.start
     if place := place_of(episode.own[0].episode):
         from_the_start &= place.start_seen
+    unseen = orphaned & early & from_the_start
+    had_no_turn = end is not None and bool((account.env_t[unseen] == end.env_t).all())
     for chosen, when, fix in (
         (
-            orphaned & early & from_the_start,
+            unseen & had_no_turn,
+            "before its first observation, in the step that ended it",
+            "A correct game does this if it can end before an agent's first turn, as poker can. "
+            "Then ignore this finding. Otherwise let the agent act before the game ends.",
+        ),
+        (
+            unseen & (not had_no_turn),
             "before its first observation",
             "Have the env hold the reward back until the agent has acted, or give the agent an "
             "observation earlier.",

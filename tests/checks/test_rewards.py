@@ -159,6 +159,17 @@ def test_an_orphan_and_both_its_fixes(tmp_path):
         assert sum(chunk.get_return() for chunk in sampled(fixed, 3)) == 4
 
 
+@pytest.mark.parametrize(("blind", "says"), [(0, "A correct game"), (1, "hold the reward back")])
+def test_a_game_may_end_before_an_agents_first_turn(blind, says):
+    hand = epviz.MultiAgentEpisode()
+    hand.add_env_reset(observations={"a": 0})
+    hand.add_env_step({"a": 1}, {"a": 0}, {"a": 0, "b": blind})
+    hand.add_env_step({"a": 2, "b": 0}, {"a": 0}, {"a": -2, "b": 2}, terminateds={"__all__": True})
+    (finding,) = found(hand)
+    assert (finding.code, finding.severity, finding.agent_id) == ("orphan-reward", "warning", "b")
+    assert f"paid +{2 + blind} before its first" in finding.message and says in finding.fix
+
+
 def test_a_reward_for_an_agent_that_never_acts_and_its_fix():
     def game(**acts):
         episode = epviz.MultiAgentEpisode()
