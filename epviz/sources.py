@@ -7,6 +7,7 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from epviz.io.catalog import (
     stored_with,
 )
 from epviz.io.errors import LoadError
+from epviz.io.formats.capture.folders import capture_of
 from epviz.io.formats.capture.placing import placed
 from epviz.io.formats.datasets import minari_folders
 from epviz.io.loader import index_of, readable
@@ -112,6 +114,17 @@ class Episodes(Sequence[list[MultiAgentEpisode]]):
         """Whether writing to a path would replace one of the run's own files."""
         return path.exists() and str(path.resolve()) in map(os.path.realpath, self._run.paths())
 
+    @cached_property
+    def trial_names(self) -> Mapping[str | None, str]:
+        """Several captures are several runs. Each folder's name stands in for a trial's id."""
+        found = {capture_of(path) for path in self._run.paths()}
+        folders = [Path(folder) for folder in found if folder and Path(folder).is_dir()]
+        if len(folders) < 2:
+            return {}
+        levels = zip(*(folder.parent.parts for folder in folders), strict=False)
+        shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+        return {str(folder): Path(*folder.parts[shared:]).as_posix() for folder in folders}
+
     def why_empty(self) -> str:
         """What a capture says about having no episode, to follow a sentence."""
         return "".join(f" {stop}" for stop in self.stops[:3])
@@ -159,6 +172,11 @@ def sides(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
     chunks = [entry for entry in entries if not entry.is_fed]
     own, rllibs = ([e for e in chunks if e.handed_on is side] for side in (False, True))
     return (own, rllibs) if own else (rllibs, [])
+
+
+def capture_in(entries: list[Entry]) -> str | None:
+    """The folder of the capture that an episode is read from."""
+    return next(map(capture_of, entries[0].files), None)
 
 
 def record_of(entries: list[Entry]) -> EpisodeRecord:

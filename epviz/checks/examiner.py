@@ -17,7 +17,7 @@ from epviz.engine.chunks import Chunks
 from epviz.io.catalog import Entry
 from epviz.io.errors import LoadError, bare
 from epviz.io.formats.capture.folders import is_rotation
-from epviz.sources import record_of
+from epviz.sources import capture_in, record_of
 
 
 @dataclass(frozen=True)
@@ -75,4 +75,5 @@ class Examiner:
             stamp=stamp_of(own),
             digest=digest_of(own, FedSteps(record)) if self.digests else None,
             notes=notes_on(record),
+            capture=capture_in(entries),
         )

@@ -74,6 +74,9 @@ def outcomes(
     with cache, Progress(0, total, progress, f"Checking {count(total, 'episode')}") as bar:
         for done, outcome in enumerate(found, 1):
             bar.reach(done)
+            # It depends on what else is in the source, so it cannot be cached with the episode.
+            if outcome.stamp.trial is None and (name := episodes.trial_names.get(outcome.capture)):
+                outcome = outcome._replace(stamp=outcome.stamp._replace(trial=name))
             yield outcome
 
 

@@ -41,6 +41,7 @@ class Outcome(NamedTuple):
     stamp: Stamp = Stamp()
     digest: Digest | None = None
     notes: tuple[Any, ...] = ()  # For the checks of a whole run.
+    capture: str | None = None  # The folder of the capture that has the episode.
 
     @property
     def errors(self) -> int:

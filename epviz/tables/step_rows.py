@@ -71,7 +71,8 @@ class StepRows:
         self._wanted = () if isinstance(observations, bool) else observations
         self.leaves: dict[str, None] = {}
 
-    def __call__(self, record: EpisodeRecord) -> Cells:
+    def __call__(self, record: EpisodeRecord, trial: str | None) -> Cells:
+        """`trial` is for an episode that has none."""
         chunks, fed = record.own, FedSteps(record)
         views = [view for _, view in distinct(list(map(ChunkView, chunks)))]
         lives = lives_by_agent(views).values()
@@ -83,7 +84,7 @@ class StepRows:
         stamp = stamp_of(chunks)
         same = {
             "episode_id": str(chunks[0].id_),
-            "trial": stamp.trial,
+            "trial": stamp.trial or trial,
             "iteration": stamp.iteration,
         }
         ordered = {name: [values[at] for at in order] for name, values in cells.items()}

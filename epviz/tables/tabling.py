@@ -11,7 +11,7 @@ from epviz.checks.scan import outcomes
 from epviz.io.errors import LoadError
 from epviz.io.formats.capture.folders import is_rotation
 from epviz.io.progress import Progress
-from epviz.sources import Episodes, episodes_of
+from epviz.sources import Episodes, capture_in, episodes_of
 from epviz.tables.frames import MAX_EXTRA, Cells, Schema, cells_of, joined, size_of
 from epviz.tables.outcome_rows import (
     AGENT_COLUMNS,
@@ -132,7 +132,8 @@ class TableRows:
         with Progress(0, total, progress, f"Reading {count(total, 'episode')}") as bar:
             for at in range(total):
                 try:
-                    yield self._steps(episodes.record(at, rllib_chunks=False))
+                    trial = episodes.trial_names.get(capture_in(episodes.entries(at)))
+                    yield self._steps(episodes.record(at, rllib_chunks=False), trial)
                 except LoadError as error:
                     self.problems.append(error)
                 bar.reach(at + 1)

@@ -21,6 +21,7 @@ from epviz.envs.driver import describe
 from epviz.envs.rendering import Camera
 from epviz.io.formats.capture import Mishap, writer
 from epviz.io.formats.capture.copies import Copier
+from epviz.io.formats.capture.folders import writer_name
 from epviz.io.formats.capture.interrupts import Interrupts
 from epviz.io.formats.capture.quotas import Limits
 from epviz.io.formats.capture.unwritten import StepLog, in_words
@@ -74,7 +75,7 @@ class Scribe(ABC):
 
     def _start(self) -> None:
         limits, self._token = self.limits, os.urandom(4).hex()  # No seeded generator is drawn from.
-        name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-env-000-{self._token}"
+        name = writer_name("env", 0, self._token)
         run = (lambda: self._token) if limits.when_full == "rotate" else None
         self._sink = writer.Sink(Path(limits.folder, name), limits.max_bytes, self._settings, run)
         self._copier = Copier(self._sink.unstorable)

@@ -174,3 +174,24 @@ def test_a_table_counts_the_stops_of_a_capture_that_it_does_not_spell_out(tmp_pa
     stops = [f for f in epviz.check(tmp_path) if f.code == "capture-stopped"]
     assert len(stops) == 5
     assert str(caught[-1].message) == "The capture stopped 2 more times. `check` lists all."
+
+
+@pytest.mark.parametrize("opened", [str, epviz.load])
+def test_captures_in_several_folders_are_trials_of_their_own(tmp_path, opened):
+    """Pooled with the healthy run, the blind one's observations would not be constant."""
+
+    def capture(name, change):
+        env = gymnasium.make("CartPole-v1")
+        env = gymnasium.wrappers.TransformObservation(env, change, env.observation_space)
+        env = epviz.capture(env, tmp_path / name)
+        epviz.record(env, episodes=30, seed=0)
+        env.close()
+
+    capture("blind", np.zeros_like)
+    assert epviz.table(opened(tmp_path))["trial"].isna().all()
+    capture("healthy", np.copy)
+    (finding,) = epviz.check(opened(tmp_path))
+    assert finding.code == "constant-observation"
+    assert finding.message.startswith("In trial blind: ")
+    for per in PER:
+        assert set(epviz.table(opened(tmp_path), per)["trial"]) == {"blind", "healthy"}

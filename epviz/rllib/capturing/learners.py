@@ -10,7 +10,6 @@ import contextlib
 import math
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from epviz.io.formats.capture import writer
+from epviz.io.formats.capture.folders import writer_name
 from epviz.io.formats.capture.interrupts import Interrupts
 from epviz.io.formats.capture.learner_rows import AgentRows, write_rows
 from epviz.io.formats.capture.settings import LEARNER, ROWS
@@ -54,8 +54,7 @@ class LearnerRecorder:
 
     def __init__(self, learner: Any, options: Capture) -> None:
         self._learner, self._token = learner, os.urandom(4).hex()
-        started = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-        name = f"{started}-{LEARNER}-{getattr(learner, '_learner_index', 0):03}-{self._token}"
+        name = writer_name(LEARNER, getattr(learner, "_learner_index", 0), self._token)
         run = self._run if options.when_full == "rotate" else None
         self._sink = writer.Sink(Path(options.folder, name), options.max_bytes, dict, run)
         self._counts = _Counted(self._sink)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from epviz.envs.rendering import Camera
 from epviz.io.formats.capture import ByAgent, Mishap, writer
+from epviz.io.formats.capture.folders import writer_name
 from epviz.io.formats.capture.interrupts import Interrupts
 from epviz.rllib.capturing.env_shares import MultiAgentSteps, SingleAgentSteps
 from epviz.rllib.capturing.logs import EpisodeLog
@@ -41,8 +42,7 @@ class Recorder:
         self._runner, self._options = runner, options
         self._token = os.urandom(4).hex()  # The seeded generators must not be drawn from.
         role = "evaluation" if runner.config.in_evaluation else "runner"
-        started = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-        name = f"{started}-{role}-{runner.worker_index or 0:03}-{self._token}"
+        name = writer_name(role, runner.worker_index or 0, self._token)
         run = self._run if options.when_full == "rotate" else None
         folder = Path(options.folder, name)
         self._sink = writer.Sink(folder, options.max_bytes, self._settings, run)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from pathlib import Path
 
 from epviz.io.errors import LoadError
@@ -12,7 +13,8 @@ ROTATED_AWAY = "the capture has rotated it away, to stay within max_bytes."
 """The cause of the LoadError for a file that was dropped after it had been listed."""
 
 _FILE = re.compile(r"(\d{8})\.epv")
-_ROTATING = re.compile(r"\d{8}-\d{6}-[a-z]+-\d{3,}-[0-9a-f]{8}-rotating-([0-9a-f]{8})")
+_WRITER = re.compile(r"\d{8}-\d{6}-[a-z]+-\d{3,}-[0-9a-f]{8}")
+_ROTATING = re.compile(rf"{_WRITER.pattern}-rotating-([0-9a-f]{{8}})")
 
 
 def file_name(number: int) -> str:
@@ -22,6 +24,17 @@ def file_name(number: int) -> str:
 def file_number(name: str) -> int | None:
     """None for a name that no capture gives to a file of records."""
     return int(found[1]) if (found := _FILE.fullmatch(name)) else None
+
+
+def writer_name(role: str, index: int, token: str) -> str:
+    """The name of the folder of a runner, a Learner or a wrapper that starts to write now."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{role}-{index:03}-{token}"
+
+
+def capture_of(file: str) -> str | None:
+    """The folder that was given to `capture`, if that wrote the file. It makes no slow Path."""
+    capture, writer = os.path.split(os.path.dirname(file))  # noqa: PTH120
+    return os.path.abspath(capture) if _WRITER.match(writer) else None  # noqa: PTH100
 
 
 def rotating_name(folder: str, run: str) -> str:
