@@ -21,7 +21,6 @@ from epviz.io.catalog import (
     FileNote,
     Loaded,
     Stop,
-    announce,
     entries_in,
     notes_in,
     stops_in,
@@ -214,7 +213,6 @@ def episodes_of(source: Any) -> Episodes:
     if is_path(source):
         paths = source if isinstance(source, list | tuple) else [source]
         run = readable(partial(RunMap, repeats=True), source)
-        announce(run.notes, stacklevel=3)
         return Episodes(run, shorten(", ".join(map(os.fspath, paths)), 300))
     parts = source if isinstance(source, list | tuple) else ()
     names = [os.fspath(path) for path in parts if isinstance(path, str | os.PathLike)]

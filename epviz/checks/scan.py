@@ -16,7 +16,7 @@ from epviz.checks.rules import rules_of
 from epviz.checks.suite import check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
 from epviz.io.cache import Label
-from epviz.io.catalog import Entry, announce
+from epviz.io.catalog import Entry
 from epviz.io.index import StoredRead
 from epviz.io.progress import Progress
 from epviz.io.run_map import RunMap
@@ -43,7 +43,6 @@ def scan(
     examiner = Examiner(views, rules=rules_of(rules))
     summary = RunSummary(codes_in(ignore, examiner.rules))
     run = RunMap(list(paths), progress, workers)
-    announce(run.notes, stacklevel=2)
     summary.files = run.files_read
     for problem in run.problems:
         summary.add_problem(problem)

@@ -17,7 +17,7 @@ from typing import IO, NamedTuple
 
 from epviz.io import archives, limits
 from epviz.io.disk import FileStamp, stamp_at
-from epviz.io.errors import LoadError, OtherContent, bare, reporting
+from epviz.io.errors import LoadError, bare, reporting
 from epviz.io.formats import FORMATS
 from epviz.io.formats.capture.folders import is_rotated_away
 from epviz.io.formats.contract import HEAD_BYTES, Format
@@ -32,14 +32,8 @@ _DIGITS, _SEPARATORS = re.compile(r"(\d{1,99})"), re.compile(r"[/\\:]|^\.?$")
 _UNFINISHED = (".partial", ".part", ".tmp", ".crdownload")
 _SIDECARS = (
     *("__MACOSX", "__pycache__", "_SUCCESS", "_metadata", "_common_metadata"),
-    *("namespace_metadata.json", "_stable_baselines3_version"),
+    "namespace_metadata.json",
 )
-_BY_PRODUCT = re.compile(
-    r"\.(csv|tsv|txt|log|out|err|md|ya?ml|toml|ini|py|sh|html|png|jpe?g|gif|svg|pdf|mp4|webm"
-    r"|safetensors|onnx)\Z|\.tfevents\.",
-    re.IGNORECASE,
-)
-"""Names of what else a run leaves. Under another name, an unknown format may be damaged data."""
 _REPORT = re.compile(
     rb"<!doctype html>.*<title>epviz report</title>"
     rb"|(\xef\xbb\xbf)?episode_id,(agent_id,module_id,)?(trial,iteration|env_t,agent_t),",
@@ -167,11 +161,10 @@ def _noting(name: str, found: _Contents) -> _Contents:
             yield bare(error)
 
 
-def _format_of(name: str, head: bytes, stream: IO[bytes]) -> Format | None:
+def _format_of(head: bytes, stream: IO[bytes]) -> Format | None:
     """The format of a file that starts with `head`, None for an archive, or ValueError."""
-    unknown = OtherContent if _BY_PRODUCT.search(PurePath(name).name) else ValueError
     if not head:
-        raise unknown("it is empty")
+        raise ValueError("it is empty")
     known = next((kind for kind in FORMATS if kind.knows_file(head)), None)
     if head.startswith((archives.GZIP, *archives.ZIP)):
         return known
@@ -181,7 +174,7 @@ def _format_of(name: str, head: bytes, stream: IO[bytes]) -> Format | None:
     if known := next((kind for kind in FORMATS if kind.knows_stream(stream)), known):
         return known
     names = ", ".join(format_names())
-    raise unknown(
+    raise ValueError(
         f"its format is unknown. Expected an {names}, gzip or zip file, got one that starts with "
         f"{head[:16]!r}"
     )
@@ -204,7 +197,7 @@ class _Unpacker(NamedTuple):
             head = stream.read(HEAD_BYTES)
             if _REPORT.match(head):  # Users keep a run's report and tables beside its files.
                 return
-            kind = _format_of(file.name, head, stream)
+            kind = _format_of(head, stream)
         if kind is not None:
             yield kind, file
         elif head.startswith(archives.GZIP):
@@ -262,7 +255,7 @@ class _Unpacker(NamedTuple):
             first = stream.read(1 << 17)
             if _REPORT.match(head := first[:HEAD_BYTES]):
                 return
-            _format_of(file.name, head, io.BytesIO(first))  # No other is worth unpacking.
+            _format_of(head, io.BytesIO(first))  # A file of no known format is not worth unpacking.
             blocks = chain([first], iter(partial(stream.read, 1 << 20), b""))
             path = self.scratch.write(blocks, self.allowance)
         yield from self.contents(file._replace(path=path, depth=file.depth + 1))

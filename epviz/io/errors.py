@@ -35,14 +35,6 @@ class LoadError(ValueError):
         return f"Cannot read {printable(self.path)}: {cause}"
 
 
-class OtherContent(ValueError):
-    """What a format raises for a file that is not damaged, and has no sign of episodes in it."""
-
-
-class OtherFile(LoadError):
-    """The error for such a file, which may hold a model's weights, a log or a config."""
-
-
 class UnreadableWarning(UserWarning):
     """Some of several files cannot be read. The command line lists those itself."""
 
@@ -54,7 +46,7 @@ def brief(text: str) -> str:
 
 def bare(error: LoadError) -> LoadError:
     """A copy to keep. The original's traceback holds on to all that was read of the file."""
-    return type(error)(error.path, error.cause)
+    return LoadError(error.path, error.cause)
 
 
 @contextlib.contextmanager
@@ -69,8 +61,7 @@ def reporting(name: str | os.PathLike[str], explained: bool = True) -> Iterator[
     except LoadError:
         raise
     except (*DAMAGE, OSError, zlib.error, MemoryError, ModuleNotFoundError) as error:
-        kind = OtherFile if isinstance(error, OtherContent) else LoadError
-        raise kind(name, printable(_cause(error, explained)).rstrip(".") + ".") from error
+        raise LoadError(name, printable(_cause(error, explained)).rstrip(".") + ".") from error
 
 
 def _cause(error: BaseException, explained: bool) -> str:
@@ -79,9 +70,7 @@ def _cause(error: BaseException, explained: bool) -> str:
     if isinstance(error, OSError) and not isinstance(error, gzip.BadGzipFile):
         return str(error.strerror or error)
     kind = type(error)
-    if kind in (ModuleNotFoundError, UnsupportedError, OtherContent) or (
-        explained and kind is ValueError
-    ):
+    if kind in (ModuleNotFoundError, UnsupportedError) or (explained and kind is ValueError):
         return str(error)
     return f"it is cut short or damaged ({type(error).__name__}: {str(error)[:200]})"
 
@@ -91,7 +80,7 @@ def located(place: str | None) -> Iterator[None]:
     """Turns whatever damaged data makes a decoder raise into a ValueError that says where."""
     try:
         yield
-    except (ModuleNotFoundError, OtherContent):
+    except ModuleNotFoundError:
         raise
     except Exception as error:
         cause = _decoding_cause(error)

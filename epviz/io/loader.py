@@ -15,14 +15,14 @@ from typing import Any, Protocol, TypeVar
 from epviz.io import discovery, disk
 from epviz.io.archives import Scratch, is_unpacked
 from epviz.io.catalog import Entry, FileNote, Loaded, Stop, announce
-from epviz.io.errors import LoadError, OtherFile, UnreadableWarning, bare, brief, reporting
+from epviz.io.errors import LoadError, UnreadableWarning, bare, brief, reporting
 from epviz.io.file_list import FileList, RunFile, needing_room
 from epviz.io.formats.contract import Format, Fragment, Input
 from epviz.io.formats.datasets import minari_folders
 from epviz.io.index import Index, pickled
 from epviz.io.progress import Progress
 from epviz.io.workers import Job, Workers, in_order
-from epviz.wording import count, printable
+from epviz.wording import printable
 
 HELD_FILES = 8
 """So many files of a run stay readable if they are deleted or saved over meanwhile."""
@@ -36,8 +36,7 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
     It reads `.epv` files, captures, pickles of RLlib's episodes, states and replay buffers, RLlib's
     Parquet and JSON, Minari datasets, and npz and HDF5 files of steps, also inside gzip and zip
     files. Where there are several files, those that cannot be read are listed in the result's
-    `problems`, and one warning says so. Another names what was left out of the others, and the
-    files that were passed over, such as a model's weights.
+    `problems`, and one warning says so. Another names what was left out of the others.
 
     Args:
         path: A file, a folder, a glob, or a list of those. Or a `MinariDataset`.
@@ -61,7 +60,6 @@ def load(path: Paths, *, rllib_chunks: bool = False, progress: bool | None = Non
 
 class _Listing(Protocol):
     problems: list[LoadError]
-    notes: list[FileNote]
     files_read: int
     kept: list[object]
 
@@ -88,8 +86,8 @@ def readable(open_paths: Callable[[list[Any]], R], path: Any) -> R:
         cause = f"none of its files can be read.{_listed(problems)}"
         raise LoadError(name, cause if problems else "it holds no files.")
     if problems:
-        share = f"{len(problems):,} of {len(problems) + index.files_read:,}"
-        text = f"{share} files could not be read. `epviz.load(path).problems` has them all."
+        count = f"{len(problems):,} of {len(problems) + index.files_read:,}"
+        text = f"{count} files could not be read. `epviz.load(path).problems` has them all."
         warnings.warn(text + _listed(problems), UnreadableWarning, stacklevel=3)
     return index
 
@@ -112,32 +110,12 @@ def index_of(
         OSError: There is no room for the index.
     """
     with needing_room():
-        files = FileList(paths := list(paths), repeats)
+        files = FileList(paths, repeats)
         with Progress(files.count, files.size, progress) as bar:
             index = Pass(bar, None).run(files.where())
     index.problems[:0] = files.problems
-    pass_over(index, paths)
     announce(index.notes, stacklevel=4)
     return index
-
-
-def pass_over(run: _Listing, paths: Iterable[str | os.PathLike[str]], most: int = 5) -> None:
-    """Turns the problems of files that only lie beside a run's episodes into one note.
-
-    A file that the user named stays a problem, and so do all if nothing else was read.
-    """
-    named = {str(Path(path).expanduser()) for path in paths}
-    others = {p.path for p in run.problems if isinstance(p, OtherFile) and p.path not in named}
-    if not (others and run.files_read):
-        return
-    run.problems = [p for p in run.problems if not (isinstance(p, OtherFile) and p.path in others)]
-    names = list(map(Path, sorted(others, key=discovery.natural_order)))
-    shared = (top for top in names[0].parents if all(name.is_relative_to(top) for name in names))
-    folder = next(shared, Path())
-    listed = ", ".join(str(name).removeprefix(f"{folder}{os.sep}") for name in names[:most])
-    listed += f" and {len(names) - most:,} more" * bool(names[most:])
-    text = f"Passed over {count(len(names), 'file')} in which no episodes were found: {listed}."
-    run.notes.append(FileNote(str(folder), text))
 
 
 @dataclass
@@ -171,35 +149,27 @@ class Pass:
         self.remarks: dict[int, Remarks] = {}
 
     def run(self, files: Iterable[RunFile]) -> Index:
-        owners: deque[RunFile] = deque()  # Those of the jobs that are under way.
+        numbers: deque[int] = deque()  # Those of the jobs that are under way.
         try:
-            waits = in_order(self._jobs(files, owners), self._workers)
-            for file, members in groupby(waits, lambda _: owners.popleft()):
-                self._add_file(file, members)
+            waits = in_order(self._jobs(files, numbers), self._workers)
+            for number, members in groupby(waits, lambda _: numbers.popleft()):
+                self._add_file(number, members)
             self._index.finish()
         except BaseException:
             self._held.clear()
             raise
         return self._index
 
-    def _add_file(
-        self, file: RunFile, members: Iterable[Callable[[], tuple[str, _Listed]]]
-    ) -> None:
+    def _add_file(self, number: int, members: Iterable[Callable[[], tuple[str, _Listed]]]) -> None:
         index = self._index
         read, problems, stops = index.files_read, len(index.problems), len(index.stops)
         notes = len(index.notes)
         for wait in members:
-            self._add(file.number, *wait())
-        refused = index.problems[problems:]
-        is_other = index.files_read == read and all(isinstance(p, OtherFile) for p in refused)
-        if is_other and refused[1:]:  # A saved model is one file to its owner, and not five.
-            inner = ", ".join(p.path.removeprefix(f"{file.name}/") for p in refused[:10])
-            cause = f"it is an archive, and no episodes were found in its files, such as {inner}."
-            index.problems[problems:] = [OtherFile(file.name, cause)]
+            self._add(number, *wait())
         remarks = Remarks(index.files_read - read, index.problems[problems:], index.stops[stops:])
         remarks.notes = index.notes[notes:]
         if remarks != Remarks():
-            self.remarks[file.number] = remarks
+            self.remarks[number] = remarks
 
     def _add(self, number: int, name: str, listed: _Listed) -> None:
         if isinstance(listed, LoadError):
@@ -212,14 +182,14 @@ class Pass:
             self._index.problems.append(bare(error))
 
     def _jobs(
-        self, files: Iterable[RunFile], owners: deque[RunFile]
+        self, files: Iterable[RunFile], numbers: deque[int]
     ) -> Iterator[Job[tuple[str, _Listed]]]:
         done = 0
         for file in files:
             self.remarks[file.number] = Remarks(0)  # It may turn out to be passed over.
             top = discovery.Found(Path(file.path), file.name, done, file.size)
             for at, found in enumerate(discovery.contents(top, self._scratch)):
-                owners.append(file)
+                numbers.append(file.number)
                 if not at:
                     del self.remarks[file.number]
                 if isinstance(found, LoadError):

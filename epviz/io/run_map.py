@@ -15,12 +15,12 @@ from typing import Any, NoReturn
 from epviz.io import discovery, disk, limits
 from epviz.io.archives import Scratch
 from epviz.io.cache import Label, RunCache
-from epviz.io.catalog import Entry
+from epviz.io.catalog import Entry, announce
 from epviz.io.errors import LoadError
 from epviz.io.file_list import FileList, RunFile, needing_room
 from epviz.io.formats.capture.folders import ROTATED_AWAY, is_rotated_away
 from epviz.io.index import FILE_BITS, Index, as_text
-from epviz.io.loader import HELD_FILES, pass_over
+from epviz.io.loader import HELD_FILES
 from epviz.io.progress import Progress
 from epviz.io.tracer import SHARING, Tracer
 from epviz.io.workers import Workers
@@ -42,7 +42,6 @@ class RunMap:
     """The episodes of some paths, in order of first appearance. An item is the entries of one.
 
     It takes and raises what `index_of` does, and has an index's attributes. Any thread may read.
-    It does not warn of its `notes`, since a run that is followed is mapped again and again.
 
     Entries come from an index of some of the files. That has an episode whole, and as it was when
     the map was made, if both give it the same mark.
@@ -71,8 +70,8 @@ class RunMap:
         self.problems = self._files.problems + [p for each in remarks for p in each.problems]
         self.stops = [stop for each in remarks for stop in each.stops]
         self.notes = [note for each in remarks for note in each.notes]
+        announce(self.notes, stacklevel=5)
         self.files_read = self._files.count + sum(each.files_read - 1 for each in remarks)
-        pass_over(self, paths)
         self.kept: list[Any] = self._tracer.indexes
         self._recent: deque[Index] = deque(maxlen=4)
         self._held: dict[int, disk.HeldFile | None] = {}

@@ -14,7 +14,6 @@ from typing import Any
 
 from epviz.io.cache import Label, RunCache
 from epviz.io.disk import TICK_SECONDS, fingerprint, stamp_at
-from epviz.io.errors import OtherFile
 from epviz.io.file_list import FileList, RunFile
 from epviz.io.index import KEY_MARKS, RUN_WIDE, Index
 from epviz.io.loader import Pass, Remarks
@@ -91,8 +90,7 @@ class Tracer:
 
     def mark(self, file: RunFile, remarks: Remarks | None, is_copy: bool = False) -> int:
         """Of a file that has just been listed, or whose copy has."""
-        problems = remarks.problems if remarks else []
-        causes = [problem.cause for problem in problems if not isinstance(problem, OtherFile)]
+        causes = [problem.cause for problem in remarks.problems] if remarks else []
         stamp = file.stamp if is_copy else stamp_at(file.path).value
         if stamp != file.stamp or file.settled_at > self._settled_by:
             return fingerprint(_label(file), causes, stamp, self._salt)
@@ -109,7 +107,7 @@ class Tracer:
 
     def _take(self, file: RunFile, head: Any, traces: list[Any]) -> None:
         """Takes a file from the cache, if all its pages are there and hold."""
-        mark, context, name, said, keys = head
+        mark, context, name, files_read, stops, notes, keys = head
         if name not in (None, file.name):
             return
         for page in count(1):
@@ -122,8 +120,8 @@ class Tracer:
                 self._forget(f"= {file.number}")
                 return
         self._note(file.number, mark, context, keys)
-        if said is not None:
-            self.remarks[file.number] = said
+        if stops or notes or files_read != 1:
+            self.remarks[file.number] = Remarks(files_read, [], stops, notes)
 
     def _note(self, number: int, mark: int, context: int, keys: list[int]) -> None:
         self._unwritten["known"].append((number, mark, context))
@@ -173,8 +171,8 @@ class Tracer:
             self.remarks[file.number] = remarks
         said = remarks or Remarks()
         # An episode that has no id, like a note, is called after its file as the user named that.
-        name = file.name if RUN_WIDE in keys or said.notes or said.problems else None
-        head = mark, context, name, remarks, keys
+        name = file.name if RUN_WIDE in keys or said.notes else None
+        head = mark, context, name, said.files_read, said.stops, said.notes, keys
         is_kept = self._cache and mark == _mark(label)
         for page, traces in enumerate(_pages(index.traces(file.number))):
             self._add("traces", file.number, traces)

@@ -99,10 +99,10 @@ SLOW_LISTING = """\
 import os, time, epviz
 from epviz.io.loader import Pass
 
-def slowly(self, file, members, add=Pass._add_file):
-    while file.number == 3 and not os.path.exists("go on"):
+def slowly(self, number, members, add=Pass._add_file):
+    while number == 3 and not os.path.exists("go on"):
         time.sleep(0.02)
-    add(self, file, members)
+    add(self, number, members)
 
 Pass._add_file = slowly"""
 

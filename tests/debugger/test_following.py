@@ -106,18 +106,6 @@ def test_it_waits_for_a_folder_that_is_not_there_yet(tmp_path):
     d.close()
 
 
-def test_logs_in_a_followed_folder_are_a_note_and_no_error_or_warning(tmp_path, recwarn):
-    (tmp_path / "monitor.csv").write_text("r,l,t")
-    d = epviz.show(tmp_path, follow=True)
-    until(lambda: "No episodes were found in 1 file" in d._toolbar)
-    assert "epviz-error" not in d._toolbar
-    epviz.save(season(3), tmp_path / "1.epv")
-    until_there_are(d, 3)
-    assert "Passed over 1 file" in d._toolbar and "epviz-error" not in d._toolbar
-    assert not [warning for warning in recwarn if "Passed over" in str(warning.message)]
-    d.close()
-
-
 def test_following_keeps_the_place_and_checks_only_what_is_new(examined, tmp_path):
     examined.go.set()
     epviz.save(season(10), tmp_path / "1.epv")

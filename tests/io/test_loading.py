@@ -10,11 +10,9 @@ import threading
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import epviz
-from epviz.checks.scan import scan
 from epviz.io import limits, progress
 from epviz.io.errors import LoadError
 from epviz.io.formats.pickles import pickled_episodes as pickles
@@ -91,7 +89,7 @@ BAD = {
     "empty": (b"", "it is empty"),
     "notes": (b"hello", "format is unknown"),
     "short": (pickled("x")[:-9], "cut short"),
-    "zeros.epv": (bytes(2000), "format is unknown"),
+    "weights": (pickle.dumps({"w": 1}), "keys \\['w'\\], with no RLlib episode"),
     "half a state": (pickle.dumps({"id_": "x", "observations": [1]}), "number 1 is damaged"),
     "short gzip": (gzip.compress(pickled("x"))[:-9], "cut short"),
     "short zip": (zipped({"x": pickled("x")})[:-30], "cut short"),
@@ -119,65 +117,6 @@ def test_good_files_open_beside_bad_ones(tmp_path, in_zip):
     assert (ids(loaded), len(caught), caught[0].filename) == (["a", "z"], 1, __file__)
     names = sorted([*BAD, "short epv"])
     assert sorted(p.path for p in loaded.problems) == [f"{tmp_path}/run/{n}" for n in names]
-
-
-def npz(**arrays):
-    np.savez(stream := io.BytesIO(), **arrays)
-    return stream.getvalue()
-
-
-WEIGHTS = pickle.dumps({"w": 1})
-MODEL = {"data": b'{"gamma": 1}', "policy.pth": WEIGHTS, "_stable_baselines3_version": b"2"}
-BESIDE = {
-    "config.json": (b'{"lr": 0.1}', "columns are 'lr'"),
-    "evaluations.npz": (npz(results=np.zeros(2)), "layout is unknown"),
-    "log.txt": (b"", "it is empty"),
-    "model.zip": (zipped(MODEL), "no episodes were found in its files, such as data, policy.pth"),
-    "monitor.csv": (b"r,l,t", "format is unknown"),
-    "tb/events.out.tfevents.1.host": (b"\x18\0\0", "format is unknown"),
-    "weights.pkl": (WEIGHTS, "keys \\['w'\\], with no RLlib episode"),
-}
-
-
-@pytest.mark.parametrize("in_zip", [False, True])
-def test_weights_and_logs_beside_episodes_are_passed_over_with_a_note(tmp_path, in_zip):
-    files = {"a": pickled("a"), **{name: data for name, (data, _) in BESIDE.items()}}
-    write(tmp_path, {"run": zipped(files)} if in_zip else {f"run/{n}": files[n] for n in files})
-    note = "run: Passed over [78] files in which no episodes were found: config.json, evaluations"
-    with pytest.warns(UserWarning, match=note) as caught:
-        loaded = load(tmp_path / "run")
-    assert (ids(loaded), loaded.problems, len(caught)) == (["a"], [], 1)
-    for _ in range(2):  # The second comes from the cache.
-        with pytest.warns(UserWarning, match=note):
-            assert scan([tmp_path / "run"]).exit_status == 0
-
-
-@pytest.mark.parametrize("name", BESIDE)
-def test_such_a_file_is_an_error_if_it_is_named_or_alone(tmp_path, name):
-    data, cause = BESIDE[name]
-    write(tmp_path, {name: data})
-    with pytest.raises(LoadError, match=cause):
-        load(tmp_path)
-    assert scan([tmp_path]).exit_status == 2
-    write(tmp_path, {"a": pickled("a")})
-    assert scan([tmp_path / "a", tmp_path / name]).exit_status == 2
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        npz(observations=np.zeros(2)),
-        b'{"actions": 1}',
-        b'{"obs": 0, "actions": 1}\n{"lr": 0.1}',
-        WEIGHTS[:-3],
-        zipped({**MODEL, "short": pickled("x")[:-9]}),
-    ],
-    ids=["npz", "json", "second line", "cut short", "zip"],
-)
-def test_what_may_be_broken_steps_is_never_passed_over(tmp_path, data):
-    write(tmp_path, {"a": pickled("a"), "b.log": data})
-    with pytest.warns(UserWarning):
-        assert len(load(tmp_path).problems) == 1
 
 
 def test_nothing_to_read(tmp_path):

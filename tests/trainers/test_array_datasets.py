@@ -405,10 +405,7 @@ def test_files_of_one_name_stay_apart_and_weights_do_not_stop_a_run(tmp_path):
     (tmp_path / "a/metadata.json").write_text("")
     npz(tmp_path / "a/weights.npz", {"w": SEEN})
     hdf5(tmp_path / "a/model.h5", {"layer/w": SEEN})
-    with (
-        pytest.warns(UserWarning, match="1 of 4 files could not be read"),
-        pytest.warns(UserWarning, match="Passed over 2 files .*: model.h5, weights.npz"),
-    ):
+    with pytest.warns(UserWarning, match="3 of 6 files could not be read"):
         episodes = episodes_of(tmp_path)
     assert (len(episodes), episodes.ids[0]) == (7, "own")
 

@@ -15,7 +15,6 @@ from torchrl.envs import GymWrapper, PettingZooWrapper
 import epviz
 from epviz.checks.coverage import Coverage, coverage_of
 from epviz.sources import chunks_of, episodes_of
-from epviz.testing import assert_clean
 from tests.debugger.support import Page
 from tests.trainers.sb3_runs import ENVS, model_of, vec_env
 
@@ -214,15 +213,6 @@ def test_a_stage_that_some_episodes_have_is_not_called_unseen(ppo):
         f"Seen in part: stored steps, for {stored} of {coverage.episodes} episodes.",
     ]
     assert "stored steps" in epviz.check(list(ppo)).not_seen
-
-
-def test_a_model_saved_in_the_capture_does_not_fail_the_check(tmp_path):
-    model = trained(tmp_path, DQN, "cart", VecNormalize, steps=32, buffer_size=40)
-    model.save(tmp_path / "model.zip")
-    model.save_replay_buffer(tmp_path / "replay.pkl")
-    torch.save(model.policy.state_dict(), tmp_path / "policy.pt")
-    with pytest.warns(UserWarning, match="3 files .*: model.zip, policy.pt, replay.pkl"):
-        assert_clean(tmp_path)
 
 
 def test_the_table_has_the_true_steps_with_the_buffers_numbers(ppo):

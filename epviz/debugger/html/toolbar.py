@@ -14,7 +14,6 @@ from epviz.debugger.html.picker import picker
 from epviz.debugger.session import Session
 from epviz.drawing import overview
 from epviz.drawing.signals import chosen_signals, offered_signals
-from epviz.io.errors import OtherFile
 from epviz.report import markup
 from epviz.report.markup import group, join, muted, right_group, tag
 from epviz.report.run_overview import size_in_words
@@ -228,11 +227,8 @@ def _editing(session: Session) -> Markup:
 def _problems(episodes: Episodes) -> Markup:
     if not (problems := episodes.problems):
         return Markup()
-    files = count(len(problems), "file")
-    kind, title = "epviz-error", f"{files} could not be read"
-    if not episodes and all(isinstance(problem, OtherFile) for problem in problems):
-        kind, title = "epviz-note", f"No episodes were found in {files}"  # A run's logs come first.
-    return tag("div", kind, markup.fold("problems", title, "\n".join(_first(problems))))
+    title = f"{count(len(problems), 'file')} could not be read"
+    return tag("div", "epviz-error", markup.fold("problems", title, "\n".join(_first(problems))))
 
 
 def _file_notes(episodes: Episodes) -> Markup:

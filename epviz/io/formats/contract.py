@@ -67,8 +67,7 @@ class Format(abc.ABC):
         """The chunks in order. Each entry's `read` reads one chunk, and must be picklable.
 
         Both this and `read` raise ValueError for bad data, with a cause that can follow the name
-        of the file. A file that raises here adds nothing to the run. `errors.OtherContent` says
-        that it is sound, and was not meant to hold episodes.
+        of the file. A file that raises here adds nothing to the run.
         """
 
 

@@ -14,7 +14,7 @@ from epviz.engine.chunks import Chunk
 from epviz.io import limits
 from epviz.io.catalog import Entry, FileNote
 from epviz.io.disk import FileVersion
-from epviz.io.errors import LoadError, OtherFile, reporting
+from epviz.io.errors import LoadError, reporting
 from epviz.io.formats.contract import Format, Fragment, Input, Noted
 from epviz.io.formats.datasets import members, minari_folders
 from epviz.io.formats.datasets.conventions import FileLayout, Interpreter, UnclearLayout, is_column
@@ -66,7 +66,7 @@ def _opened(file: FileVersion, is_npz: bool, process: int) -> _OpenLayout:
                 opener = f"h5py.File({file.name!r})"
                 layout = Interpreter(hdf5.members(root), allowance, opener).layout()
     except UnclearLayout as error:
-        raise (LoadError if error.has_steps else OtherFile)(file.name, str(error)) from None
+        raise LoadError(file.name, str(error)) from None
     return _OpenLayout(layout, threading.Lock())
 
 

@@ -282,8 +282,7 @@ class Interpreter:
         raise UnclearLayout(
             f"its layout is unknown or ambiguous: {why}. It holds {keys}.\n"
             "If these are steps, arrange them as [T, envs, ...] and say which is which:\n"
-            f"  import epviz, {', '.join(modules)}\n  data = {self._opener}\n  {self._call()}",
-            has_steps=any(role in self._names for role in ("observations", "actions", "rewards")),
+            f"  import epviz, {', '.join(modules)}\n  data = {self._opener}\n  {self._call()}"
         )
 
     def _call(self) -> str:
@@ -320,11 +319,7 @@ def _code(nest: Nest, path: str, index: str) -> str:
 
 
 class UnclearLayout(ValueError):
-    """Its text has several lines, and ends in code. `has_steps` is whether a name suggests any."""
-
-    def __init__(self, text: str, has_steps: bool) -> None:
-        super().__init__(text)
-        self.has_steps = has_steps
+    """Its text has several lines, and ends in code."""
 
 
 def _described(stored: dict[str, Nest]) -> Iterator[str]:

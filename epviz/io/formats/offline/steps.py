@@ -12,7 +12,7 @@ import numpy as np
 from epviz.engine.transitions import is_reward
 from epviz.engine.values import leaves_of, same
 from epviz.io import limits
-from epviz.io.errors import OtherContent, located
+from epviz.io.errors import located
 from epviz.io.formats.offline.cells import Cells, is_compressed
 from epviz.io.formats.pickles.unpickler import StandIn
 
@@ -30,10 +30,6 @@ _ALIASES = {"next_obs": "new_obs"}
 # These hold one number a step, so they tell a batch from a row, and give its length.
 _FLAT = ("eps_id", "t", "terminateds", "dones", "truncateds", "agent_index")
 _OWN = frozenset((*_FLAT, "agent_id", "module_id", "obs", "new_obs", "actions", "rewards", "infos"))
-# A file whose first record has none of these is taken for a config or a log.
-_SIGNS = frozenset(
-    ("type", "item", "eps_id", "obs", "observation", "observations", "action", "actions", "rewards")
-)
 
 
 @dataclass(slots=True, eq=False)
@@ -79,11 +75,6 @@ def follows(last: StoredStep, step: StoredStep) -> bool:
     return last.new_obs is ABSENT or same(last.new_obs, step.obs)
 
 
-def _lacking(key: str, row: dict[str, Any]) -> str:
-    found = ", ".join(map(repr, list(row)[:20])) or "none"
-    return f"expected RLlib's column {key!r}, but the columns are {found}"
-
-
 class StepReader:
     """Reads the records of one file."""
 
@@ -105,8 +96,6 @@ class StepReader:
                     if batch is not None:
                         self._add_batch(place, policy, self._decode(batch))
                 return
-            if not self._parts and _SIGNS.isdisjoint(record):
-                raise OtherContent(f"{place}: {_lacking('obs', record)}")
             columns = self._decode(record)
             typed = isinstance(kind, str) and kind == "SampleBatch"
             if typed:
@@ -216,7 +205,8 @@ class StepReader:
         self._cells.spend(_STEP_BYTES)
         for key in ("obs", "actions"):
             if key not in row:
-                raise ValueError(_lacking(key, row))
+                found = ", ".join(map(repr, list(row)[:20])) or "none"
+                raise ValueError(f"expected RLlib's column {key!r}, but the columns are {found}")
         reward = row.get("rewards", ABSENT)
         if reward is None:
             reward = math.nan  # pandas writes NaN as null.

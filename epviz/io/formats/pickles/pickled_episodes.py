@@ -17,7 +17,6 @@ from epviz.engine.values import ATOMS, rebuild
 from epviz.engine.view import ChunkView
 from epviz.io import archives, limits
 from epviz.io.catalog import Entry
-from epviz.io.errors import OtherContent
 from epviz.io.formats.contract import Format, Input, Tell, untold
 from epviz.io.formats.pickles import unpickler
 from epviz.io.formats.pickles.gym_spaces import Spaces
@@ -100,9 +99,7 @@ def chunks_in(data: bytes, tell: Tell, storages: unpickler.Storages | None = Non
                     f"({type(error).__name__}: {str(error)[:200]})"
                 ) from error
     if not chunks:
-        raise OtherContent(
-            f"it is a pickle of {held}, with no RLlib episode or episode state in it"
-        )
+        raise ValueError(f"it is a pickle of {held}, with no RLlib episode or episode state in it")
     return chunks
 
 
