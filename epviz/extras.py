@@ -1,10 +1,16 @@
-"""Importing the packages that epviz can work without."""
+"""The packages that epviz can work without: importing them, and knowing their objects."""
 
 import importlib
 from types import ModuleType
 
 # Modules whose package goes by another name.
 _PACKAGES = {"pygame": "pygame-ce", "ray": "ray[rllib]"}
+
+
+def is_a(value: object, package: str, name: str) -> bool:
+    """`isinstance` for a class of a package that need not be installed."""
+    kinds = type(value).__mro__
+    return any(k.__name__ == name and k.__module__.partition(".")[0] == package for k in kinds)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -15,7 +15,7 @@ from epviz.checks.scan import outcomes
 from epviz.checks.suite import check_stops, codes_in
 from epviz.checks.summary import Outcome, RunSummary
 from epviz.engine.view import ChunkView
-from epviz.io.errors import LoadError
+from epviz.io.errors import LoadError, UnreadableWarning
 from epviz.live.recording import record
 from epviz.rllib.replaying import Replay
 from epviz.sources import Episodes, episodes_of
@@ -185,7 +185,7 @@ def _episodes(source: Any) -> Episodes:
     __tracebackhide__ = True
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* files could not be read")  # It fails instead.
+            warnings.simplefilter("ignore", UnreadableWarning)  # It fails instead.
             episodes = episodes_of(source)
     except LoadError as error:
         raise AssertionError(_unreadable([error])) from None

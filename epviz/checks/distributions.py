@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 from epviz.engine.view import AgentView
 from epviz.envs.policies import RAW_ACTIONS
 from epviz.io.formats.capture import MODEL_ACTIONS
+from epviz.io.trained import Floats
 
 DIST_INPUTS, LOGP = "action_dist_inputs", "action_logp"
-Floats = NDArray[np.float64]
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _SQUASHED_LOG_STD = -5.0, 2.0  # RLlib holds it within these.
 _EDGE = 1 - 1e-6

@@ -149,12 +149,6 @@ def env_attribute(env: Any, name: str) -> Any:
     return getattr(getattr(env, "unwrapped", None), name, None) if value is None else value
 
 
-def is_a(env: Any, package: str, name: str) -> bool:
-    """`isinstance` for a class of a package that need not be installed."""
-    kinds = type(env).__mro__
-    return any(k.__name__ == name and k.__module__.partition(".")[0] == package for k in kinds)
-
-
 def is_zero(reward: Any) -> bool:
     """Whether a reward is a plain 0, which says nothing about an agent that has not acted."""
     if is_tensor(reward):

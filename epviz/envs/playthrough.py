@@ -18,7 +18,7 @@ from epviz.engine.view import AgentView, ChunkView
 from epviz.envs.actions import Chooser, Policies
 from epviz.envs.aec import AecDriver
 from epviz.envs.buffer_watch import BufferWatch
-from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, env_attribute, is_a
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, env_attribute
 from epviz.envs.infos import without_large_objects
 from epviz.envs.policies import Choice, Situation
 from epviz.envs.rendering import take_frame
@@ -30,6 +30,7 @@ from epviz.envs.step_drivers import (
     turn_based_game,
 )
 from epviz.envs.sub_envs import Flock
+from epviz.extras import is_a
 from epviz.wording import named
 
 ModuleMapping = Callable[[Any, MultiAgentEpisode], Any]

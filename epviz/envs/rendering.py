@@ -10,7 +10,8 @@ from PIL import Image
 
 from epviz.engine.film import Frame
 from epviz.engine.leaves import is_tensor, to_host
-from epviz.envs.driver import describe, is_a
+from epviz.envs.driver import describe
+from epviz.extras import is_a
 
 DREW_NOTHING = "The env's render() returned nothing. It has to return a picture or text."
 _MODES = ("rgb_array", "ansi")

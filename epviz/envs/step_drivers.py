@@ -9,7 +9,8 @@ import numpy as np
 
 from epviz.engine.leaves import to_host
 from epviz.engine.transitions import ALL
-from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_a, is_zero
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_zero
+from epviz.extras import is_a
 
 _FIVE = "(observation, reward, terminated, truncated, info)"
 

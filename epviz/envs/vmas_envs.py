@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from epviz.engine.leaves import to_host
-from epviz.envs.driver import is_a
 from epviz.envs.vec_envs import DISABLED, Batch, Vector, flags_of, share_of, tensor_like
+from epviz.extras import is_a
 
 
 def vmas_inside(env: Any) -> Any:

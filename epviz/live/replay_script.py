@@ -14,7 +14,7 @@ import numpy as np
 
 from epviz.engine import leaves
 from epviz.engine.values import same
-from epviz.envs.driver import is_a
+from epviz.extras import is_a
 from epviz.live.line import LineOfPlay
 
 _SCRIPT = '''"""Plays an episode from epviz's live debugger again."""

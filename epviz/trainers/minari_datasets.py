@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import pickle
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from epviz.engine import leaves
+from epviz.extras import is_a
 from epviz.io.catalog import Entry, FileNote, announce
 from epviz.io.disk import fingerprint
 from epviz.io.formats.datasets import members
@@ -18,7 +18,7 @@ from epviz.trainers.adapter import Adapter
 
 
 def _knows(source: Any) -> bool:
-    return isinstance(source, getattr(sys.modules.get("minari"), "EpisodeData", ()))
+    return is_a(source, "minari", "EpisodeData")
 
 
 def _entries(source: Any) -> Iterator[Entry]:

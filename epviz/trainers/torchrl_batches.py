@@ -12,6 +12,7 @@ import numpy as np
 
 from epviz.engine import leaves
 from epviz.engine.values import same
+from epviz.extras import is_a
 from epviz.io.catalog import Entry
 from epviz.rollouts.boundaries import Edges
 from epviz.rollouts.continuity import breaks_in
@@ -23,28 +24,24 @@ from epviz.trainers.adapter import Adapter
 _HASHED_ROWS = 256
 
 
-def _is_a(source: Any, module: str, name: str) -> bool:
-    return isinstance(source, getattr(sys.modules.get(module), name, ()))
-
-
 def _is_batch(source: Any) -> bool:
-    return _is_a(source, "tensordict", "TensorDictBase")
+    return is_a(source, "tensordict", "TensorDictBase")
 
 
 def _knows(source: Any) -> bool:
     if isinstance(source, list | tuple):
         return bool(source) and all(map(_is_batch, source))
-    is_buffer = _is_a(source, "torchrl.data", "ReplayBuffer")
-    return _is_batch(source) or is_buffer or _is_a(source, "torchrl.collectors", "BaseCollector")
+    is_buffer = is_a(source, "torchrl", "ReplayBuffer")
+    return _is_batch(source) or is_buffer or is_a(source, "torchrl", "BaseCollector")
 
 
 def _entries(source: Any) -> Iterator[Entry]:
-    if _is_a(source, "torchrl.collectors", "BaseCollector"):
+    if is_a(source, "torchrl", "BaseCollector"):
         raise TypeError(
             "Expected a collector's batches, got the collector, whose envs epviz would have to "
             "step. Pass one batch, or a list such as `[batch.clone() for batch in collector]`."
         )
-    if _is_a(source, "torchrl.data", "ReplayBuffer"):
+    if is_a(source, "torchrl", "ReplayBuffer"):
         source = source[:] if len(source) else []
         source = source.exclude("index") if _is_batch(source) else source  # It marks a sample.
     batches = list(source) if isinstance(source, list | tuple) else [source]

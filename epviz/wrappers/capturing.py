@@ -8,11 +8,11 @@ from typing import Any
 import gymnasium
 
 from epviz.envs.aec import AecDriver
-from epviz.envs.driver import is_a
 from epviz.envs.playthrough import driver_class
 from epviz.envs.step_drivers import GymnasiumDriver, ParallelDriver
 from epviz.envs.vec_envs import is_vec_env
 from epviz.envs.vmas_envs import vmas_inside
+from epviz.extras import is_a
 from epviz.io.formats.capture.quotas import Limits
 from epviz.wrappers.gymnasium_wrappers import CapturedEnv, CapturedVectorEnv
 from epviz.wrappers.sb3_wrapper import CapturedVecEnv

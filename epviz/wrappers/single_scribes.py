@@ -12,9 +12,10 @@ from gymnasium import Space
 from epviz.engine.assembly import LoggedStep
 from epviz.engine.multi_agent import DEFAULT_MODULE_ID
 from epviz.engine.transitions import ALL
-from epviz.envs.driver import ByAgent, Driver, EnvResult, describe, is_a
+from epviz.envs.driver import ByAgent, Driver, EnvResult, describe
 from epviz.envs.playthrough import driver_class
 from epviz.envs.rendering import layers_of, take_frame
+from epviz.extras import is_a
 from epviz.wrappers.lone_logs import LastStep, LoneLog
 from epviz.wrappers.scribes import Scribe, WrappedLog
 

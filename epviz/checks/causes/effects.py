@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.checks.causes.sample import MAX_NUMBERS, Moves, Pay, Sample, Sights
-from epviz.checks.distributions import Floats
 from epviz.engine.errors import AgentID
 from epviz.engine.view import Ints
+from epviz.io.trained import Floats
 
 DELAYS = range(4)
 """In turns of the agent that acts."""

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.checks.digest import host_leaves, own_steps
-from epviz.checks.distributions import DIST_INPUTS, Choices, Floats, Pick, choices_of
+from epviz.checks.distributions import DIST_INPUTS, Choices, Pick, choices_of
 from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
 from epviz.engine.errors import AgentID
 from epviz.engine.view import AgentView, ChunkView, Ints
+from epviz.io.trained import Floats
 
 MAX_STEPS = 4096
 """Env steps."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.engine import SingleAgentEpisode
+from epviz.extras import is_a
 from epviz.io import limits
 from epviz.io.catalog import Entry, FileNote, Loaded, announce
 from epviz.io.disk import FileVersion
@@ -79,7 +79,7 @@ def is_main_file(path: Path) -> bool:
 
 
 def is_dataset(source: Any) -> bool:
-    return isinstance(source, getattr(sys.modules.get("minari"), "MinariDataset", ()))
+    return is_a(source, "minari", "MinariDataset")
 
 
 def loaded_from(dataset: Any) -> Loaded:
