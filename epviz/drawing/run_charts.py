@@ -227,7 +227,8 @@ def _means(
     with np.errstate(all="ignore"):
         centred = kept - kept[0]
         shift = binning.sums(cells, centred) / sizes
-        spread = np.sqrt(np.maximum(binning.sums(cells, centred * centred) / sizes - shift**2, 0))
+        squares = binning.sums(cells, np.square(centred, out=centred))
+        spread = np.sqrt(np.maximum(squares / sizes - shift**2, 0))
     means, bounds = shift + kept[0], (kept.min(), kept.max())
     hint = "The mean for an agent in an episode, with a band of one standard deviation"
     figure = {
@@ -269,15 +270,17 @@ def _shares(
     `rename` may have a better label for a kind, given the rows of the agents that a plot is about.
     """
     rows, codes, counts, names = counted
-    cells, totals = binning.cells[rows], np.bincount(codes, counts, len(names))
+    cells, totals = binning.cells.take(rows), np.bincount(codes, counts, len(names))
     common = [code for code in np.argsort(-totals, kind="stable").tolist() if totals[code]]
     named = common if len(common) <= MAX_KINDS else common[: MAX_KINDS - 1]
     named.sort(key=lambda code: natural_order(names[code]))
     labels = [shorten(names[code], 20) for code in named] + ["others"] * (len(named) < len(common))
     ranks = np.full(len(names), len(named))
     ranks[named] = np.arange(len(named))
-    kinds, size = ranks[codes], binning.size + 1
-    flat = np.bincount(kinds * size + cells, counts, len(labels) * size).reshape(len(labels), size)
+    size = binning.size + 1
+    places = (ranks * size).take(codes)
+    places += cells  # In a long run, each new array costs more than the sum.
+    flat = np.bincount(places, counts, len(labels) * size).reshape(len(labels), size)
     sums = flat[:, :-1].reshape(len(labels), 2 * len(binning.lines), binning.bins)
     with np.errstate(all="ignore"):
         shares = 100 * sums / sums.sum(axis=0)
@@ -285,7 +288,7 @@ def _shares(
     def misses(series: int, at: int, y: float) -> tuple[Positions, NDArray[np.float64]]:
         kind = min(int(np.searchsorted(np.cumsum(shares[:, series, at]), y)), len(labels) - 1)
         here = np.flatnonzero(cells == series * binning.bins + at)
-        return rows[here], -counts[here] * (kinds[here] == kind)
+        return rows[here], -counts[here] * (ranks[codes[here]] == kind)
 
     filled = np.flatnonzero(sums.any(axis=(0, 2))).tolist()
     is_evaluation = all(series % 2 for series in filled)
@@ -297,7 +300,7 @@ def _shares(
         if rename is not None:
             is_here = np.isin(cells // binning.bins, alike)
             for kind, code in enumerate(named):
-                better[kind] = rename(names[code], rows[is_here & (kinds == kind)])
+                better[kind] = rename(names[code], rows[is_here & (codes == code)])
         legend = [(shorten(better.get(k) or labels[k], 20), palette.kinds[k]) for k in used]
         bars = [
             bar(label, colour, shares[kind, series], binning)
