@@ -34,6 +34,8 @@ def test_one_click_goes_from_a_finding_to_the_lost_reward(notebook):
     notebook.wait_for("(d.chunks[0].id_, d.cursor)", place)
     view.settle()
     assert view.root.evaluate(STICKING_OUT) == []
+    for box, least in ((".epviz-picker select", 350), (".epviz-find input", 200)):
+        assert view.root.locator(box).bounding_box()["width"] > least
     view.tab("Rewards")
     view.panel.locator("tr[data-do]:visible", has_text="-1 ✗").click()
     expect(view.panel).to_contain_text("✗ lost")
