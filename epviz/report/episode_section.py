@@ -21,6 +21,8 @@ from epviz.report.markup import aside, bold, join, muted, paragraph, prose, tag
 from epviz.wording import count
 
 WIDTH = 1100
+NARROW_WIDTH = 820
+"""A timeline is laid out for both widths, and the page stretches the widest that fits."""
 MAX_LANES = 40
 MAX_DIFFERENCES = 50
 CLOSE_UPS = 3
@@ -91,10 +93,12 @@ def _figure(
 ) -> tuple[Markup, Callable[[Hashable, int], bool]]:
     """The figure's HTML, and a function that says whether it shows an agent's single step."""
     lanes = section.lanes
-    view = View(start, stop, agents, page_size=MAX_LANES, width=WIDTH, observations=True)
-    layout = lay_out(lanes, replace(view, extras=section.view.extras))
-    figure = as_json(figure_of(lanes, layout, section.flags))
-    html = tag("div", "figure", data_figure=figure)
+    view = View(start, stop, agents, page_size=MAX_LANES, observations=True)
+    view = replace(view, extras=section.view.extras)
+    layouts = [lay_out(lanes, replace(view, width=width)) for width in (WIDTH, NARROW_WIDTH)]
+    wide, narrow = (as_json(figure_of(lanes, one, section.flags)) for one in layouts)
+    html = tag("div", "figure", data_figure=wide, data_narrow=narrow)
+    layout = layouts[-1]  # What it shows, the wide one shows too.
     if len(layout.rows) < len(lanes.every):
         html += aside(f"{len(layout.rows):,} of {len(lanes.every):,} lanes.")
     is_whole = not layout.bin_steps and layout.lane_count <= MAX_LANES

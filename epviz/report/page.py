@@ -71,10 +71,22 @@ body {{ --ep-red: #c9302c; --ep-amber: #8a4b00; }} .epviz-error {{ color: #c9302
 const config = {{
   displayModeBar: false, showSendToCloud: false, showTips: false, typesetMath: false,
 }};
-for (const element of document.querySelectorAll(".figure")) {{
-  const {{ data, layout }} = JSON.parse(element.dataset.figure);
-  Plotly.newPlot(element, data, {{ ...layout, dragmode: false }}, config);
+function fit(element) {{
+  const room = element.clientWidth;
+  const {{ figure, narrow }} = element.dataset;
+  const {{ data, layout }} = JSON.parse(narrow && room < {width} ? narrow : figure);
+  const width = Math.max(room, layout.width ?? 0);
+  if (width === element.layout?.width) return;
+  Plotly.react(element, data, {{ ...layout, width, dragmode: false }}, config);
 }}
+const fitAll = () => document.querySelectorAll(".figure").forEach(fit);
+fitAll();
+// It also fires when the drawn figures have brought a scroll bar.
+let timer;
+new ResizeObserver(() => {{
+  clearTimeout(timer);
+  timer = setTimeout(fitAll, 100);
+}}).observe(document.body);
 </script></body></html>
 """)
 

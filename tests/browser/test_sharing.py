@@ -72,3 +72,18 @@ def test_a_narrow_report_keeps_the_findings_of_its_list_in_view(lab, tmp_path):
     assert findings["x"] + findings["width"] <= 600
     assert page.evaluate("document.documentElement.scrollWidth") <= 600
     page.close()
+
+
+def test_a_reports_timeline_follows_the_width_of_the_window(lab, tmp_path):
+    report = epviz.show(scenario("paid_early")).export(tmp_path / "report.html")
+    page = lab.browser.new_page()
+    page.goto(report.as_uri())
+    figure = page.locator(".figure").first
+    for width in (900, 1000, 1400):
+        page.set_viewport_size({"width": width, "height": 900})
+        room = figure.evaluate("figure => figure.clientWidth")
+        expect(figure.locator(".main-svg").first).to_have_attribute("width", str(room))
+        edges = "notes => notes.map(note => note.getBoundingClientRect().right)"
+        right = max(figure.locator(".annotation").evaluate_all(edges))
+        assert right <= figure.bounding_box()["x"] + room
+    page.close()
