@@ -83,7 +83,8 @@ def findings_table(
             return markup.paragraph(f"There is no finding in {scope}, as far as they were seen.")
         return markup.paragraph(markup.good(f"✓ Nothing is wrong in what was seen of {scope}."))
     heads = [tag("th", "epviz-figure", name) for name in ("episodes", "reward lost", "first seen")]
-    head = tag("tr", "", tag("th", "", "What is wrong ", muted(f"in {scope}")), heads, tag("th"))
+    checked = f"{scope} checked" if run.is_complete else scope.removeprefix("the ")
+    head = tag("tr", "", tag("th", "", "What is wrong ", muted(f"· {checked}")), heads, tag("th"))
     picked = groups if shown is None else groups[shown.start : shown.stop]
     rows = (_group_row(run, trial, group, live, key_of(group) == chosen) for group in picked)
     return tag("table", "epviz-run-table epviz-groups", head, rows)

@@ -69,7 +69,7 @@ def test_it_fills_in_and_claims_no_more_than_it_has_checked(examined, tmp_path):
     assert "The other 18 had not been checked yet" in body(d._session.export(tmp_path / "r.html"))
     examined.go.set()
     until(lambda: "8 of 30" in d._sections)
-    assert "What is wrong in 30 episodes" in text(d) and "<progress" not in d._toolbar
+    assert "What is wrong · 30 episodes checked" in text(d) and "<progress" not in d._toolbar
     d.close()
 
 

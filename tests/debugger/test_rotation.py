@@ -57,7 +57,7 @@ def test_episodes_that_go_before_they_are_checked_are_no_problem(run):
     rotate(run)
     gone = d.table["length"].isna().sum()
     assert 0 < gone < len(d.table)
-    assert f"What is wrong in {len(d.table) - gone} episodes" in text(d)
+    assert f"What is wrong · {len(d.table) - gone} episodes checked" in text(d)
     assert f"Rotated away before the check: {gone} episodes." in text(d)
     assert listed(d)[0]["findings"] == "rotated away"
     report = as_text(body(d.export(run / "report.html")))

@@ -228,13 +228,13 @@ def test_a_drag_writes_where_and_a_click_opens_the_nearest_episode():
 def test_trials_lie_over_each_other_until_one_is_chosen():
     d = checked([*season(15, trial="a"), *season(20, trial="b")])
     assert list(curves(d, "0 length")) == ["red · a", "blue · a", "red · b", "blue · b"]
-    assert "What is wrong in 35 episodes" in text(d)
+    assert "What is wrong · 35 episodes checked" in text(d)
     assert "endings · a ✕" in text(d) and "actions · blue · b ✕" in text(d)
     do(d, "choose_trial", 1)
     assert (list(curves(d, "0 length")), set(d.table["trial"])) == (["red", "blue"], {"a"})
     assert "15 episodes of trial a" in text(d) and "What is wrong" not in text(d)
     do(d, "choose_trial", 2)
-    assert "What is wrong in 20 episodes of trial b" in text(d) and "1 (5%)" in text(d)
+    assert "What is wrong · 20 episodes of trial b checked" in text(d) and "1 (5%)" in text(d)
 
 
 def test_many_lines_and_iterations_stay_small_to_send():
