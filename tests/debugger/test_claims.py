@@ -5,6 +5,9 @@ import json
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 import epviz
 from epviz.debugger.screen import still_of
@@ -136,3 +139,26 @@ def test_the_latest_step_of_a_live_episode_shows_its_value():
     page = Page(d, "Policy")
     assert page.row("value") == ["value", "0.625"]
     assert "The uncut advantage is not known" in page.text
+
+
+@pytest.mark.parametrize(("wrap", "ticks"), [(VecNormalize, 0), (lambda env: env, 5)])
+def test_only_a_reward_that_is_stored_as_paid_has_a_tick(tmp_path, wrap, ticks):
+    """The last of the six has the value of the final observation added."""
+    poles = make_vec_env("CartPole-v1", seed=0, env_kwargs={"max_episode_steps": 6})
+    env = epviz.capture(poles, tmp_path)
+    model = PPO("MlpPolicy", wrap(env), n_steps=32, batch_size=32, n_epochs=1, seed=0).learn(32)
+    env.close()
+    d = epviz.show([tmp_path, model])
+    d.episode = 0
+    page = Page(d, "Rewards")
+    others = [f"stored as {reward:+.4g}" for reward in model.rollout_buffer.rewards[ticks:6, 0]]
+    assert [row[-1] for row in page.rows()[-6:]] == ["✓ stored"] * ticks + others
+    assert "= paid for stored steps" in page.text
+
+
+def test_a_reports_charts_name_the_actions(tmp_path):
+    names = [f"cell {n}" for n in range(9)]
+    d = epviz.show(epviz.record(TicTacToe(), episodes=3, seed=0), action_names=names)
+    d._session.on_run = True
+    page = d.export(tmp_path / "report.html").read_text("utf-8")
+    assert "■ cell 0" in as_text(page[: page.index("<h2")])

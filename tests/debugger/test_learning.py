@@ -252,6 +252,8 @@ def test_rewards_that_a_connector_changed_are_no_cost_of_a_cut(tmp_path):
     assert curves(d)["advantage, uncut"] == near(curves(d)["advantage"])
     assert numbers(page := Page(d, "Policy"), "reward") == [0.5, 0.5]
     assert "the Learner's rewards, which differ from the env's" in page.text
+    assert (page := Page(d, "Rewards")).text.count("trained on as +0.5") == 7
+    assert "✓" not in page.text
 
 
 def test_another_discount_is_not_blamed_on_the_cut(pole):

@@ -19,6 +19,7 @@ from epviz.debugger.session import Panel, Session
 from epviz.debugger.session.viewport import Cursor
 from epviz.drawing.action_names import ActionNames
 from epviz.drawing.layout import listed
+from epviz.drawing.learnt import Learnt
 from epviz.engine.sums import net
 from epviz.engine.view import ChunkView, agents_in, lives_of
 from epviz.report import markup
@@ -43,6 +44,8 @@ class _Books(NamedTuple):
     fed: FedSteps
     accounts: dict[Hashable, Account]
     record: EpisodeRecord
+    learning: Learnt
+    rewrites: dict[Hashable, dict[int, float]]
 
     def account(self, agent: Hashable) -> Account:
         if agent not in self.accounts:
@@ -52,6 +55,28 @@ class _Books(NamedTuple):
                 else ledger.account(agent, self.chunks, self.truth, self.fed)
             )
         return self.accounts[agent]
+
+    def rewritten(self, agent: Hashable) -> dict[int, float]:
+        """The trainer's rewards that are not what the env paid, by the env step of their action."""
+        if agent not in self.rewrites:
+            self.rewrites[agent] = _rewritten(self.learning, agent, self.account(agent))
+        return self.rewrites[agent]
+
+
+def _rewritten(learning: Learnt, agent: Hashable, paid: Account) -> dict[int, float]:
+    """A normaliser does that, as does a bootstrap at a time limit, or a Learner that clips."""
+    if learning.is_paired:
+        theirs, fate = learning[agent].stored(), Fate.HANDED_ON
+    elif learning.trained and learning[agent].has_other_rewards:
+        theirs, fate = learning[agent].reward, Fate.TRAINED
+    else:
+        return {}
+    arrived = paid.fate == fate
+    action_t, which = np.unique(paid.action_t[arrived], return_inverse=True)
+    earned = np.bincount(which, paid.amount[arrived])
+    steps, at, held = np.intersect1d(action_t, learning[agent].env_t, True, True)
+    differs = ~np.isclose(theirs[held], earned[at], 1e-4, equal_nan=True)
+    return dict(zip(steps[differs].tolist(), theirs[held][differs].tolist(), strict=True))
 
 
 def _go(session: Session, position: int, env_t: int) -> None:
@@ -66,7 +91,7 @@ def _books(session: Session, other: bool) -> _Books:
     coverage = coverage_of(record)
     has_sides = handed_on if coverage.is_of_other_trainer else record.is_captured
     sides = (handed_on, truth) if has_sides or record.is_replay else (truth, [])
-    return _Books(*sides, coverage, FedSteps(record), {}, record)
+    return _Books(*sides, coverage, FedSteps(record), {}, record, Learnt(record), {})
 
 
 def render(session: Session) -> Markup:
@@ -92,6 +117,9 @@ def _totals(session: Session, books: _Books, cursor: Cursor) -> Markup:
     heads = {Fate.HANDED_ON: f"= {books.coverage.fate}", Fate.HANGING: waiting}
     if books.coverage.is_of_learner:
         heads = {Fate.TRAINED: "= trained on", Fate.HANGING: waiting}
+    if any(map(books.rewritten, accounts)):
+        steps = "trained" if books.coverage.is_of_learner else "stored"
+        heads[next(iter(heads))] = f"= paid for {steps} steps"
     for fate, head in _RARE.items():
         if fate not in heads and any(fate in account.fate for account in accounts.values()):
             heads[fate] = head
@@ -128,7 +156,7 @@ def _payments(session: Session, books: _Books, cursor: Cursor) -> Markup:
         holder = "none" if chunk == NO_CHUNK else f"{name} {chunk + 1}"
         action = _action(opener, names, books.truth or books.chunks, lane.agent, action_t)
         cells = [f"{paid_at:,}", "+" * (amount > 0) + _amount(amount), action, holder]
-        cells.append(_fate(books, Fate(fate), amount))
+        cells.append(_fate(books, Fate(fate), amount, books.rewritten(lane.agent).get(action_t)))
         kind = "epviz-here" * (paid_at == env_t)
         rows.append(markup.row(cells, "go", position, paid_at, kind=kind))
     html += markup.table(["env step", "reward", "for the action", "held by", "fate"], rows)
@@ -146,7 +174,7 @@ def _waiting(books: _Books) -> str:
     return "not handed on" if books.coverage.is_behind else "hanging"
 
 
-def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
+def _fate(books: _Books, fate: Fate, amount: float, theirs: float | None) -> Markup:
     if fate is Fate.LOST:
         return markup.bad("✗ lost")
     if fate is Fate.CHANGED:
@@ -159,6 +187,8 @@ def _fate(books: _Books, fate: Fate, amount: float) -> Markup:
     if fate is Fate.DROPPED:
         return markup.muted("its module was not trained")
     said = "trained on" if fate is Fate.TRAINED else books.coverage.fate
+    if theirs is not None:
+        return markup.muted(f"{said} as {theirs:+.4g}")
     return (
         markup.good(f"✓ {said}") if math.isfinite(amount) else markup.bad(f"{said}, but not finite")
     )
