@@ -218,7 +218,12 @@ def _plain(env_t: Ints, numbers: Floats) -> Signal:
 def _value(taught: Taught, life: AgentView) -> Signal:
     own = taught.own(life)
     whose = "the Learner's, before its update" if taught.has_learners_values else "as sampled"
-    return Signal(Curve(taught.env_t[own], taught.value[own]), whose)
+    env_t, values = taught.env_t[own], taught.value[own]
+    if not taught.has_learners_values and life.acted and life.acted[-1] >= life.steps.stop:
+        hanging = life.acted[-1]  # It is no transition yet, but its value is known.
+        env_t = np.append(env_t, life.env_t(hanging))
+        values = np.append(values, np.array(value_in(life.outputs_at(hanging)), float))
+    return Signal(Curve(env_t, values), whose)
 
 
 def _advantage(taught: Taught, life: AgentView, asked: Asked) -> Signal:

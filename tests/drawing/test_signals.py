@@ -11,6 +11,7 @@ import pytest
 import epviz
 from epviz.debugger.screen import still_of
 from epviz.drawing.signals import Curve
+from epviz.envs.examples import TicTacToe
 from tests.debugger.support import buttons, click, do, screen
 
 HOSTILE = "<b>%{x}$"
@@ -123,3 +124,13 @@ def test_actions_are_written_where_they_fit(names, action, written):
     figure = epviz.timeline(walk(2, lambda _: action), action_names=names)
     found = [(trace.x, trace.text) for trace in figure.data if trace.name == "action"]
     assert found == ([((0.5, 1.5), (written, written))] if written else [])
+
+
+def test_a_hanging_action_has_its_value():
+    def policy(observation):
+        free = observation["action_mask"]
+        return int(free.argmax()), {"vf_preds": float(free.sum())}
+
+    d = epviz.show(epviz.record(TicTacToe(), policy, max_steps=5))
+    assert "x" in d.chunks[0].hanging_end
+    assert points(traces(d)["value"]) == {0: 9, 1: 8, 2: 7, 3: 6, 4: 5}
