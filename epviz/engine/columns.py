@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from operator import is_
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,7 +27,8 @@ class Rows(list[Any]):
 
     packed = False
     _plain = False  # It is known that no row is a container, so none needs thawing.
-    _stacked: tuple[Sequence[Any], NDArray[Any] | None] = (), None  # Some rows, and their array.
+    # So many rows were stacked into this array, if they could be. Only `assign` changes a row.
+    _stacked: tuple[int, NDArray[Any] | None] = 0, None
 
     def __getstate__(self) -> None:
         """What it has worked out about its rows is not stored."""
@@ -37,7 +37,7 @@ class Rows(list[Any]):
     def over(array: NDArray[Any], as_python: bool) -> Rows:
         """The rows of a read-only array of numbers, which then need no stacking."""
         rows = Rows(array.tolist() if as_python else array)
-        rows._stacked, rows._plain = (rows[:], array), True
+        rows._stacked, rows._plain = (len(rows), array), True
         return rows
 
     @staticmethod
@@ -75,16 +75,16 @@ class Rows(list[Any]):
     def array(self, start: int, stop: int) -> NDArray[Any] | None:
         """The rows that there are in a range, if they are numbers, or small arrays of one kind.
 
-        Rows that are all alike are stacked once. They are frozen, so that array holds for as long
-        as they are the same objects.
+        Rows that are all alike are stacked once. They are frozen, so that array holds until a row
+        is added or assigned.
         """
         part = slice(start, stop if stop > 0 else 0)
-        (known, stacked), rows = self._stacked, self[part]
-        if len(known) != len(self) or not all(map(is_, known[part], rows)):
-            stacked = _stack_alike(self)
-            self._stacked = self[:], stacked
+        known, stacked = self._stacked
+        if known != len(self):
+            self._stacked = _, stacked = len(self), _stack_alike(self)
         if stacked is not None:
             return stacked[part]
+        rows = self[part]
         mixed = leaves.stack(rows, None) if rows and NUMBERS.issuperset(map(type, rows)) else None
         return None if leaves.is_object(mixed) else mixed
 
@@ -99,8 +99,8 @@ class Rows(list[Any]):
         if self._plain:
             window._plain = True
         known, stacked = self._stacked
-        if stacked is not None and len(known) == len(self):
-            window._stacked = known[start:stop], stacked[start:stop]
+        if stacked is not None and known == len(self):
+            window._stacked = len(window), stacked[start:stop]
         return window
 
     def compact(self) -> Rows:
@@ -115,6 +115,7 @@ class Rows(list[Any]):
         self.extend(rows)
 
     def assign(self, rows: Sequence[int], values: Sequence[Any]) -> None:
+        self._stacked = 0, None
         for row, value in zip(rows, values, strict=True):
             self._plain &= type(value) in _NO_CONTAINERS
             self[row] = value
@@ -130,8 +131,7 @@ class Rows(list[Any]):
 
     def pack(self, device: Device) -> Packed:
         known, stacked = self._stacked
-        is_known = stacked is not None and 0 < len(known) == len(self)
-        if device is not None or not (is_known and all(map(is_, known, self))):
+        if device is not None or stacked is None or not 0 < known == len(self):
             return Packed.from_rows(self, device)
         packed = Packed.from_batch(stacked, None)
         packed._store.shared = True
