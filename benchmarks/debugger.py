@@ -142,10 +142,10 @@ def report_redraws(where: str, costs: dict[str, list[list[tuple[float, float]]]]
         figures = np.array([np.median(each), each.max(), times[0].max()])
         base = figures if base is None else base
         cells = (
-            f"{ms:.1f} ms, {ratio:.1f}x{' MISSED' * bool(ratio > BUDGET)}"
+            f"{ms:.1f} ms, {ratio:.1f}x{', missed' * bool(ratio > BUDGET)}"
             for ms, ratio in zip(figures, figures / base, strict=True)
         )
-        row(name, *cells, f"{sizes.max():.0f} KB{' MISSED' * bool(sizes.max() > BUDGET_KB)}")
+        row(name, *cells, f"{sizes.max():.0f} KB{', missed' * bool(sizes.max() > BUDGET_KB)}")
 
 
 def window_costs(debuggers: dict[str, Any]) -> dict[str, Any]:
@@ -196,7 +196,7 @@ def press(debugger: Any, key: str) -> None:
 
 def medians(costs: list[tuple[float, float]]) -> str:
     times, sizes = zip(*costs, strict=True)
-    size = f"{max(sizes):.0f} KB{' MISSED' * (max(sizes) > BUDGET_KB)}"
+    size = f"{max(sizes):.0f} KB{', missed' * (max(sizes) > BUDGET_KB)}"
     return f"{statistics.median(times):.0f} ms, {size}"
 
 
@@ -273,10 +273,10 @@ def run_screen() -> None:
             )
             times, size = np.median(costs[..., 0], axis=0), costs[..., 1].max()
             cells = (
-                f"{ms:.1f} ms, {ms / times[0]:.1f}x{' MISSED' * bool(ms > BUDGET * times[0])}"
+                f"{ms:.1f} ms, {ms / times[0]:.1f}x{', missed' * bool(ms > BUDGET * times[0])}"
                 for ms in times
             )
-            row(name, *cells, f"{size:.0f} KB{' MISSED' * bool(size > BUDGET_KB)}")
+            row(name, *cells, f"{size:.0f} KB{', missed' * bool(size > BUDGET_KB)}")
 
 
 def history_kilobytes(steps: int, replay: bool) -> float:

@@ -89,7 +89,7 @@ def report(peer: str, results: Iterable[Result], ours: str = "epviz") -> None:
     for result in results:
         budget = "" if result.budget is None else f"{result.budget:g}x"
         if result.budget is not None and result.ratio < result.budget:
-            budget += " MISSED"
+            budget += ", missed"
         figures = " | ".join(f"{_digits(x)} {result.unit}" for x in (result.peer, result.ours))
         print(f"| {result.name} | {figures} | {_digits(result.ratio)}x | {budget} |", flush=True)
 
