@@ -7,10 +7,10 @@ from types import ModuleType
 _PACKAGES = {"pygame": "pygame-ce", "ray": "ray[rllib]"}
 
 
-def is_a(value: object, package: str, name: str) -> bool:
-    """`isinstance` for a class of a package that need not be installed."""
+def is_a(value: object, package: str, *names: str) -> bool:
+    """`isinstance` for some classes of a package that need not be installed."""
     kinds = type(value).__mro__
-    return any(k.__name__ == name and k.__module__.partition(".")[0] == package for k in kinds)
+    return any(k.__name__ in names and k.__module__.partition(".")[0] == package for k in kinds)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epviz.checks.distributions import choices_of
-from epviz.checks.fed_steps import FedSteps
+from epviz.checks.fed_steps import FedSteps, env_steps_in
 from epviz.checks.findings import lives_by_agent
 from epviz.checks.ledger import distinct
 from epviz.engine.chunks import Chunk, Chunks
@@ -90,9 +90,7 @@ def digest_of(chunks: Chunks, fed: FedSteps | None = None) -> Digest:
     parts = [[_learnt(*part, fed) for part in own] for own in owned]
     agents = list(map(_agent, everyone, owned, parts))
     learning = agents[0].learning if len(agents) == 1 else _learning(list(chain(*parts)))
-    length, reached = 0, views[0].start
-    for view in views:
-        length, reached = length + view.stop - max(view.start, reached), view.stop
+    length = env_steps_in((view.start, view.stop) for view in views)
     returns = [agent.total_reward for agent in agents]
     total = net(sum(returns) + 0.0, lambda: returns)
     frames = len({env_t for view in views for env_t, _ in view.film if env_t >= view.start})

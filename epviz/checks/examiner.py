@@ -8,7 +8,7 @@ from typing import Any
 
 from epviz.checks.coverage import coverage_of, rotated_away
 from epviz.checks.digest import digest_of, stamp_of
-from epviz.checks.fed_steps import FedSteps, merged
+from epviz.checks.fed_steps import FedSteps, env_steps_in
 from epviz.checks.findings import worst_first
 from epviz.checks.rules import RuleError, Rules, broken_rules, names_sought
 from epviz.checks.suite import check_record, notes_on
@@ -62,13 +62,12 @@ class Examiner:
         if self.rules:
             findings = worst_first([*findings, *broken_rules(own, self.rules)])
             coverage.add(names_sought(self.rules.values()))
-        spans = merged(sorted((chunk.env_t_started, chunk.env_t) for chunk in own))
         has_rllibs = record.is_captured and not coverage.is_of_other_trainer
         return Outcome(
             entries[0].episode_id,
             findings,
             chunks=len(record.handed_on if has_rllibs else own),
-            env_steps=sum(stop - start for start, stop in spans),
+            env_steps=env_steps_in((chunk.env_t_started, chunk.env_t) for chunk in own),
             coverage=coverage,
             misfit=None if misfit is None else str(misfit),
             error=misfit,

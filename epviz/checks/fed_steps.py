@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +72,11 @@ class FedSteps:
             chosen = env_t[at] == rows.env_t
             found.append((rows, at[chosen], chosen))
         return found
+
+
+def env_steps_in(spans: Iterable[Span]) -> int:
+    """Those that several of the spans have count once."""
+    return sum(stop - start for start, stop in merged(sorted(spans)))
 
 
 def merged(spans: Sequence[Span]) -> list[Span]:

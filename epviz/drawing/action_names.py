@@ -80,9 +80,8 @@ class ActionNames:
             if array.size > 1:
                 parts = enumerate(array.ravel().tolist())
             elif array.dtype.kind == "f":
-                text = (
-                    f"{array.item():.{digits}g}"  # "1" for 1.04 would pass for a discrete action.
-                )
+                # "1" for 1.04 would pass for a discrete action.
+                text = f"{array.item():.{digits}g}"
                 return brief(array.item()) if float(text).is_integer() else text
             elif array.dtype.kind in "iu":
                 name = self.option(who, (*path, *(0,) * array.ndim), array.item())

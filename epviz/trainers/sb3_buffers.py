@@ -11,30 +11,25 @@ from gymnasium import spaces
 
 from epviz.engine.values import leaves_of, zip_leaves
 from epviz.envs.vec_envs import unbounded
+from epviz.extras import is_a
 from epviz.io.catalog import Entry
 from epviz.rollouts.continuity import unequal
 from epviz.rollouts.splitting import SAME_STEP, split
 from epviz.trainers.adapter import Adapter
 from epviz.trainers.habits import HABITS, Habits
 
+_SB3 = "stable_baselines3"
 _OUTPUTS = {"values": "vf_preds", "log_probs": "action_logp"}
 _TARGETS = {"advantages": "advantages", "returns": "value_targets"}
 
 
-def _is_a(source: Any, *names: str) -> bool:
-    return any(
-        kind.__name__ in names and kind.__module__.startswith("stable_baselines3.")
-        for kind in type(source).__mro__
-    )
-
-
 def _knows(source: Any) -> bool:
-    return _is_a(source, "RolloutBuffer", "ReplayBuffer", "BaseAlgorithm")
+    return is_a(source, _SB3, "RolloutBuffer", "ReplayBuffer", "BaseAlgorithm")
 
 
 def _entries(source: Any) -> Iterator[Entry]:
     model, buffer = None, source
-    if _is_a(source, "BaseAlgorithm"):
+    if is_a(source, _SB3, "BaseAlgorithm"):
         held = (getattr(source, name, None) for name in ("rollout_buffer", "replay_buffer"))
         model, buffer = source, next((one for one in held if one is not None), None)
     if buffer is None or not (buffer.full or buffer.pos):
@@ -42,7 +37,7 @@ def _entries(source: Any) -> Iterator[Entry]:
             f"Expected a buffer with steps, but this {type(source).__name__} holds none. Call "
             "`learn` first. A saved model has no buffer: see `load_replay_buffer`."
         )
-    read = _rollout if _is_a(buffer, "RolloutBuffer") else _replay
+    read = _rollout if is_a(buffer, _SB3, "RolloutBuffer") else _replay
     arrays, habits = read(buffer, model)
     # The ids are the same at each reading, and others once the buffer has changed.
     content = arrays["actions"], arrays["rewards"], leaves_of(arrays["observations"])[0][:1]

@@ -31,8 +31,7 @@ def _is_batch(source: Any) -> bool:
 def _knows(source: Any) -> bool:
     if isinstance(source, list | tuple):
         return bool(source) and all(map(_is_batch, source))
-    is_buffer = is_a(source, "torchrl", "ReplayBuffer")
-    return _is_batch(source) or is_buffer or is_a(source, "torchrl", "BaseCollector")
+    return _is_batch(source) or is_a(source, "torchrl", "ReplayBuffer", "BaseCollector")
 
 
 def _entries(source: Any) -> Iterator[Entry]:
