@@ -9,6 +9,7 @@ import tree
 from ray.rllib.utils.replay_buffers import MultiAgentEpisodeReplayBuffer
 
 import epviz
+from epviz.envs.examples import Rescue
 from tests.debugger.test_files import captured
 from tests.engine.support import scenario, single
 
@@ -92,3 +93,12 @@ def test_stacked_frames_are_the_same_in_the_batch_and_when_acting(steps, frame):
     np.testing.assert_array_equal(batch, np.concatenate(acted), strict=True)
     assert not batch[0, :2].any()
     assert batch.flags.writeable
+
+
+def test_rllibs_hanging_begins_are_drawn_alike_on_tensors():
+    parts = epviz.record(Rescue(), seed=183)[0].split([7])
+    chunks = epviz.from_rllib(epviz.to_rllib(parts, prune=False))
+    for _ in range(2):
+        notes = {note.text for note in epviz.timeline(chunks).layout.annotations}
+        assert {"hanging begin: action 1, reward 0.5", "hanging begin: action 0"} <= notes
+        chunks = [chunk.to("cpu") for chunk in chunks]

@@ -15,6 +15,7 @@ from epviz.drawing.lanes import Lanes
 from epviz.drawing.rows.kind import PILL_GAP_PX, Drawn, LegendEntry, Pill, Row, RowKind, Slot
 from epviz.drawing.rows.marks import Marks
 from epviz.drawing.traces import Point, Spec
+from epviz.engine.leaves import to_host
 from epviz.wording import shorten
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def _pills(slot: Slot, name: str) -> Iterator[Pill]:
         )
         # RLlib clears its hanging begin once the transition is complete, so a 0 says nothing.
         is_cleared = side < 0 and lane.view.inferred and lane.life.crossing in lane.life.steps
-        is_known = not is_cleared or np.any(reward)
+        is_known = not is_cleared or np.any(to_host(reward))
         values = f"{short}, reward {brief(reward)}" if is_known else short
         hover = [f"{name} waits at the chunk's {edge} edge. Until then:", long]
         hover.append(f"reward {brief(reward, 60) if is_known else 'not known from this chunk'}")
